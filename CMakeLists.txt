@@ -1,0 +1,20 @@
+cmake_minimum_required(VERSION 3.18...3.31)
+project(stoker LANGUAGES CXX)
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(nanobind CONFIG REQUIRED)
+
+nanobind_add_module(_kernels NOMINSIZE
+  csrc/bus_guard.cpp
+  csrc/direct.cpp
+  csrc/files.cpp
+  csrc/gather.cpp
+  csrc/module.cpp
+  csrc/pad.cpp
+  csrc/permute.cpp
+  csrc/spans.cpp
+  csrc/tokens.cpp)
+target_compile_features(_kernels PRIVATE cxx_std_17)
+target_compile_options(_kernels PRIVATE -Wall -Wextra)
+
+install(TARGETS _kernels LIBRARY DESTINATION stoker)

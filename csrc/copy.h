@@ -1,0 +1,22 @@
+// Copying rows from scattered addresses, with the next ones already on their way from memory.
+#pragma once
+
+#include "common.h"
+
+namespace stoker {
+
+// Addresses are worked out, and checked, for this many rows at a time.
+constexpr int64_t kGroupRows = 512;
+
+// Past its first lines the hardware prefetcher follows a row by itself.
+constexpr int64_t kPrefetchBytes = 512;
+
+STOKER_INLINE void prefetch(const char* row, int64_t bytes) {
+  bytes = std::min(bytes, kPrefetchBytes);
+  for (int64_t at = 0; at < bytes; at += 64) __builtin_prefetch(row + at);
+  if (bytes > 8) __builtin_prefetch(row + bytes - 1);
+}
+
+void copy_rows(const char* const* from, int64_t count, int64_t width, char* to);
+
+}  // namespace stoker

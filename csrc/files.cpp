@@ -1,0 +1,255 @@
+#include "files.h"
+
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+#include <sys/mman.h>
+#include <sys/resource.h>
+
+#include <chrono>
+
+#include "bus_guard.h"
+#include "copy.h"
+#include "reader.h"
+#include "search.h"
+
+namespace stoker {
+namespace {
+
+// Half of Linux's default vm.max_map_count. Files past it are read with pread.
+constexpr int64_t kMostMaps = 32768;
+std::atomic<int64_t> live_maps{0};
+
+// From this many bytes a run, a system call costs less than faulting the pages in.
+constexpr int64_t kLongRunBytes = 16 << 10;
+// Scattered runs that are not cached bypass the page cache: filling it page by page costs more than a
+// fast disk does. On a slower disk the cache is the better bargain, since later epochs may find it warm.
+constexpr size_t kFewestDirectRuns = 8;
+constexpr int64_t kDirectTrialBytes = 32 << 20;
+constexpr double kFastDiskBytesPerSecond = 400e6;
+
+long major_faults() {
+  rusage usage;
+#ifdef RUSAGE_THREAD
+  getrusage(RUSAGE_THREAD, &usage);
+#else
+  getrusage(RUSAGE_SELF, &usage);
+#endif
+  return usage.ru_majflt;
+}
+
+}  // namespace
+
+Files::Files(std::vector<std::string> paths, Indices sizes, Indices offsets, Indices counts, int64_t stride,
+             int64_t width, bool read_whole)
+    : files_(new File[paths.size()]),
+      starts_{0},
+      file_count_(paths.size()),
+      stride_(stride),
+      width_(width),
+      read_whole_(read_whole) {
+  require(file_count_ > 0 && length(sizes) == file_count_ && length(offsets) == file_count_ &&
+              length(counts) == file_count_,
+          "each file needs a size, an offset and a count");
+  require(stride >= 0 && width >= 0, "stride and width cannot be negative");
+  for (int64_t i = 0; i < file_count_; ++i) {
+    const int64_t size = sizes.data()[i], offset = offsets.data()[i], count = counts.data()[i];
+    require(0 <= offset && offset <= size && count >= 0, "an offset or a count is out of range");
+    require(count == 0 || __int128{count - 1} * stride + width <= size - offset, "records overrun a file");
+    require(count <= INT64_MAX - starts_.back(), "there are too many records");
+    files_[i].path = std::move(paths[i]);
+    files_[i].size = size;
+    files_[i].offset = offset;
+    starts_.push_back(starts_.back() + count);
+  }
+  install_bus_guard();
+}
+
+Files::~Files() {
+  for (int64_t i = 0; i < file_count_; ++i) {
+    if (char* map = files_[i].map) {
+      munmap(map, files_[i].size);
+      --live_maps;
+    }
+  }
+}
+
+// Null if the file cannot be mapped. A map lives as long as this object, so none goes while in use.
+const char* Files::map(int64_t index) const {
+  File& file = files_[index];
+  char* existing = file.map.load(std::memory_order_acquire);
+  if (existing || live_maps >= kMostMaps) return existing;
+  Reader reader(files_.get());
+  void* made = mmap(nullptr, file.size, PROT_READ, MAP_SHARED, reader.descriptor(index), 0);
+  if (made == MAP_FAILED) return nullptr;
+  madvise(made, file.size, MADV_RANDOM);
+  if (file.map.compare_exchange_strong(existing, static_cast<char*>(made))) {
+    ++live_maps;
+    return static_cast<char*>(made);
+  }
+  munmap(made, file.size);
+  return existing;
+}
+
+// The stretch of one file that starts at rows[0], and goes on while rows rise by at most `slack`.
+Files::Run Files::run_at(const int64_t* rows, int64_t count, int64_t slack) const {
+  const int64_t first = checked(rows[0], starts_.back());
+  const int64_t file = std::upper_bound(starts_.begin(), starts_.end(), first) - starts_.begin() - 1;
+  int64_t last = first, taken = 1;
+  for (; taken < count; ++taken) {
+    const int64_t row = rows[taken];
+    if (row <= last || row - last > slack || row >= starts_[file + 1]) break;
+    last = row;
+  }
+  const int64_t offset = files_[file].offset + (first - starts_[file]) * stride_;
+  return {{file, offset, (last - first) * stride_ + width_, nullptr}, taken};
+}
+
+void Files::advise(const int64_t* rows, int64_t count) const {
+  Reader reader(files_.get());
+  const int64_t slack = std::max<int64_t>(1, 8192 / std::max<int64_t>(stride_, 1));
+  for (int64_t done = 0; done < count;) {
+    const Run run = run_at(rows + done, count - done, slack);
+    reader.advise(run.extent);
+    done += run.rows;
+  }
+}
+
+void Files::advise_whole() const {
+  Reader reader(files_.get());
+  for (int64_t i = 0; i < file_count_; ++i) reader.advise({i, 0, files_[i].size, nullptr});
+}
+
+void Files::visit_group(const int64_t* rows, int64_t count, int64_t done, const Visitor& visitor) const {
+  int64_t row[kGroupRows], file[kGroupRows];
+  const char* records[kGroupRows];
+  const int64_t total = starts_.back();
+  for (int64_t i = 0; i < count; ++i) row[i] = checked(rows[i], total);
+  search(starts_.data(), file_count_, row, count, file);
+
+  std::unique_ptr<char[]> unmapped;
+  Reader reader(files_.get());
+  for (int64_t i = 0; i < count; ++i) {
+    const int64_t offset = files_[file[i]].offset + (row[i] - starts_[file[i]]) * stride_;
+    const char* base = files_[file[i]].map.load(std::memory_order_acquire);
+    if (base || (base = map(file[i]))) {
+      records[i] = base + offset;
+      continue;
+    }
+    if (!unmapped) unmapped.reset(new char[count * width_]);
+    reader.read({file[i], offset, width_, &unmapped[i * width_]});
+    records[i] = &unmapped[i * width_];
+  }
+
+  const char* fault = guarded([&] { visitor(records, count, done); });
+  if (!fault) return;
+  for (int64_t i = 0; i < count; ++i) {
+    const char* base = files_[file[i]].map;
+    if (base && base <= fault && fault < base + files_[file[i]].size) throw Fault{file[i], 0};
+  }
+  throw Fault{file[0], 0};
+}
+
+// Advice costs a system call a record, far more than copying one from the page cache. So it is given
+// only once a record has had to wait for the disk, which is looked for at growing intervals.
+void Files::visit(const int64_t* rows, int64_t count, const Visitor& visitor) const {
+  const long faults = count > 2 ? major_faults() : 0;
+  int64_t next_look = 2;
+  for (int64_t done = 0; done < count;) {
+    const int64_t group = std::min({kGroupRows, count - done, next_look - done});
+    visit_group(rows + done, group, done, visitor);
+    done += group;
+    if (done < next_look || done == count) continue;
+    next_look = done * 8;
+    if (major_faults() == faults) continue;
+    if (read_whole_.exchange(false)) advise_whole();
+    else advise(rows + done, count - done);
+    next_look = count;
+  }
+}
+
+size_t Files::try_direct(const Extent* extents, size_t count) const {
+  const int64_t tried = direct_bytes_;
+  const bool slow = tried >= kDirectTrialBytes && tried < kFastDiskBytesPerSecond * 1e-9 * direct_nanoseconds_;
+  if (count < kFewestDirectRuns || slow) return 0;
+  Reader reader(files_.get());
+  const auto began = std::chrono::steady_clock::now();
+  const size_t done = read_direct(extents, count, [&](int64_t file) { return reader.open_direct(file); });
+  direct_nanoseconds_ += std::chrono::nanoseconds(std::chrono::steady_clock::now() - began).count();
+  for (size_t i = 0; i < done; ++i) direct_bytes_ += extents[i].bytes;
+  return done;
+}
+
+void Files::read_runs(const std::vector<Extent>& runs) const {
+  Reader reader(files_.get());
+  if (runs.size() == 1) return reader.read(runs[0]);
+  std::vector<Extent> waiting;
+  size_t next = 0;
+  // A miss may itself start a read into the cache, so looking stops once most have missed.
+  for (bool can_tell = true; next < runs.size() && can_tell; ++next) {
+    const Reader::Cached cached = reader.read_if_cached(runs[next]);
+    can_tell = cached != Reader::kUnknown;
+    if (cached != Reader::kYes) waiting.push_back(runs[next]);
+    if (cached == Reader::kNo && waiting.size() >= 2 && waiting.size() * 2 > next + 1) {
+      next += 1 + try_direct(runs.data() + next + 1, runs.size() - next - 1);
+      break;
+    }
+  }
+  waiting.insert(waiting.end(), runs.begin() + next, runs.end());
+  for (const Extent& run : waiting) reader.advise(run);
+  for (const Extent& run : waiting) reader.read(run);
+}
+
+void Files::gather(const int64_t* rows, int64_t count, char* out) const {
+  const size_t most_runs = stride_ == width_ ? std::min(count * width_ / kLongRunBytes, count / 2) : 0;
+  std::vector<Extent> runs;
+  for (int64_t done = 0; done < count && runs.size() <= most_runs;) {
+    Run run = run_at(rows + done, count - done, 1);
+    run.extent.to = out + done * width_;
+    runs.push_back(run.extent);
+    done += run.rows;
+  }
+  if (runs.size() <= most_runs) return read_runs(runs);
+  visit(rows, count, [&](const char* const* records, int64_t group, int64_t done) {
+    copy_rows(records, group, width_, out + done * width_);
+  });
+}
+
+std::vector<int64_t> Files::touched() const {
+  std::vector<int64_t> indices;
+  for (int64_t i = 0; i < file_count_; ++i)
+    if (files_[i].touched) indices.push_back(i);
+  return indices;
+}
+
+void bind_files(nb::module_& module) {
+  PyObject* fault_type = PyErr_NewException("stoker._kernels.FileFault", nullptr, nullptr);
+  module.attr("FileFault") = nb::handle(fault_type);
+  nb::register_exception_translator(
+      [](const std::exception_ptr& thrown, void* type) {
+        try {
+          std::rethrow_exception(thrown);
+        } catch (const Fault& fault) {
+          PyErr_SetObject(static_cast<PyObject*>(type), nb::make_tuple(fault.file, fault.error).ptr());
+        }
+      },
+      fault_type);
+
+  nb::class_<Files>(module, "Files")
+      .def("__init__",
+           [](Files* self, const std::vector<nb::bytes>& paths, Indices sizes, Indices offsets,
+              Indices counts, int64_t stride, int64_t width, bool read_whole) {
+             std::vector<std::string> names;
+             for (const nb::bytes& path : paths) names.emplace_back(path.c_str(), path.size());
+             new (self) Files(std::move(names), sizes, offsets, counts, stride, width, read_whole);
+           })
+      .def("gather",
+           [](const Files& self, Indices rows, nb::handle out_array) {
+             const Rows out(out_array, Rows::kWritable);
+             require(out.count == length(rows) && out.width == self.width(), "out does not fit the rows");
+             const NoGil released;
+             self.gather(rows.data(), out.count, out.data);
+           })
+      .def("touched", &Files::touched);
+}
+
+}  // namespace stoker

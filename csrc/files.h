@@ -1,0 +1,54 @@
+// Records of one size, numbered through many files.
+#pragma once
+
+#include <atomic>
+#include <functional>
+#include <memory>
+#include <vector>
+
+#include "common.h"
+#include "reader.h"
+
+namespace stoker {
+
+// Scattered records are read through memory maps, and long runs with pread. A descriptor is held only
+// during a call, so any number of files fits any descriptor limit. Thread-safe, and safe across a fork.
+class Files {
+ public:
+  // Gets the addresses of `count` records, the first of which is number `done` of those asked for.
+  // It runs under the bus guard.
+  using Visitor = std::function<void(const char* const* records, int64_t count, int64_t done)>;
+
+  // Record i of file f is the `width` bytes at offsets[f] + i * stride.
+  Files(std::vector<std::string> paths, Indices sizes, Indices offsets, Indices counts, int64_t stride,
+        int64_t width, bool read_whole);
+  Files(const Files&) = delete;
+  ~Files();
+
+  int64_t width() const { return width_; }
+  void visit(const int64_t* rows, int64_t count, const Visitor& visitor) const;
+  void gather(const int64_t* rows, int64_t count, char* out) const;
+  std::vector<int64_t> touched() const;
+
+ private:
+  struct Run {
+    Extent extent;
+    int64_t rows;
+  };
+
+  const char* map(int64_t file) const;
+  Run run_at(const int64_t* rows, int64_t count, int64_t slack) const;
+  void visit_group(const int64_t* rows, int64_t count, int64_t done, const Visitor& visitor) const;
+  void advise(const int64_t* rows, int64_t count) const;
+  void advise_whole() const;
+  void read_runs(const std::vector<Extent>& runs) const;
+  size_t try_direct(const Extent* extents, size_t count) const;
+
+  std::unique_ptr<File[]> files_;
+  std::vector<int64_t> starts_;  // of each file, then the number of records
+  int64_t file_count_, stride_, width_;
+  mutable std::atomic<bool> read_whole_;
+  mutable std::atomic<int64_t> direct_bytes_{0}, direct_nanoseconds_{0};
+};
+
+}  // namespace stoker

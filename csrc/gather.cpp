@@ -1,0 +1,81 @@
+// Row gather from arrays in memory, even and ragged.
+#include "copy.h"
+
+namespace stoker {
+namespace {
+
+template <int64_t kWidth>
+STOKER_INLINE void copy_narrow(const char* const* from, int64_t count, char* to) {
+  constexpr int64_t kAhead = 32;
+  for (int64_t i = 0; i < count; ++i) {
+    if (i + kAhead < count) __builtin_prefetch(from[i + kAhead]);
+    std::memcpy(to + i * kWidth, from[i], kWidth);
+  }
+}
+
+STOKER_INLINE void copy_wide(const char* const* from, int64_t count, int64_t width, char* to) {
+  const int64_t ahead = width <= 128 ? 16 : width <= 512 ? 8 : 2;
+  for (int64_t i = 0; i < std::min(ahead, count); ++i) prefetch(from[i], width);
+  for (int64_t i = 0; i < count; ++i, to += width) {
+    if (i + ahead < count) prefetch(from[i + ahead], width);
+    if (width < 32 || width > 1024) {
+      std::memcpy(to, from[i], width);
+      continue;
+    }
+    const char* row = from[i];
+    for (int64_t at = 0; at + 32 < width; at += 32) std::memcpy(to + at, row + at, 32);
+    std::memcpy(to + width - 32, row + width - 32, 32);
+  }
+}
+
+void gather(nb::handle source_array, Indices rows, nb::handle out_array) {
+  const Rows source(source_array, Rows::kStrided), out(out_array, Rows::kWritable);
+  require(out.count == length(rows) && out.width == source.width, "out does not fit the rows");
+  const NoGil released(out.count, out.count * out.width);
+  const char* from[kGroupRows];
+  for (int64_t done = 0; done < out.count; done += kGroupRows) {
+    const int64_t count = std::min(kGroupRows, out.count - done);
+    for (int64_t i = 0; i < count; ++i)
+      from[i] = source.data + checked(rows.data()[done + i], source.count) * source.stride;
+    copy_rows(from, count, out.width, out.data + done * out.width);
+  }
+}
+
+void gather_ragged(nb::handle values_array, Indices starts, Indices offsets, nb::handle out_array) {
+  const Rows values(values_array, Rows::kContiguous), out(out_array, Rows::kWritable);
+  const int64_t count = length(starts), width = values.width;
+  require(length(offsets) == count + 1 && out.width == width, "out does not fit the rows");
+  const NoGil released(count, out.count * width);
+  constexpr int64_t kAhead = 6;
+  for (int64_t i = 0; i < count; ++i) {
+    if (i + kAhead < count) {
+      const int64_t next = starts.data()[i + kAhead];
+      if (next >= 0 && next < values.count) prefetch(values.data + next * width, 256);
+    }
+    const int64_t start = starts.data()[i], first = offsets.data()[i], last = offsets.data()[i + 1];
+    require(0 <= first && first <= last && last <= out.count, "offsets must rise, and stay inside out");
+    require(start >= 0 && start <= values.count - (last - first), "a row lies outside the values");
+    std::memcpy(out.data + first * width, values.data + start * width, (last - first) * width);
+  }
+}
+
+}  // namespace
+
+STOKER_VECTORIZED void copy_rows(const char* const* from, int64_t count, int64_t width, char* to) {
+  switch (width) {
+    case 0: return;
+    case 1: return copy_narrow<1>(from, count, to);
+    case 2: return copy_narrow<2>(from, count, to);
+    case 4: return copy_narrow<4>(from, count, to);
+    case 8: return copy_narrow<8>(from, count, to);
+    case 16: return copy_narrow<16>(from, count, to);
+    default: return copy_wide(from, count, width, to);
+  }
+}
+
+void bind_gather(nb::module_& module) {
+  module.def("gather", gather);
+  module.def("gather_ragged", gather_ragged);
+}
+
+}  // namespace stoker

@@ -1,0 +1,74 @@
+"""The compiled kernels. Each checks its bounds, and releases the GIL unless the work is tiny."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+_Indices = NDArray[np.int64]
+
+def permute(positions: _Indices, n: int, key: int) -> None:
+    """Replaces each position by its image under the permutation of 0..n-1 that `key` names."""
+
+def translate(positions: _Indices, starts: _Indices, stops: _Indices, bases: _Indices, out: _Indices) -> int:
+    """Maps a position in the sorted span i to `bases[i] + position - starts[i]`, and any other to -1.
+
+    Returns how many were in no span.
+    """
+
+def gather(source: NDArray[Any], rows: _Indices, out: NDArray[Any]) -> None:
+    """`out[:] = source[rows]`, byte for byte. Each row of `source` must be contiguous."""
+
+def gather_ragged(values: NDArray[Any], starts: _Indices, offsets: _Indices, out: NDArray[Any]) -> None:
+    """Fills `out[offsets[i]:offsets[i + 1]]` from `values[starts[i]:]`."""
+
+def pad(
+    values: NDArray[Any],
+    starts: _Indices,
+    lengths: _Indices,
+    bounds: _Indices,
+    widths: _Indices,
+    least_rows: int,
+    fill: NDArray[Any],
+    left: bool,
+    out: NDArray[Any],
+) -> None:
+    """Lays batches end to end in `out`.
+
+    Batch b is rows `bounds[b]:bounds[b + 1]`, each padded or cut to `widths[b]` items, and then rows of
+    `fill` until there are `least_rows`.
+    """
+
+def widen(
+    files: Files,
+    rows: _Indices,
+    token_bytes: int,
+    signed: bool,
+    swap: bool,
+    inputs: _Indices,
+    targets: _Indices,
+) -> tuple[int, int]:
+    """Writes each record's tokens but the last, and but the first. Returns the least and the greatest."""
+
+class FileFault(Exception):
+    """Its args are the file's number and an errno, which is 0 if the file has changed."""
+
+class Files:
+    """Records numbered through many files: record i of file f is `width` bytes at `offsets[f] + i * stride`.
+
+    With `read_whole`, the first scattered read that waits for the disk asks for every file in full.
+    """
+
+    def __init__(
+        self,
+        paths: list[bytes],
+        sizes: _Indices,
+        offsets: _Indices,
+        counts: _Indices,
+        stride: int,
+        width: int,
+        read_whole: bool,
+    ) -> None: ...
+    def gather(self, rows: _Indices, out: NDArray[Any]) -> None: ...
+    def touched(self) -> list[int]:
+        """The files that have been opened."""
