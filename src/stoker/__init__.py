@@ -1,0 +1,47 @@
+"""Shuffled, padded batches for training loops, read in place at the speed of the storage.
+
+The public API is the names here and `stoker.testing`. Every other module is private.
+"""
+
+from stoker.collate.pad import Pad
+from stoker.columns.ragged import Ragged
+from stoker.columns.schema import Batch, Field
+from stoker.dataset.build import concat, from_arrays, tokens
+from stoker.dataset.build import open as open
+from stoker.dataset.build import zip as zip
+from stoker.dataset.dataset import Dataset
+from stoker.engine.stats import Stats
+from stoker.errors import DataError, StateError, StokerError, StokerWarning
+from stoker.loader import Loader
+from stoker.order.schedule import Shuffle
+from stoker.sources.protocol import Source
+
+__version__ = "0.1.0"
+
+# `open` and `zip` are left out, so that `from stoker import *` cannot hide the built-ins.
+__all__ = [
+    "Batch",
+    "DataError",
+    "Dataset",
+    "Field",
+    "Loader",
+    "Pad",
+    "Ragged",
+    "Shuffle",
+    "Source",
+    "StateError",
+    "Stats",
+    "StokerError",
+    "StokerWarning",
+    "concat",
+    "from_arrays",
+    "tokens",
+]
+
+
+def __getattr__(name: str) -> object:
+    if name == "testing":
+        from importlib import import_module
+
+        return import_module("stoker.testing")
+    raise AttributeError(f"module 'stoker' has no attribute {name!r}")

@@ -40,13 +40,7 @@ def pad(
     """
 
 def widen(
-    files: Files,
-    rows: _Indices,
-    token_bytes: int,
-    signed: bool,
-    swap: bool,
-    inputs: _Indices,
-    targets: _Indices,
+    files: Files, rows: _Indices, token_bytes: int, signed: bool, swap: bool, inputs: _Indices, targets: _Indices
 ) -> tuple[int, int]:
     """Writes each record's tokens but the last, and but the first. Returns the least and the greatest."""
 

@@ -1,0 +1,104 @@
+"""Timing contenders in turn, and judging the result against a target."""
+
+import gc
+import json
+import os
+import statistics
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from time import perf_counter
+
+import numpy as np
+
+DATA = Path(os.environ.get("STOKER_BENCH_DATA", Path(__file__).parent / "data"))
+# A slow peer is timed over this long, and not over a whole epoch.
+SLOW_SECONDS = 2.0
+
+
+@dataclass
+class Figure:
+    name: str
+    value: float
+    unit: str
+    least: float | None = None
+    most: float | None = None
+
+    @property
+    def met(self):
+        return (self.least is None or self.value >= self.least) and (self.most is None or self.value <= self.most)
+
+
+def made(name, write):
+    """The path of a data file, which `write(path)` makes the first time."""
+    path = DATA / name
+    if not path.exists():
+        DATA.mkdir(parents=True, exist_ok=True)
+        unfinished = path.with_name(f"unfinished-{name}")
+        write(unfinished)
+        unfinished.rename(path)
+        os.sync()
+    return path
+
+
+def warm(*paths):
+    """Reads files into the page cache as any sequential reader would, whatever state it was in."""
+    buffer = bytearray(4 << 20)
+    for path in paths:
+        evict(path)
+        with open(path, "rb", buffering=0) as stream:
+            while stream.readinto(buffer):
+                pass
+
+
+def evict(path):
+    gc.collect()  # mapped pages cannot be dropped
+    with open(path, "rb") as stream:
+        os.posix_fadvise(stream.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def timed(batches, count, limit=None):
+    """Rows a second over `batches()`, from its call to its end. `count(batch)` is the rows in a batch."""
+    gc.collect()
+    rows, began = 0, perf_counter()
+    for batch in batches():
+        rows += count(batch)
+        if limit is not None and perf_counter() - began > limit:
+            break
+    return rows / (perf_counter() - began)
+
+
+def race(fast, slow, count, rounds=7, before=lambda: None):
+    """Median speeds by name. The contenders take turns, and the slow ones run in only three rounds."""
+    speeds = {name: [] for name in fast | slow}
+    for turn in range(rounds):
+        for name, batches in (fast | slow if turn < 3 else fast).items():
+            before()
+            speeds[name].append(timed(batches, count, SLOW_SECONDS if name in slow else None))
+    return {name: statistics.median(values) for name, values in speeds.items()}
+
+
+def best_torch(speeds, name):
+    """Keeps the better of a peer's runs with 0 and 2 workers."""
+    speeds[name] = max(speeds.pop(f"{name}, {workers} workers") for workers in (0, 2))
+
+
+def with_workers(name, make):
+    return {f"{name}, {workers} workers": lambda workers=workers: make(workers) for workers in (0, 2)}
+
+
+def speeds_as_figures(speeds, unit="rows/s"):
+    return [Figure(name, speed, unit) for name, speed in speeds.items()]
+
+
+def require_each_once(ids, count):
+    assert np.array_equal(np.sort(np.concatenate(ids)), np.arange(count)), "rows were lost or repeated"
+
+
+def in_new_process(code, *arguments):
+    """Runs code that prints one JSON value."""
+    command = [sys.executable, "-c", code, *map(str, arguments)]
+    return json.loads(
+        subprocess.run(command, check=True, stdout=subprocess.PIPE, cwd=Path(__file__).parent.parent).stdout
+    )

@@ -1,0 +1,51 @@
+"""500k int32 sequences of log-normal length, 4 to 1,024, shuffled and padded in batches of 256."""
+
+import numpy as np
+import torch
+from torch.nn.utils.rnn import pad_sequence
+from torch.utils.data import DataLoader
+
+import stoker
+from benchmarks.harness import Figure, best_torch, race, require_each_once, speeds_as_figures, with_workers
+
+ROWS, BATCH = 500_000, 256
+
+
+def run():
+    generator = np.random.default_rng(0)
+    lengths = np.clip(generator.lognormal(4.5, 0.8, ROWS), 4, 1024).astype(np.int64)
+    offsets = np.append(0, np.cumsum(lengths))
+    values = generator.integers(1, 50_000, offsets[-1], np.int32)
+    values[offsets[:-1]] = np.arange(1, ROWS + 1)
+    tensors = torch.from_numpy(values).split(lengths.tolist())
+
+    def with_stoker():
+        data = stoker.from_arrays({"ids": stoker.Ragged(values, offsets)})
+        return (batch["ids"] for batch in stoker.Loader(data, BATCH, shuffle=True, output="torch"))
+
+    def by_hand():
+        order = np.random.default_rng(0).permutation(ROWS)
+        for start in range(0, ROWS, BATCH):
+            rows = order[start : start + BATCH]
+            sizes, ends = lengths[rows], np.cumsum(lengths[rows])
+            out = np.zeros((len(rows), sizes.max()), np.int32)
+            steps = np.arange(ends[-1]) - np.repeat(ends - sizes, sizes)
+            places = np.repeat(np.arange(len(rows)) * out.shape[1], sizes) + steps
+            out.ravel()[places] = values.take(np.repeat(offsets[rows], sizes) + steps)
+            yield torch.from_numpy(out)
+
+    def with_torch(workers):
+        return DataLoader(
+            tensors, BATCH, shuffle=True, num_workers=workers, collate_fn=lambda rows: pad_sequence(rows, True)
+        )
+
+    fast, slow = {"Stoker": with_stoker, "hand loop (NumPy)": by_hand}, with_workers("PyTorch", with_torch)
+    for name, batches in (fast | slow).items():
+        ids = []
+        for batch in batches():
+            ids.append(batch[:, 0].numpy() - 1)
+            assert np.array_equal(np.count_nonzero(batch.numpy(), axis=1), lengths[ids[-1]]), name
+        require_each_once(ids, ROWS)
+    speeds = race(fast, slow, len)
+    best_torch(speeds, "PyTorch")
+    return [*speeds_as_figures(speeds), Figure("Stoker / PyTorch", speeds["Stoker"] / speeds["PyTorch"], "×", least=12)]

@@ -1,0 +1,78 @@
+"""300M uint16 tokens, shuffled, as int64 inputs and targets of 32 × 1,024."""
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader
+
+import stoker
+from benchmarks.harness import Figure, best_torch, made, race, speeds_as_figures, warm, with_workers
+
+TOKENS, BATCH, LENGTH = 300_000_000, 32, 1024
+ROWS = (TOKENS - 1) // LENGTH
+
+
+def file():
+    return made("tokens.bin", lambda path: np.random.default_rng(0).integers(0, 50257, TOKENS, np.uint16).tofile(path))
+
+
+def mapped():
+    return np.memmap(file(), np.uint16, "r")
+
+
+def with_stoker():
+    return stoker.Loader(stoker.tokens(file(), LENGTH, dtype="uint16"), BATCH, shuffle=True, output="torch").tuples()
+
+
+def by_hand():
+    rows = np.lib.stride_tricks.sliding_window_view(np.asarray(mapped()), LENGTH + 1)[::LENGTH]
+    order = np.random.default_rng(0).permutation(ROWS)
+    for start in range(0, ROWS, BATCH):
+        both = rows[order[start : start + BATCH]]
+        yield torch.from_numpy(both[:, :-1].astype(np.int64)), torch.from_numpy(both[:, 1:].astype(np.int64))
+
+
+def like_nanogpt():
+    """A new map for each batch, random starts, and a tensor for each row."""
+    path = file()
+    while True:
+        tokens = np.memmap(path, np.uint16, "r")
+        starts = torch.randint(TOKENS - LENGTH, (BATCH,))
+        yield tuple(
+            torch.stack([torch.from_numpy(tokens[at + shift : at + shift + LENGTH].astype(np.int64)) for at in starts])
+            for shift in (0, 1)
+        )
+
+
+class Rows:
+    def __init__(self):
+        self.tokens = np.asarray(mapped())
+
+    def __len__(self):
+        return ROWS
+
+    def __getitem__(self, row):
+        both = torch.from_numpy(self.tokens[row * LENGTH : (row + 1) * LENGTH + 1].astype(np.int64))
+        return both[:-1], both[1:]
+
+
+def run():
+    warm(file())
+    fast = {"Stoker": with_stoker, "hand loop (strided view)": by_hand}
+    slow = {"nanoGPT's way": like_nanogpt} | with_workers(
+        "PyTorch per row", lambda workers: DataLoader(Rows(), BATCH, shuffle=True, num_workers=workers)
+    )
+    row_sums = np.sort(mapped()[: ROWS * LENGTH].reshape(ROWS, LENGTH).sum(axis=1, dtype=np.int64))
+    for batches in fast.values():
+        assert np.array_equal(
+            np.sort(np.concatenate([inputs.numpy().sum(axis=1) for inputs, _ in batches()])), row_sums
+        )
+    for batches in (fast | slow).values():
+        inputs, targets = next(iter(batches()))
+        assert inputs.shape == (BATCH, LENGTH) and torch.equal(inputs[:, 1:], targets[:, :-1])
+    speeds = race(fast, slow, lambda batch: batch[0].numel())
+    best_torch(speeds, "PyTorch per row")
+    return [
+        *speeds_as_figures(speeds, "tokens/s"),
+        Figure("Stoker / nanoGPT's way", speeds["Stoker"] / speeds["nanoGPT's way"], "×", least=25),
+        Figure("Stoker / hand loop", speeds["Stoker"] / speeds["hand loop (strided view)"], "×", least=1),
+    ]

@@ -1,0 +1,97 @@
+"""Checks on arguments, and the words that messages are made of."""
+
+import math
+import operator
+import re
+import sys
+import warnings
+from collections.abc import Collection, Iterable
+from typing import Any
+
+from stoker.errors import StokerWarning
+
+_UNITS = {
+    "b": 1,
+    **{f"{prefix}b": 1000**power for power, prefix in enumerate("kmgt", 1)},
+    **{f"{prefix}ib": 1024**power for power, prefix in enumerate("kmgt", 1)},
+}
+
+
+def integer(name: str, value: Any, least: int | None = None) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be an integer, not {value!r}")
+    number = operator.index(value)
+    if least is not None and number < least:
+        raise ValueError(f"{name} must be at least {least}, not {number}")
+    return number
+
+
+def one_of(name: str, value: Any, choices: Collection[Any]) -> None:
+    if not any(value == choice for choice in choices):
+        raise ValueError(f"{name} must be one of {listing(map(repr, choices))}; got {value!r}")
+
+
+def function(name: str, value: Any) -> None:
+    if not callable(value):
+        raise TypeError(f"{name} must be callable, not {value!r}")
+
+
+def byte_size(name: str, value: Any) -> int:
+    """A number of bytes, or a string such as "256MiB"."""
+    if not isinstance(value, str):
+        return integer(name, value, 1)
+    match = re.fullmatch(r"\s*(\d{1,18}(?:\.\d{1,18})?)\s*([a-z]+)\s*", value.lower())
+    size = int(float(match[1]) * _UNITS.get(match[2], 0)) if match else 0
+    if size < 1:
+        raise ValueError(f'{name} must be a positive size such as "256MiB" or "2GB", not {value!r}')
+    return size
+
+
+def column_names(name: str, value: Any) -> tuple[str, ...]:
+    """One name or several, each given once."""
+    names = tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else (value,)
+    if not all(isinstance(item, str) for item in names):
+        raise TypeError(f"{name} must be column names, which are strings, not {value!r}")
+    if len(set(names)) < len(names):
+        repeated = next(item for item in names if names.count(item) > 1)
+        raise ValueError(f"{name} has the column {repeated!r} twice; name each column once")
+    return names
+
+
+def require_columns(wanted: Iterable[str], present: Collection[str]) -> None:
+    for name in wanted:
+        if name not in present:
+            import difflib
+
+            near = difflib.get_close_matches(name, list(present), 1)
+            hint = f"did you mean {near[0]!r}? The" if near else "the"
+            raise ValueError(f"there is no column {name!r}; {hint} columns are {listing(map(repr, present), 20)}")
+
+
+def listing(items: Iterable[object], most: int = 8) -> str:
+    words = list(items)
+    shown = ", ".join(map(str, words[:most]))
+    return shown if len(words) <= most else f"{shown} and {len(words) - most:,} more"
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}" + ("" if number == 1 else "s")
+
+
+def size_text(size: float) -> str:
+    power = min(int(math.log2(max(size, 1))) // 10, 4)
+    return f"{size / 1024**power:.4g} {('B', 'KiB', 'MiB', 'GiB', 'TiB')[power]}"
+
+
+def name_of(code: object) -> str:
+    """What to call a user's function or object. Its repr may be slow, huge or secret."""
+    name = getattr(code, "__qualname__", None)
+    return name if isinstance(name, str) else type(code).__qualname__
+
+
+def warn(message: str) -> None:
+    """Warns at the nearest line of the user's code."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] == "stoker":
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, StokerWarning, stacklevel=level)

@@ -1,0 +1,1 @@
+"""Turning rows of uneven length into rectangles."""

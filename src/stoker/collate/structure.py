@@ -1,0 +1,79 @@
+"""Collating the user's own rows into a batch of the same structure."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from stoker.collate.padding import VALID, Padding, Setting, pad_batches
+from stoker.columns import nulls
+from stoker.columns.convert import from_values, is_record, transpose
+from stoker.columns.schema import Batch
+from stoker.errors import DataError
+
+_DEEPEST = 32
+
+
+@dataclass(slots=True)
+class _Branch:
+    """A dict or a tuple like `example`. Its parts are branches, or the dotted names of columns."""
+
+    example: Any
+    prefix: str
+    parts: list["_Branch | str"]
+
+
+def pad_rows(padding: Padding, rows: Sequence[Any], setting: Setting, keep: int | None = None) -> Any:
+    """With `keep=0`, the rows only show what an empty batch looks like."""
+    columns: Batch = {}
+    if isinstance(rows, np.ndarray):
+        tree: _Branch | str = "data"
+        columns["data"] = rows
+    else:
+        tree = _flatten(rows, None, columns, 0)
+        setting.stacked = columns.keys()
+    if keep is not None:
+        columns = {name: column[:keep] for name, column in columns.items()}
+    (padded,) = pad_batches(padding, nulls.refuse(columns, setting.describe), [0, len(rows[:keep])], setting)
+    if isinstance(tree, str):
+        if len(padded) == 1:
+            return padded[tree]
+        tree = _Branch((), "", [tree])
+    return _rebuild(tree, padded, padding, columns)
+
+
+def _flatten(rows: Sequence[Any], name: str | None, columns: Batch, depth: int) -> "_Branch | str":
+    first = rows[0]
+    if depth > _DEEPEST:
+        raise DataError(f"a row is nested over {_DEEPEST} deep at {name!r:.80}, or holds itself; flatten it")
+    if isinstance(first, Mapping):
+        branches = name is None or all(isinstance(row, Mapping) and row.keys() == first.keys() for row in rows)
+    else:
+        branches = is_record(rows, nested=name is not None)
+    if branches:
+        prefix = "" if name is None else f"{name}."
+        parts = [_flatten(values, prefix + key, columns, depth + 1) for key, values in transpose(rows).items()]
+        return _Branch(first, prefix, parts)
+    name = "data" if name is None else name
+    if name in columns:
+        raise DataError(f"two parts of a row are both called {name!r}; rename one")
+    columns[name] = from_values(name, rows)
+    return name
+
+
+def _rebuild(branch: _Branch, padded: Batch, padding: Padding, given: Batch) -> Any:
+    """A mask or lengths goes at the end of the dict or tuple that holds its column."""
+    parts = [padded[part] if isinstance(part, str) else _rebuild(part, padded, padding, given) for part in branch.parts]
+    names = [name for part in branch.parts if isinstance(part, str) for name in padding.extras(part)]
+    names += [] if branch.prefix else [VALID]
+    extras = {
+        name.removeprefix(branch.prefix): padded[name]
+        for name in names
+        if name and name in padded and name not in given
+    }
+    if isinstance(branch.example, Mapping):
+        return dict(zip(branch.example, parts, strict=True)) | extras
+    if hasattr(branch.example, "_fields") and not extras:
+        return type(branch.example)(*parts)
+    return (list if isinstance(branch.example, list) else tuple)([*parts, *extras.values()])

@@ -1,0 +1,1 @@
+"""Columns, and operations on batches of them."""

@@ -1,0 +1,102 @@
+"""Plain arrays: where their memory comes from, and picking their rows."""
+
+import sys
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stoker import _kernels
+
+Array: TypeAlias = NDArray[Any]
+Indices: TypeAlias = NDArray[np.int64]
+Allocate: TypeAlias = Callable[[tuple[int, ...], np.dtype[Any]], Array]
+
+# NumPy has no bfloat16, so its bits travel under this name until they are a tensor again.
+BFLOAT16 = np.dtype([("bfloat16", np.uint16)])
+
+
+def native(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    return dtype.newbyteorder("=")
+
+
+def is_masked(array: object) -> bool:
+    # numpy.ma is slow to import, and no masked array exists until something has imported it.
+    return type(array) is not np.ndarray and isinstance(array, np.ndarray) and hasattr(array, "_mask")
+
+
+def is_tensor(value: object) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.Tensor)
+
+
+def tensor_to_array(tensor: Any) -> Array:
+    """Shares the tensor's memory if it is on the CPU."""
+    torch = sys.modules["torch"]
+    array: Array
+    if tensor.dtype == torch.bfloat16:
+        array = tensor.detach().view(torch.int16).numpy(force=True).view(BFLOAT16)
+    else:
+        array = tensor.numpy(force=True)
+    return array
+
+
+def computable(array: Array) -> Array:
+    """The array in a dtype that NumPy can do arithmetic on."""
+    if array.dtype != BFLOAT16:
+        return array
+    return np.asarray(array.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
+
+
+def to_bfloat16(array: Array) -> Array:
+    """Rounds to the nearest, and to even on a tie."""
+    single = array.astype(np.float32)
+    bits = single.view(np.uint32).astype(np.uint64)
+    rounded = np.where(np.isnan(single), 0x7FC0, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16)
+    return rounded.astype(np.uint16).view(BFLOAT16)
+
+
+def gather(array: Array, rows: Indices, out: Array) -> Array:
+    """`out[:] = array[rows]`, for rows that are not negative."""
+    if array.dtype == out.dtype and array[:1].flags.c_contiguous:
+        _kernels.gather(array, rows, out)
+    else:
+        out[...] = array[rows]
+    return out
+
+
+def as_rows(key: object, count: int) -> Indices:
+    """A slice, a mask or some indices as a new array of row numbers. Negative ones count from the end."""
+    if isinstance(key, slice):
+        return np.arange(*key.indices(count), dtype=np.int64)
+    rows = tensor_to_array(key) if is_tensor(key) else np.asarray(key)
+    if rows.ndim != 1 or isinstance(key, tuple) or (rows.size and rows.dtype.kind not in "biuO"):
+        raise TypeError(f"rows are chosen by an integer, a slice, or a list of integers or booleans, not {key!r}")
+    if rows.dtype.kind == "b":
+        if len(rows) != count:
+            raise IndexError(f"a mask of {len(rows):,} values cannot choose among {count:,} rows; give one a row")
+        return np.flatnonzero(rows).astype(np.int64, copy=False)
+    if rows.size:
+        as_row(int(rows.max()), count)
+        as_row(int(rows.min()), count)
+    rows = rows.astype(np.int64)
+    rows[rows < 0] += count
+    return rows
+
+
+def as_row(index: int, count: int) -> int:
+    if not -count <= index < count:
+        fix = f"use {-count} to {count - 1}" if count else "there are none to choose"
+        raise IndexError(f"row {index} is out of range for {count} rows; {fix}")
+    return index % count
+
+
+def is_index(key: object) -> bool:
+    return hasattr(key, "__index__") and not isinstance(key, bool) and getattr(key, "ndim", 0) == 0
+
+
+def offsets_of(lengths: Array) -> Indices:
+    offsets = np.zeros(len(lengths) + 1, np.int64)
+    np.cumsum(lengths, out=offsets[1:])
+    return offsets

@@ -1,0 +1,137 @@
+"""Picking, joining and measuring rows, for every kind of column."""
+
+import copy
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from stoker.arguments import listing
+from stoker.columns import arrays, ragged
+from stoker.columns.arrays import Allocate, Array, Indices, is_masked, native, offsets_of
+from stoker.columns.ragged import Ragged
+from stoker.columns.schema import Batch, Column, Field, Schema, field_of, is_ragged
+from stoker.errors import DataError
+
+_MUTABLE = frozenset((list, dict, set, tuple, bytearray, np.ndarray))
+
+
+def take(column: Column, rows: Indices, allocate: Allocate = np.empty) -> Column:
+    """The rows in the order asked, sharing nothing that can be written to."""
+    if isinstance(column, Ragged):
+        return ragged.take(column, rows, allocate)
+    if isinstance(column, list):
+        return unshared(list(map(column.__getitem__, rows.tolist())))
+    if is_masked(column):
+        return column[rows]
+    return arrays.gather(column, rows, allocate((len(rows), *column.shape[1:]), native(column.dtype)))
+
+
+def unshared(items: list[Any]) -> list[Any]:
+    if _MUTABLE.isdisjoint(map(type, items)):
+        return items
+    return [copy.deepcopy(item) if type(item) in _MUTABLE else item for item in items]
+
+
+def cut(batch: Mapping[str, Column], start: int, stop: int) -> Batch:
+    return {name: column[start:stop] for name, column in batch.items()}
+
+
+def conform(column: Column, field: Field) -> Column:
+    """Widens a column to a field that `common_field` found for it."""
+    if isinstance(column, list) or field_of(column) == field:
+        return column
+    if field.dtype.hasobject:
+        return column.tolist()
+    if isinstance(column, Ragged):
+        return ragged.unchecked(column.values.astype(field.dtype), column.offsets, ragged.absent_rows(column))
+    column = column.astype(field.dtype, copy=False)
+    return ragged.from_even(column) if is_ragged(field) else column
+
+
+def join_arrays(parts: Sequence[Array], allocate: Allocate = np.empty) -> Array:
+    if any(map(is_masked, parts)):
+        joined: Array = np.ma.concatenate(parts)  # type: ignore[no-untyped-call]
+        return joined
+    dtypes = {part.dtype for part in parts if part.size} or {parts[0].dtype}
+    dtype = native(np.result_type(*dtypes))
+    kinds = {given.kind for given in dtypes}
+    if (kinds <= set("iu") and dtype.kind == "f") or (len(kinds) > 1 and dtype.kind in "SU"):
+        raise TypeError(f"no dtype holds {' and '.join(sorted(map(str, dtypes)))} unchanged")
+    out = allocate((sum(map(len, parts)), *parts[0].shape[1:]), dtype)
+    return np.concatenate(parts, out=out, casting="unsafe")
+
+
+def join(parts: Sequence[Column], allocate: Allocate = np.empty) -> Column:
+    """The columns one after another."""
+    typed = [part for part in parts if not isinstance(part, list)]
+    if len(typed) < len(parts):
+        texts = (part.tolist() if isinstance(part, np.ndarray) and part.ndim == 1 else part for part in parts)
+        return [row for part in texts for row in part]
+    even = [part for part in typed if isinstance(part, np.ndarray)]
+    if len(even) == len(parts) and len({part.shape[1:] for part in even}) == 1:
+        return join_arrays(even, allocate)
+    uneven = [part if isinstance(part, Ragged) else ragged.from_even(part) for part in typed]
+    marks = [ragged.absent_rows(part) for part in uneven]
+    absent = None
+    if any(mark is not None for mark in marks):
+        pairs = zip(uneven, marks, strict=True)
+        absent = np.concatenate([np.zeros(len(part), bool) if mark is None else mark for part, mark in pairs])
+    offsets = offsets_of(np.concatenate([part.lengths for part in uneven]))
+    return ragged.unchecked(join_arrays([part.values for part in uneven], allocate), offsets, absent)
+
+
+def interleave(pieces: Sequence[tuple[Indices, Batch]], allocate: Allocate = np.empty) -> Batch:
+    """One batch from pieces, each with the places that its rows take. Together they fill every place."""
+    first = pieces[0][1]
+    if len(pieces) == 1:
+        return first
+    for _, batch in pieces:
+        if batch.keys() != first.keys():
+            raise DataError(
+                f"some rows have the columns {listing(first)} and others have {listing(batch)}; "
+                "give them the same ones with select or rename"
+            )
+    places = np.concatenate([places for places, _ in pieces])
+    order = np.empty_like(places)
+    order[places] = np.arange(len(places))
+    in_order = bool((places[1:] > places[:-1]).all())
+    merged: Batch = {}
+    for name in first:
+        parts = [batch[name] for _, batch in pieces]
+        try:
+            joined = join(parts, allocate)
+        except (TypeError, ValueError) as error:
+            kinds = " and ".join(sorted({str(field_of(part)) for part in parts}))
+            raise DataError(f"column {name!r} holds both {kinds}; make them agree with cast or map") from error
+        merged[name] = joined if in_order else take(joined, order, allocate)
+    return merged
+
+
+def empty(schema: Schema) -> Batch:
+    batch: Batch = {}
+    for name, field in schema.items():
+        values = np.empty((0, *(axis for axis in field.shape if axis is not None)), field.dtype)
+        if field.dtype.hasobject:
+            batch[name] = []
+        else:
+            batch[name] = ragged.unchecked(values, np.zeros(1, np.int64)) if is_ragged(field) else values
+    return batch
+
+
+def to_rows(batch: Mapping[str, Column]) -> list[dict[str, Any]]:
+    return [dict(zip(batch, values, strict=True)) for values in zip(*batch.values(), strict=True)]
+
+
+def size_of(value: Any, depth: int = 4) -> int:
+    """About how many bytes a batch, of any structure, holds. Long lists are sampled."""
+    size = getattr(value, "nbytes", None) if not hasattr(value, "is_sparse") or not value.is_sparse else None
+    if isinstance(size, int):
+        return size
+    if isinstance(value, Mapping):
+        value = list(value.values())
+    if not isinstance(value, list | tuple) or not value or not depth:
+        return sys.getsizeof(value)
+    sample = value[:: len(value) // 32 + 1]
+    return sum(size_of(item, depth - 1) for item in sample) * len(value) // len(sample)

@@ -1,0 +1,86 @@
+"""Changing a column's dtype without changing what it says."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from stoker.columns import ragged
+from stoker.columns.arrays import BFLOAT16, Array, computable, is_masked, native, to_bfloat16
+from stoker.columns.convert import settle_mask
+from stoker.columns.ragged import Ragged
+from stoker.columns.schema import Column
+from stoker.errors import DataError
+
+
+def as_dtype(value: Any) -> np.dtype[Any]:
+    """A NumPy or torch dtype, or the name of one."""
+    if type(value).__module__ == "torch":
+        value = str(value).removeprefix("torch.")
+    if isinstance(value, str) and value == "bfloat16":
+        return BFLOAT16
+    try:
+        dtype = None if value is None else np.dtype(value)
+    except TypeError:
+        dtype = None
+    if dtype is None or (dtype.kind not in "biufcmM" and dtype != BFLOAT16):
+        raise TypeError(f'{value!r} is not a numeric dtype; use one such as "float32" or "int64"')
+    return native(dtype)
+
+
+def cast(name: str, column: Column, dtype: np.dtype[Any], describe: Callable[[int], str]) -> Column:
+    """Floats are rounded, or cut to integers. A value outside the new dtype's range is an error."""
+    if isinstance(column, Ragged):
+        offsets = column.offsets
+        values = cast(name, column.values, dtype, lambda at: describe(int(offsets.searchsorted(at, "right")) - 1))
+        assert isinstance(values, np.ndarray)
+        return ragged.unchecked(values, offsets, ragged.absent_rows(column))
+    if isinstance(column, list) or column.dtype.kind in "SU":
+        column = _parse(name, column if isinstance(column, list) else column.tolist(), dtype, describe)
+    if column.dtype == dtype:
+        return settle_mask(column)
+    masked = is_masked(column)
+    source = computable(np.ma.filled(column, 0) if masked else column)
+    if source.dtype.kind == "V" or (source.dtype.kind == "c" and dtype.kind != "c"):
+        raise DataError(f"column {name!r} is {source.dtype}, which has no cast to {dtype}; convert it with map")
+    with np.errstate(all="ignore"):
+        result = to_bfloat16(source) if dtype == BFLOAT16 else source.astype(dtype)
+        wrong = _out_of_range(source, result)
+    if wrong.any():
+        at = tuple(np.argwhere(wrong)[0])
+        fix = "replace it with fill_null first" if source[at] != source[at] else "choose a wider dtype"
+        raise DataError(f"column {name!r} holds {source[at]} in {describe(int(at[0]))}, which {dtype} cannot; {fix}")
+    return settle_mask(np.ma.MaskedArray(result, np.ma.getmaskarray(column))) if masked else result
+
+
+def _out_of_range(source: Array, result: Array) -> Array:
+    wrong: Array
+    if source.dtype.kind in "mM" and result.dtype.kind not in "mM":
+        wrong = np.isnat(source) | _out_of_range(source.view(np.int64), result)
+    elif result.dtype.kind in "mM" or np.can_cast(source.dtype, result.dtype):
+        return np.zeros((), bool)
+    elif result.dtype.kind == "b":
+        wrong = source != source
+    elif result.dtype.kind not in "iu":
+        wrong = np.isinf(computable(result)) & np.isfinite(source)
+    elif source.dtype.kind == "f":
+        limits, whole = np.iinfo(result.dtype), np.trunc(source.astype(np.float64))
+        wrong = ~((whole >= float(limits.min)) & (whole < float(limits.max + 1)))
+    else:
+        wrong = (result.astype(source.dtype) != source) | ((result < 0) != (source < 0))
+    return wrong
+
+
+def _parse(name: str, items: list[Any], dtype: np.dtype[Any], describe: Callable[[int], str]) -> Array:
+    """Strings, decimals and other objects as the widest dtype of the wanted kind."""
+    wide = {"i": np.int64, "u": np.uint64, "b": np.int64, "f": np.float64, "V": np.float64}.get(dtype.kind, dtype)
+    values = np.zeros(len(items), wide)
+    for place, item in enumerate(items):
+        try:
+            if item is not None:
+                values[place] = item
+        except (TypeError, ValueError, OverflowError):
+            raise DataError(
+                f"column {name!r} holds {item!r:.60} in {describe(place)}, which is no {dtype}; convert it with map"
+            ) from None
+    return settle_mask(np.ma.MaskedArray(values, [item is None for item in items]))

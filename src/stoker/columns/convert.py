@@ -1,0 +1,196 @@
+"""Users' values as columns."""
+
+from collections.abc import Mapping, Sequence
+from itertools import chain
+from typing import Any
+
+import numpy as np
+
+from stoker.arguments import listing
+from stoker.columns import ragged
+from stoker.columns.arrays import Array, is_masked, is_tensor, offsets_of, tensor_to_array
+from stoker.columns.batch import join_arrays
+from stoker.columns.ragged import Ragged
+from stoker.columns.schema import Column
+from stoker.errors import DataError
+
+_NUMBERS = (int, float, complex, np.number, np.bool_, np.datetime64)
+_SEQUENCES = (list, tuple, range, np.ndarray)
+_DEEPEST = 16
+
+
+def as_column(name: str, value: Any, floats: type = np.float32) -> Column:
+    """A whole column. Arrays and tensors are not copied. `floats` is what Python's floats become."""
+    if isinstance(value, Ragged):
+        return value
+    if is_tensor(value):
+        value = list(value.unbind()) if value.is_nested else tensor_to_array(value)
+    if isinstance(value, list | tuple | range):
+        return from_values(name, value, floats)
+    if isinstance(value, Mapping | str | bytes) or not hasattr(value, "__len__"):
+        raise TypeError(f"column {name!r} must be an array or a list with a value a row, not {type(value).__name__}")
+    array: Array = value if is_masked(value) or isinstance(value, np.memmap) else np.asarray(value)
+    if array.ndim == 0:
+        raise TypeError(f"column {name!r} has no rows to index; give an array or a list with a value a row")
+    if array.dtype.kind in "OT" or (is_masked(array) and array.dtype.kind in "SU"):
+        return from_values(name, array.tolist(), floats)
+    if array.dtype.hasobject:
+        return list(array.tolist())
+    return settle_mask(array)
+
+
+def settle_mask(array: Array) -> Array:
+    """Keeps a mask only where something is missing and the dtype has no value that says so."""
+    if not is_masked(array):
+        return array
+    settled: Array = np.ma.getdata(array)
+    if np.ma.is_masked(array):
+        blank = {"f": np.nan, "c": np.nan, "m": "NaT", "M": "NaT"}.get(array.dtype.kind)
+        settled = array if blank is None else np.where(np.ma.getmask(array), np.array(blank, array.dtype), settled)
+    return settled
+
+
+def from_values(name: str, items: Sequence[Any], floats: type = np.float32, depth: int = 0) -> Column:
+    """A column from one value a row: an array if they are even, a `Ragged` if only their lengths differ."""
+    kinds = set(map(type, items))
+    if any(issubclass(kind, np.ndarray) or hasattr(kind, "__torch_function__") for kind in kinds):
+        items = [_plain(item) for item in items]
+        kinds = set(map(type, items))
+    gaps = type(None) in kinds
+    kinds.discard(type(None))
+    if not items:
+        return np.empty(0, np.int64)
+    if kinds and all(issubclass(kind, _NUMBERS) for kind in kinds):
+        return _from_numbers(name, items, kinds, gaps, floats)
+    if kinds == {np.void} and not gaps:
+        return np.array(items)
+    if kinds and depth < _DEEPEST and all(issubclass(kind, _SEQUENCES) for kind in kinds):
+        return _from_sequences(name, items, kinds, gaps, floats, depth)
+    return list(items)
+
+
+def _plain(item: Any) -> Any:
+    if is_tensor(item):
+        item = tensor_to_array(item)
+    if not isinstance(item, np.ndarray):
+        return item
+    if item.dtype.hasobject:
+        return item.tolist()
+    return item[()] if item.ndim == 0 else settle_mask(item)
+
+
+def _from_numbers(name: str, items: Sequence[Any], kinds: set[type], gaps: bool, floats: type) -> Column:
+    present = [item for item in items if item is not None] if gaps else items
+    if any(issubclass(kind, np.datetime64 | np.timedelta64) for kind in kinds):
+        if len(kinds) > 1:
+            return list(items)
+        values = np.array(present)
+    else:
+        try:
+            with np.errstate(over="raise"):
+                values = _numbers(present, kinds, floats)
+        except OverflowError:
+            return list(items)
+        except FloatingPointError:
+            raise DataError(
+                f"column {name!r} holds {max(present, key=abs)}, which is too large for the float32 that "
+                "Python floats become; give it as numpy.float64"
+            ) from None
+    if not gaps:
+        return values
+    missing = np.fromiter((item is None for item in items), bool, len(items))
+    spread = np.zeros(len(items), values.dtype)
+    spread[~missing] = values
+    return settle_mask(np.ma.MaskedArray(spread, missing))
+
+
+def _numbers(items: Sequence[Any], kinds: set[type], floats: type) -> Array:
+    python = {bool: np.bool_, int: np.int64, float: floats, complex: np.complex64}
+    dtypes = [
+        np.dtype(kind if issubclass(kind, np.generic) else next(v for k, v in python.items() if issubclass(kind, k)))
+        for kind in kinds
+    ]
+    inexact = [dtype for dtype in dtypes if dtype.kind in "fc"]
+    if inexact:
+        return np.array(items, np.result_type(*inexact, *([floats] if len(inexact) < len(dtypes) else [])))
+    dtype = np.result_type(*dtypes)
+    if dtype.kind == "f":  # NumPy's answer to int64 beside uint64
+        items, dtype = list(map(int, items)), np.dtype(np.int64)
+    try:
+        return np.array(items, dtype)
+    except OverflowError:
+        if min(items) < 0:
+            raise
+        return np.array(items, np.uint64)
+
+
+def _from_sequences(name: str, items: Sequence[Any], kinds: set[type], gaps: bool, floats: type, depth: int) -> Column:
+    present = [item for item in items if item is not None] if gaps else items
+    values: Column
+    if all(issubclass(kind, np.ndarray) for kind in kinds):
+        if len({item.shape[1:] for item in present}) > 1:
+            return list(items)
+        try:
+            values = join_arrays(present)
+        except TypeError as error:
+            raise DataError(f"the rows of column {name!r} differ in dtype: {error}; give them one") from None
+    else:
+        values = from_values(name, list(chain.from_iterable(present)), floats, depth + 1)
+    if not isinstance(values, np.ndarray):
+        return list(items)
+    lengths = [0 if item is None else len(item) for item in items] if gaps else list(map(len, items))
+    if not gaps and len(set(lengths)) == 1:
+        return values.reshape(len(items), lengths[0], *values.shape[1:])
+    absent = np.fromiter((item is None for item in items), bool, len(items)) if gaps else None
+    return ragged.unchecked(values, offsets_of(np.array(lengths)), absent)
+
+
+def position_name(position: int) -> str:
+    return f"column_{position}"
+
+
+def name_parts(value: Any) -> dict[str, Any]:
+    """The named parts of a row or of a batch: a mapping's, a tuple's, or the value alone as `data`."""
+    if isinstance(value, Mapping):
+        return {str(key): part for key, part in value.items()}
+    if isinstance(value, tuple):
+        names = getattr(value, "_fields", None) or map(position_name, range(len(value)))
+        return dict(zip(names, value, strict=True))
+    return {"data": value}
+
+
+def is_record(rows: Sequence[Any], nested: bool = False) -> bool:
+    """Whether tuples or lists hold the fields of a row, and not a sequence of like values."""
+    first = rows[0]
+    if not isinstance(first, tuple | list) or not first:
+        return False
+    if not all(isinstance(row, tuple | list) and len(row) == len(first) for row in rows):
+        return False
+    if isinstance(first, list):
+        return not nested and len(set(map(_likeness, first))) > 1
+    kinds = set(map(type, first))
+    return not nested or hasattr(first, "_fields") or len(kinds) > 1 or not issubclass(kinds.pop(), _NUMBERS)
+
+
+def _likeness(value: Any) -> object:
+    if value is None or isinstance(value, _NUMBERS):
+        return "number"
+    return type(value), getattr(value, "shape", None), getattr(value, "dtype", None)
+
+
+def transpose(rows: Sequence[Any]) -> dict[str, Sequence[Any]]:
+    """Each named part of the rows, with its value in every row."""
+    first = rows[0]
+    if isinstance(first, Mapping):
+        for row in rows:
+            if not isinstance(row, Mapping) or row.keys() != first.keys():
+                other = f"the keys {listing(row)}" if isinstance(row, Mapping) else f"a {type(row).__name__}"
+                raise DataError(
+                    f"one row has the keys {listing(first)} and another has {other}; "
+                    "give every row the same keys, with None for what is missing"
+                )
+        return {str(key): [row[key] for row in rows] for key in first}
+    if is_record(rows):
+        names = name_parts(first if isinstance(first, tuple) else tuple(first))
+        return dict(zip(names, zip(*rows, strict=True), strict=True))
+    return {"data": rows}

@@ -1,0 +1,116 @@
+"""Missing values.
+
+A float is NaN and an object None, and both are delivered. An integer or a boolean is masked, and a row of a
+`Ragged` is absent; these travel as far as `fill_null`, and are refused beyond it.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from stoker.columns import ragged
+from stoker.columns.arrays import BFLOAT16, Array, computable, is_masked, to_bfloat16
+from stoker.columns.batch import interleave
+from stoker.columns.ragged import Ragged
+from stoker.columns.schema import Batch, Column
+from stoker.errors import DataError
+
+
+def first_null(column: Column) -> int | None:
+    """The first row with a null that cannot be delivered."""
+    if not isinstance(column, Ragged):
+        if isinstance(column, list) or not is_masked(column) or not np.ma.is_masked(column):
+            return None
+        return int(np.argwhere(np.ma.getmaskarray(column))[0, 0])
+    absent, value = ragged.absent_rows(column), first_null(column.values)
+    rows = [] if absent is None else np.flatnonzero(absent)[:1].tolist()
+    if value is not None:
+        rows.append(int(np.searchsorted(column.offsets, value, "right")) - 1)
+    return min(rows, default=None)
+
+
+def unmasked(column: Column) -> Column:
+    if isinstance(column, Ragged):
+        return ragged.unchecked(np.asarray(column.values), column.offsets)
+    return column if isinstance(column, list) else np.asarray(column)
+
+
+def refuse(batch: Mapping[str, Column], describe: Callable[[int], str]) -> Batch:
+    """The batch as users may see it. `describe` names a row from its place in the batch."""
+    clean = dict(batch)
+    for name, column in batch.items():
+        if type(column) is np.ndarray or isinstance(column, list):
+            continue
+        if (place := first_null(column)) is not None:
+            raise DataError(
+                f"column {name!r} is null in {describe(place)}, and {column.dtype} "
+                f"{'sequences have' if isinstance(column, Ragged) else 'has'} no value for that; "
+                f"choose one with fill_null({{{name!r}: ...}})"
+            )
+        clean[name] = unmasked(column)
+    return clean
+
+
+def exactly(value: Any, dtype: np.dtype[Any]) -> Array | None:
+    """One value as a scalar array of `dtype`, unless that would change it. A float may be rounded."""
+    given = np.asarray(value)
+    if given.ndim:
+        return None
+    if dtype == BFLOAT16:
+        return to_bfloat16(given.reshape(1)).reshape(()) if given.dtype.kind in "biuf" else None
+    numeric = given.dtype.kind in "biufc"
+    if numeric != (dtype.kind in "biufc") or (given.dtype.kind == "c" and dtype.kind != "c"):
+        return None
+    try:
+        with np.errstate(all="ignore"):
+            made = given.astype(dtype)
+    except (TypeError, ValueError):
+        return None
+    if dtype.kind in "fc":
+        return made if np.isfinite(made) == np.isfinite(given) else None
+    return made if dtype.kind in "mM" or made.item() == given.item() else None
+
+
+def filler(name: str, value: Any, dtype: np.dtype[Any]) -> Array:
+    """A value, or a list of them, that the user chose for a column."""
+    items = [exactly(item, dtype) for item in np.ravel(value)]
+    if any(item is None for item in items):
+        raise ValueError(f"column {name!r} is {dtype}, which cannot hold {value!r}; choose another value, or cast it")
+    return np.array(items, dtype).reshape(np.shape(value))
+
+
+def fill(name: str, column: Column, value: Any, named: bool) -> Column:
+    """Replaces nulls. A value given for all columns, not `named` for this one, applies only if it suits it."""
+    if isinstance(column, list):
+        if not named and not isinstance(value, str | bytes):
+            return column
+        return [value if item is None else item for item in column]
+    if isinstance(column, Ragged):
+        return _fill_ragged(name, column, value, named)
+    if is_masked(column):
+        missing = np.ma.getmaskarray(column)
+    elif column.dtype.kind in "fcmM" or column.dtype == BFLOAT16:
+        missing = np.isnan(computable(column))
+    else:
+        return column
+    if not missing.any():
+        return column
+    chosen = filler(name, value, column.dtype) if named else exactly(value, column.dtype)
+    return column if chosen is None else np.where(missing, chosen, np.asarray(column))
+
+
+def _fill_ragged(name: str, column: Ragged, value: Any, named: bool) -> Column:
+    """A number replaces the nulls inside rows, and leaves a null row empty. A list replaces null rows."""
+    absent = ragged.absent_rows(column)
+    if np.ndim(value) == 0:
+        values = fill(name, column.values, value, named)
+        assert isinstance(values, np.ndarray)
+        return ragged.unchecked(values, column.offsets)
+    if absent is None or not absent.any():
+        return column
+    row = filler(name, value, column.dtype).reshape(-1, *column.values.shape[1:])
+    gaps, kept = np.flatnonzero(absent), np.flatnonzero(~absent)
+    rest = ragged.take(ragged.unchecked(column.values, column.offsets), kept, np.empty)
+    fillers = ragged.from_even(np.repeat(row[None], len(gaps), axis=0))
+    return interleave([(kept, {name: rest}), (gaps, {name: fillers})])[name]

@@ -1,0 +1,109 @@
+"""Rows of uneven length."""
+
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import Any, SupportsIndex, overload
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from stoker import _kernels
+from stoker.columns.arrays import Allocate, Array, Indices, as_row, as_rows, is_index, offsets_of
+
+
+class Ragged:
+    """Rows of uneven length, stored end to end: row `i` is `values[offsets[i]:offsets[i + 1]]`."""
+
+    __slots__ = ("_absent", "offsets", "values")
+    values: Array
+    offsets: Indices
+    _absent: Array | None  # marks the rows that are null; users never receive any
+
+    def __init__(self, values: ArrayLike, offsets: ArrayLike) -> None:
+        flat, edges = np.asanyarray(values), np.asarray(offsets)
+        if flat.ndim == 0 or flat.dtype.hasobject:
+            raise TypeError("values must be an array of numbers, with the rows laid end to end")
+        if edges.ndim != 1 or edges.size == 0 or edges.dtype.kind not in "iu":
+            raise TypeError("offsets must be integers, one more than there are rows")
+        edges = edges.astype(np.int64, copy=False)
+        if edges[0] < 0 or edges[-1] > len(flat) or (edges[1:] < edges[:-1]).any():
+            raise ValueError(f"offsets must never fall, and must lie between 0 and len(values), {len(flat)}")
+        self.values = flat[edges[0] : edges[-1]]
+        self.offsets = edges - edges[0] if edges[0] else np.ascontiguousarray(edges)
+        self._absent = None
+
+    @property
+    def lengths(self) -> Indices:
+        return self.offsets[1:] - self.offsets[:-1]
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self.values.dtype
+
+    @property
+    def nbytes(self) -> int:
+        return self.values.nbytes + self.offsets.nbytes
+
+    def tolist(self) -> list[list[Any]]:
+        return [row.tolist() for row in self]
+
+    def __len__(self) -> int:
+        return len(self.offsets) - 1
+
+    def __iter__(self) -> Iterator[Array]:
+        return (self.values[start:stop] for start, stop in pairwise(self.offsets.tolist()))
+
+    @overload
+    def __getitem__(self, key: SupportsIndex) -> Array: ...
+    @overload
+    def __getitem__(self, key: slice | list[int] | list[bool]) -> "Ragged": ...
+    def __getitem__(self, key: Any) -> "Array | Ragged":
+        if is_index(key):
+            row = as_row(int(key), len(self))
+            return self.values[self.offsets[row] : self.offsets[row + 1]]
+        if isinstance(key, slice) and key.step in (None, 1):
+            first, last, _ = key.indices(len(self))
+            edges = self.offsets[first : max(first, last) + 1]
+            absent = None if self._absent is None else self._absent[key]
+            return unchecked(self.values[edges[0] : edges[-1]], edges - edges[0], absent)
+        return take(self, as_rows(key, len(self)), np.empty)
+
+    def __repr__(self) -> str:
+        rows = [f"{str(row[:6].tolist())[:-1]}{', ...' * (len(row) > 6)}]" for row in self[:4]]
+        return f"Ragged([{', '.join(rows)}{', ...' * (len(self) > 4)}], dtype={self.dtype})"
+
+
+def unchecked(values: Array, offsets: Indices, absent: Array | None = None) -> Ragged:
+    """For offsets that are known to rise from 0 to `len(values)`."""
+    ragged = object.__new__(Ragged)
+    ragged.values, ragged.offsets, ragged._absent = values, offsets, absent
+    return ragged
+
+
+def absent_rows(ragged: Ragged) -> Array | None:
+    return ragged._absent
+
+
+def from_even(array: Array) -> Ragged:
+    """The same rows, sharing memory where they can."""
+    rows, length, *item = array.shape
+    return unchecked(array.reshape(rows * length, *item), np.arange(rows + 1, dtype=np.int64) * length)
+
+
+def gather(values: Array, starts: Indices, lengths: Indices, allocate: Allocate) -> Ragged:
+    """Copies out the rows that lie at `starts`."""
+    offsets = offsets_of(lengths)
+    if type(values) not in (np.ndarray, np.memmap) or not values.flags.c_contiguous:
+        return unchecked(values[np.repeat(starts - offsets[:-1], lengths) + np.arange(offsets[-1])], offsets)
+    out = allocate((int(offsets[-1]), *values.shape[1:]), values.dtype)
+    _kernels.gather_ragged(values, starts, offsets, out)
+    return unchecked(out, offsets)
+
+
+def take(ragged: Ragged, rows: Indices, allocate: Allocate) -> Ragged:
+    offsets = np.asarray(ragged.offsets)
+    starts = offsets.take(rows)
+    taken = gather(ragged.values, starts, offsets[1:].take(rows) - starts, allocate)
+    if ragged._absent is not None:
+        taken._absent = ragged._absent[rows]
+    return taken

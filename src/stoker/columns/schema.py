@@ -1,0 +1,74 @@
+"""What a column holds."""
+
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from stoker.columns.arrays import BFLOAT16, Array, native
+from stoker.columns.ragged import Ragged
+
+Column: TypeAlias = Array | Ragged | list[Any]
+Batch: TypeAlias = dict[str, Column]
+
+
+class Field(NamedTuple):
+    """The dtype and shape of one row of a column.
+
+    A shape that starts with None is that of a `Ragged`. A list of strings or other objects has the dtype
+    `object` and the shape `()`.
+    """
+
+    dtype: np.dtype[Any]
+    shape: tuple[int | None, ...] = ()
+
+    def __str__(self) -> str:
+        name = "bfloat16" if self.dtype == BFLOAT16 else str(self.dtype)
+        axes = ", ".join("*" if axis is None else str(axis) for axis in self.shape)
+        return f"{name}[{axes}]" if axes else name
+
+
+Schema: TypeAlias = dict[str, Field]
+OBJECTS = Field(np.dtype(object))
+
+
+def field_of(column: Column) -> Field:
+    if isinstance(column, Ragged):
+        return Field(native(column.dtype), (None, *column.values.shape[1:]))
+    return OBJECTS if isinstance(column, list) else Field(native(column.dtype), column.shape[1:])
+
+
+def schema_of(batch: Mapping[str, Column]) -> Schema:
+    return {name: field_of(column) for name, column in batch.items()}
+
+
+def is_ragged(field: Field) -> bool:
+    return field.shape[:1] == (None,)
+
+
+def dense_shape(field: Field) -> tuple[int, ...] | None:
+    """The shape of a row, if the column is a plain array."""
+    shape = tuple(axis for axis in field.shape if axis is not None)
+    return None if shape != field.shape or field.dtype.hasobject else shape
+
+
+def dense_bytes(schema: Schema) -> int:
+    """The bytes that a row has in those columns that are plain arrays."""
+    shapes = ((field, dense_shape(field)) for field in schema.values())
+    return sum(field.dtype.itemsize * math.prod(shape) for field, shape in shapes if shape is not None)
+
+
+def common_field(first: Field, second: Field) -> Field | None:
+    """The field that holds rows of both without changing a value, if there is one."""
+    dtype = first.dtype
+    if dtype.kind == second.dtype.kind and dtype.kind in "SU":
+        dtype = np.promote_types(dtype, second.dtype)
+    elif dtype != second.dtype:
+        texts = {dtype.kind, second.dtype.kind} in ({"O", "U"}, {"O", "S"})
+        return OBJECTS if texts and first.shape == second.shape == () else None
+    if first.shape == second.shape:
+        return Field(dtype, first.shape)
+    if first.shape and second.shape and first.shape[1:] == second.shape[1:]:
+        return Field(dtype, (None, *first.shape[1:]))
+    return None

@@ -1,0 +1,1 @@
+"""`Dataset`, and the tree of lazy views behind it."""

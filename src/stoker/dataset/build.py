@@ -1,0 +1,103 @@
+"""The functions that make datasets. Two of them hide a built-in's name, so neither built-in is used here."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from stoker import arguments
+from stoker.dataset.combine import Concat, Zip
+from stoker.dataset.dataset import Dataset, node_of
+from stoker.dataset.leaf import Leaf
+from stoker.dataset.node import Node
+from stoker.dataset.views import select
+from stoker.sources.arrays import Arrays, named_columns
+from stoker.sources.formats import open_files
+from stoker.sources.protocol import Chain, Opened
+from stoker.sources.tokens import open_tokens
+from stoker.storage.paths import Paths
+
+
+def open(
+    path: Paths | Mapping[str, Paths],
+    *,
+    format: str | None = None,
+    columns: str | Iterable[str] | None = None,
+    **options: Any,
+) -> Dataset:
+    """A file, folder, pattern or list of them as one dataset, in natural sort order.
+
+    A dict puts files side by side, under its keys. Content decides the format, then the extension.
+    `options` are the format's own.
+    """
+    names = None if columns is None else arguments.column_names("columns", columns)
+    if names == ():
+        raise ValueError("columns is empty; name at least one, or leave it out to read all")
+    if not isinstance(path, Mapping):
+        return Dataset(_node_from(open_files(path, format, options), names))
+    if not path:
+        raise ValueError('the dict of paths is empty; give one such as {"x": "x.npy", "y": "y.npy"}')
+    parts = []
+    for name in arguments.column_names("the dict of paths", list(path)):
+        part = open(path[name], format=format, **options)
+        inner = part.columns
+        parts.append(node_of(part.rename({old: name if len(inner) == 1 else f"{name}.{old}" for old in inner})))
+    labels = [f"{name} ({files})" if not isinstance(files, list) else name for name, files in path.items()]
+    both = Zip(parts, labels, "files side by side must have the same rows")
+    return Dataset(both if names is None else select(both, names))
+
+
+def from_arrays(data: Any, column_names: str | Sequence[str] | None = None) -> Dataset:
+    """A dict or a tuple of columns, one array, or a list of rows. Arrays and tensors are not copied."""
+    names = None if column_names is None else arguments.column_names("column_names", column_names)
+    return Dataset(Arrays(named_columns(data, names)))
+
+
+def tokens(
+    path: Paths,
+    seq_len: int,
+    *,
+    dtype: Any = None,
+    stride: int | None = None,
+    vocab_size: int | None = None,
+    check_width: bool = True,
+) -> Dataset:
+    """Token files as the int64 columns `inputs` and `targets`, the second shifted by one.
+
+    Row i starts at token `i * stride` of its file. A file with no header needs `dtype`, and is refused if its
+    first tokens look to be of another width, unless `check_width` is false.
+    """
+    return Dataset(_node_from(open_tokens(path, seq_len, dtype, stride, vocab_size, check_width), None))
+
+
+def concat(datasets: Iterable[Any]) -> Dataset:
+    """The rows of each dataset in turn. They must have the same columns."""
+    return Dataset(Concat(*_parts("concat", datasets), "make them agree with select, rename or cast"))
+
+
+def zip(datasets: Iterable[Any]) -> Dataset:
+    """The columns of every dataset, side by side. They must have the same number of rows."""
+    return Dataset(Zip(*_parts("zip", datasets), "cut them to one length with take"))
+
+
+def _parts(function: str, datasets: Iterable[Any]) -> tuple[list[Node], list[str]]:
+    if isinstance(datasets, Dataset | Mapping) or not isinstance(datasets, Iterable):
+        raise TypeError(f"{function} takes a list of datasets, as in {function}([first, second])")
+    if not (nodes := [node_of(dataset) for dataset in datasets]):
+        raise ValueError(f"{function} needs at least one dataset")
+    return nodes, [f"dataset {number}" for number in range(len(nodes))]
+
+
+def _node_from(opened: Opened, names: tuple[str, ...] | None) -> Node:
+    if not isinstance(opened, Chain):
+        return Leaf(opened) if names is None else select(Leaf(opened), names)
+    parts = []
+    for number, part in enumerate(opened.parts):
+        try:
+            parts.append(_node_from(part, names))
+        except ValueError as error:
+            raise type(error)(f"{opened.paths[number]}: {error}") from None
+    if len(parts) == 1:
+        return parts[0]
+    advice = (
+        'choose the columns that agree with columns=[...], or put files side by side with open({"x": ..., "y": ...})'
+    )
+    return Concat(parts, opened.paths, advice)

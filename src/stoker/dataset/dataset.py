@@ -1,0 +1,198 @@
+"""The public face of a tree of nodes."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from stoker import arguments
+from stoker.columns.arrays import Array, Indices, as_row, as_rows, is_index, is_tensor, tensor_to_array
+from stoker.columns.casts import as_dtype
+from stoker.columns.schema import Batch, Schema, schema_of
+from stoker.dataset import subsets, views
+from stoker.dataset.layout import leaves
+from stoker.dataset.leaf import BareArray, Leaf
+from stoker.dataset.node import Node
+from stoker.dataset.request import Context, Request
+from stoker.dataset.scan import scan
+from stoker.dataset.user_code import BatchObject, Map, MapRows, RowObject
+from stoker.sources.arrays import Arrays
+from stoker.sources.foreign import is_source
+
+_PROBED_ROWS = 8
+
+
+class Dataset:
+    """Named columns of rows. Immutable, lazy and picklable.
+
+    `obj` is a `Source`, or any object with `__len__` and `__getitem__`. With `batched=True`, `obj[rows]` is
+    called once a batch, with an int64 array.
+    """
+
+    def __init__(self, obj: Any, *, batched: bool = False) -> None:
+        self._node: Node = _node_for(obj, batched)
+        self._probed: Schema | None = None
+
+    def __len__(self) -> int:
+        return self._node.count
+
+    @property
+    def schema(self) -> Schema:
+        """The dtype and shape of each column. If the user's code makes them, it is run on the first rows."""
+        if self._node.schema is None and self._probed is None:
+            self._probed = schema_of(self._node.read(_request(np.arange(min(len(self), _PROBED_ROWS)))))
+        return dict(self._node.schema or self._probed or {})
+
+    @property
+    def columns(self) -> list[str]:
+        return list(self.schema)
+
+    def __repr__(self) -> str:
+        schema = self._node.schema or self._probed
+        columns = arguments.listing((f"{name}: {field}" for name, field in (schema or {}).items()), 20)
+        return f"Dataset({arguments.counted(len(self), 'row')}; {columns or 'columns known once it is read'})"
+
+    def __getitem__(self, key: Any) -> Any:
+        """One row for an integer. For a slice, a mask or indices, a dict of columns in the order asked."""
+        if isinstance(key, str):
+            raise TypeError(f"a dataset is indexed by row; for a column use select({key!r})[:][{key!r}]")
+        if is_index(key):
+            return self._node.read_rows(_request(np.array([as_row(int(key), len(self))], np.int64)))[0]
+        return self._node.read_whole(_request(as_rows(key, len(self))))
+
+    def __getitems__(self, rows: Sequence[int]) -> list[Any]:
+        """Lets PyTorch's DataLoader fetch a batch of rows in one read."""
+        return list(self._node.read_rows(_request(as_rows(rows, len(self)))))
+
+    def __iter__(self) -> Iterator[Any]:
+        return scan(self._node, None, rows=True)
+
+    def batches(self, size: int | None = None) -> Iterator[Batch]:
+        """Every row in order, unpadded, whatever the rank."""
+        return scan(self._node, None if size is None else arguments.integer("size", size, 1), rows=False)
+
+    def select(self, *names: str | Iterable[str]) -> "Dataset":
+        """These columns, in this order. The others are never read."""
+        chosen = arguments.column_names("select", names[0] if len(names) == 1 else names)
+        if not chosen:
+            raise ValueError("select needs at least one column name")
+        return Dataset(views.select(self._node, chosen))
+
+    def rename(self, mapping: Mapping[str, str]) -> "Dataset":
+        _check_by_column("rename", mapping)
+        arguments.column_names("rename", list(mapping.values()))
+        return Dataset(views.Rename(self._node, mapping))
+
+    def cast(self, mapping: Mapping[str, Any]) -> "Dataset":
+        """Changes dtypes. A value that is out of the new one's range is a `DataError`."""
+        _check_by_column("cast", mapping)
+        return Dataset(views.Cast(self._node, {name: as_dtype(dtype) for name, dtype in mapping.items()}))
+
+    def fill_null(self, value: Any) -> "Dataset":
+        """Replaces nulls and NaN: by column if given a mapping, and else in each column that `value` suits."""
+        if value is None:
+            raise ValueError("fill_null needs a value other than None, or a mapping from columns to values")
+        return Dataset(views.FillNull(self._node, value))
+
+    def with_index(self, name: str = "index") -> "Dataset":
+        """Adds each row's number in this dataset."""
+        return Dataset(views.WithIndex(self._node, *arguments.column_names("name", [name])))
+
+    def stack(self, name: str, columns: Iterable[str], dtype: Any = "float32") -> "Dataset":
+        """Replaces scalar columns by one matrix, with a feature for each in the order given."""
+        arguments.column_names("name", [name])
+        if not (parts := arguments.column_names("columns", columns)):
+            raise ValueError("stack needs at least one column")
+        return Dataset(views.Stack(self._node, name, parts, as_dtype(dtype)))
+
+    def take(self, rows: slice | Sequence[int] | Array) -> "Dataset":
+        """These rows, in this order."""
+        if is_index(rows):
+            raise TypeError(f"take needs rows or a slice; for the first {rows} use take(slice({rows}))")
+        if isinstance(rows, range) and (not rows or 0 <= min(rows[0], rows[-1]) <= max(rows[0], rows[-1]) < len(self)):
+            return Dataset(subsets.Take(self._node, rows))
+        index = range(len(self))[rows] if isinstance(rows, slice) else as_rows(rows, len(self))
+        return Dataset(subsets.Take(self._node, index))
+
+    def split(self, sizes: Sequence[float], *, seed: int = 0, shuffle: bool = True) -> list["Dataset"]:
+        """Disjoint parts, given as fractions or as counts. Each keeps its rows in their stored order."""
+        counts, seed = subsets.split_counts(sizes, len(self)), arguments.integer("seed", seed)
+        return [Dataset(subsets.Take(self._node, rows)) for rows in subsets.split(counts, seed if shuffle else None)]
+
+    def where(self, predicate: Callable[[Batch], Any], columns: str | Iterable[str]) -> "Dataset":
+        """The rows for which `predicate`, given a batch of just `columns`, is true. It scans them now, once."""
+        arguments.function("predicate", predicate)
+        kept: list[Array] = [np.empty(0, subsets.narrowest(len(self)))]
+        start = 0
+        for batch in self.select(columns).batches():
+            count = len(next(iter(batch.values())))
+            answer = predicate(batch)
+            mask = tensor_to_array(answer) if is_tensor(answer) else np.asarray(answer)
+            if mask.dtype != bool or mask.shape != (count,):
+                raise ValueError(
+                    f"the predicate returned {mask.shape} {mask.dtype} for {count} rows; it must return one "
+                    'boolean a row, as lambda batch: batch["y"] > 0 does'
+                )
+            kept.append((np.flatnonzero(mask) + start).astype(kept[0].dtype))
+            start += count
+        return Dataset(subsets.Take(self._node, np.concatenate(kept)))
+
+    def map(self, fn: Callable[..., Mapping[str, Any]], *, random: bool = False) -> "Dataset":
+        """`fn` turns each batch into the new one. With `random=True` it also gets a `numpy.random.Generator`."""
+        arguments.function("fn", fn)
+        return Dataset(Map(self._node, fn, random))
+
+    def map_rows(self, fn: Callable[..., Any], *, random: bool = False) -> "Dataset":
+        """`fn` turns each row into the new one. With `random=True` it also gets a `numpy.random.Generator`."""
+        arguments.function("fn", fn)
+        return Dataset(MapRows(self._node, fn, random))
+
+    def close(self) -> None:
+        """Closes the sources, which every view of them shares. Repeatable."""
+        for source in {id(leaf.source): leaf.source for leaf in leaves(self._node)}.values():
+            if hasattr(source, "close"):
+                source.close()
+
+    def __enter__(self) -> "Dataset":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def node_of(dataset: Any) -> Node:
+    return _node_for(dataset, False)
+
+
+def _node_for(obj: Any, batched: bool) -> Node:
+    if isinstance(obj, Node):
+        return obj
+    if isinstance(obj, Dataset):
+        return obj._node
+    if isinstance(obj, str | bytes | os.PathLike):
+        raise TypeError(f"{obj!r:.200} is not a dataset; to read files use stoker.open")
+    if not batched and is_source(obj):
+        return Leaf(obj)
+    if not hasattr(obj, "__len__") or not hasattr(obj, "__getitem__") or isinstance(obj, type):
+        raise TypeError(
+            f"{arguments.name_of(obj)} is not a dataset; give an object with __len__ and __getitem__, "
+            "or a Source with __len__ and read"
+        )
+    if batched:
+        return BatchObject(obj)
+    if type(obj) in (np.ndarray, np.memmap) or is_tensor(obj):
+        return BareArray(obj)
+    if isinstance(obj, Mapping) and len(obj) and isinstance(next(iter(obj)), str):
+        return Leaf(Arrays(obj))
+    return RowObject(obj)
+
+
+def _request(rows: Indices) -> Request:
+    return Request.of(rows, Context())
+
+
+def _check_by_column(method: str, mapping: Any) -> None:
+    if not isinstance(mapping, Mapping):
+        raise TypeError(f"{method} needs a dict with a key for each column to change, not {mapping!r}")
+    arguments.column_names(method, list(mapping))

@@ -1,0 +1,58 @@
+"""Choosing how to order a dataset from its layout alone, never from the machine."""
+
+from stoker.arguments import counted, size_text
+from stoker.dataset.leaf import Leaf
+from stoker.dataset.node import Node
+from stoker.order.schedule import Order, Shuffle
+from stoker.order.windows import blocks_in_window
+from stoker.storage.records import SMALL_BYTES
+
+_PAGE_BYTES = 4096
+# With fewer blocks than this in the windows of all lanes, sorted data gives visibly lopsided batches.
+_FEW_BLOCKS, _ENOUGH_BLOCKS = 32, 128
+
+
+def leaves(root: Node) -> list[Leaf]:
+    return [node for node in root.walk() if isinstance(node, Leaf)]
+
+
+def choose_order(root: Node, shuffle: Shuffle | None) -> Order:
+    count, sources = root.count, leaves(root)
+    chunked = any(leaf.access == "chunked" for leaf in sources)
+    if shuffle is None:
+        return Order(count, "none", "shuffle is off", root.blocks if chunked and count else None)
+    mapped = {id(leaf.source): leaf for leaf in sources if leaf.access == "mapped"}.values()
+    narrow = sum(leaf.count * leaf.source.mapped_bytes for leaf in mapped if leaf.source.mapped_bytes < _PAGE_BYTES)
+    wants_blocks, reason = True, "it is stored in chunks, and one row costs a whole chunk"
+    if shuffle.mode is not None:
+        wants_blocks, reason = shuffle.mode == "blocks", f"mode={shuffle.mode!r} was asked for"
+    elif not chunked and narrow > SMALL_BYTES:
+        reason = f"{size_text(narrow)} of rows under 4 KiB may not fit the page cache, and a disk is slow to find each"
+    elif not chunked:
+        wants_blocks, reason = False, "any row is as cheap to read as the next"
+        if narrow:
+            reason = "the files are uncompressed and total at most 1 GiB, so the page cache can hold them"
+        elif mapped:
+            reason = "the files are uncompressed, and rows of 4 KiB or more are cheap to read one by one"
+    if not count or not (wants_blocks or chunked):
+        return Order(count, "full", reason)
+    if root.blocks.total <= shuffle.memory:
+        reason = f"all {size_text(root.blocks.total)} fit one window, so they are decoded once"
+        return Order(count, "full", reason, root.blocks, shuffle.memory)
+    return Order(count, "blocks", reason, root.blocks, shuffle.memory) if wants_blocks else Order(count, "full", reason)
+
+
+def poor_mixing(order: Order, lanes: int) -> str | None:
+    """A warning, if the windows hold too few blocks to mix sorted data."""
+    if order.mode != "blocks" or order.blocks is None:
+        return None
+    blocks = order.blocks
+    held = blocks_in_window(blocks, order.memory, lanes)
+    if held * lanes >= min(_FEW_BLOCKS, len(blocks)) and len(blocks) > 1:
+        return None
+    enough = min(blocks.total, blocks.total * -(-_ENOUGH_BLOCKS // lanes) // len(blocks))
+    return (
+        f"a shuffle window of {size_text(order.memory)} holds only {held} of the {counted(len(blocks), 'block')}, "
+        "so batches will be poorly mixed if the data is sorted; "
+        f'shuffle=Shuffle(memory="{-(-enough >> 20)}MiB") would mix it well'
+    )

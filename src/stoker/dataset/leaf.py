@@ -1,0 +1,158 @@
+"""A source as a node."""
+
+from collections.abc import Mapping
+from functools import cached_property
+from time import perf_counter
+from typing import Any, Literal
+
+import numpy as np
+
+from stoker.arguments import listing, name_of
+from stoker.columns import batch
+from stoker.columns.arrays import Indices
+from stoker.columns.schema import Batch, Column, dense_bytes, dense_shape
+from stoker.dataset.node import Node
+from stoker.dataset.request import Context, Request
+from stoker.errors import DataError
+from stoker.order.blocks import Blocks
+from stoker.order.keys import key
+from stoker.sources import foreign
+from stoker.sources.arrays import Arrays
+from stoker.sources.protocol import Builtin
+
+# Guessed for rows whose size nothing tells.
+UNKNOWN_ROW_BYTES = 1024
+_SEARCH_SECONDS = 1.0
+
+
+class Leaf(Node):
+    """`access` is how its rows are best read: from memory, in place from a file, by chunk, or as asked."""
+
+    access: Literal["memory", "mapped", "chunked", "direct"]
+
+    def __init__(self, source: Any, names: tuple[str, ...] | None = None) -> None:
+        super().__init__(len(source))
+        self.source, self._names = source, names
+        self._trusted = isinstance(source, Builtin)
+        if (declared := foreign.declared_schema(source)) is not None:
+            self.schema = declared if names is None else {name: declared[name] for name in names}
+        if getattr(source, "block_starts", None) is not None:
+            self.access = "chunked"
+        elif self._trusted and source.mapped_bytes:
+            self.access = "mapped"
+        else:
+            self.access = "memory" if isinstance(source, Arrays) else "direct"
+
+    def __str__(self) -> str:
+        return str(self.source) if self._trusted else name_of(self.source)
+
+    def _read(self, request: Request) -> Batch:
+        context, rows = request.context, request.rows
+        context.meter.enter("read", self)
+        began = perf_counter()
+        try:
+            columns = self._fetch(request)
+        except Exception as error:
+            if context.explains and len(rows):
+                error.add_note(f"reading {self._suspects(rows, began + _SEARCH_SECONDS)}")
+            raise
+        if self.access == "chunked" and len(rows):
+            blocks = self.blocks
+            context.meter.decoded += int(blocks.sizes[_distinct_blocks(blocks, rows)].sum())
+            context.meter.needed += len(rows) * blocks.total / self.count
+        return columns
+
+    def _fetch(self, request: Request) -> Batch:
+        rows, schema = request.rows, self.schema
+        if schema is not None and not (len(rows) and schema):
+            return batch.empty(schema)
+        if schema is not None and self._trusted:
+            fetched: Batch = self.source.fetch(rows, list(schema), request.place)
+            return fetched
+        if not len(rows) and self.count:
+            return batch.cut(self._fetch(Request.of(np.zeros(1, np.int64), request.context)), 0, 0)
+        return foreign.fetch(self.source, rows, self._names, schema, request.place, request.stacked)
+
+    def _suspects(self, rows: Indices, deadline: float) -> str:
+        """Halves the rows of a failed read for as long as a half fails too."""
+        while len(rows) > 1 and perf_counter() < deadline:
+            for half in np.array_split(rows, 2):
+                try:
+                    self._fetch(Request.of(half, Context()))
+                except Exception:
+                    rows = half
+                    break
+            else:
+                break
+        return self.locate(int(rows[0])) if len(rows) == 1 else f"rows {listing(rows.tolist())} of {self}"
+
+    def pruned(self, wanted: frozenset[str]) -> Node:
+        present = self.schema if self.schema is not None else self._names
+        names = sorted(wanted) if present is None else [name for name in present if name in wanted]
+        return Leaf(self.source, tuple(names)) if names or self.schema is not None else self
+
+    def locate(self, row: int) -> str:
+        return str(self.source.locate(row)) if self._trusted else f"row {row} of {self}"
+
+    @cached_property
+    def holdable(self) -> bool:
+        return self.access != "direct"
+
+    @cached_property
+    def blocks(self) -> Blocks:
+        if self.access != "chunked":
+            return Blocks.virtual(self.count, self._row_bytes())
+        edges = np.append(np.asarray(self.source.block_starts), self.count).astype(np.int64)
+        counts = np.diff(edges)
+        if edges[0] != 0 or (counts < 0).any():
+            raise DataError(f"the block_starts of {self} must rise from 0 and stay below its {self.count} rows")
+        given = getattr(self.source, "block_bytes", None)
+        if isinstance(given, Mapping):
+            given = sum(np.asarray(given[name]) for name in (given if self.schema is None else self.schema))
+        if given is not None and np.shape(given) not in ((), counts.shape):
+            raise DataError(f"{self} has {len(counts)} block_starts and {np.size(given)} block_bytes; give one a block")
+        sizes = counts * self._row_bytes() if given is None else np.broadcast_to(given, counts.shape)
+        sizes = np.maximum(sizes[counts > 0], 1).astype(np.int64)
+        return Blocks(np.append(edges[:-1][counts > 0], self.count), sizes, sizes)
+
+    def _row_bytes(self) -> int:
+        if self.schema is not None and isinstance(self.source, Arrays):
+            return self.source.row_bytes(list(self.schema))
+        if self.schema is not None and all(dense_shape(field) is not None for field in self.schema.values()):
+            return dense_bytes(self.schema)
+        if self.access != "chunked" or not self.count:
+            return UNKNOWN_ROW_BYTES
+        rows = np.arange(min(16, [*self.source.block_starts[1:2], self.count][0]) or 1)
+        return sum(map(_stable_size, self._fetch(Request.of(rows, Context())).values())) // len(rows)
+
+    @cached_property
+    def fingerprint(self) -> int:
+        given = getattr(self.source, "fingerprint", "")
+        return key(self.count, str(given() if callable(given) else given))
+
+
+class BareArray(Leaf):
+    """A lone array, whose batches are arrays and not dicts."""
+
+    form = "rows"
+
+    def __init__(self, array: Any) -> None:
+        super().__init__(Arrays({"data": array}))
+
+    def read_rows(self, request: Request) -> Any:
+        return self.read_whole(request)["data"]
+
+
+def _distinct_blocks(blocks: Blocks, rows: Indices) -> Indices:
+    if len(rows) > 256 and (rows[1:] >= rows[:-1]).all():
+        first, last = blocks.holding(rows[[0, -1]]).tolist()
+        if last - first < len(rows):
+            return np.flatnonzero(np.diff(rows.searchsorted(blocks.edges[first : last + 2]))) + int(first)
+    return np.unique(blocks.holding(rows))
+
+
+def _stable_size(column: Column) -> int:
+    """The order depends on it, so it may not depend on the interpreter."""
+    if isinstance(column, list):
+        return sum(64 + (len(item) if isinstance(item, str | bytes) else 0) for item in column)
+    return column.nbytes

@@ -1,0 +1,101 @@
+"""What every view in a dataset's tree can do."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from typing import Any, Literal
+
+import numpy as np
+
+from stoker.columns import nulls
+from stoker.columns.arrays import Indices
+from stoker.columns.batch import interleave, to_rows
+from stoker.columns.schema import Batch, Schema, dense_bytes
+from stoker.dataset.request import Held, Request
+from stoker.order.blocks import Blocks
+from stoker.order.keys import key
+from stoker.order.spans import Spans
+
+Form = Literal["columns", "rows", "finished"]
+
+
+class Node(ABC):
+    """Immutable. The defaults suit a view that has its children's rows, under the same numbers."""
+
+    # What it makes by nature: columns, a list of the user's rows, or the user's own finished batch.
+    form: Form = "columns"
+    # None where only running the user's code would tell.
+    schema: Schema | None = None
+
+    def __init__(self, count: int, children: Sequence["Node"] = ()) -> None:
+        self.count, self.children = count, tuple(children)
+
+    @abstractmethod
+    def _read(self, request: Request) -> Batch: ...
+
+    def read(self, request: Request) -> Batch:
+        """The rows as columns, from the task's windows where they hold them. Nulls are left masked."""
+        windows = request.context.windows.get(self)
+        return self._serve(windows, request) if windows and len(request.rows) else self._read(request)
+
+    def read_whole(self, request: Request) -> Batch:
+        """As `read`, for columns that a user will see."""
+        return nulls.refuse(self.read(request), lambda place: self.locate(int(request.rows[place])))
+
+    def read_rows(self, request: Request) -> Any:
+        """A sequence of rows, which have the user's own structure if the form is "rows"."""
+        return to_rows(self.read_whole(request))
+
+    def read_finished(self, request: Request) -> Any:
+        return self.read_whole(request)
+
+    def _serve(self, windows: Sequence[Held], request: Request) -> Batch:
+        places, pieces = np.arange(len(request.rows)), list[tuple[Indices, Batch]]()
+        for window in windows:
+            positions, missed = window.find(request.rows[places] if pieces else request.rows)
+            if not missed and not pieces:
+                return window.take(positions, request)
+            if missed < len(places):
+                found = positions >= 0
+                pieces.append((places[found], window.take(positions[found], request.to(None))))
+                places = places[~found]
+        if len(places):
+            pieces.append((places, self._read(request.part(places))))
+        return interleave(pieces, request.context.allocate)
+
+    def pruned(self, wanted: frozenset[str]) -> "Node":
+        """A node that has those of `wanted` that this one has, and reads as little else as it can."""
+        return self
+
+    def locate(self, row: int) -> str:
+        """Where a row comes from, in words."""
+        return self.children[0].locate(row)
+
+    def below(self, spans: Spans) -> Iterator[tuple["Node", Spans]]:
+        """The rows of each child that these rows are made from. Both are merged spans."""
+        return ((child, spans) for child in self.children)
+
+    def walk(self) -> Iterator["Node"]:
+        yield self
+        for child in self.children:
+            yield from child.walk()
+
+    @cached_property
+    def blocks(self) -> Blocks:
+        child = self.children[0]
+        known = self.schema is not None and child.schema is not None
+        return child.blocks.grown(dense_bytes(self.schema or {}) - dense_bytes(child.schema or {}) if known else 0)
+
+    @cached_property
+    def holdable(self) -> bool:
+        """Whether a window can hold its rows: they are the same in every epoch, and lie in blocks in order."""
+        return all(child.holdable for child in self.children)
+
+    @cached_property
+    def fingerprint(self) -> int:
+        """Changes with the rows and their order, but not with transforms or with where files are kept."""
+        prints = [child.fingerprint for child in self.children]
+        return prints[0] if len(prints) == 1 else key(*prints)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "blocks"}

@@ -1,0 +1,119 @@
+"""Some of a dataset's rows."""
+
+import math
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from itertools import pairwise
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+
+from stoker.columns.arrays import Array, Indices
+from stoker.columns.schema import Batch
+from stoker.dataset.node import Node
+from stoker.dataset.request import Request
+from stoker.order.blocks import Blocks
+from stoker.order.keys import digest, key, permuted
+from stoker.order.spans import Spans
+
+_PIECE = 1 << 20
+
+
+class Take(Node):
+    """Row i is the child's row `index[i]`."""
+
+    def __init__(self, child: Node, index: range | Array) -> None:
+        super().__init__(len(index), [child])
+        self.child, self.form, self.schema = child, child.form, child.schema
+        self._index: range | Array = (
+            index if isinstance(index, range) else index.astype(narrowest(child.count), copy=False)
+        )
+
+    def _source_rows(self, rows: Indices) -> Indices:
+        index = self._index
+        return rows * index.step + index.start if isinstance(index, range) else index.take(rows).astype(np.int64)
+
+    def _inner(self, request: Request) -> Request:
+        return request.moved(self._source_rows(request.rows))
+
+    def _read(self, request: Request) -> Batch:
+        return self.child.read(self._inner(request))
+
+    def read_rows(self, request: Request) -> Any:
+        return self.child.read_rows(self._inner(request)) if self.form == "rows" else super().read_rows(request)
+
+    def read_finished(self, request: Request) -> Any:
+        return self.child.read_finished(self._inner(request))
+
+    def pruned(self, wanted: frozenset[str]) -> Node:
+        return Take(self.child.pruned(wanted), self._index)
+
+    def locate(self, row: int) -> str:
+        return self.child.locate(int(self._index[row]))
+
+    def below(self, spans: Spans) -> Iterator[tuple[Node, Spans]]:
+        if isinstance(self._index, range) and self._index.step == 1:
+            yield self.child, spans.shifted(self._index.start)
+        else:
+            yield self.child, Spans.of_rows(self._source_rows(spans.rows()))
+
+    @cached_property
+    def blocks(self) -> Blocks:
+        return self.child.blocks.subset(self._index)
+
+    @cached_property
+    def holdable(self) -> bool:
+        index = self._index
+        in_order = index.step > 0 if isinstance(index, range) else not (index[1:] < index[:-1]).any()
+        return in_order and self.child.holdable
+
+    @cached_property
+    def fingerprint(self) -> int:
+        index = self._index
+        return key(self.child.fingerprint, str(index) if isinstance(index, range) else digest(index))
+
+
+def narrowest(count: int) -> type:
+    return np.int32 if count < 2**31 else np.int64
+
+
+def split_counts(sizes: Sequence[Any], count: int) -> list[int]:
+    """Whole numbers of rows from numbers of rows or from fractions. Odd rows go to the largest remainders."""
+    if not isinstance(sizes, Sequence | np.ndarray) or not all(isinstance(size, Real) for size in sizes):
+        raise TypeError(f"sizes must be a list of fractions or of row counts, such as [0.9, 0.1], not {sizes!r}")
+    if not len(sizes) or not all(size >= 0 for size in sizes):
+        raise ValueError(f"sizes needs at least one part, and none may be negative; got {sizes!r}")
+    total = math.fsum(sizes)
+    if all(isinstance(size, Integral) for size in sizes) and sum(map(int, sizes)) == count:
+        return list(map(int, sizes))
+    if not math.isclose(total, 1, abs_tol=1e-6):
+        raise ValueError(
+            f"sizes {list(sizes)} add up to {total:g}; give fractions that add up to 1, or counts that add up "
+            f"to the {count} rows"
+        )
+    from fractions import Fraction
+
+    weights = [Fraction(float(size)) for size in sizes]
+    shares = [weight * count / sum(weights) for weight in weights]
+    counts = [math.floor(share) for share in shares]
+    for part in sorted(range(len(sizes)), key=lambda part: counts[part] - shares[part])[: count - sum(counts)]:
+        counts[part] += 1
+    return counts
+
+
+def split(counts: Sequence[int], seed: int | None) -> list[range | Array]:
+    """Disjoint sets of rows, each in rising order so that it keeps to blocks. Consecutive without a seed."""
+    edges = np.cumsum([0, *counts]).tolist()
+    if seed is None:
+        return [range(low, high) for low, high in pairwise(edges)]
+    total = edges[-1]
+    parts: list[Array] = [np.empty(count, narrowest(total)) for count in counts]
+    filled = [0] * len(counts)
+    for start in range(0, total, _PIECE):
+        tickets = permuted(start, min(start + _PIECE, total), total, key("split", seed))
+        for part, (low, high) in enumerate(pairwise(edges)):
+            rows = np.flatnonzero((tickets >= low) & (tickets < high)) + start
+            parts[part][filled[part] :][: len(rows)] = rows
+            filled[part] += len(rows)
+    return list(parts)

@@ -1,0 +1,174 @@
+"""Nodes that run the user's code: their objects, and their functions."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from stoker.arguments import listing, name_of
+from stoker.columns import batch
+from stoker.columns.arrays import Indices
+from stoker.columns.convert import as_column, from_values, name_parts, transpose
+from stoker.columns.ragged import Ragged, unchecked
+from stoker.columns.schema import Batch
+from stoker.dataset.leaf import UNKNOWN_ROW_BYTES
+from stoker.dataset.node import Node
+from stoker.dataset.request import Request
+from stoker.errors import DataError
+from stoker.order.blocks import Blocks
+from stoker.order.keys import key
+
+
+class UserCode(Node):
+    """Its columns are known only by running it, so it is never asked for no rows: row 0 stands in."""
+
+    holdable = False
+
+    def _read(self, request: Request) -> Batch:
+        if len(request.rows):
+            return self._columns(request)
+        if not self.count:
+            return {}
+        stand_in = Request.of(np.zeros(1, np.int64), request.context)
+        stand_in.stacked = request.stacked
+        return batch.cut(self._columns(stand_in), 0, 0)
+
+    def _columns(self, request: Request) -> Batch:
+        columns = {name: from_values(name, items) for name, items in transpose(self.read_rows(request)).items()}
+        request.stacked.update(columns)
+        return columns
+
+    def _adopt(self, result: Any, request: Request, maker: str) -> Batch:
+        """A batch that the user's code made, as columns."""
+        if isinstance(result, list) and result and isinstance(result[0], Mapping):
+            result = transpose(result)
+        columns: Batch = {}
+        for name, value in name_parts(result).items():
+            column = columns[name] = as_column(name, value)
+            if len(column) != len(request.rows):
+                raise DataError(
+                    f"{maker} gave {len(column)} rows of {name!r} for a batch of {len(request.rows)}; "
+                    "it must keep the number of rows, and where chooses rows"
+                )
+            if isinstance(value, list | tuple):
+                request.stacked.add(name)
+            elif isinstance(column, Ragged) and not column.values.flags.writeable:
+                columns[name] = unchecked(column.values.copy(), column.offsets)
+            elif isinstance(column, np.ndarray) and not (column.flags.writeable and column.dtype.isnative):
+                columns[name] = column.astype(column.dtype.newbyteorder("="))
+        return columns
+
+
+class UserObject(UserCode):
+    def __init__(self, thing: Any) -> None:
+        super().__init__(len(thing))
+        self.thing = thing
+
+    def locate(self, row: int) -> str:
+        return f"row {row} of {name_of(self.thing)}"
+
+    def _note(self, error: BaseException, rows: Indices) -> None:
+        error.add_note(f"reading row{'s' * (len(rows) > 1)} {listing(rows.tolist())} of {name_of(self.thing)}")
+
+    @cached_property
+    def blocks(self) -> Blocks:
+        return Blocks.virtual(self.count, UNKNOWN_ROW_BYTES)
+
+    @cached_property
+    def fingerprint(self) -> int:
+        return self.count
+
+
+class RowObject(UserObject):
+    """`thing[i]` is a row."""
+
+    form = "rows"
+
+    def read_rows(self, request: Request) -> list[Any]:
+        thing, context, rows = self.thing, request.context, list[Any]()
+        context.meter.enter("read", name_of(thing))
+        many = getattr(thing, "__getitems__", None) if hasattr(type(thing), "__getitems__") else None
+        try:
+            if many is not None and len(request.rows):
+                rows = many(request.rows.tolist())
+            else:
+                stopped = context.stopped
+                for row in request.rows.tolist():
+                    if stopped():
+                        context.check()
+                    rows.append(thing[row])
+        except Exception as error:
+            self._note(error, request.rows if many else request.rows[len(rows) :][:1])
+            raise
+        if not isinstance(rows, Sequence) or len(rows) != len(request.rows):
+            raise DataError(
+                f"{name_of(thing)}.__getitems__ must return a list of the {len(request.rows)} rows asked for; "
+                "if it makes whole batches, call it from __getitem__ and use Dataset(obj, batched=True)"
+            )
+        return list(rows)
+
+
+class BatchObject(UserObject):
+    """`thing[rows]` is a batch."""
+
+    form = "finished"
+
+    def read_finished(self, request: Request) -> Any:
+        request.context.meter.enter("read", name_of(self.thing))
+        try:
+            return self.thing[request.rows.copy()]
+        except Exception as error:
+            self._note(error, request.rows)
+            raise
+
+    def _columns(self, request: Request) -> Batch:
+        return self._adopt(self.read_finished(request), request, name_of(self.thing))
+
+
+class Transform(UserCode):
+    def __init__(self, child: Node, function: Callable[..., Any], random: bool) -> None:
+        super().__init__(child.count, [child])
+        self.child, self._function, self._random = child, function, random
+        # Tells it from the other random transforms on its way down the tree.
+        self._salt = sum(isinstance(node, Transform) and node._random for node in child.walk())
+
+    def _generator(self, request: Request, row_id: int) -> "np.random.Generator":
+        context = request.context
+        draw = key("draw", context.seed, context.epoch, request.path, self._salt, row_id)
+        return np.random.Generator(np.random.PCG64(draw))
+
+
+class Map(Transform):
+    def _columns(self, request: Request) -> Batch:
+        given, name = self.child.read_whole(request.to(None)), name_of(self._function)
+        generator = [self._generator(request, int(request.ids[0]))] if self._random else []
+        with request.context.calling("transform", self._function):
+            try:
+                result = self._function(given, *generator)
+            except Exception as error:
+                error.add_note(f"in map({name}), on the batch that starts with {self.locate(int(request.rows[0]))}")
+                raise
+        if not isinstance(result, Mapping):
+            raise TypeError(f"map({name}) returned {type(result).__name__}; it must return a dict of columns")
+        return self._adopt(result, request, f"map({name})")
+
+
+class MapRows(Transform):
+    form = "rows"
+
+    def read_rows(self, request: Request) -> list[Any]:
+        context, function, results = request.context, self._function, list[Any]()
+        rows = self.child.read_rows(request.to(None))
+        with context.calling("transform", function):
+            try:
+                for row, row_id in zip(rows, request.ids.tolist(), strict=True):
+                    context.check()
+                    result = function(row, self._generator(request, row_id)) if self._random else function(row)
+                    if result is None:
+                        raise TypeError(f"map_rows({name_of(function)}) returned None; it must return the new row")
+                    results.append(result)
+            except Exception as error:
+                error.add_note(f"in map_rows({name_of(function)}), on {self.locate(int(request.rows[len(results)]))}")
+                raise
+        return results

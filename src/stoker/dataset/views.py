@@ -1,0 +1,189 @@
+"""Views that change columns, and leave rows alone."""
+
+from collections.abc import Callable, Mapping
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from stoker.arguments import require_columns
+from stoker.columns import nulls
+from stoker.columns.casts import cast
+from stoker.columns.convert import settle_mask
+from stoker.columns.schema import Batch, Field, Schema, field_of
+from stoker.dataset.node import Node
+from stoker.dataset.request import Request
+from stoker.errors import DataError
+
+
+class View(Node):
+    """Its columns are checked when it is built if the child's schema is known, and else in every batch."""
+
+    def __init__(self, child: Node) -> None:
+        super().__init__(child.count, [child])
+        self.child = child
+
+    def _input(self, request: Request) -> Batch:
+        batch = self.child.read(request.to(None))
+        request.context.meter.enter("transform", type(self).__name__.lower())
+        return batch
+
+    def _describe(self, request: Request) -> Callable[[int], str]:
+        return lambda place: self.locate(int(request.rows[place]))
+
+
+def select(node: Node, names: tuple[str, ...]) -> Node:
+    if node.schema is not None:
+        require_columns(names, node.schema)
+    node = node.pruned(frozenset(names))
+    return node if node.schema is not None and tuple(node.schema) == names else Select(node, names)
+
+
+class Select(View):
+    def __init__(self, child: Node, names: tuple[str, ...]) -> None:
+        super().__init__(child)
+        self._names = names
+        self.schema = None if child.schema is None else {name: child.schema[name] for name in names}
+
+    def _read(self, request: Request) -> Batch:
+        batch = self.child.read(request)
+        require_columns(self._names, batch)
+        return {name: batch[name] for name in self._names}
+
+    def pruned(self, wanted: frozenset[str]) -> Node:
+        names = tuple(name for name in self._names if name in wanted)
+        return Select(self.child.pruned(frozenset(names)), names)
+
+
+class Rename(View):
+    def __init__(self, child: Node, new_names: Mapping[str, str]) -> None:
+        super().__init__(child)
+        self._new = dict(new_names)
+        self._old = {new: old for old, new in new_names.items()}
+        self.schema = None if child.schema is None else self._renamed(child.schema)
+
+    def _renamed(self, columns: Mapping[str, Any]) -> dict[str, Any]:
+        require_columns(self._new, columns)
+        names = [self._new.get(name, name) for name in columns]
+        if len(set(names)) < len(names):
+            twice = next(name for name in names if names.count(name) > 1)
+            raise ValueError(f"two columns would be called {twice!r}; rename or leave out the other one too")
+        return dict(zip(names, columns.values(), strict=True))
+
+    def _read(self, request: Request) -> Batch:
+        inner = request.to(request.out and {self._old.get(name, name): out for name, out in request.out.items()})
+        inner.stacked = set()
+        batch = self._renamed(self.child.read(inner))
+        request.stacked.update(self._new.get(name, name) for name in inner.stacked)
+        return batch
+
+    def pruned(self, wanted: frozenset[str]) -> Node:
+        kept = {old: new for old, new in self._new.items() if new in wanted}
+        names = {self._old.get(name, name) for name in wanted if name in self._old or name not in self._new}
+        if not names and self.schema is None:
+            return self
+        present = self.child.schema or names
+        return Rename(select(self.child, tuple(sorted(names & set(present)))), kept)
+
+
+class Cast(View):
+    def __init__(self, child: Node, dtypes: Mapping[str, np.dtype[Any]]) -> None:
+        super().__init__(child)
+        self._dtypes = dict(dtypes)
+        if child.schema is not None:
+            require_columns(dtypes, child.schema)
+            self.schema = {name: Field(dtypes.get(name, old), shape) for name, (old, shape) in child.schema.items()}
+
+    def _read(self, request: Request) -> Batch:
+        batch = self._input(request)
+        require_columns(self._dtypes, batch)
+        describe = self._describe(request)
+        return batch | {name: cast(name, batch[name], dtype, describe) for name, dtype in self._dtypes.items()}
+
+    def pruned(self, wanted: frozenset[str]) -> Node:
+        return Cast(self.child.pruned(wanted), {name: to for name, to in self._dtypes.items() if name in wanted})
+
+
+class FillNull(View):
+    def __init__(self, child: Node, value: Any) -> None:
+        super().__init__(child)
+        self._value = dict(value) if isinstance(value, Mapping) else value
+        self.schema = child.schema
+        if isinstance(value, Mapping) and child.schema is not None:
+            require_columns(value, child.schema)
+            for name, filler in value.items():
+                dtype = child.schema[name].dtype
+                if not dtype.hasobject:
+                    nulls.filler(name, filler, dtype)
+
+    def _read(self, request: Request) -> Batch:
+        batch = self._input(request)
+        if not isinstance(self._value, dict):
+            return {name: nulls.fill(name, column, self._value, named=False) for name, column in batch.items()}
+        require_columns(self._value, batch)
+        return batch | {name: nulls.fill(name, batch[name], value, named=True) for name, value in self._value.items()}
+
+    def pruned(self, wanted: frozenset[str]) -> Node:
+        value = self._value
+        kept = {name: value[name] for name in value if name in wanted} if isinstance(value, dict) else value
+        return FillNull(self.child.pruned(wanted), kept)
+
+
+class WithIndex(View):
+    def __init__(self, child: Node, name: str) -> None:
+        super().__init__(child)
+        self._name = name
+        self.schema = None if child.schema is None else _added(child.schema, name, Field(np.dtype(np.int64)))
+
+    def _read(self, request: Request) -> Batch:
+        return _added(self.child.read(request), self._name, request.rows.copy())
+
+    def pruned(self, wanted: frozenset[str]) -> Node:
+        child = self.child.pruned(wanted - {self._name})
+        return WithIndex(child, self._name) if self._name in wanted else child
+
+
+class Stack(View):
+    def __init__(self, child: Node, name: str, parts: tuple[str, ...], dtype: np.dtype[Any]) -> None:
+        super().__init__(child)
+        self._name, self._parts, self._dtype = name, parts, dtype
+        if child.schema is not None:
+            self._check(child.schema)
+            self.schema = _added(self._rest(child.schema), name, Field(dtype, (len(parts),)))
+
+    def _check(self, schema: Schema) -> None:
+        require_columns(self._parts, schema)
+        for part in self._parts:
+            if schema[part].shape:
+                raise DataError(f"stack takes scalar columns, and {part!r} is {schema[part]}; join it with map")
+
+    def _rest(self, columns: Mapping[str, Any]) -> dict[str, Any]:
+        return {name: column for name, column in columns.items() if name not in self._part_set}
+
+    @cached_property
+    def _part_set(self) -> frozenset[str]:
+        return frozenset(self._parts)
+
+    def _read(self, request: Request) -> Batch:
+        batch = self._input(request)
+        if self.schema is None:
+            self._check({name: field_of(column) for name, column in batch.items()})
+        describe = self._describe(request)
+        parts: list[Any] = [cast(part, batch[part], self._dtype, describe) for part in self._parts]
+        matrix = request.place(self._name, (len(request.rows), len(parts)), self._dtype)
+        np.stack([np.asarray(part) for part in parts], axis=1, out=matrix)
+        if any(nulls.first_null(part) is not None for part in parts):
+            matrix = settle_mask(np.ma.MaskedArray(matrix, np.stack(list(map(np.ma.getmaskarray, parts)), axis=1)))
+        return _added(self._rest(batch), self._name, matrix)
+
+    def pruned(self, wanted: frozenset[str]) -> Node:
+        if self._name not in wanted and self.schema is not None:
+            return self.child.pruned(wanted - self._part_set)
+        child = self.child.pruned(wanted - {self._name} | self._part_set)
+        return Stack(child, self._name, self._parts, self._dtype)
+
+
+def _added(columns: Mapping[str, Any], name: str, column: Any) -> dict[str, Any]:
+    if name in columns:
+        raise ValueError(f"there is already a column {name!r}; choose another name for the new one")
+    return {**columns, name: column}

@@ -1,0 +1,143 @@
+"""Decoded rows, held in memory so that each block is read once."""
+
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from itertools import pairwise
+
+import numpy as np
+
+from stoker.columns.arrays import Allocate, Array, Indices
+from stoker.columns.schema import Batch, Schema, schema_of
+from stoker.dataset.leaf import Leaf
+from stoker.dataset.node import Node
+from stoker.dataset.request import Context, Request
+from stoker.dataset.stores import DenseStore, Store, store_for
+from stoker.meter import Meter
+from stoker.order.spans import Spans
+
+# Loads are large enough to keep a disk's queue full, and many enough to share among threads.
+_LEAST_LOAD_BYTES, _MOST_LOAD_BYTES, _LOADS = 1 << 20, 4 << 20, 16
+
+
+class Window:
+    """What some rows of a dataset are made from.
+
+    It is filled by running every one of `loads`, in any order and on any threads.
+    """
+
+    def __init__(self, root: Node, spans: Spans, allocate: Allocate, scratch: Allocate) -> None:
+        needed: dict[Node, list[Spans]] = {}
+        for node, part in _worth_holding(root, spans):
+            needed.setdefault(node, []).append(part)
+        self.shelves = {
+            node: Shelf(node, Spans.chain(parts).merged(), allocate, scratch) for node, parts in needed.items()
+        }
+        self.loads: deque[Callable[[Meter], None]] = deque(
+            partial(shelf.load, *piece) for shelf in self.shelves.values() for piece in pairwise(shelf.cuts())
+        )
+
+
+def by_node(windows: Iterable[Window]) -> dict[object, list["Shelf"]]:
+    shelves: dict[object, list[Shelf]] = {}
+    for window in windows:
+        for node, shelf in window.shelves.items():
+            shelves.setdefault(node, []).append(shelf)
+    return shelves
+
+
+def _worth_holding(node: Node, spans: Spans) -> Iterator[tuple[Node, Spans]]:
+    """The highest nodes that can be held, less those that are in memory already."""
+    if not node.holdable:
+        for child, part in node.below(spans):
+            yield from _worth_holding(child, part)
+    elif len(spans) and any(isinstance(leaf, Leaf) and leaf.access != "memory" for leaf in node.walk()):
+        yield node, spans
+
+
+class Shelf:
+    """One node's rows in a window. Rows that could not be loaded are left out, so that they fail in their turn."""
+
+    def __init__(self, node: Node, spans: Spans, allocate: Allocate, scratch: Allocate) -> None:
+        self._node, self._spans, self._allocate, self._scratch = node, spans, allocate, scratch
+        self._row_bytes = node.blocks.total / node.count
+        self._chunked = any(isinstance(leaf, Leaf) and leaf.access == "chunked" for leaf in node.walk())
+        self._stores: dict[str, Store] | None = None
+        self._left_out: Array | None = None
+        self._stacked: set[str] = set()
+        self._lock = threading.Lock()
+
+    def cuts(self) -> list[int]:
+        """Where one load ends and the next begins: on block edges."""
+        spans, blocks, count = self._spans, self._node.blocks, len(self._spans)
+        size = min(max(count * self._row_bytes / _LOADS, _LEAST_LOAD_BYTES), _MOST_LOAD_BYTES)
+        marks = np.arange(0, count, max(int(size / max(self._row_bytes, 8)), 1), dtype=np.int64)
+        edges = spans.count_below(blocks.edges[blocks.holding(spans.rows_at(marks, 0, count))])
+        return [*dict.fromkeys(edges.tolist()), count]
+
+    def load(self, first: int, last: int, meter: Meter) -> None:
+        """Raises only a failure that will not happen again, which would otherwise be lost."""
+        try:
+            self._load(first, last, meter)
+        except BaseException:
+            self._leave_out(first, last)
+            raise
+
+    def _load(self, first: int, last: int, meter: Meter) -> None:
+        failure = self._try(first, last, meter)
+        if failure is None:
+            return
+        owners = self._node.blocks.holding(self._spans.rows(first, last))
+        blocks = pairwise([first, *(np.flatnonzero(np.diff(owners)) + first + 1).tolist(), last])
+        failed = [block for block in blocks if self._try(*block, meter) is not None]
+        if not failed:
+            failure.add_note(f"reading the blocks from {self._node.locate(int(self._spans.rows(first, first + 1)[0]))}")
+            raise failure
+        for block in failed:
+            self._leave_out(*block)
+
+    def _try(self, first: int, last: int, meter: Meter) -> Exception | None:
+        request = Request.of(
+            self._spans.rows(first, last), Context(allocate=self._scratch, meter=meter, explains=False)
+        )
+        if self._node.schema is not None:
+            stores = self._stores_for(self._node.schema)
+            request.out = {name: s.array[first:last] for name, s in stores.items() if isinstance(s, DenseStore)}
+        try:
+            piece = self._node.read(request)
+        except Exception as error:
+            return error
+        stores = self._stores_for(schema_of(piece))
+        self._stacked |= request.stacked
+        if not (piece.keys() == stores.keys() and all(store.put(first, piece[name]) for name, store in stores.items())):
+            self._leave_out(first, last)
+        return None
+
+    def _stores_for(self, schema: Schema) -> dict[str, Store]:
+        with self._lock:
+            if self._stores is None:
+                count = len(self._spans)
+                size = int(count * self._row_bytes)
+                self._stores = {name: store_for(field, count, size, self._allocate) for name, field in schema.items()}
+            return self._stores
+
+    def _leave_out(self, first: int, last: int) -> None:
+        with self._lock:
+            if self._left_out is None:
+                self._left_out = np.zeros(len(self._spans), bool)
+        self._left_out[first:last] = True
+
+    def find(self, rows: Indices) -> tuple[Indices, int]:
+        positions, missed = self._spans.find(rows)
+        if self._left_out is None:
+            return positions, missed
+        positions[self._left_out[positions]] = -1
+        return positions, int((positions < 0).sum())
+
+    def take(self, positions: Indices, request: Request) -> Batch:
+        meter = request.context.meter
+        meter.enter("read", "a window")
+        request.stacked |= self._stacked
+        meter.needed += len(positions) * self._row_bytes * self._chunked
+        return {name: store.take(name, positions, request) for name, store in (self._stores or {}).items()}

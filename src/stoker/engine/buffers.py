@@ -1,0 +1,114 @@
+"""Memory that is used again once nothing can see it."""
+
+import math
+import mmap
+import threading
+from collections import deque
+from typing import Any
+
+import numpy as np
+
+from stoker.columns.arrays import Array
+
+# The C allocator already reuses small pieces. Larger ones it hands back, to be faulted in again page by page.
+_LEAST_POOLED = 64 << 10
+_LEAST_MAPPED = 1 << 20
+_HUGE_PAGE = 2 << 20
+_FEW = 4
+
+
+class _Buffer:
+    __slots__ = ("address", "memory", "size")
+
+    def __init__(self, size: int) -> None:
+        alignment = _HUGE_PAGE if size >= _HUGE_PAGE else 64
+        if size < _LEAST_MAPPED:
+            self.memory: Array = np.empty(size + alignment, np.uint8)
+        else:
+            try:
+                mapped = mmap.mmap(-1, size + alignment, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+            except (OSError, OverflowError) as error:
+                raise MemoryError(f"cannot allocate {size:,} bytes; use smaller batches or windows") from error
+            if _HAS_HUGE_PAGES:
+                mapped.madvise(mmap.MADV_HUGEPAGE)
+            self.memory = np.frombuffer(mapped, np.uint8)
+        start = self.memory.__array_interface__["data"][0]
+        self.address, self.size = start + -start % alignment, size
+
+
+def _has_huge_pages() -> bool:
+    try:
+        with mmap.mmap(-1, mmap.PAGESIZE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS) as trial:
+            trial.madvise(mmap.MADV_HUGEPAGE)
+    except (AttributeError, OSError):
+        return False
+    return True
+
+
+_HAS_HUGE_PAGES = _has_huge_pages()
+
+
+class _Lease:
+    """The `base` of every array and tensor over a buffer, so it dies with the last of them."""
+
+    __slots__ = ("__array_interface__", "_buffer", "_pool")
+
+    def __init__(self, pool: "Pool", buffer: _Buffer, size: int) -> None:
+        self._pool, self._buffer = pool, buffer
+        self.__array_interface__ = {"version": 3, "typestr": "|u1", "shape": (size,), "data": (buffer.address, False)}
+
+    def __del__(self) -> None:
+        self._pool.give_back(self._buffer)
+
+
+class Pool:
+    """An empty pool allocates.
+
+    It keeps `most_idle` bytes of idle buffers, and a few whatever their size. With None it keeps them all, but
+    frees one for each that it has to allocate, so that it never holds more than were once in use together.
+    """
+
+    def __init__(self, most_idle: int | None) -> None:
+        self._most_idle, self._closed = most_idle, False
+        self._idle: deque[_Buffer] = deque()
+        self._idle_bytes = 0
+        self._lock = threading.Lock()
+
+    def allocate(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+        size = math.prod(shape) * dtype.itemsize
+        if size < _LEAST_POOLED or dtype.hasobject:
+            return np.empty(shape, dtype)
+        # Pages past `size` are never touched, so rounding up costs only addresses.
+        buffer = self._reuse(1 << (size - 1).bit_length())
+        return np.ndarray(shape, dtype, np.asarray(_Lease(self, buffer, size)))
+
+    def _reuse(self, size: int) -> _Buffer:
+        with self._lock:
+            # The newest is the likeliest to be in the CPU's cache.
+            for buffer in reversed(self._idle):
+                if buffer.size == size:
+                    self._idle.remove(buffer)
+                    self._idle_bytes -= size
+                    return buffer
+            if self._most_idle is None and self._idle:
+                self._idle_bytes -= self._idle.popleft().size
+        return _Buffer(size)
+
+    def give_back(self, buffer: _Buffer) -> None:
+        # The collector may end a lease in the very thread that holds the lock. Then the buffer is just freed.
+        if self._closed or not self._lock.acquire(timeout=0.01):
+            return
+        try:
+            self._idle.append(buffer)
+            self._idle_bytes += buffer.size
+            while self._most_idle is not None and self._idle_bytes > self._most_idle and len(self._idle) > _FEW:
+                self._idle_bytes -= self._idle.popleft().size
+        finally:
+            self._lock.release()
+
+    def close(self) -> None:
+        """Frees the idle buffers now, and the others as their leases end."""
+        self._closed = True
+        if self._lock.acquire(timeout=0.01):
+            self._idle.clear()
+            self._lock.release()

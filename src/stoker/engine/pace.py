@@ -1,0 +1,48 @@
+"""How far to run ahead, and how many batches to make in one task."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from stoker import arguments
+
+_FEWEST_AHEAD, _MOST_AHEAD = 2, 1024
+# Handing a task between threads costs more than a small batch does, and a long one delays the first.
+_TASK_BYTES, _TASK_SECONDS, _MOST_IN_TASK = 4 << 20, 0.004, 256
+
+
+@dataclass(frozen=True)
+class Prefetch:
+    count: int | None = None
+    size: int = 0
+
+    @staticmethod
+    def of(value: Any) -> "Prefetch":
+        if isinstance(value, str):
+            return Prefetch(size=arguments.byte_size("prefetch", value))
+        if (count := arguments.integer("prefetch", value, 1)) > 1 << 20:
+            raise ValueError(f'prefetch={count} would be that many batches; give a size as a string, such as "256MiB"')
+        return Prefetch(count)
+
+
+class Pace:
+    """Follows the size and the cost of the batches that have been made."""
+
+    def __init__(self, prefetch: Prefetch, threads: int, at_first: int) -> None:
+        self._prefetch, self._threads = prefetch, threads
+        self._bytes = self._seconds = 0.0
+        self.most_ahead = prefetch.count or max(at_first, _FEWEST_AHEAD)
+        self._in_task = 1
+
+    def next_size(self, ahead: int) -> int:
+        """The batches for the next task, or 0 if there is no room for it."""
+        return self._in_task if ahead + self._in_task <= self.most_ahead else 0
+
+    def record(self, batches: int, size: int, seconds: float) -> None:
+        # Sizes are believed at once when they grow, and costs when they fall.
+        self._bytes = max(size / batches, (self._bytes + size / batches) / 2, 1)
+        self._seconds = min(seconds / batches, self._seconds * 2 or seconds) + 1e-9
+        if self._prefetch.count is None:
+            self.most_ahead = min(max(int(self._prefetch.size / self._bytes), _FEWEST_AHEAD), _MOST_AHEAD)
+        share = self.most_ahead // (2 * self._threads) if self._threads else self.most_ahead
+        limits = (_TASK_BYTES / self._bytes, _TASK_SECONDS / self._seconds, _MOST_IN_TASK, share, 4 * self._in_task)
+        self._in_task = max(int(min(limits)), 1)

@@ -1,0 +1,185 @@
+"""Worker threads that run a producer's tasks ahead, and give them back in order."""
+
+import logging
+import threading
+from collections import deque
+from time import monotonic
+
+from stoker.engine import stalls
+from stoker.engine.tasks import Failed, Producer, Task
+
+log = logging.getLogger("stoker")
+
+_IDLE_SECONDS = 2.0
+_JOIN_SECONDS = 1.0
+_PAUSE_SECONDS = 5.0
+
+
+class _Run:
+    """The tasks of one producer."""
+
+    def __init__(self, producer: Producer) -> None:
+        self.producer = producer
+        self.ring: deque[Task] = deque()
+        self.ahead = self.lent = 0  # `lent` are with the consumer, and may not all be delivered yet
+        self.asked_at = -1  # the engine's `_events` when the producer last had nothing
+        self.failed = False
+
+
+class Threads:
+    """Threads start when there is work, and end when there has been none for a while and nobody is iterating.
+
+    With `lasting`, they stay until `close`, for objects that belong to the thread that first used them.
+    """
+
+    def __init__(self, count: int, lasting: bool) -> None:
+        self._count, self._lasting = count, lasting
+        # Reentrant, as the collector may close a loader from inside any thread.
+        self._lock = threading.RLock()
+        self._work, self._finished = threading.Condition(self._lock), threading.Condition(self._lock)
+        self._threads: set[threading.Thread] = set()
+        self._running: dict[threading.Thread, Task | None] = {}  # None while it asks the producer
+        self._run: _Run | None = None
+        self._events = self._idle = 0
+        self._producing = self._paused = self._attended = False
+
+    def start(self, producer: Producer) -> None:
+        with self._lock:
+            self._run = _Run(producer)
+
+    def take(self, timeout: float | None) -> Task:
+        """The next task that makes batches, once it has ended. The one before it counts as delivered."""
+        began = monotonic()
+        with self._lock:
+            run = self._run
+            assert run is not None
+            run.ahead, run.lent, self._attended = run.ahead - run.lent, 0, True
+            self._wake()
+            patience = stalls.FIRST_WARNING_SECONDS
+            while not (run.ring and run.ring[0].done):
+                if run is not self._run:
+                    raise RuntimeError("the loader was closed, or moved by another thread, while a batch was awaited")
+                waited = monotonic() - began
+                if timeout is not None and waited >= timeout:
+                    self._attended = False
+                    raise TimeoutError(f"no batch came within timeout={timeout:g} s: {self._activity(run)}")
+                if timeout is None and waited >= patience:
+                    stalls.report(waited, self._activity(run))
+                    patience *= stalls.BACKOFF
+                self._finished.wait(min((patience if timeout is None else timeout) - waited, 3600))
+            task = run.ring.popleft()
+            run.ahead, run.lent = run.ahead - 1, task.batches - 1
+            self._wake()
+            return task
+
+    def rest(self) -> None:
+        """Nobody is iterating. What has been made ahead is kept."""
+        self._attended = False
+
+    def stop(self, wait: bool) -> None:
+        """Drops the producer and its results."""
+        with self._lock:
+            self._run, self._attended = None, False
+            self._finished.notify_all()
+            if wait:
+                self._await_quiet(_JOIN_SECONDS)
+
+    def pause(self) -> None:
+        with self._lock:
+            self._paused = True
+            if not self._await_quiet(_PAUSE_SECONDS):
+                log.warning("paused, but %s", stalls.describe(self._running.values()))
+
+    def resume(self) -> None:
+        with self._lock:
+            self._paused = False
+            self._wake()
+
+    def dismiss(self, for_good: bool) -> None:
+        """Stops, and ends the threads. One that is stuck is logged and left."""
+        with self._lock:
+            self.stop(wait=False)
+            if self._lasting and not for_good:
+                return
+            leaving, self._threads = self._threads - {threading.current_thread()}, set()
+            self._work.notify_all()
+        deadline = monotonic() + _JOIN_SECONDS
+        for thread in leaving:
+            thread.join(max(deadline - monotonic(), 0))
+        if stuck := [self._running.get(thread) for thread in leaving if thread.is_alive()]:
+            log.warning("leaving %d thread(s) behind: %s", len(stuck), stalls.describe(stuck))
+
+    def _await_quiet(self, seconds: float) -> bool:
+        me = threading.current_thread()
+        return me in self._running or self._finished.wait_for(lambda: not self._running, seconds)
+
+    def _activity(self, run: _Run) -> str:
+        if self._paused and not self._running:
+            return "the loader is paused; call resume()"
+        awaited = [task for task in self._running.values() if run.ring and task is run.ring[0]]
+        return stalls.describe(awaited or self._running.values())
+
+    def _wake(self) -> None:
+        """Something has changed, so the producer may have a task now."""
+        self._events += 1
+        if self._run is None or self._paused or self._producing:
+            return
+        if self._idle:
+            self._work.notify()
+        elif len(self._threads) < self._count:
+            thread = threading.Thread(target=self._serve, name="stoker-worker", daemon=True)
+            thread.start()
+            self._threads.add(thread)
+
+    def _serve(self) -> None:
+        me = threading.current_thread()
+        with self._lock:
+            while me in self._threads:
+                if not self._step(me):
+                    self._idle += 1
+                    woken = self._work.wait(None if self._lasting else _IDLE_SECONDS)
+                    self._idle -= 1
+                    if not woken and not self._attended and not self._wanted():
+                        self._threads.discard(me)
+            # A thread that was left behind may have been the one that held the others up.
+            self._events += 1
+            self._work.notify()
+
+    def _wanted(self) -> bool:
+        run = self._run
+        return not (run is None or run.failed or run.asked_at == self._events or self._paused or self._producing)
+
+    def _step(self, me: threading.Thread) -> bool:
+        """Gets one task and runs it, with the lock released for both. False if there is nothing to ask for."""
+        run = self._run
+        if run is None or not self._wanted():
+            return False
+        events, ahead, self._producing, self._running[me] = self._events, run.ahead, True, None
+        self._lock.release()
+        try:
+            task = run.producer.next_task(ahead)
+        except BaseException as error:
+            task = Failed(error)
+        self._lock.acquire()
+        self._producing = False
+        if task is None:
+            run.asked_at = events
+        else:
+            if task.batches:
+                run.ring.append(task)
+                run.ahead += task.batches
+            run.failed |= task.error is not None
+            self._running[me] = task
+            self._wake()
+            self._lock.release()
+            task.run()
+            self._lock.acquire()
+            task.done = True
+            run.failed |= bool(task.batches) and task.error is not None
+            self._events += 1
+        del self._running[me]
+        if (task is not None and run.ring and run.ring[0].done) or (
+            not self._running and (self._paused or not self._run)
+        ):
+            self._finished.notify_all()
+        return True

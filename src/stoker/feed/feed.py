@@ -1,0 +1,137 @@
+"""The producer of a loader's tasks: which to run next, epoch after epoch."""
+
+import threading
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from itertools import islice
+
+from stoker.dataset.request import Context
+from stoker.dataset.window import Window
+from stoker.engine.buffers import Pool
+from stoker.engine.pace import Pace
+from stoker.engine.tasks import Failed, Task
+from stoker.feed.maker import Maker, is_skippable
+from stoker.feed.tasks import Batches, Filling
+from stoker.order.plans import Plan, Stay
+from stoker.order.state import Position
+
+
+@dataclass
+class Supplies:
+    """What a loader's feeds share, one after another."""
+
+    maker: Maker
+    plan: Callable[[Position], Plan]
+    context: Context
+    pace: Pace
+    most_bad: int
+    reads_ahead: bool
+    window_pool: Pool
+    lasting: Filling | None = None
+
+
+class Feed:
+    """Starts at a position, and never goes past the epoch `horizon`, which the consumer moves on.
+
+    A batch task is made only once its windows are full, so no task ever waits for another.
+    """
+
+    def __init__(self, supplies: Supplies, start: Position) -> None:
+        self._supplies = supplies
+        self.horizon = start.epoch
+        self._stopped = threading.Event()
+        self._context = replace(supplies.context, stopped=self._stopped.is_set)
+        self._next_start = start
+        self._plans: deque[Plan] = deque()
+        self._step = 0  # of the first plan
+        self._waiting: deque[tuple[Plan, Stay]] = deque()
+        self._open: list[tuple[Plan, Stay, Filling]] = []
+        self._running: list[Batches] = []
+
+    def stop(self) -> None:
+        self._stopped.set()
+
+    def next_task(self, ahead: int) -> Task | None:
+        self._running = [task for task in self._running if not task.done]
+        if not self._plans and not self._plan_another():
+            return None
+        needed = self._needed()
+        if needed is None:
+            return None
+        for _, filling in needed:
+            if load := filling.next_load():
+                return load
+        size = self._supplies.pace.next_size(ahead)
+        if size and all(filling.full for _, filling in needed):
+            return self._batches(size, needed)
+        return self._load_ahead() if self._supplies.reads_ahead else None
+
+    def _plan_another(self) -> bool:
+        while self._next_start.epoch <= self.horizon:
+            plan = self._supplies.plan(self._next_start)
+            self._next_start = Position(self._next_start.epoch + 1)
+            if plan.steps.count:
+                self._plans.append(plan)
+                self._waiting.extend((plan, stay) for stay in plan.stays)
+                return True
+        return False
+
+    def _needed(self) -> list[tuple[Stay, Filling]] | None:
+        """The windows of the next step, or None if one of them must wait for its memory."""
+        plan, step = self._plans[0], self._step
+        while self._waiting and self._waiting[0][0] is plan and self._waiting[0][1].first <= step:
+            if self._running and not self._has_memory():
+                return None
+            self._open_next()
+        return [(stay, filling) for owner, stay, filling in self._open if owner is plan and stay.first <= step]
+
+    def _has_memory(self) -> bool:
+        held = {filling for *_, filling in self._open}.union(*(task.fillings for task in self._running))
+        return len(held) < 2 * self._plans[0].lanes
+
+    def _open_next(self) -> None:
+        supplies, (plan, stay) = self._supplies, self._waiting.popleft()
+        filling = supplies.lasting if stay.lasting else None
+        if filling is None:
+            root, allocate = supplies.maker.root, supplies.window_pool.allocate
+            filling = Filling(Window(root, stay.contents(), allocate, supplies.context.allocate))
+        if stay.lasting:
+            supplies.lasting = filling
+        self._open.append((plan, stay, filling))
+
+    def _load_ahead(self) -> Task | None:
+        """Work for a thread that would be idle: a part of the next window."""
+        while True:
+            for *_, filling in self._open:
+                if load := filling.next_load():
+                    return load
+            if not self._has_memory() or not self._plans[0].stays:
+                return None
+            if not self._waiting and (len(self._plans) > 1 or not self._plan_another() or not self._waiting):
+                return None
+            self._open_next()
+
+    def _batches(self, size: int, needed: list[tuple[Stay, Filling]]) -> Task:
+        supplies, plan, first = self._supplies, self._plans[0], self._step
+        later = [stay.first for owner, stay, _ in self._open if owner is plan]
+        later += [stay.first for owner, stay in islice(self._waiting, 1) if owner is plan]
+        last = min(first + size, plan.steps.count, *(step for step in later if step > first))
+        fillings = [filling for _, filling in needed]
+        task = Batches(
+            supplies.maker, plan, range(first, last), fillings, self._context, supplies.pace, supplies.most_bad
+        )
+        for filling in fillings:
+            # The first task to use a window bears its cost, and any failure that would not happen again.
+            for load in filling.loads:
+                if load.error and not (supplies.most_bad and is_skippable(load.error)):
+                    return Failed(load.error)
+                task.inherited.add(load.meter)
+            filling.loads = []
+        self._open = [entry for entry in self._open if entry[0] is not plan or entry[1].stop > last]
+        self._step = last
+        if last == plan.steps.count:
+            self._plans.popleft()
+            self._step = 0
+        self._running.append(task)
+        return task

@@ -1,0 +1,92 @@
+"""A loader's checked arguments, and what follows from them."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from numbers import Real
+from typing import Any
+
+from stoker.dataset.layout import choose_order, leaves
+from stoker.engine.pace import Prefetch
+from stoker.feed.maker import Maker
+from stoker.order.keys import digest
+from stoker.order.schedule import Order, Shuffle
+from stoker.sources.protocol import Builtin
+
+
+@dataclass(frozen=True)
+class Options:
+    maker: Maker
+    batch_size: int
+    shuffle: Shuffle | None
+    seed: int
+    drop_last: bool
+    workers: int | None
+    prefetch: Prefetch
+    ranks: tuple[int, int] | None
+    timeout: float | None
+    skip_errors: int
+
+    @cached_property
+    def order(self) -> Order:
+        return choose_order(self.maker.root, self.shuffle)
+
+    @cached_property
+    def builtins(self) -> list[Builtin]:
+        sources = (leaf.source for leaf in leaves(self.maker.root))
+        return list(dict.fromkeys(source for source in sources if isinstance(source, Builtin)))
+
+    @cached_property
+    def identity(self) -> dict[str, Any]:
+        """What the order depends on, for a state to be checked against."""
+        order = self.order
+        blocks = order.blocks if order.mode == "blocks" else None
+        return {
+            "rows": order.count,
+            "files": len({file.path for source in self.builtins for file in source.files}),
+            "data": f"{self.maker.root.fingerprint:016x}",
+            "seed": self.seed,
+            "shuffle": order.mode,
+            "memory": None if blocks is None else order.memory,
+            "blocks": None if blocks is None else f"{digest(blocks.edges, blocks.sizes):016x}",
+        }
+
+    def advice(self) -> dict[str, str]:
+        """For each stage, the setting that would speed it up."""
+        serial = "If it is thread-safe and releases the GIL, workers=4 or more runs it in parallel."
+        threads = "Remove workers=0 to do it in the background." if self.workers == 0 else "More workers may help."
+        mine = self.workers is None
+        maker = self.maker
+        if maker.has_object:
+            read = f"Return whole batches, with Dataset(obj, batched=True). {serial if mine else threads}"
+        else:
+            read = f"Select fewer columns, or use faster storage. {threads}"
+        return {
+            "read": read,
+            "transform": f"Prefer map to map_rows. {serial if mine else threads}" if maker.has_transform else threads,
+            "collate": f"Pad is faster than a collate_fn. {serial if mine else threads}"
+            if maker.collate_fn
+            else threads,
+            "deliver": "A larger batch_size spreads the cost of each batch.",
+        }
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self.__match_args__}
+
+
+def checked_shuffle(shuffle: Any) -> Shuffle | None:
+    if isinstance(shuffle, Shuffle):
+        return shuffle
+    if shuffle not in (True, False, None):
+        raise TypeError(f"shuffle must be True, False or a Shuffle(...), not {shuffle!r}")
+    return Shuffle() if shuffle else None
+
+
+def checked_timeout(timeout: Any) -> float | None:
+    if timeout is None or timeout == math.inf:
+        return None
+    if isinstance(timeout, bool) or not isinstance(timeout, Real):
+        raise TypeError(f"timeout must be a number of seconds or None, not {timeout!r}")
+    if not float(timeout) > 0:
+        raise ValueError(f"timeout must be above 0, not {timeout}; to wait for ever pass None")
+    return float(timeout)

@@ -1,0 +1,214 @@
+"""The consumer's side of a loader: it takes batches from the engine, and moves the cursor past them."""
+
+import logging
+import os
+from collections import deque
+from collections.abc import Sequence
+from functools import partial
+from time import perf_counter
+from typing import Any
+
+from stoker.dataset.request import Context, Turns
+from stoker.engine.buffers import Pool
+from stoker.engine.cpus import usable_cpus
+from stoker.engine.inline import Inline
+from stoker.engine.pace import Pace, Prefetch
+from stoker.engine.stats import Stats
+from stoker.engine.threads import Threads
+from stoker.feed.feed import Feed, Supplies
+from stoker.feed.maker import BadRow
+from stoker.feed.options import Options
+from stoker.feed.tasks import Batches, Made
+from stoker.meter import STAGES, Meter
+from stoker.order.cursor import Cursor
+from stoker.order.schedule import Schedule
+
+log = logging.getLogger("stoker")
+
+_MOST_IDLE_BYTES = 64 << 20
+
+
+class Session:
+    """Owns the threads and the buffers, and holds no reference to the loader, which closes it when dropped."""
+
+    def __init__(self, options: Options, cursor: Cursor) -> None:
+        self._options, self._cursor = options, cursor
+        self._schedule: Schedule | None = None
+        self._feed: Feed | None = None
+        self._made: deque[Made] = deque()
+        self._cuts: tuple[tuple[int, int], ...] = ()  # of the batches in `_made`
+        self._error: BaseException | None = None  # due after them
+        self._end: int | None = None
+        self._meter = Meter()
+        self._rows = self._batches = self._bytes = self._skipped = self._skipped_in_epoch = 0
+        self._waited = self._elapsed = self._clock = 0.0
+        self._equip()
+
+    def _equip(self) -> None:
+        options, maker = self._options, self._options.maker
+        # Unless the user says that their object is thread-safe, it stays in one thread.
+        confined = options.workers == 0 or (options.workers is None and maker.has_object)
+        threads = int(options.timeout is not None) if confined else options.workers or usable_cpus()
+        self._engine = (
+            Threads(threads, lasting=confined and maker.has_object)
+            if threads
+            else Inline(watched=options.workers is None)
+        )
+        self._pool, self._window_pool = Pool(_MOST_IDLE_BYTES), Pool(None)
+        self._threads, self._pid = threads, os.getpid()
+        self._supplies: Supplies | None = None
+
+    def _own(self) -> None:
+        """A forked child has none of the threads, and may have locks that will never be released."""
+        if self._pid != os.getpid():
+            self._feed, self._made, self._error = None, deque(), None
+            self._equip()
+
+    def begin(self, schedule: Schedule, end: int | None) -> None:
+        """Starts a loop from the cursor to the epoch `end`."""
+        if schedule != self._schedule:
+            self.stop()
+            self._supplies = None
+        self._schedule, self._end, self._clock = schedule, end, perf_counter()
+
+    def next(self) -> Any:
+        made = self._made or self._refill()
+        if made[0].bad_rows:
+            self._skip(made[0].bad_rows)
+        batch, rows, size, position, _ = made.popleft()
+        cursor = self._cursor
+        if position is None:
+            cursor.start_epoch(cursor.epoch + 1)
+            self._skipped_in_epoch = 0
+        else:
+            cursor.row, cursor.cuts = position, self._cuts
+        now = perf_counter()
+        self._elapsed += now - self._clock
+        self._clock = now
+        self._rows += rows
+        self._bytes += size
+        self._batches += 1
+        return batch
+
+    def _refill(self) -> deque[Made]:
+        began, timed_out = perf_counter(), False
+        try:
+            while not self._made:
+                if self._error is not None:
+                    raise self._error
+                self._prepare()
+                timed_out = True
+                task = self._engine.take(self._options.timeout)
+                timed_out, self._error = False, task.error
+                if isinstance(task, Batches):
+                    self._made, self._cuts = task.made, task.start.cuts
+                    self._meter.add(task.meter)
+                    self._meter.add(task.inherited)
+        except BaseException as error:
+            # After a timeout the work goes on, so that asking again waits for the same batch.
+            if not (timed_out and isinstance(error, TimeoutError)):
+                self._abandon()
+            if isinstance(error, StopIteration):
+                raise RuntimeError(
+                    "the dataset's code raised StopIteration, which would have ended the loop"
+                ) from error
+            raise
+        finally:
+            self._waited += perf_counter() - began
+        return self._made
+
+    def _prepare(self) -> None:
+        self._own()
+        options, cursor = self._options, self._cursor
+        if self._feed is None or not cursor.row:
+            for source in options.builtins:
+                source.check()
+        if self._feed is None:
+            self._supplies = self._supplies or self._new_supplies()
+            self._feed = Feed(self._supplies, cursor.position)
+            self._engine.start(self._feed)
+        last = cursor.epoch + 1
+        self._feed.horizon = min(last, self._end - 1) if options.maker.has_object and self._end is not None else last
+
+    def _new_supplies(self) -> Supplies:
+        options, threads = self._options, self._threads
+        assert self._schedule is not None
+        turns = Turns() if options.workers is None else None
+        context = Context(options.seed, allocate=self._pool.allocate, turns=turns, explains=not options.skip_errors)
+        # Inline, the user's code is called for each batch only when that batch is wanted.
+        prefetch = options.prefetch if threads or options.maker.reads_many else Prefetch(count=1)
+        pace = Pace(prefetch, threads, at_first=options.workers or 0)
+        plan = partial(self._schedule.plan, options.order)
+        return Supplies(options.maker, plan, context, pace, options.skip_errors, threads > 0, self._window_pool)
+
+    def _skip(self, rows: Sequence[BadRow]) -> None:
+        allowed = self._options.skip_errors - self._skipped_in_epoch
+        if len(rows) > allowed:
+            where, error = rows[allowed]
+            error.add_note(
+                f"{where} is one bad row more than skip_errors={self._options.skip_errors} allows in an epoch"
+            )
+            self._made, self._error = deque(), error
+            self._refill()
+        for where, error in rows:
+            log.warning("skipped %s: %s: %s", where, type(error).__name__, error)
+        self._skipped += len(rows)
+        self._skipped_in_epoch += len(rows)
+
+    def leave(self, keep: bool) -> None:
+        """Ends a loop. With `keep`, the next one starts where this one ended, so what is made ahead is kept."""
+        self._own()
+        self._elapsed += perf_counter() - self._clock
+        self._clock = perf_counter()
+        if keep and not self._options.maker.has_object:
+            self._engine.rest()
+        else:
+            self.stop()
+
+    def moved(self) -> None:
+        """The cursor has jumped."""
+        self.stop()
+        self._skipped_in_epoch = 0
+
+    def stop(self) -> None:
+        self._drop()
+        self._engine.stop(wait=self._options.maker.has_object)
+
+    def _abandon(self, for_good: bool = False) -> None:
+        self._drop()
+        self._supplies = None
+        self._engine.dismiss(for_good)
+
+    def _drop(self) -> None:
+        self._own()
+        if self._feed is not None:
+            self._feed.stop()
+        self._feed, self._made, self._error = None, deque(), None
+
+    def pause(self, paused: bool) -> None:
+        self._own()
+        if paused:
+            self._engine.pause()
+        else:
+            self._engine.resume()
+
+    def close(self) -> None:
+        self._abandon(for_good=True)
+        self._pool.close()
+        self._window_pool.close()
+
+    def stats(self) -> Stats:
+        meter = self._meter
+        return Stats(
+            rows=self._rows,
+            batches=self._batches,
+            bytes=self._bytes,
+            elapsed_seconds=max(self._elapsed, self._waited),
+            wait_seconds=self._waited,
+            stage_seconds={stage: meter.seconds.get(stage, 0.0) for stage in STAGES},
+            decoded_bytes=round(meter.decoded),
+            needed_bytes=round(meter.needed),
+            padding=meter.padding / meter.cells if meter.cells else 0.0,
+            skipped_rows=self._skipped,
+            _advice=self._options.advice(),
+        )

@@ -1,0 +1,249 @@
+"""`Loader`: how a dataset is delivered."""
+
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from copy import copy
+from typing import Any, Self
+
+from stoker import arguments
+from stoker.columns.convert import name_parts
+from stoker.dataset.dataset import Dataset, node_of
+from stoker.dataset.layout import poor_mixing
+from stoker.delivery.tensors import converter
+from stoker.engine.pace import Prefetch
+from stoker.engine.stats import Stats
+from stoker.feed.maker import Maker
+from stoker.feed.options import Options, checked_shuffle, checked_timeout
+from stoker.feed.ranks import found_ranks, given_ranks
+from stoker.feed.session import Session
+from stoker.order import state as states
+from stoker.order.cursor import Cursor
+from stoker.order.schedule import MOST_LANES, Schedule, Shuffle
+
+
+class Loader:
+    """Batches of a dataset, in an order that depends only on the data, the seed and the epoch.
+
+    Each `for` runs `epochs` epochs, or for ever with None, and the next `for` runs the ones after.
+    `batch_size` is the rows of each rank. `workers` is 0 to work inline, or a number of threads, which declares
+    the user's code thread-safe; None is always safe. `prefetch` is a size or a count of batches.
+    """
+
+    def __init__(
+        self,
+        dataset: Any,
+        batch_size: int,
+        *,
+        shuffle: bool | Shuffle = False,
+        seed: int = 0,
+        drop_last: bool = False,
+        epochs: int | None = 1,
+        collate_fn: Callable[[Any], Any] | None = None,
+        output: str = "numpy",
+        device: Any = None,
+        workers: int | None = None,
+        prefetch: int | str = "256MiB",
+        rank: int | None = None,
+        world_size: int | None = None,
+        timeout: float | None = None,
+        skip_errors: int = 0,
+    ) -> None:
+        self._dataset = dataset if isinstance(dataset, Dataset) else Dataset(dataset)
+        batch_size = arguments.integer("batch_size", batch_size, 1)
+        self._options = Options(
+            Maker(node_of(self._dataset), batch_size, collate_fn, converter(output, device)),
+            batch_size,
+            checked_shuffle(shuffle),
+            arguments.integer("seed", seed),
+            bool(drop_last),
+            None if workers is None else arguments.integer("workers", workers, 0),
+            Prefetch.of(prefetch),
+            given_ranks(rank, world_size),
+            checked_timeout(timeout),
+            arguments.integer("skip_errors", skip_errors, 0),
+        )
+        self._cursor = Cursor(None if epochs is None else arguments.integer("epochs", epochs, 1))
+        self._lanes = self._options.shuffle and self._options.shuffle.lanes
+        self._open()
+
+    def _open(self) -> None:
+        self._ranks = self._options.ranks  # fixed by the first loop
+        self._loop: object | None = None  # stands for the running one
+        self._warned = False
+        self._session = Session(self._options, self._cursor)
+        self._finalizer = weakref.finalize(self, self._session.close)
+
+    @property
+    def dataset(self) -> Dataset:
+        return self._dataset
+
+    @property
+    def batch_size(self) -> int:
+        return self._options.batch_size
+
+    @property
+    def rank(self) -> int:
+        return self._schedule().rank
+
+    @property
+    def world_size(self) -> int:
+        return self._schedule().world_size
+
+    @property
+    def epoch(self) -> int:
+        """The epoch that the state is in. After the last batch of epoch e it is e + 1."""
+        return self._cursor.epoch
+
+    def __len__(self) -> int:
+        """The batches that each rank gets in a whole epoch."""
+        return self._schedule().steps(len(self._dataset)).count
+
+    def __iter__(self) -> Iterator[Any]:
+        return _Loop(self)
+
+    def tuples(self, *columns: str) -> Iterator[tuple[Any, ...]]:
+        """The same loop, with each batch as a tuple of these columns, or of all."""
+        names = arguments.column_names("tuples", columns)
+        self._options.maker.check_columns(names)
+        return map(lambda batch: _as_tuple(batch, names), self)  # noqa: C417 - a generator ends at an error
+
+    def set_epoch(self, epoch: int) -> None:
+        """Makes the next `for` run this epoch. A loaded state that is in it keeps its position."""
+        before = self._cursor.position
+        self._cursor.set_epoch(arguments.integer("epoch", epoch, 0))
+        if self._cursor.position != before:
+            self._jumped()
+
+    def state_dict(self) -> dict[str, Any]:
+        """The place just after the last batch that was delivered, as JSON. It is the same on every rank."""
+        lanes = self._schedule().lanes if self._options.order.mode == "blocks" else None
+        return states.encode(self._cursor.state(lanes), self._options.identity)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Goes on from a state, on any number of ranks. Raises `StateError` if it is from another order."""
+        loaded = states.decode(state, self._options.identity, MOST_LANES)
+        self._cursor.load(loaded)
+        self._lanes = loaded.lanes or self._lanes
+        self._jumped()
+
+    def pause(self) -> None:
+        """Stops background work. Finished batches can still be taken."""
+        self._session.pause(True)
+
+    def resume(self) -> None:
+        self._session.pause(False)
+
+    def stats(self) -> Stats:
+        return self._session.stats()
+
+    def close(self) -> None:
+        """Ends the threads and frees the buffers. Repeatable. Batches stay valid, and the state can be read."""
+        self._loop = None
+        self._finalizer()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"Loader({self._dataset!r}, batch_size={self.batch_size}, epoch={self.epoch})"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in ("_dataset", "_options", "_lanes")} | {
+            "_cursor": copy(self._cursor)
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._open()
+
+    def _schedule(self) -> Schedule:
+        options = self._options
+        rank, world_size = self._ranks or found_ranks()
+        return Schedule(
+            options.seed, options.batch_size, options.drop_last, rank, world_size, self._lanes or world_size
+        )
+
+    def _jumped(self) -> None:
+        self._loop = None
+        self._session.moved()
+
+    def _begin(self) -> tuple[object, int | None]:
+        """Starts a loop. Returns what stands for it, and the epoch before which it ends."""
+        if not self._finalizer.alive:
+            raise RuntimeError("the loader is closed; make a new one, and give it this one's state_dict() to go on")
+        cursor, schedule, count = self._cursor, self._schedule(), len(self._dataset)
+        self._ranks, self._lanes = (schedule.rank, schedule.world_size), schedule.lanes
+        if not self._warned and (warning := poor_mixing(self._options.order, schedule.lanes)):
+            arguments.warn(warning)
+        self._warned = True
+        before, end = cursor.position, cursor.begin_loop()
+        if cursor.row and not schedule.steps(count, cursor.row).count and cursor.epoch != end:
+            cursor.start_epoch(cursor.epoch + 1)
+        if not schedule.steps(count).count:
+            if end is None:
+                raise ValueError(
+                    f"epochs=None would wait for ever: {count} rows make no batch of {schedule.batch_size} on "
+                    f"{arguments.counted(schedule.world_size, 'rank')}; use a smaller batch_size or drop_last=False"
+                )
+            cursor.start_epoch(max(end, cursor.epoch))
+        if cursor.position != before:
+            self._session.moved()
+        self._session.begin(schedule, end)
+        self._loop = object()
+        return self._loop, end
+
+
+class _Loop:
+    """One `for`. It does nothing until the first batch is asked for, and can be asked again after an error."""
+
+    def __init__(self, loader: Loader) -> None:
+        self._loader, self._cursor, self._next = loader, loader._cursor, loader._session.next
+        self._token: object = _NEW
+        self._end: int | None = None
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Any:
+        if self._token is not self._loader._loop:
+            self._claim()
+        if self._end is not None and self._cursor.epoch >= self._end:
+            self._cursor.end_loop()
+            self._leave()
+            raise StopIteration
+        return self._next()
+
+    def _claim(self) -> None:
+        loader = self._loader
+        if self._token is _ENDED:
+            raise StopIteration
+        # An endless loop follows a jump. Any other has lost its meaning.
+        if self._token is not _NEW and loader._finalizer.alive and (self._end is not None or loader._loop is not None):
+            raise RuntimeError(
+                "this loop was replaced by a newer one, by set_epoch or by load_state_dict; "
+                "start a new `for`, and give each of two loops at once its own loader"
+            )
+        self._token, self._end = loader._begin()
+
+    def _leave(self) -> None:
+        loader, token, self._token = self._loader, self._token, _ENDED
+        if token is loader._loop and loader._finalizer.alive:
+            loader._loop = None
+            loader._session.leave(keep=self._end is None or not self._cursor.row)
+
+    def __del__(self) -> None:
+        self._leave()
+
+
+_NEW, _ENDED = object(), object()
+
+
+def _as_tuple(batch: Any, names: tuple[str, ...]) -> tuple[Any, ...]:
+    if not names and isinstance(batch, Mapping):
+        return tuple(batch.values())
+    columns = name_parts(tuple(batch) if isinstance(batch, list) else batch)
+    arguments.require_columns(names, columns)
+    return tuple(columns[name] for name in names or columns)

@@ -1,0 +1,33 @@
+"""What one task is doing now, and what it has cost so far."""
+
+from time import perf_counter
+
+STAGES = ("read", "transform", "collate", "deliver")
+
+
+class Meter:
+    """Belongs to the thread that runs the task. Others only look at `stage` and `subject`."""
+
+    __slots__ = ("_since", "cells", "decoded", "needed", "padding", "seconds", "stage", "subject")
+
+    def __init__(self) -> None:
+        self.seconds: dict[str, float] = {}
+        self.stage = "start"
+        self.subject: object = "the loader"
+        self.decoded = self.needed = 0.0
+        self.padding = self.cells = 0
+        self._since = perf_counter()
+
+    def enter(self, stage: str, subject: object) -> None:
+        """Ends the current stage. `subject` is turned into text only if the task stalls."""
+        now = perf_counter()
+        self.seconds[self.stage] = self.seconds.get(self.stage, 0.0) + now - self._since
+        self.stage, self.subject, self._since = stage, subject, now
+
+    def add(self, other: "Meter") -> None:
+        for stage, seconds in other.seconds.items():
+            self.seconds[stage] = self.seconds.get(stage, 0.0) + seconds
+        self.decoded += other.decoded
+        self.needed += other.needed
+        self.padding += other.padding
+        self.cells += other.cells

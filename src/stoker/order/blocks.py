@@ -1,0 +1,124 @@
+"""A dataset's rows in units that are cheap to read whole."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stoker.order.keys import Indices
+
+VIRTUAL_BYTES = 64 << 10
+# Virtual blocks grow past their usual size rather than outnumber this.
+_MOST_VIRTUAL = 1 << 20
+# The share of decoding that may be repeated because columns are chunked differently.
+_WASTE = 0.1
+
+
+@dataclass(frozen=True, eq=False)
+class Blocks:
+    """Block i is the positions `edges[i]:edges[i + 1]`, and is never empty.
+
+    `sizes` are the bytes that its rows take in memory, and `costs` the bytes that are decoded twice if it is
+    read in two parts. A position is a row, unless `rows` maps one to the other.
+    """
+
+    edges: Indices
+    sizes: Indices
+    costs: Indices
+    rows: Indices | None = None
+
+    @staticmethod
+    def virtual(count: int, row_bytes: int) -> "Blocks":
+        """Blocks for data that can be read from any row."""
+        step = max(VIRTUAL_BYTES // max(row_bytes, 1), -(-count // _MOST_VIRTUAL), 1)
+        edges = np.append(np.arange(0, count, step, dtype=np.int64), count)
+        return Blocks(edges, np.diff(edges) * row_bytes, np.zeros(len(edges) - 1, np.int64))
+
+    def __len__(self) -> int:
+        return len(self.sizes)
+
+    @property
+    def count(self) -> int:
+        return int(self.edges[-1])
+
+    @property
+    def total(self) -> int:
+        return int(self.sizes.sum())
+
+    def holding(self, positions: Indices) -> Indices:
+        return np.searchsorted(self.edges, positions, "right") - 1
+
+    def bytes_before(self, positions: Indices) -> Indices:
+        block = np.minimum(self.holding(positions), len(self) - 1)
+        share = (positions - self.edges[block]) / (self.edges[block + 1] - self.edges[block])
+        before: Indices = (np.cumsum(self.sizes) - self.sizes)[block] + (self.sizes[block] * share).astype(np.int64)
+        return before
+
+    def grown(self, row_bytes: int) -> "Blocks":
+        """With so many more bytes in each row, or fewer."""
+        return replace(self, sizes=np.maximum(self.sizes + np.diff(self.edges) * row_bytes, 0))
+
+    def subset(self, index: range | NDArray[Any]) -> "Blocks":
+        """The blocks of the dataset whose row i is this one's row `index[i]`."""
+        rows = None
+        if isinstance(index, range) and index.step > 0 and self.rows is None:
+            edges = np.clip(-((index.start - self.edges) // index.step), 0, len(index))
+        else:
+            positions = np.arange(index.start, index.stop, index.step) if isinstance(index, range) else index
+            if self.rows is not None:
+                positions = np.argsort(self.rows)[positions]
+            if (positions[1:] < positions[:-1]).any():
+                rows = np.argsort(positions, kind="stable")
+                positions = positions[rows]
+            edges = np.searchsorted(positions, self.edges.astype(positions.dtype))
+        counts = np.diff(edges)
+        kept = counts > 0
+        sizes = np.ceil(self.sizes * (counts / np.diff(self.edges))).astype(np.int64)
+        return Blocks(np.append(edges[:-1][kept], len(index)), sizes[kept], self.costs[kept], rows)
+
+
+def one_after_another(parts: Sequence[Blocks]) -> Blocks:
+    starts = np.cumsum([0, *(part.count for part in parts)])
+    pairs = list(zip(parts, starts[:-1], strict=True))
+    rows = None
+    if any(part.rows is not None for part in parts):
+        rows = np.concatenate([(np.arange(p.count) if p.rows is None else p.rows) + start for p, start in pairs])
+    return Blocks(
+        np.concatenate([*(part.edges[:-1] + start for part, start in pairs), starts[-1:]]),
+        np.concatenate([part.sizes for part in parts]),
+        np.concatenate([part.costs for part in parts]),
+        rows,
+    )
+
+
+def side_by_side(parts: Sequence[Blocks]) -> Blocks:
+    """The smallest blocks that cut through few of the parts' own."""
+    leader = max(parts, key=lambda part: (int(part.costs.sum()), part.total))
+    if not leader.count:
+        return leader
+    aligned = [part for part in parts if _same_rows(part, leader)]
+    strays = sum(part.total for part in parts if not _same_rows(part, leader))
+    allowed = _WASTE * sum(int(part.costs.sum()) for part in aligned)
+    best = leader.edges[[0, -1]]
+    for candidate in {part.edges.tobytes(): part.edges for part in aligned}.values():
+        step = 1
+        while len(edges := np.append(candidate[:-1:step], leader.count)) > len(best):
+            if sum(_cost_of_cutting(part, edges[1:-1]) for part in aligned) <= allowed:
+                best = edges
+            step += -(-step // 4)
+    sizes = sum(np.diff(part.bytes_before(best)) for part in aligned) + np.diff(best) * (strays // leader.count)
+    costs = sum((part.costs[part.holding(best[:-1])] for part in aligned), np.zeros(len(sizes), np.int64))
+    return Blocks(best, sizes, costs, leader.rows)
+
+
+def _same_rows(first: Blocks, second: Blocks) -> bool:
+    if first.rows is None or second.rows is None:
+        return first.rows is second.rows
+    return np.array_equal(first.rows, second.rows)
+
+
+def _cost_of_cutting(part: Blocks, at: Indices) -> int:
+    block = part.holding(at)
+    return int(part.costs[block[part.edges[block] != at]].sum())

@@ -1,0 +1,55 @@
+"""Which epochs each `for` runs through."""
+
+from stoker.order.state import Position, State
+
+
+class Cursor:
+    """Points just after the last batch that was delivered. `epochs` is what one `for` runs; None is endless."""
+
+    def __init__(self, epochs: int | None) -> None:
+        self.epochs = epochs
+        self.epoch = self.row = 0
+        self.cuts: tuple[tuple[int, int], ...] = ()
+        self._loop: int | None = None
+        self._loaded = False  # and not yet iterated
+        self._owes_empty_pass = False
+
+    @property
+    def position(self) -> Position:
+        return Position(self.epoch, self.row, self.cuts)
+
+    def state(self, lanes: int | None) -> State:
+        return State(self.position, lanes, self._loop)
+
+    def load(self, state: State) -> None:
+        self.epoch, self.row, self.cuts = state.position.epoch, state.position.row, state.position.cuts
+        self._loop, self._loaded, self._owes_empty_pass = state.loop, True, False
+
+    def set_epoch(self, epoch: int) -> None:
+        # A trainer that saved after an epoch's last batch may enter that epoch again before it moves on.
+        self._owes_empty_pass = self._loaded and self.row == 0 and epoch == self.epoch - 1
+        if not self._owes_empty_pass and not (self._loaded and epoch == self.epoch):
+            self.start_epoch(epoch)
+            self._loop, self._loaded = None, False
+
+    def start_epoch(self, epoch: int) -> None:
+        self.epoch, self.row, self.cuts = epoch, 0, ()
+
+    def begin_loop(self) -> int | None:
+        """Moves to where a new `for` starts, and returns the epoch before which it ends."""
+        if self._owes_empty_pass:
+            self._owes_empty_pass = False
+            return self.epoch
+        resumed, self._loaded = self._loaded, False
+        if self.epochs is None:
+            self._loop = None
+            return None
+        if self.row and not resumed:
+            self.start_epoch(self.epoch + 1)
+        first = self._loop if resumed and self._loop is not None and self.epochs > 1 else self.epoch
+        self._loop = first if self.epochs > 1 else None
+        return first + self.epochs
+
+    def end_loop(self) -> None:
+        if not self._loaded:
+            self._loop = None

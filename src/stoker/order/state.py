@@ -1,0 +1,89 @@
+"""Where a loader is, and that place as JSON."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+from stoker.errors import StateError
+
+VERSION = 1
+
+# What a state must share with the loader that takes it, and how to say that it does not.
+_IDENTITY = {
+    "rows": "the state is from {saved} rows, and this dataset has {now}",
+    "files": "the state is from {saved} files, and this dataset has {now}",
+    "data": "the state is from other data: the number of rows is the same, but their contents or order differ",
+    "seed": "the state has seed={saved}, and this loader has seed={now}",
+    "shuffle": "the state has the shuffle mode {saved!r}, and this loader has {now!r}",
+    "memory": "the state has Shuffle(memory={saved}), and this loader has Shuffle(memory={now})",
+    "blocks": "the data's blocks have changed, by other chunks or other columns",
+}
+# A difference that follows from another is not news.
+_CAUSES = {"data": ("rows", "files"), "memory": ("shuffle",), "blocks": ("rows", "files", "data", "shuffle")}
+
+
+@dataclass(frozen=True)
+class Position:
+    """`row` counts what all ranks have been given in this epoch. For `cuts`, see `places_of_lanes`."""
+
+    epoch: int = 0
+    row: int = 0
+    cuts: tuple[tuple[int, int], ...] = ()
+
+
+@dataclass(frozen=True)
+class State:
+    position: Position
+    lanes: int | None  # that later epochs have, in block mode
+    loop: int | None  # the epoch in which the running `for` began, if it runs through several
+
+
+def encode(state: State, identity: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        "version": VERSION,
+        "epoch": state.position.epoch,
+        "position": state.position.row,
+        "cuts": [list(cut) for cut in state.position.cuts],
+        "lanes": state.lanes,
+        "loop": state.loop,
+        **identity,
+    }
+
+
+def decode(saved: Any, identity: Mapping[str, Any], most_lanes: int) -> State:
+    if not isinstance(saved, Mapping) or "version" not in saved:
+        raise StateError(f"{saved!r:.80} is not a loader's state; pass what Loader.state_dict() returned")
+    if saved["version"] != VERSION:
+        raise StateError(f"the state has version {saved['version']!r}, and this Stoker reads {VERSION}; upgrade it")
+    damaged = StateError("the state is damaged; pass what Loader.state_dict() returned, unchanged")
+    try:
+        cuts = tuple((_whole(row), _whole(lanes)) for row, lanes in saved["cuts"])
+        position = Position(_whole(saved["epoch"]), _whole(saved["position"]), cuts)
+        lanes, loop = (None if saved[name] is None else _whole(saved[name]) for name in ("lanes", "loop"))
+        changed = [name for name in _IDENTITY if saved[name] != identity[name]]
+    except (KeyError, TypeError, ValueError) as error:
+        raise damaged from error
+    if changed:
+        news = [name for name in changed if not set(_CAUSES.get(name, ())) & set(changed)]
+        reasons = "; ".join(_IDENTITY[name].format(saved=saved[name], now=identity[name]) for name in news)
+        raise StateError(
+            f"{reasons}. Build the loader as it was, or skip load_state_dict and go on from the next epoch "
+            f"with set_epoch({position.epoch + (position.row > 0)})"
+        )
+    rows = [*(row for row, _ in cuts), position.row]
+    if (
+        position.row > identity["rows"]
+        or bool(cuts) != (identity["shuffle"] == "blocks" and position.row > 0)
+        or (cuts and rows[0] != 0)
+        or any(before >= after for before, after in pairwise(rows))
+        or not all(1 <= count <= most_lanes for count in (*(count for _, count in cuts), 1 if lanes is None else lanes))
+    ):
+        raise damaged
+    return State(position, lanes, loop)
+
+
+def _whole(value: Any) -> int:
+    if isinstance(value, bool) or not isinstance(value, int) or value < 0:
+        raise ValueError(f"{value!r} is not a whole number")
+    return value

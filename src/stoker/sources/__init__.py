@@ -1,0 +1,1 @@
+"""Bytes to columns: a module for each format, and detection."""

@@ -1,0 +1,112 @@
+"""Columns that are already in memory."""
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+from hashlib import blake2b
+from typing import Any
+
+import numpy as np
+
+from stoker import arguments
+from stoker.columns import batch
+from stoker.columns.arrays import Indices, is_tensor
+from stoker.columns.convert import as_column, name_parts, transpose
+from stoker.columns.ragged import Ragged
+from stoker.columns.schema import Batch, Column, dense_bytes, schema_of
+from stoker.errors import DataError
+from stoker.sources.protocol import Builtin, Place
+
+_SAMPLED_ROWS = 16
+
+
+class Arrays(Builtin):
+    format = "arrays in memory"
+
+    def __init__(self, columns: Mapping[str, Any]) -> None:
+        if not columns:
+            raise ValueError("there are no columns; give at least one")
+        self._columns = {name: as_column(name, value) for name, value in columns.items()}
+        require_equal_lengths({name: len(column) for name, column in self._columns.items()}, "leave out the odd ones")
+        self.schema = schema_of(self._columns)
+        self.mapped_bytes = dense_bytes(
+            {name: self.schema[name] for name, column in self._columns.items() if isinstance(column, np.memmap)}
+        )
+
+    def __len__(self) -> int:
+        return len(next(iter(self._columns.values())))
+
+    def fetch(self, rows: Indices, columns: Sequence[str], place: Place) -> Batch:
+        return {name: batch.take(self._columns[name], rows, partial(place, name)) for name in columns}
+
+    def lengths(self, column: str) -> Indices:
+        values = self._columns[column]
+        return values.lengths if isinstance(values, Ragged) else np.fromiter(map(len, values), np.int64)
+
+    def row_bytes(self, columns: Sequence[str]) -> int:
+        """An estimate that is the same on every machine."""
+        return sum(_bytes_of(self._columns[name]) for name in columns) // max(len(self), 1)
+
+    @property
+    def fingerprint(self) -> str:
+        rows = np.unique(np.arange(_SAMPLED_ROWS) * (len(self) - 1) // (_SAMPLED_ROWS - 1))[: len(self)]
+        summary = blake2b(digest_size=8)
+        for column in self._columns.values():
+            for row in rows.tolist():
+                summary.update(_sample(column[row]))
+        return summary.hexdigest()
+
+
+def _bytes_of(column: Column) -> int:
+    return 64 * len(column) if isinstance(column, list) else column.nbytes
+
+
+def _sample(value: Any) -> bytes:
+    """Some bytes of a value, the same in any process. Other objects have nothing that is sure to be."""
+    if isinstance(value, str | bytes):
+        return ascii(value[:1024]).encode()
+    if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufcmMSU":
+        items = np.asarray(value).flat[:: value.size // 256 + 1]
+        # A long double has padding bytes, which hold anything.
+        return (items.astype(np.complex128) if items.dtype.char in "gG" else items).tobytes()
+    return b""
+
+
+def require_equal_lengths(lengths: Mapping[str, int], fix: str) -> None:
+    if len(set(lengths.values())) > 1:
+        found = arguments.listing((f"{name} has {count} rows" for name, count in lengths.items()), 20)
+        raise DataError(f"columns differ in length: {found}; {fix}")
+
+
+def named_columns(data: Any, names: Sequence[str] | None) -> dict[str, Any]:
+    """The columns of whatever `from_arrays` was given."""
+    if isinstance(data, str | bytes) or hasattr(data, "__fspath__"):
+        raise TypeError(f"from_arrays takes data in memory; to read {data!r:.200} use stoker.open")
+    if isinstance(data, np.ndarray) and data.dtype.names and data.ndim:
+        columns = {name: data[name] for name in data.dtype.names}
+    elif isinstance(data, list) and data and isinstance(data[0], Mapping):
+        columns = dict(transpose(data))
+    elif isinstance(data, list) and names is not None and len(names) > 1:
+        columns = (
+            name_parts(tuple(data)) if _holds_columns(data, len(names)) else dict(transpose(list(map(tuple, data))))
+        )
+    else:
+        columns = name_parts(data)
+    if names is None:
+        return columns
+    if isinstance(data, Mapping) and set(names) <= set(columns):
+        return {name: columns[name] for name in names}
+    if len(names) != len(columns):
+        raise ValueError(
+            f"column_names has {arguments.counted(len(names), 'name')} for "
+            f"{arguments.counted(len(columns), 'column')}; give one for each, and several arrays as a tuple"
+        )
+    return dict(zip(names, columns.values(), strict=True))
+
+
+def _holds_columns(data: list[Any], count: int) -> bool:
+    """A list with several names is a list of rows if they are tuples, and else must be one of columns."""
+    if all(isinstance(item, tuple) for item in data):
+        return not data
+    if len(data) == count and all(isinstance(item, np.ndarray | Ragged) or is_tensor(item) for item in data):
+        return True
+    raise ValueError(f"a list cannot be split into {count} columns; give a tuple of columns, or a list of tuples")

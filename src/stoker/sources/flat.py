@@ -1,0 +1,99 @@
+"""Arrays that lie uncompressed in files, whatever header comes before them."""
+
+import math
+from collections.abc import Sequence
+from itertools import groupby
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from stoker.columns.arrays import Array, Indices, native
+from stoker.columns.schema import Batch, Field
+from stoker.sources.protocol import Builtin, Chain, Opened, Place
+from stoker.storage.files import File
+from stoker.storage.records import Records, Stretch
+
+
+class Stored(NamedTuple):
+    """Where an array lies. Its first axis is the rows."""
+
+    file: File
+    offset: int
+    dtype: np.dtype[Any]
+    shape: tuple[int, ...]
+    fortran: bool = False
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+class FlatArrays(Builtin):
+    """Arrays of one dtype and row shape, one after another. The fields of a structured dtype are columns."""
+
+    def __init__(self, arrays: Sequence[Stored], format: str, name: str = "data") -> None:
+        first = arrays[0]
+        self.format, self.files = format, [array.file for array in arrays]
+        self._name, self._dtype, self._shape = name, first.dtype, first.shape[1:]
+        self._count = sum(array.shape[0] for array in arrays)
+        self.mapped_bytes = math.prod(self._shape) * self._dtype.itemsize
+        self._by_column = _is_by_column(first)
+        if self._by_column:
+            size = self._dtype.itemsize
+            self._records = Records([Stretch(first.file, first.offset, math.prod(first.shape))], size, size)
+        else:
+            stretches = [Stretch(array.file, array.offset, array.shape[0]) for array in arrays]
+            self._records = Records(stretches, self.mapped_bytes, self.mapped_bytes)
+        dtypes = {field: self._dtype[field] for field in self._dtype.names or ()} or {name: self._dtype}
+        self.schema = {key: Field(native(dtype.base), self._shape + dtype.shape) for key, dtype in dtypes.items()}
+
+    def __len__(self) -> int:
+        return self._count
+
+    def fetch(self, rows: Indices, columns: Sequence[str], place: Place) -> Batch:
+        shape = (len(rows), *self._shape)
+        if self._dtype.isnative and not self._dtype.names and not self._by_column:
+            out = place(self._name, shape, self._dtype)
+            self._gather(rows, out)
+            return {self._name: out}
+        if self._by_column:
+            items = np.arange(math.prod(self._shape))[:, None] * self._count + rows
+            stored = np.empty(shape[::-1], self._dtype)
+            self._gather(items.ravel(), stored.reshape(-1))
+            stored = stored.T
+        else:
+            self._gather(rows, stored := np.empty(shape, self._dtype))
+        batch: Batch = {}
+        for name in columns:
+            values = stored[name] if self._dtype.names else stored
+            batch[name] = out = place(name, values.shape, self.schema[name].dtype)
+            out[...] = values
+        return batch
+
+    def _gather(self, records: Indices, out: Array) -> None:
+        if out.size:
+            self._records.gather(records, out)
+
+    def locate(self, row: int) -> str:
+        file, there = self._records.locate(row)
+        return f"row {there} of {file.path}"
+
+    def check(self) -> None:
+        self._records.check()
+
+
+def _is_by_column(array: Stored) -> bool:
+    return array.fortran and math.prod(array.shape[1:]) > 1
+
+
+def open_stored(arrays: Sequence[Stored], format: str) -> Opened:
+    """One source for each run of like arrays."""
+
+    def likeness(numbered: tuple[int, Stored]) -> object:
+        number, array = numbered
+        return number if _is_by_column(array) else (array.dtype, array.shape[1:])
+
+    # A writer that had no rows to save often saves the wrong dtype and shape.
+    arrays = [array for array in arrays if array.shape[0]] or arrays[:1]
+    parts = [FlatArrays([array for _, array in run], format) for _, run in groupby(enumerate(arrays), likeness)]
+    return Chain(parts, [part.files[0].path for part in parts])

@@ -1,0 +1,82 @@
+"""NumPy's own file format."""
+
+import ast
+import re
+from collections.abc import Sequence
+
+import numpy as np
+
+from stoker.arguments import warn
+from stoker.errors import DataError
+from stoker.sources.arrays import Arrays, named_columns
+from stoker.sources.flat import Stored, open_stored
+from stoker.sources.protocol import Chain, Opened
+from stoker.storage.files import File
+
+MAGIC = b"\x93NUMPY"
+_MOST_HEADER_BYTES = 1 << 20
+_MOST_ROWS = 1 << 62
+
+
+def open_npy(paths: Sequence[str], *, allow_pickle: bool = False) -> Opened:
+    arrays = [read_header(File.at(path)) for path in paths]
+    pickled = [array.file.path for array in arrays if array.dtype.hasobject]
+    if not pickled:
+        return open_stored(arrays, "npy")
+    if not allow_pickle:
+        raise DataError(
+            f"{pickled[0]} holds pickled Python objects, and reading them can run any code; "
+            "if you trust the file, pass allow_pickle=True"
+        )
+    return Chain([Arrays(named_columns(np.load(path, allow_pickle=True), None)) for path in paths], paths)
+
+
+def read_header(file: File) -> Stored:
+    """Where the array lies, once it is known that the file holds all of it."""
+    array = _parse(file)
+    if not array.shape:
+        raise DataError(f"{file.path} holds a single value and no rows; save it with at least one axis")
+    end = array.offset + array.nbytes
+    if array.dtype.hasobject or end == file.size:
+        return array
+    if end > file.size:
+        raise DataError(
+            f"{file.path} is cut short: {array.shape} {array.dtype} needs {end:,} bytes, and it has "
+            f"{file.size:,}; copy or write it again"
+        )
+    warn(
+        f"{file.path} has {file.size - end:,} bytes after its array of shape {array.shape}, and they are not "
+        "read; if several arrays were saved into it, give each a file"
+    )
+    return array
+
+
+def _parse(file: File) -> Stored:
+    head = file.read(0, 4096)
+    if not head.startswith(MAGIC):
+        if MAGIC.startswith(head):
+            raise DataError(f"{file.path} is cut short at {len(head)} bytes; copy or write it again")
+        raise DataError(
+            f'{file.path} has no NPY header; if it holds bare values, pass format="raw" with dtype= and shape=, '
+            "or for tokens use stoker.tokens with dtype="
+        )
+    version = head[6:7]
+    start = 10 if version == b"\x01" else 12
+    length = int.from_bytes(head[8:start], "little")
+    if version not in (b"\x01", b"\x02", b"\x03", b"") or length > _MOST_HEADER_BYTES:
+        raise DataError(f"{file.path} has an unknown NPY version, or a header over 1 MiB; save it with numpy.save")
+    if start + length > file.size:
+        raise DataError(f"{file.path} is cut short inside its header, at {file.size} bytes; copy or write it again")
+    raw = head[start : start + length] if start + length <= len(head) else file.read(start, length)
+    try:
+        text = raw.decode("utf-8" if version == b"\x03" else "latin-1")
+        # Python 2 wrote long integers with an L.
+        header = ast.literal_eval(re.sub(r"""('[^']*'|"[^"]*")|(?<=\d)L\b""", r"\1", text))
+        dtype, shape = np.lib.format.descr_to_dtype(header["descr"]), header["shape"]
+        if not isinstance(shape, tuple) or not all(type(axis) is int and 0 <= axis <= _MOST_ROWS for axis in shape):
+            raise ValueError(f"its shape is {shape!r:.80}")
+        if not isinstance(header["fortran_order"], bool) or dtype.shape or len(shape) > 32:
+            raise ValueError("its fields are not those of an array")
+    except (SyntaxError, ValueError, TypeError, LookupError, RecursionError, MemoryError) as error:
+        raise DataError(f"{file.path} has a damaged NPY header ({error!s:.120}); copy or write it again") from error
+    return Stored(file, start + length, dtype, shape, header["fortran_order"])

@@ -1,0 +1,94 @@
+"""What a source is, and what the built-in ones share."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeAlias, runtime_checkable
+
+import numpy as np
+
+from stoker.arguments import counted, require_columns
+from stoker.columns.arrays import Array, Indices
+from stoker.columns.nulls import refuse
+from stoker.columns.schema import Batch, Schema
+from stoker.storage import files
+from stoker.storage.files import File
+
+# Gives the memory that a named column is to be read into.
+Place: TypeAlias = Callable[[str, tuple[int, ...], np.dtype[Any]], Array]
+
+
+@runtime_checkable
+class Source(Protocol):
+    """Rows that can be read in any order.
+
+    A source may also have `schema`, `block_starts`, `block_bytes`, `read_into(rows, out)`, `lengths(column)`,
+    `fingerprint` and `close()`.
+    """
+
+    def __len__(self) -> int: ...
+
+    def read(self, rows: Indices, columns: Sequence[str] | None) -> Mapping[str, Any]:
+        """These columns, or all, of the rows in the order asked. Rows may repeat. Thread-safe."""
+
+
+class Builtin(ABC):
+    """A source that Stoker can trust: it shares no memory with what it returns, and says where rows lie."""
+
+    schema: Schema
+    format: str
+    files: Sequence[File] = ()
+    # The size of a row, if rows are read in place from an uncompressed file.
+    mapped_bytes = 0
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def fetch(self, rows: Indices, columns: Sequence[str], place: Place) -> Batch:
+        """As `read`, for rows and columns that exist. Nulls are left masked."""
+
+    @property
+    def fingerprint(self) -> str:
+        return files.fingerprint(self.files)
+
+    def locate(self, row: int) -> str:
+        return f"row {row} of {self}"
+
+    def check(self) -> None:
+        """Raises if the data has changed since it was opened."""
+        for file in self.files:
+            file.check()
+
+    def read(self, rows: Indices, columns: Sequence[str] | None) -> Batch:
+        return self._read(rows, columns, lambda _, shape, dtype: np.empty(shape, dtype))
+
+    def read_into(self, rows: Indices, out: Mapping[str, Array]) -> None:
+        """Fills a contiguous array for each wanted column."""
+        for name, column in self._read(rows, list(out), lambda name, *_: out[name]).items():
+            if column is not out[name]:
+                out[name][...] = column
+
+    def _read(self, rows: Indices, columns: Sequence[str] | None, place: Place) -> Batch:
+        rows = np.ascontiguousarray(rows, np.int64)
+        columns = list(self.schema) if columns is None else columns
+        require_columns(columns, self.schema)
+        if len(outside := rows[(rows < 0) | (rows >= len(self))]):
+            raise IndexError(f"row {outside[0]} is out of range for the {len(self)} rows of {self}")
+        return refuse(self.fetch(rows, columns, place), lambda at: self.locate(int(rows[at])))
+
+    def __str__(self) -> str:
+        if len(self.files) < 2:
+            return self.files[0].path if self.files else self.format
+        return f"{self.files[0].path} and {counted(len(self.files) - 1, 'more file')}"
+
+
+@dataclass(frozen=True)
+class Chain:
+    """What a format opens when its files need a source each: their rows, one after another."""
+
+    parts: Sequence["Opened"]
+    paths: Sequence[str]  # the first of each part
+
+
+Opened: TypeAlias = Source | Chain

@@ -1,0 +1,74 @@
+"""Records of one size, numbered through many files and read in place."""
+
+import os
+from collections.abc import Sequence
+from typing import Any, NamedTuple, NoReturn
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stoker import _kernels
+from stoker.errors import DataError
+from stoker.storage.files import File
+
+# Files that total no more than this are taken to fit the page cache.
+SMALL_BYTES = 1 << 30
+
+
+class Stretch(NamedTuple):
+    """`length` records of a file, the first of which is at `offset`."""
+
+    file: File
+    offset: int
+    length: int
+
+
+class Records:
+    """Each record is `width` bytes, and starts `stride` bytes after the one before. Thread-safe."""
+
+    def __init__(self, stretches: Sequence[Stretch], stride: int, width: int) -> None:
+        self._arguments = stretches, stride, width
+        self.files = [stretch.file for stretch in stretches]
+        sizes, offsets, counts = np.array([(s.file.size, s.offset, s.length) for s in stretches], np.int64).T.copy()
+        self._starts = np.append(0, np.cumsum(counts))
+        paths = [os.fsencode(file.path) for file in self.files]
+        self._kernel = _kernels.Files(paths, sizes, offsets, counts, stride, width, int(sizes.sum()) <= SMALL_BYTES)
+
+    def __len__(self) -> int:
+        return int(self._starts[-1])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Records, self._arguments
+
+    def gather(self, records: NDArray[np.int64], out: NDArray[Any]) -> None:
+        try:
+            self._kernel.gather(records, out)
+        except _kernels.FileFault as fault:
+            self._explain(*fault.args)
+
+    def widen(
+        self, records: NDArray[np.int64], dtype: np.dtype[Any], inputs: NDArray[np.int64], targets: NDArray[np.int64]
+    ) -> tuple[int, int]:
+        """Reads records of tokens as inputs and targets. Returns the least and the greatest token."""
+        signed, swap = dtype.kind == "i", not dtype.isnative
+        try:
+            return _kernels.widen(self._kernel, records, dtype.itemsize, signed, swap, inputs, targets)
+        except _kernels.FileFault as fault:
+            self._explain(*fault.args)
+
+    def locate(self, record: int) -> tuple[File, int]:
+        """The file that holds a record, and its number there."""
+        index = int(self._starts.searchsorted(record, "right")) - 1
+        return self.files[index], record - int(self._starts[index])
+
+    def check(self) -> None:
+        """Files that have not been opened yet are checked when they are."""
+        for index in self._kernel.touched():
+            self.files[index].check()
+
+    def _explain(self, index: int, errno: int) -> NoReturn:
+        file = self.files[index]
+        if errno:
+            raise OSError(errno, os.strerror(errno), file.path) from None
+        file.check()
+        raise DataError(f"{file.path} changed while it was read, or its disk failed; open it again") from None

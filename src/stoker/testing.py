@@ -1,0 +1,167 @@
+"""The contract that every source must keep, as a check to call from a test."""
+
+import pickle
+import random
+import warnings
+from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from stoker.collate.pad import Pad
+from stoker.columns import batch
+from stoker.columns.arrays import Indices
+from stoker.columns.convert import as_column
+from stoker.columns.ragged import Ragged
+from stoker.columns.schema import Batch, common_field, dense_shape, field_of
+from stoker.dataset.dataset import Dataset, node_of
+from stoker.dataset.leaf import Leaf
+from stoker.errors import StokerWarning
+from stoker.loader import Loader
+from stoker.order.schedule import Shuffle
+from stoker.sources.foreign import declared_schema
+
+__all__ = ["check_source"]
+
+
+def check_source(source: Any, expected: Mapping[str, Any], *, picklable: bool = True) -> None:
+    """Raises `AssertionError` unless a `Source` or a `Dataset` holds exactly the `expected` columns.
+
+    It reads in every order, from threads, through a `Loader` in each shuffle mode, and after pickling, and it
+    checks each optional capability that the source has. The source is left open. Keep it to a test's size.
+    """
+    columns = {name: as_column(name, value) for name, value in expected.items()}
+    count = len(next(iter(columns.values())))
+    _require(len(source) == count, f"len() is {len(source)}, and {count} rows were expected")
+    dataset = Dataset(source)
+    if isinstance(source, Dataset) and isinstance(node := node_of(source), Leaf):
+        # A selection may hide some of its source's columns.
+        source = node.source if list(declared_schema(node.source) or ()) == dataset.columns else source
+    for rows in _requests(count):
+        _check_read(source, columns, rows, None)
+    for name in columns:
+        _check_read(source, columns, np.arange(count)[::-3], [name])
+    with ThreadPoolExecutor(4) as threads, _doing("reading from four threads"):
+        list(threads.map(lambda rows: _check_read(source, columns, rows, None), [*_requests(count)] * 3))
+    _check_capabilities(source, columns, count)
+    _check_epochs(dataset, columns)
+    if picklable:
+        with _doing("after pickling"):
+            copy = pickle.loads(pickle.dumps(dataset))
+            _compare(copy[:], columns, np.arange(count))
+            _require(node_of(copy).fingerprint == node_of(dataset).fingerprint, "the fingerprint has changed")
+
+
+def _requests(count: int) -> Iterator[Indices]:
+    everything, chance = np.arange(count, dtype=np.int64), random.Random(0)
+    yield from (everything, everything[::-1], everything[:0], everything[:1], everything[-1:], everything[1::7])
+    if count:
+        yield np.array(chance.sample(range(count), min(count, 100)), np.int64)
+        yield np.array(chance.choices(chance.choices(range(count), k=20), k=50), np.int64)
+
+
+def _check_read(source: Any, columns: Batch, rows: Indices, names: list[str] | None) -> None:
+    asked = rows.copy()
+    with _doing(
+        f"reading {'all columns' if names is None else names} of the rows {np.array2string(rows, threshold=8)}"
+    ):
+        if isinstance(source, Dataset):
+            got = (source if names is None else source.select(names))[asked]
+        else:
+            got = source.read(asked, names)
+        _require(np.array_equal(asked, rows), "read changed the array of rows that it was given")
+        _compare(got, {name: columns[name] for name in names or columns}, rows)
+
+
+def _check_capabilities(source: Any, columns: Batch, count: int) -> None:
+    if (schema := declared_schema(source)) is not None:
+        _require(schema.keys() == columns.keys(), f"the schema has {list(schema)}, not {list(columns)}")
+        for name, column in columns.items():
+            fits = not count or common_field(schema[name], field_of(column)) == schema[name]
+            _require(fits, f"the schema says that {name!r} is {schema[name]}, not {field_of(column)}")
+    if (starts := getattr(source, "block_starts", None)) is not None:
+        edges = np.append(starts, count)
+        _require(edges[0] == 0 and (not count or (np.diff(edges) > 0).all()), "block_starts must rise from 0")
+        sizes = getattr(source, "block_bytes", None)
+        for part in sizes.values() if isinstance(sizes, Mapping) else [] if sizes is None else [sizes]:
+            _require(np.shape(part) in ((), np.shape(starts)), "block_bytes must have one size for each block")
+            _require(bool((np.asarray(part) >= 0).all()), "block_bytes cannot be negative")
+    fields = schema or {name: field_of(column) for name, column in columns.items()}
+    shapes = {name: shape for name, field in fields.items() if (shape := dense_shape(field)) is not None}
+    if shapes and hasattr(source, "read_into"):
+        for rows in _requests(count):
+            out = {name: np.ones((len(rows), *shape), fields[name].dtype) for name, shape in shapes.items()}
+            with _doing("in read_into"):
+                source.read_into(rows.copy(), out)
+                _compare(out, {name: columns[name] for name in shapes}, rows)
+    for name, column in columns.items():
+        if isinstance(column, Ragged) and hasattr(source, "lengths"):
+            _require(np.array_equal(source.lengths(name), column.lengths), f"lengths({name!r}) is wrong")
+
+
+def _check_epochs(dataset: Dataset, columns: Batch) -> None:
+    index = "_" * (max(map(len, columns)) + 1)
+    blocks = node_of(dataset).blocks
+    for shuffle in (False, Shuffle(mode="full"), Shuffle(blocks.total // 3 + 1, mode="blocks")):
+        seen = [np.empty(0, np.int64)]
+        for rank in range(2):
+            options: dict[str, Any] = {"shuffle": shuffle, "rank": rank, "world_size": 2, "workers": 2}
+            loader = Loader(dataset.with_index(index), len(dataset) // 11 + 1, collate_fn=Pad(columns=[]), **options)
+            with loader, _doing(f"in an epoch with shuffle={shuffle}"), warnings.catch_warnings():
+                warnings.simplefilter("ignore", StokerWarning)
+                for got in loader:
+                    seen.append(got.pop(index))
+                    _compare(got, columns, seen[-1])
+        _require(np.array_equal(np.sort(np.concatenate(seen)), np.arange(len(dataset))), "rows were lost or repeated")
+
+
+def _compare(got: Any, columns: Batch, rows: Indices) -> None:
+    _require(isinstance(got, Mapping), f"the result is a {type(got).__name__}, not a dict of columns")
+    _require(got.keys() == columns.keys(), f"the columns are {list(got)}, not {list(columns)}")
+    for name, column in columns.items():
+        have, want = as_column(name, got[name]), batch.take(column, rows)
+        _require(len(have) == len(want), f"column {name!r} has {len(have)} rows, not {len(want)}")
+        if len(want) and not isinstance(have, list) and not isinstance(want, list):
+            dtype, wanted = field_of(have).dtype, want.dtype
+            texts = dtype.kind == wanted.kind and dtype.kind in "SU"
+            _require(dtype == wanted or texts, f"column {name!r} is {dtype}, not {wanted}")
+        if not _equal(have, want):
+            at = next(at for at in range(len(want)) if not _equal(have[at], want[at]))
+            raise AssertionError(f"row {rows[at]} of column {name!r} is {have[at]!r:.200}, not {want[at]!r:.200}")
+
+
+def _equal(have: Any, want: Any) -> bool:
+    """NaN equals NaN."""
+    if isinstance(have, Ragged) and isinstance(want, Ragged):
+        return _equal(have.offsets, want.offsets) and _equal(have.values, want.values)
+    if isinstance(have, np.ndarray | np.generic) and isinstance(want, np.ndarray | np.generic):
+        if names := want.dtype.names:
+            records: Any = have, want
+            return have.dtype.names == names and all(_equal(records[0][name], records[1][name]) for name in names)
+        return len(np.atleast_1d(want)) == len(np.atleast_1d(have)) == 0 or np.array_equal(
+            have, want, equal_nan=want.dtype.kind in "fcmM"
+        )
+    if isinstance(have, Mapping) and isinstance(want, Mapping):
+        return have.keys() == want.keys() and all(_equal(have[key], want[key]) for key in want)
+    sequences = (np.ndarray, Ragged, list, tuple)
+    if isinstance(have, sequences) or isinstance(want, sequences):
+        both = isinstance(have, sequences) and isinstance(want, sequences)
+        return both and len(have) == len(want) and all(map(_equal, have, want))
+    return bool(have == want or (have != have and want != want))
+
+
+def _require(holds: object, problem: str) -> None:
+    if not holds:
+        raise AssertionError(problem)
+
+
+@contextmanager
+def _doing(what: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, AssertionError):
+            raise AssertionError(f"{what}: {error}") from error.__cause__
+        raise AssertionError(f"{what}: {error!r}") from error
