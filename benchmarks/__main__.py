@@ -7,7 +7,20 @@ from dataclasses import asdict
 from importlib import import_module
 from pathlib import Path
 
-WORKLOADS = ["rows", "cold", "tokens", "ragged", "step", "startup", "memory"]
+WORKLOADS = [
+    "rows",
+    "cold",
+    "tokens",
+    "ragged",
+    "step",
+    "startup",
+    "memory",
+    "hdf5",
+    "zarr",
+    "parquet",
+    "sqlite",
+    "postgres",
+]
 
 
 def number(value):

@@ -3,9 +3,10 @@
 from benchmarks import cold
 from benchmarks.harness import Figure, in_new_process, made, warm
 
+ROWS = "stoker.open(path, format='raw', dtype='int32', shape=64)"
 CASES = {
-    "rows, full shuffle": "stoker.open(path, format='raw', dtype='int32', shape=64), stoker.Shuffle(mode='full')",
-    "rows, 64 MiB windows": "stoker.open(path, format='raw', dtype='int32', shape=64), stoker.Shuffle('64MiB', mode='blocks')",
+    "rows, full shuffle": f"{ROWS}, stoker.Shuffle(mode='full')",
+    "rows, 64 MiB windows": f"{ROWS}, stoker.Shuffle('64MiB', mode='blocks')",
     "tokens": "stoker.tokens(path, 1024, dtype='uint32', check_width=False), True, 128",
 }
 

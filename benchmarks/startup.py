@@ -1,7 +1,10 @@
 """The cost of importing Stoker, and of the first batch of 10^10 virtual rows."""
 
+import compileall
 import statistics
+from pathlib import Path
 
+import stoker
 from benchmarks.harness import Figure, in_new_process
 
 IMPORT = """
@@ -13,6 +16,7 @@ print(time.perf_counter() - began)
 
 
 def run():
+    compileall.compile_dir(Path(stoker.__file__).parent, quiet=1)  # as installing does
     figures = [
         Figure(
             "import, beyond NumPy's", 1000 * statistics.median(in_new_process(IMPORT) for _ in range(9)), "ms", most=100

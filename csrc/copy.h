@@ -8,8 +8,8 @@ namespace stoker {
 // Addresses are worked out, and checked, for this many rows at a time.
 constexpr int64_t kGroupRows = 512;
 
-// Past its first lines the hardware prefetcher follows a row by itself.
-constexpr int64_t kPrefetchBytes = 512;
+// Past this the hardware prefetcher follows a row by itself.
+constexpr int64_t kPrefetchBytes = 2048;
 
 STOKER_INLINE void prefetch(const char* row, int64_t bytes) {
   bytes = std::min(bytes, kPrefetchBytes);
@@ -17,6 +17,6 @@ STOKER_INLINE void prefetch(const char* row, int64_t bytes) {
   if (bytes > 8) __builtin_prefetch(row + bytes - 1);
 }
 
-void copy_rows(const char* const* from, int64_t count, int64_t width, char* to);
+void copy_rows(const char* const* from, int64_t count, int64_t width, char* to, bool stream);
 
 }  // namespace stoker

@@ -11,6 +11,7 @@
 #include "copy.h"
 #include "reader.h"
 #include "search.h"
+#include "stream.h"
 
 namespace stoker {
 namespace {
@@ -210,7 +211,7 @@ void Files::gather(const int64_t* rows, int64_t count, char* out) const {
   }
   if (runs.size() <= most_runs) return read_runs(runs);
   visit(rows, count, [&](const char* const* records, int64_t group, int64_t done) {
-    copy_rows(records, group, width_, out + done * width_);
+    copy_rows(records, group, width_, out + done * width_, worth_streaming(count * width_));
   });
 }
 

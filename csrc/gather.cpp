@@ -1,5 +1,6 @@
 // Row gather from arrays in memory, even and ragged.
 #include "copy.h"
+#include "stream.h"
 
 namespace stoker {
 namespace {
@@ -13,19 +14,24 @@ STOKER_INLINE void copy_narrow(const char* const* from, int64_t count, char* to)
   }
 }
 
-STOKER_INLINE void copy_wide(const char* const* from, int64_t count, int64_t width, char* to) {
-  const int64_t ahead = width <= 128 ? 16 : width <= 512 ? 8 : 2;
+template <class Writer>
+STOKER_INLINE void copy_wide(const char* const* from, int64_t count, int64_t width, char* out) {
+  Writer writer(out);
+  const int64_t ahead = width <= 256 ? 16 : width <= 512 ? 8 : 2;
   for (int64_t i = 0; i < std::min(ahead, count); ++i) prefetch(from[i], width);
-  for (int64_t i = 0; i < count; ++i, to += width) {
+  for (int64_t i = 0; i < count; ++i) {
     if (i + ahead < count) prefetch(from[i + ahead], width);
-    if (width < 32 || width > 1024) {
-      std::memcpy(to, from[i], width);
+    if (width < 32 || width > 1024 || width > writer.room()) {
+      write(writer, from[i], width);
       continue;
     }
     const char* row = from[i];
+    char* to = writer.at();
     for (int64_t at = 0; at + 32 < width; at += 32) std::memcpy(to + at, row + at, 32);
     std::memcpy(to + width - 32, row + width - 32, 32);
+    writer.advance(width);
   }
+  writer.finish();
 }
 
 void gather(nb::handle source_array, Indices rows, nb::handle out_array) {
@@ -37,7 +43,7 @@ void gather(nb::handle source_array, Indices rows, nb::handle out_array) {
     const int64_t count = std::min(kGroupRows, out.count - done);
     for (int64_t i = 0; i < count; ++i)
       from[i] = source.data + checked(rows.data()[done + i], source.count) * source.stride;
-    copy_rows(from, count, out.width, out.data + done * out.width);
+    copy_rows(from, count, out.width, out.data + done * out.width, worth_streaming(out.count * out.width));
   }
 }
 
@@ -61,7 +67,8 @@ void gather_ragged(nb::handle values_array, Indices starts, Indices offsets, nb:
 
 }  // namespace
 
-STOKER_VECTORIZED void copy_rows(const char* const* from, int64_t count, int64_t width, char* to) {
+STOKER_VECTORIZED void copy_rows(const char* const* from, int64_t count, int64_t width, char* to,
+                                 bool stream) {
   switch (width) {
     case 0: return;
     case 1: return copy_narrow<1>(from, count, to);
@@ -69,8 +76,9 @@ STOKER_VECTORIZED void copy_rows(const char* const* from, int64_t count, int64_t
     case 4: return copy_narrow<4>(from, count, to);
     case 8: return copy_narrow<8>(from, count, to);
     case 16: return copy_narrow<16>(from, count, to);
-    default: return copy_wide(from, count, width, to);
   }
+  if (stream) return copy_wide<StreamWriter>(from, count, width, to);
+  copy_wide<PlainWriter>(from, count, width, to);
 }
 
 void bind_gather(nb::module_& module) {

@@ -6,7 +6,7 @@ The public API is the names here and `stoker.testing`. Every other module is pri
 from stoker.collate.pad import Pad
 from stoker.columns.ragged import Ragged
 from stoker.columns.schema import Batch, Field
-from stoker.dataset.build import concat, from_arrays, tokens
+from stoker.dataset.build import concat, from_arrays, sql, tokens
 from stoker.dataset.build import open as open
 from stoker.dataset.build import zip as zip
 from stoker.dataset.dataset import Dataset
@@ -35,6 +35,7 @@ __all__ = [
     "StokerWarning",
     "concat",
     "from_arrays",
+    "sql",
     "tokens",
 ]
 

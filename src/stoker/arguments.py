@@ -6,6 +6,7 @@ import re
 import sys
 import warnings
 from collections.abc import Collection, Iterable
+from importlib import import_module
 from typing import Any
 
 from stoker.errors import StokerWarning
@@ -66,6 +67,19 @@ def require_columns(wanted: Iterable[str], present: Collection[str]) -> None:
             near = difflib.get_close_matches(name, list(present), 1)
             hint = f"did you mean {near[0]!r}? The" if near else "the"
             raise ValueError(f"there is no column {name!r}; {hint} columns are {listing(map(repr, present), 20)}")
+
+
+def need(module: str, extra: str, packages: str) -> Any:
+    """Imports a module that one of Stoker's extras brings."""
+    try:
+        return import_module(module)
+    except ModuleNotFoundError as error:
+        if error.name is None or not f"{module}.".startswith(f"{error.name}."):
+            raise
+        raise ModuleNotFoundError(
+            f"this needs {module}, which comes with the extra stoker[{extra}]; install it with: pip install {packages}",
+            name=error.name,
+        ) from None
 
 
 def listing(items: Iterable[object], most: int = 8) -> str:

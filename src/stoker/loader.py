@@ -9,7 +9,7 @@ from stoker import arguments
 from stoker.columns.convert import name_parts
 from stoker.dataset.dataset import Dataset, node_of
 from stoker.dataset.layout import poor_mixing
-from stoker.delivery.tensors import converter
+from stoker.delivery.tensors import delivery_for
 from stoker.engine.pace import Prefetch
 from stoker.engine.stats import Stats
 from stoker.feed.maker import Maker
@@ -51,7 +51,7 @@ class Loader:
         self._dataset = dataset if isinstance(dataset, Dataset) else Dataset(dataset)
         batch_size = arguments.integer("batch_size", batch_size, 1)
         self._options = Options(
-            Maker(node_of(self._dataset), batch_size, collate_fn, converter(output, device)),
+            Maker(node_of(self._dataset), batch_size, collate_fn, delivery_for(output, device)),
             batch_size,
             checked_shuffle(shuffle),
             arguments.integer("seed", seed),

@@ -13,7 +13,7 @@ from stoker.arguments import require_columns
 from stoker.columns import nulls, ragged
 from stoker.columns.arrays import Allocate, Array, Indices
 from stoker.columns.batch import join
-from stoker.columns.ragged import Ragged
+from stoker.columns.ragged import Ragged, Scattered
 from stoker.columns.schema import Batch, Column, Schema, is_ragged
 from stoker.errors import DataError
 from stoker.meter import Meter
@@ -84,8 +84,12 @@ class Setting:
     stacked: Collection[str] = ()
 
 
-def pad_batches(padding: Padding, batch: Batch, bounds: Sequence[int], setting: Setting) -> list[Batch]:
-    """A batch for the rows between each pair of bounds."""
+def pad_batch(padding: Padding, batch: Batch, count: int, setting: Setting) -> Batch:
+    return {name: parts[0] for name, parts in pad_columns(padding, batch, [0, count], setting).items()}
+
+
+def pad_columns(padding: Padding, batch: Batch, bounds: Sequence[int], setting: Setting) -> dict[str, Sequence[Column]]:
+    """Each column, as it is in the batch between each pair of bounds."""
     padding.check_names(batch)
     height = setting.batch_size if padding.fill_batch is True else int(padding.fill_batch)
     uneven, spans = _uneven(padding, batch, setting.stacked), list(pairwise(bounds))
@@ -106,7 +110,7 @@ def pad_batches(padding: Padding, batch: Batch, bounds: Sequence[int], setting: 
         if name in columns:
             raise ValueError(f"Pad would add the column {name!r}, and there already is one; rename that one")
         columns[name] = extra
-    return [dict(zip(columns, parts, strict=True)) for parts in zip(*columns.values(), strict=True)]
+    return columns
 
 
 def _uneven(padding: Padding, batch: Batch, stacked: Collection[str]) -> dict[str, Ragged]:
@@ -163,12 +167,16 @@ def _pad_ragged(
             at += rows * width
         return parts
 
-    yield (name, lay_out(np.ascontiguousarray(column.values), column.offsets[:-1], padding.filler(name, column.dtype)))
+    filler = padding.filler(name, column.dtype)
+    if isinstance(column, Scattered):
+        yield name, lay_out(column.source, column.starts, filler)
+    else:
+        yield name, lay_out(np.ascontiguousarray(column.values), column.offsets[:-1], filler)
     mask_name, lengths_name = padding.extras(name)
     if mask_name is not None:
         yield mask_name, lay_out(np.ones(widths.max(), bool), np.zeros_like(lengths), np.zeros((), bool))
     if lengths_name is not None:
-        yield (lengths_name, [_filled(Padding(), name, lengths[low:high], height) for low, high in pairwise(bounds)])
+        yield lengths_name, [_filled(Padding(), name, lengths[low:high], height) for low, high in pairwise(bounds)]
 
 
 def _are_arrays(items: list[Any]) -> bool:

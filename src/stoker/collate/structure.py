@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from stoker.collate.padding import VALID, Padding, Setting, pad_batches
+from stoker.collate.padding import VALID, Padding, Setting, pad_batch
 from stoker.columns import nulls
 from stoker.columns.convert import from_values, is_record, transpose
 from stoker.columns.schema import Batch
@@ -35,7 +35,7 @@ def pad_rows(padding: Padding, rows: Sequence[Any], setting: Setting, keep: int 
         setting.stacked = columns.keys()
     if keep is not None:
         columns = {name: column[:keep] for name, column in columns.items()}
-    (padded,) = pad_batches(padding, nulls.refuse(columns, setting.describe), [0, len(rows[:keep])], setting)
+    padded = pad_batch(padding, nulls.refuse(columns, setting.describe), len(rows[:keep]), setting)
     if isinstance(tree, str):
         if len(padded) == 1:
             return padded[tree]

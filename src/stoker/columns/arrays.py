@@ -34,11 +34,9 @@ def is_tensor(value: object) -> bool:
 def tensor_to_array(tensor: Any) -> Array:
     """Shares the tensor's memory if it is on the CPU."""
     torch = sys.modules["torch"]
-    array: Array
     if tensor.dtype == torch.bfloat16:
-        array = tensor.detach().view(torch.int16).numpy(force=True).view(BFLOAT16)
-    else:
-        array = tensor.numpy(force=True)
+        return tensor_to_array(tensor.detach().view(torch.int16)).view(BFLOAT16)
+    array: Array = tensor.numpy(force=True)
     return array
 
 
@@ -46,7 +44,8 @@ def computable(array: Array) -> Array:
     """The array in a dtype that NumPy can do arithmetic on."""
     if array.dtype != BFLOAT16:
         return array
-    return np.asarray(array.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
+    floats: Array = (array.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
+    return floats
 
 
 def to_bfloat16(array: Array) -> Array:

@@ -17,10 +17,10 @@ from stoker.errors import DataError
 _MUTABLE = frozenset((list, dict, set, tuple, bytearray, np.ndarray))
 
 
-def take(column: Column, rows: Indices, allocate: Allocate = np.empty) -> Column:
-    """The rows in the order asked, sharing nothing that can be written to."""
+def take(column: Column, rows: Indices, allocate: Allocate = np.empty, later: bool = False) -> Column:
+    """The rows in the order asked, sharing nothing that can be written to. `later` allows a `Scattered`."""
     if isinstance(column, Ragged):
-        return ragged.take(column, rows, allocate)
+        return ragged.take(column, rows, allocate, later)
     if isinstance(column, list):
         return unshared(list(map(column.__getitem__, rows.tolist())))
     if is_masked(column):
@@ -126,6 +126,8 @@ def to_rows(batch: Mapping[str, Column]) -> list[dict[str, Any]]:
 
 def size_of(value: Any, depth: int = 4) -> int:
     """About how many bytes a batch, of any structure, holds. Long lists are sampled."""
+    if type(value) is dict and depth:
+        return sum([size_of(item, depth - 1) for item in value.values()])
     size = getattr(value, "nbytes", None) if not hasattr(value, "is_sparse") or not value.is_sparse else None
     if isinstance(size, int):
         return size

@@ -12,7 +12,7 @@ import numpy as np
 from stoker.columns import ragged
 from stoker.columns.arrays import BFLOAT16, Array, computable, is_masked, to_bfloat16
 from stoker.columns.batch import interleave
-from stoker.columns.ragged import Ragged
+from stoker.columns.ragged import Ragged, Scattered
 from stoker.columns.schema import Batch, Column
 from stoker.errors import DataError
 
@@ -36,11 +36,11 @@ def unmasked(column: Column) -> Column:
     return column if isinstance(column, list) else np.asarray(column)
 
 
-def refuse(batch: Mapping[str, Column], describe: Callable[[int], str]) -> Batch:
-    """The batch as users may see it. `describe` names a row from its place in the batch."""
+def refuse(batch: Mapping[str, Column], describe: Callable[[int], str], to_pad: bool = False) -> Batch:
+    """The batch as users may see it, or as padding may. `describe` names a row from its place in the batch."""
     clean = dict(batch)
     for name, column in batch.items():
-        if type(column) is np.ndarray or isinstance(column, list):
+        if type(column) is np.ndarray or isinstance(column, list) or (to_pad and type(column) is Scattered):
             continue
         if (place := first_null(column)) is not None:
             raise DataError(

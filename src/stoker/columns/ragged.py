@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from stoker import _kernels
-from stoker.columns.arrays import Allocate, Array, Indices, as_row, as_rows, is_index, offsets_of
+from stoker.columns.arrays import Allocate, Array, Indices, as_row, as_rows, is_index, native, offsets_of
 
 
 class Ragged:
@@ -73,6 +73,31 @@ class Ragged:
         return f"Ragged([{', '.join(rows)}{', ...' * (len(self) > 4)}], dtype={self.dtype})"
 
 
+class Scattered(Ragged):
+    """Rows that still lie at `starts` in `source`, which does not change. They are copied out if `values` is read.
+
+    Padding reads them where they lie, and so saves a pass. Users never receive one.
+    """
+
+    __slots__ = ("_allocate", "source", "starts")
+
+    def __init__(self, source: Array, starts: Indices, lengths: Indices, allocate: Allocate) -> None:
+        self.source, self.starts, self._allocate = source, starts, allocate
+        self.offsets, self._absent = offsets_of(lengths), None
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self.source.dtype
+
+    def __getattr__(self, name: str) -> Array:
+        if name != "values":
+            raise AttributeError(name)
+        out = self._allocate((int(self.offsets[-1]), *self.source.shape[1:]), self.source.dtype)
+        _kernels.gather_ragged(self.source, self.starts, self.offsets, out)
+        self.values = out
+        return out
+
+
 def unchecked(values: Array, offsets: Indices, absent: Array | None = None) -> Ragged:
     """For offsets that are known to rise from 0 to `len(values)`."""
     ragged = object.__new__(Ragged)
@@ -90,20 +115,19 @@ def from_even(array: Array) -> Ragged:
     return unchecked(array.reshape(rows * length, *item), np.arange(rows + 1, dtype=np.int64) * length)
 
 
-def gather(values: Array, starts: Indices, lengths: Indices, allocate: Allocate) -> Ragged:
-    """Copies out the rows that lie at `starts`."""
-    offsets = offsets_of(lengths)
-    if type(values) not in (np.ndarray, np.memmap) or not values.flags.c_contiguous:
-        return unchecked(values[np.repeat(starts - offsets[:-1], lengths) + np.arange(offsets[-1])], offsets)
-    out = allocate((int(offsets[-1]), *values.shape[1:]), values.dtype)
-    _kernels.gather_ragged(values, starts, offsets, out)
-    return unchecked(out, offsets)
-
-
-def take(ragged: Ragged, rows: Indices, allocate: Allocate) -> Ragged:
-    offsets = np.asarray(ragged.offsets)
+def take(ragged: Ragged, rows: Indices, allocate: Allocate, later: bool = False) -> Ragged:
+    """With `later`, the copy may be put off, so the values must not change meanwhile."""
+    offsets, values = np.asarray(ragged.offsets), ragged.values
     starts = offsets.take(rows)
-    taken = gather(ragged.values, starts, offsets[1:].take(rows) - starts, allocate)
-    if ragged._absent is not None:
-        taken._absent = ragged._absent[rows]
-    return taken
+    lengths = offsets[1:].take(rows) - starts
+    if type(values) in (np.ndarray, np.memmap) and values.flags.c_contiguous and values.dtype.isnative:
+        scattered = Scattered(values, starts, lengths, allocate)
+        if later and ragged._absent is None:
+            return scattered
+        values, offsets = scattered.values, scattered.offsets
+    else:
+        offsets = offsets_of(lengths)
+        values = values[np.repeat(starts - offsets[:-1], lengths) + np.arange(offsets[-1])]
+        if isinstance(values, np.ndarray):
+            values = np.require(values, native(values.dtype), "C")
+    return unchecked(values, offsets, None if ragged._absent is None else ragged._absent[rows])

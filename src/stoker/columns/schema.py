@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from stoker.columns.arrays import BFLOAT16, Array, native
-from stoker.columns.ragged import Ragged
+from stoker.columns.ragged import Ragged, Scattered
 
 Column: TypeAlias = Array | Ragged | list[Any]
 Batch: TypeAlias = dict[str, Column]
@@ -35,7 +35,8 @@ OBJECTS = Field(np.dtype(object))
 
 def field_of(column: Column) -> Field:
     if isinstance(column, Ragged):
-        return Field(native(column.dtype), (None, *column.values.shape[1:]))
+        values = column.source if isinstance(column, Scattered) else column.values
+        return Field(native(values.dtype), (None, *values.shape[1:]))
     return OBJECTS if isinstance(column, list) else Field(native(column.dtype), column.shape[1:])
 
 

@@ -9,9 +9,9 @@ from stoker.dataset.dataset import Dataset, node_of
 from stoker.dataset.leaf import Leaf
 from stoker.dataset.node import Node
 from stoker.dataset.views import select
-from stoker.sources.arrays import Arrays, named_columns
+from stoker.sources import adapters
 from stoker.sources.formats import open_files
-from stoker.sources.protocol import Chain, Opened
+from stoker.sources.protocol import Beside, Chain, Opened
 from stoker.sources.tokens import open_tokens
 from stoker.storage.paths import Paths
 
@@ -32,7 +32,7 @@ def open(
     if names == ():
         raise ValueError("columns is empty; name at least one, or leave it out to read all")
     if not isinstance(path, Mapping):
-        return Dataset(_node_from(open_files(path, format, options), names))
+        return Dataset(_node_from(open_files(path, format, names, options), names))
     if not path:
         raise ValueError('the dict of paths is empty; give one such as {"x": "x.npy", "y": "y.npy"}')
     parts = []
@@ -46,9 +46,37 @@ def open(
 
 
 def from_arrays(data: Any, column_names: str | Sequence[str] | None = None) -> Dataset:
-    """A dict or a tuple of columns, one array, or a list of rows. Arrays and tensors are not copied."""
+    """A dict or a tuple of columns, one array, a list of rows, or a table. Nothing is copied that need not be.
+
+    `column_names` names the columns, or chooses among those that have names.
+    """
     names = None if column_names is None else arguments.column_names("column_names", column_names)
-    return Dataset(Arrays(named_columns(data, names)))
+    if not adapters.is_table(data):
+        return Dataset(_node_from(adapters.adapt_columns(data, names), None))
+    table = Dataset(_node_from(adapters.adapt_table(data), None))
+    if names is None:
+        return table
+    if len(names) == len(table.columns) and not set(names) <= set(table.columns):
+        return table.rename({old: names[number] for number, old in enumerate(table.columns)})
+    return table.select(names)
+
+
+def sql(
+    url: str,
+    table: str | None = None,
+    *,
+    query: str | None = None,
+    key: str | None = None,
+    columns: str | Iterable[str] | None = None,
+) -> Dataset:
+    """A table, a view or a query in `sqlite:///file`, `duckdb:///file` or `postgresql://...`, read-only.
+
+    Rows are in the order of `key`, a column of unique values, which for a table is found by itself.
+    """
+    from stoker.sources.sql import open_sql
+
+    names = None if columns is None else arguments.column_names("columns", columns)
+    return Dataset(_node_from(open_sql(url, table, query, key, names), names))
 
 
 def tokens(
@@ -87,6 +115,10 @@ def _parts(function: str, datasets: Iterable[Any]) -> tuple[list[Node], list[str
 
 
 def _node_from(opened: Opened, names: tuple[str, ...] | None) -> Node:
+    if isinstance(opened, Beside):
+        parts = [_node_from(part, None) for part in opened.parts]
+        node = parts[0] if len(parts) == 1 else Zip(parts, opened.labels, "leave out the odd ones")
+        return node if names is None else select(node, names)
     if not isinstance(opened, Chain):
         return Leaf(opened) if names is None else select(Leaf(opened), names)
     parts = []

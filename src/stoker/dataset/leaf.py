@@ -18,6 +18,7 @@ from stoker.order.blocks import Blocks
 from stoker.order.keys import key
 from stoker.sources import foreign
 from stoker.sources.arrays import Arrays
+from stoker.sources.chunked import Chunked
 from stoker.sources.protocol import Builtin
 
 # Guessed for rows whose size nothing tells.
@@ -41,7 +42,7 @@ class Leaf(Node):
         elif self._trusted and source.mapped_bytes:
             self.access = "mapped"
         else:
-            self.access = "memory" if isinstance(source, Arrays) else "direct"
+            self.access = "memory" if self._trusted and source.in_memory else "direct"
 
     def __str__(self) -> str:
         return str(self.source) if self._trusted else name_of(self.source)
@@ -58,7 +59,8 @@ class Leaf(Node):
             raise
         if self.access == "chunked" and len(rows):
             blocks = self.blocks
-            context.meter.decoded += int(blocks.sizes[_distinct_blocks(blocks, rows)].sum())
+            if not isinstance(self.source, Chunked):
+                context.meter.decoded += int(blocks.sizes[np.unique(blocks.holding(rows))].sum())
             context.meter.needed += len(rows) * blocks.total / self.count
         return columns
 
@@ -67,7 +69,8 @@ class Leaf(Node):
         if schema is not None and not (len(rows) and schema):
             return batch.empty(schema)
         if schema is not None and self._trusted:
-            fetched: Batch = self.source.fetch(rows, list(schema), request.place)
+            metered = [request.context.meter] if isinstance(self.source, Chunked) else []
+            fetched: Batch = self.source.fetch(rows, list(schema), request.place, *metered)
             return fetched
         if not len(rows) and self.count:
             return batch.cut(self._fetch(Request.of(np.zeros(1, np.int64), request.context)), 0, 0)
@@ -113,11 +116,12 @@ class Leaf(Node):
             raise DataError(f"{self} has {len(counts)} block_starts and {np.size(given)} block_bytes; give one a block")
         sizes = counts * self._row_bytes() if given is None else np.broadcast_to(given, counts.shape)
         sizes = np.maximum(sizes[counts > 0], 1).astype(np.int64)
-        return Blocks(np.append(edges[:-1][counts > 0], self.count), sizes, sizes)
+        streams = isinstance(self.source, Chunked) and self.source.streams
+        return Blocks(np.append(edges[:-1][counts > 0], self.count), sizes, sizes, None, streams)
 
     def _row_bytes(self) -> int:
-        if self.schema is not None and isinstance(self.source, Arrays):
-            return self.source.row_bytes(list(self.schema))
+        if self._trusted and (estimate := self.source.row_bytes(list(self.schema or ()))) is not None:
+            return int(estimate)
         if self.schema is not None and all(dense_shape(field) is not None for field in self.schema.values()):
             return dense_bytes(self.schema)
         if self.access != "chunked" or not self.count:
@@ -141,14 +145,6 @@ class BareArray(Leaf):
 
     def read_rows(self, request: Request) -> Any:
         return self.read_whole(request)["data"]
-
-
-def _distinct_blocks(blocks: Blocks, rows: Indices) -> Indices:
-    if len(rows) > 256 and (rows[1:] >= rows[:-1]).all():
-        first, last = blocks.holding(rows[[0, -1]]).tolist()
-        if last - first < len(rows):
-            return np.flatnonzero(np.diff(rows.searchsorted(blocks.edges[first : last + 2]))) + int(first)
-    return np.unique(blocks.holding(rows))
 
 
 def _stable_size(column: Column) -> int:

@@ -38,9 +38,9 @@ class Node(ABC):
         windows = request.context.windows.get(self)
         return self._serve(windows, request) if windows and len(request.rows) else self._read(request)
 
-    def read_whole(self, request: Request) -> Batch:
+    def read_whole(self, request: Request, to_pad: bool = False) -> Batch:
         """As `read`, for columns that a user will see."""
-        return nulls.refuse(self.read(request), lambda place: self.locate(int(request.rows[place])))
+        return nulls.refuse(self.read(request), lambda place: self.locate(int(request.rows[place])), to_pad)
 
     def read_rows(self, request: Request) -> Any:
         """A sequence of rows, which have the user's own structure if the form is "rows"."""

@@ -80,7 +80,7 @@ class RaggedStore:
 
     def take(self, name: str, positions: Indices, request: Request) -> Column:
         starts, lengths = self._starts.take(positions), self._lengths.take(positions)
-        return ragged.gather(self._values, starts, lengths, request.context.allocate)
+        return ragged.Scattered(self._values, starts, lengths, request.context.allocate)
 
 
 class ListStore:

@@ -1,8 +1,7 @@
 """Arrays as torch tensors, sharing their memory."""
 
 import sys
-from collections.abc import Callable
-from importlib import import_module
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,22 +10,47 @@ from stoker import arguments
 from stoker.columns import ragged
 from stoker.columns.arrays import BFLOAT16, Array, native
 from stoker.columns.ragged import Ragged
+from stoker.columns.schema import Column
 
 _TORCH_HOLDS = frozenset(map(np.dtype, "? i1 i2 i4 i8 u1 u2 u4 u8 f2 f4 f8 c8 c16".split()))  # noqa: SIM905
 
 
-def converter(output: str, device: Any) -> Callable[[Any], Any] | None:
-    """What turns a batch into `output`, if anything must."""
+class Delivery:
+    """Hands batches over as they are."""
+
+    def batch(self, batch: Any) -> Any:
+        return batch
+
+    def column(self, parts: Sequence[Column]) -> Iterable[Any]:
+        """One column of several batches, whose arrays are Stoker's own and alike."""
+        return parts
+
+
+class TorchDelivery(Delivery):
+    def batch(self, batch: Any) -> Any:
+        return to_torch(batch)
+
+    def column(self, parts: Sequence[Column]) -> Iterable[Any]:
+        first = parts[0]
+        return map(_torch().from_numpy if isinstance(first, np.ndarray) and _is_ready(first) else to_torch, parts)
+
+
+def delivery_for(output: str, device: Any) -> Delivery:
     arguments.one_of("output", output, ("numpy", "torch"))
     if device is not None and str(device) != "cpu":
         raise ValueError(f"device={device!r} is not supported; leave it out, and move each batch with .to(device)")
     if output == "numpy":
-        return None
-    try:
-        import_module("torch")
-    except ModuleNotFoundError as error:
-        raise ModuleNotFoundError('output="torch" needs PyTorch; install it with: pip install torch') from error
-    return to_torch
+        return Delivery()
+    _torch()
+    return TorchDelivery()
+
+
+def _torch() -> Any:
+    return sys.modules.get("torch") or arguments.need("torch", "torch", "torch")
+
+
+def _is_ready(array: Array) -> bool:
+    return array.dtype in _TORCH_HOLDS and array.dtype.char != "Q" and array.flags.carray
 
 
 def to_torch(value: Any) -> Any:
@@ -52,8 +76,8 @@ def _same(new: list[Any], old: Any) -> bool:
 
 
 def _tensor(array: Array) -> Any:
-    torch = sys.modules.get("torch") or import_module("torch")
-    if array.dtype in _TORCH_HOLDS and array.flags.carray and array.dtype.char != "Q":
+    torch = _torch()
+    if _is_ready(array):
         return torch.from_numpy(array)
     if array.dtype == BFLOAT16:
         return _tensor(array.view(np.int16)).view(torch.bfloat16)

@@ -14,11 +14,12 @@ from stoker.columns.arrays import Array
 _LEAST_POOLED = 64 << 10
 _LEAST_MAPPED = 1 << 20
 _HUGE_PAGE = 2 << 20
+_CACHE_BYTES = 4 << 20
 _FEW = 4
 
 
 class _Buffer:
-    __slots__ = ("address", "memory", "size")
+    __slots__ = ("address", "memory", "size", "writer")
 
     def __init__(self, size: int) -> None:
         alignment = _HUGE_PAGE if size >= _HUGE_PAGE else 64
@@ -34,6 +35,7 @@ class _Buffer:
             self.memory = np.frombuffer(mapped, np.uint8)
         start = self.memory.__array_interface__["data"][0]
         self.address, self.size = start + -start % alignment, size
+        self.writer = threading.get_ident()
 
 
 def _has_huge_pages() -> bool:
@@ -84,9 +86,10 @@ class Pool:
 
     def _reuse(self, size: int) -> _Buffer:
         with self._lock:
-            # The newest is the likeliest to be in the CPU's cache.
+            # The one that this thread wrote last is in its core's cache. Another core's costs twice as much to fill.
+            writer = None if self._most_idle is None or size > _CACHE_BYTES else threading.get_ident()
             for buffer in reversed(self._idle):
-                if buffer.size == size:
+                if buffer.size == size and writer in (None, buffer.writer):
                     self._idle.remove(buffer)
                     self._idle_bytes -= size
                     return buffer

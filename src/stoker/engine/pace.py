@@ -7,7 +7,7 @@ from stoker import arguments
 
 _FEWEST_AHEAD, _MOST_AHEAD = 2, 1024
 # Handing a task between threads costs more than a small batch does, and a long one delays the first.
-_TASK_BYTES, _TASK_SECONDS, _MOST_IN_TASK = 4 << 20, 0.004, 256
+_TASK_BYTES, _TASK_SECONDS, _MOST_IN_TASK = 16 << 20, 0.008, 256
 
 
 @dataclass(frozen=True)

@@ -1,20 +1,26 @@
 """Rows to finished batches: read, transform, collate, deliver."""
 
 from collections.abc import Callable, Mapping, Sequence
+from itertools import repeat
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from stoker import arguments
 from stoker.collate.pad import Pad, padding_of
-from stoker.collate.padding import VALID, Padding, Setting, pad_batches
+from stoker.collate.padding import VALID, Padding, Setting, pad_batch, pad_columns
 from stoker.collate.structure import pad_rows
 from stoker.columns.arrays import Indices
+from stoker.columns.batch import size_of
 from stoker.columns.convert import as_column
 from stoker.columns.ragged import Ragged
 from stoker.dataset.node import Node
 from stoker.dataset.request import Context, Request
 from stoker.dataset.user_code import Transform, UserObject
+from stoker.delivery.tensors import Delivery
+
+_NBYTES = attrgetter("nbytes")
 
 
 class BadRow(NamedTuple):
@@ -29,8 +35,8 @@ def is_skippable(error: BaseException) -> bool:
 class Maker:
     """Thread-safe, and holds nothing that changes."""
 
-    def __init__(self, root: Node, batch_size: int, collate_fn: Any, convert: Callable[[Any], Any] | None) -> None:
-        self.root, self._batch_size, self._convert = root, batch_size, convert
+    def __init__(self, root: Node, batch_size: int, collate_fn: Any, delivery: Delivery) -> None:
+        self.root, self._batch_size, self._delivery = root, batch_size, delivery
         self._padding: Padding | None = None
         self.collate_fn: Callable[[Any], Any] | None = None
         if collate_fn is None:
@@ -57,10 +63,22 @@ class Maker:
             extras = (extra for name in self.root.schema for extra in self._padding.extras(name) if extra)
             arguments.require_columns(names, [*self.root.schema, *extras, *[VALID] * bool(self._padding.fill_batch)])
 
-    def make(self, rows: Indices, bounds: Sequence[int], context: Context) -> list[Any]:
-        """A batch for each pair of bounds, of which there is one unless it `reads_many`."""
+    def make(self, rows: Indices, context: Context) -> Any:
         request = Request.of(rows, context)
-        return self._delivered(self._collated(self._read(request), request, bounds), context)
+        batch = self._collated(self._read(request), request)
+        context.meter.enter("deliver", "the framework")
+        return self._delivery.batch(batch)
+
+    def make_many(self, rows: Indices, bounds: Sequence[int], context: Context) -> tuple[list[Any], list[int]]:
+        """If it `reads_many`: a batch for each pair of bounds, and their sizes. No Python runs for each batch."""
+        assert self._padding is not None
+        request = Request.of(rows, context)
+        read = self.root.read_whole(request, to_pad=True)
+        columns = pad_columns(self._padding, read, bounds, self._setting(request))
+        context.meter.enter("deliver", "the framework")
+        sizes = [map(size_of if isinstance(parts[0], list) else _NBYTES, parts) for parts in columns.values()]
+        values = zip(*map(self._delivery.column, columns.values()), strict=True)
+        return list(map(dict, map(zip, repeat(columns), values))), list(map(sum, zip(*sizes, strict=True)))
 
     def salvage(self, rows: Indices, context: Context, most: int) -> tuple[Any, list[BadRow]]:
         """The batch without the rows that fail, or None once more than `most` have."""
@@ -72,7 +90,7 @@ class Maker:
             try:
                 read = self._read(request)
                 if self.collate_fn is None:
-                    self._collated(read, request, [0, len(places)])
+                    self._collated(read, request)
             except Exception as error:
                 if not is_skippable(error):
                     raise
@@ -83,13 +101,13 @@ class Maker:
         if len(bad) > most:
             return None, list(bad.values())
         good = np.delete(rows, list(bad))
-        return self.make(good, [0, len(good)], context)[0], list(bad.values())
+        return self.make(good, context), list(bad.values())
 
     def _read(self, request: Request) -> Any:
         if not len(request.rows) and self.collate_fn is not None:
             return None
         if self.root.form == "columns" and self.collate_fn is None:
-            return self.root.read_whole(request)
+            return self.root.read_whole(request, to_pad=True)
         if not len(request.rows):
             request = self._stand_in(request.context)
         return self.root.read_finished(request) if self.root.form == "finished" else self.root.read_rows(request)
@@ -98,33 +116,31 @@ class Maker:
         """Only a row can show what a batch of none of the user's rows looks like."""
         return Request.of(np.zeros(1, np.int64), context)
 
-    def _collated(self, read: Any, request: Request, bounds: Sequence[int]) -> list[Any]:
+    def _collated(self, read: Any, request: Request) -> Any:
         context, rows = request.context, request.rows
         if self._padding is None:
             assert self.collate_fn is not None
             if not len(rows):
-                return [None]
+                return None
             with context.calling("collate", self.collate_fn):
                 try:
-                    return [self.collate_fn(read if self.root.form == "finished" else list(read))]
+                    return self.collate_fn(read if self.root.form == "finished" else list(read))
                 except Exception as error:
                     error.add_note(f"in collate_fn, on the batch that starts with {self.root.locate(int(rows[0]))}")
                     raise
-        context.meter.enter("collate", "Pad")
-        setting = Setting(
-            lambda place: self.root.locate(int(rows[place])),
-            self._batch_size,
-            context.allocate,
-            context.meter,
-            request.stacked,
-        )
+        setting = self._setting(request)
         if self.root.form == "columns":
-            return pad_batches(self._padding, read, bounds, setting)
+            return pad_batch(self._padding, read, len(rows), setting)
         if self.root.form == "rows":
-            return [pad_rows(self._padding, read, setting, keep=None if len(rows) else 0)]
-        return [self._finish(read if len(rows) else _emptied(read), self._padding, bounds, setting)]
+            return pad_rows(self._padding, read, setting, keep=None if len(rows) else 0)
+        return self._finish(read if len(rows) else _emptied(read), self._padding, len(rows), setting)
 
-    def _finish(self, batch: Any, padding: Padding, bounds: Sequence[int], setting: Setting) -> Any:
+    def _setting(self, request: Request) -> Setting:
+        context, describe = request.context, lambda place: self.root.locate(int(request.rows[place]))
+        context.meter.enter("collate", "Pad")
+        return Setting(describe, self._batch_size, context.allocate, context.meter, request.stacked)
+
+    def _finish(self, batch: Any, padding: Padding, count: int, setting: Setting) -> Any:
         """The user's finished batch is left alone, unless it holds a `Ragged` or `Pad` was given options."""
         plain = padding == Padding()
         if not isinstance(batch, Mapping):
@@ -136,11 +152,7 @@ class Maker:
             return batch
         setting.stacked = [name for name, value in chosen.items() if isinstance(value, list)]
         columns = {name: as_column(name, value) for name, value in chosen.items()}
-        return {**batch, **pad_batches(padding, columns, bounds, setting)[0]}
-
-    def _delivered(self, batches: list[Any], context: Context) -> list[Any]:
-        context.meter.enter("deliver", "the framework")
-        return batches if self._convert is None else list(map(self._convert, batches))
+        return {**batch, **pad_batch(padding, columns, count, setting)}
 
 
 def _emptied(batch: Any) -> Any:

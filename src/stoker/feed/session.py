@@ -25,7 +25,7 @@ from stoker.order.schedule import Schedule
 
 log = logging.getLogger("stoker")
 
-_MOST_IDLE_BYTES = 64 << 20
+_MOST_IDLE_BYTES = 128 << 20
 
 
 class Session:
@@ -72,10 +72,9 @@ class Session:
         self._schedule, self._end, self._clock = schedule, end, perf_counter()
 
     def next(self) -> Any:
-        made = self._made or self._refill()
-        if made[0].bad_rows:
-            self._skip(made[0].bad_rows)
-        batch, rows, size, position, _ = made.popleft()
+        batch, rows, size, position, bad_rows = (self._made or self._refill()).popleft()
+        if bad_rows:
+            self._skip(bad_rows)
         cursor = self._cursor
         if position is None:
             cursor.start_epoch(cursor.epoch + 1)

@@ -3,8 +3,9 @@
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import pairwise
-from typing import Any, NamedTuple
+from itertools import pairwise, repeat
+from operator import itemgetter, sub
+from typing import Any, TypeAlias
 
 from stoker.columns.arrays import Indices
 from stoker.columns.batch import size_of
@@ -47,12 +48,8 @@ class Filling:
         return not self.window.loads and all(load.done for load in self.loads)
 
 
-class Made(NamedTuple):
-    batch: Any
-    rows: int
-    size: int
-    position: int | None  # in the epoch, just after this batch; None at its end
-    bad_rows: Sequence[BadRow] = ()
+# A batch, its rows, its bytes, the position just after it (None at an epoch's end) and the rows it skipped.
+Made: TypeAlias = tuple[Any, int, int, int | None, Sequence[BadRow]]
 
 
 class Batches(Task):
@@ -88,7 +85,7 @@ class Batches(Task):
                 self._make_together(rows, bounds, positions)
             else:
                 self._make_each(rows, bounds, positions)
-            size = sum(made.size for made in self.made)
+            size = sum(map(itemgetter(2), self.made))
             self.meter.enter("done", "nothing")
             self._pace.record(len(self.made), size, sum(self.meter.seconds.values()))
         finally:
@@ -96,12 +93,11 @@ class Batches(Task):
 
     def _make_together(self, rows: Indices, bounds: list[int], positions: list[int | None]) -> None:
         try:
-            batches = self._maker.make(rows, bounds, replace(self._context, explains=False))
+            batches, sizes = self._maker.make_many(rows, bounds, replace(self._context, explains=False))
         except Exception as error:
             failure = error
         else:
-            counts = [high - low for low, high in pairwise(bounds)]
-            self.made.extend(map(Made, batches, counts, map(size_of, batches), positions))
+            self.made.extend(zip(batches, map(sub, bounds[1:], bounds), sizes, positions, repeat(())))
             return
         # The batches before the one at fault are still due.
         self._make_each(rows, bounds, positions)
@@ -116,11 +112,11 @@ class Batches(Task):
             context.check()
             bad_rows: list[BadRow] = []
             try:
-                (batch,) = self._maker.make(rows[low:high], [0, high - low], context)
+                batch = self._maker.make(rows[low:high], context)
             except Exception:
                 if not self._most_bad or low == high:
                     raise
                 batch, bad_rows = self._maker.salvage(rows[low:high], context, self._most_bad)
-            self.made.append(Made(batch, high - low - len(bad_rows), size_of(batch), position, bad_rows))
+            self.made.append((batch, high - low - len(bad_rows), size_of(batch), position, bad_rows))
             if len(bad_rows) > self._most_bad:
                 return

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -21,13 +22,15 @@ class Blocks:
     """Block i is the positions `edges[i]:edges[i + 1]`, and is never empty.
 
     `sizes` are the bytes that its rows take in memory, and `costs` the bytes that are decoded twice if it is
-    read in two parts. A position is a row, unless `rows` maps one to the other.
+    read in two parts. A position is a row, unless `rows` maps one to the other. If it `streams`, a block that is
+    read in consecutive parts is decoded only once.
     """
 
     edges: Indices
     sizes: Indices
     costs: Indices
     rows: Indices | None = None
+    streams: bool = False
 
     @staticmethod
     def virtual(count: int, row_bytes: int) -> "Blocks":
@@ -43,9 +46,13 @@ class Blocks:
     def count(self) -> int:
         return int(self.edges[-1])
 
-    @property
+    @cached_property
     def total(self) -> int:
         return int(self.sizes.sum())
+
+    @cached_property
+    def _before(self) -> Indices:
+        return np.cumsum(self.sizes) - self.sizes
 
     def holding(self, positions: Indices) -> Indices:
         return np.searchsorted(self.edges, positions, "right") - 1
@@ -53,7 +60,7 @@ class Blocks:
     def bytes_before(self, positions: Indices) -> Indices:
         block = np.minimum(self.holding(positions), len(self) - 1)
         share = (positions - self.edges[block]) / (self.edges[block + 1] - self.edges[block])
-        before: Indices = (np.cumsum(self.sizes) - self.sizes)[block] + (self.sizes[block] * share).astype(np.int64)
+        before: Indices = self._before[block] + (self.sizes[block] * share).astype(np.int64)
         return before
 
     def grown(self, row_bytes: int) -> "Blocks":
@@ -76,7 +83,7 @@ class Blocks:
         counts = np.diff(edges)
         kept = counts > 0
         sizes = np.ceil(self.sizes * (counts / np.diff(self.edges))).astype(np.int64)
-        return Blocks(np.append(edges[:-1][kept], len(index)), sizes[kept], self.costs[kept], rows)
+        return Blocks(np.append(edges[:-1][kept], len(index)), sizes[kept], self.costs[kept], rows, self.streams)
 
 
 def one_after_another(parts: Sequence[Blocks]) -> Blocks:
@@ -90,6 +97,7 @@ def one_after_another(parts: Sequence[Blocks]) -> Blocks:
         np.concatenate([part.sizes for part in parts]),
         np.concatenate([part.costs for part in parts]),
         rows,
+        _all_stream(parts),
     )
 
 
@@ -110,7 +118,12 @@ def side_by_side(parts: Sequence[Blocks]) -> Blocks:
             step += -(-step // 4)
     sizes = sum(np.diff(part.bytes_before(best)) for part in aligned) + np.diff(best) * (strays // leader.count)
     costs = sum((part.costs[part.holding(best[:-1])] for part in aligned), np.zeros(len(sizes), np.int64))
-    return Blocks(best, sizes, costs, leader.rows)
+    return Blocks(best, sizes, costs, leader.rows, _all_stream(parts))
+
+
+def _all_stream(parts: Sequence[Blocks]) -> bool:
+    chunked = [part for part in parts if part.costs.any()]
+    return bool(chunked) and all(part.streams for part in chunked)
 
 
 def _same_rows(first: Blocks, second: Blocks) -> bool:

@@ -23,10 +23,18 @@ def blocks_in_window(blocks: Blocks, memory: int, lanes: int) -> int:
 
 
 def window_edges(blocks: Blocks, start: int, stop: int, memory: int) -> list[int]:
-    """Cuts positions into near-equal windows, each of at most `memory` bytes or of one block."""
+    """Cuts positions into near-equal windows, each of at most `memory` bytes or of one block that cannot stream."""
     inner = blocks.edges[blocks.edges.searchsorted(start, "right") : blocks.edges.searchsorted(stop, "left")]
     edges = np.concatenate([[start], inner, [stop]])
     before = blocks.bytes_before(edges)
+    if blocks.streams and len(large := np.flatnonzero(np.diff(before) > memory)):
+        pieces = [edges]
+        for at in large.tolist():
+            count, size = int(edges[at + 1] - edges[at]), int(before[at + 1] - before[at])
+            parts = -(-count // max(memory * count // size, 1))
+            pieces.append(edges[at] + np.array([count * part // parts for part in range(1, parts)], np.int64))
+        edges = np.sort(np.concatenate(pieces))
+        before = blocks.bytes_before(edges)
     end, at, chosen = len(edges) - 1, 0, [start]
     while at < end:
         left = int(before[end] - before[at])
@@ -58,7 +66,7 @@ class Deck:
     def __init__(self, blocks: Blocks, memory: int, lanes: int, epoch_key: int) -> None:
         order = deal(len(blocks), blocks_in_window(blocks, memory, lanes), epoch_key)
         self._spans = Spans(blocks.edges[order], blocks.edges[order + 1])
-        self._dealt = Blocks(self._spans.offsets, blocks.sizes[order], blocks.costs[order])
+        self._dealt = Blocks(self._spans.offsets, blocks.sizes[order], blocks.costs[order], None, blocks.streams)
         self._rows, self._memory, self._key = blocks.rows, memory, epoch_key
         self._lanes = [lane_edge(blocks.count, lanes, lane) for lane in range(lanes + 1)]
         self._windows: dict[int, list[int]] = {}

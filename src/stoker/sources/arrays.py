@@ -21,6 +21,7 @@ _SAMPLED_ROWS = 16
 
 class Arrays(Builtin):
     format = "arrays in memory"
+    in_memory = True
 
     def __init__(self, columns: Mapping[str, Any]) -> None:
         if not columns:
@@ -36,14 +37,13 @@ class Arrays(Builtin):
         return len(next(iter(self._columns.values())))
 
     def fetch(self, rows: Indices, columns: Sequence[str], place: Place) -> Batch:
-        return {name: batch.take(self._columns[name], rows, partial(place, name)) for name in columns}
+        return {name: batch.take(self._columns[name], rows, partial(place, name), later=True) for name in columns}
 
     def lengths(self, column: str) -> Indices:
         values = self._columns[column]
         return values.lengths if isinstance(values, Ragged) else np.fromiter(map(len, values), np.int64)
 
     def row_bytes(self, columns: Sequence[str]) -> int:
-        """An estimate that is the same on every machine."""
         return sum(_bytes_of(self._columns[name]) for name in columns) // max(len(self), 1)
 
     @property

@@ -1,7 +1,7 @@
 """Arrays that lie uncompressed in files, whatever header comes before them."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -29,12 +29,17 @@ class Stored(NamedTuple):
 
 
 class FlatArrays(Builtin):
-    """Arrays of one dtype and row shape, one after another. The fields of a structured dtype are columns."""
+    """Arrays of one dtype and row shape, one after another.
 
-    def __init__(self, arrays: Sequence[Stored], format: str, name: str = "data") -> None:
+    `columns` gives each column its field of a structured dtype, or None for the array whole. By default they
+    are the fields, or else `data`.
+    """
+
+    def __init__(self, arrays: Sequence[Stored], format: str, columns: Mapping[str, str | None] | None = None) -> None:
         first = arrays[0]
         self.format, self.files = format, [array.file for array in arrays]
-        self._name, self._dtype, self._shape = name, first.dtype, first.shape[1:]
+        self._dtype, self._shape = first.dtype, first.shape[1:]
+        self._fields = dict(columns or {field: field for field in self._dtype.names or ()} or {"data": None})
         self._count = sum(array.shape[0] for array in arrays)
         self.mapped_bytes = math.prod(self._shape) * self._dtype.itemsize
         self._by_column = _is_by_column(first)
@@ -44,7 +49,7 @@ class FlatArrays(Builtin):
         else:
             stretches = [Stretch(array.file, array.offset, array.shape[0]) for array in arrays]
             self._records = Records(stretches, self.mapped_bytes, self.mapped_bytes)
-        dtypes = {field: self._dtype[field] for field in self._dtype.names or ()} or {name: self._dtype}
+        dtypes = {name: self._dtype if field is None else self._dtype[field] for name, field in self._fields.items()}
         self.schema = {key: Field(native(dtype.base), self._shape + dtype.shape) for key, dtype in dtypes.items()}
 
     def __len__(self) -> int:
@@ -52,10 +57,10 @@ class FlatArrays(Builtin):
 
     def fetch(self, rows: Indices, columns: Sequence[str], place: Place) -> Batch:
         shape = (len(rows), *self._shape)
-        if self._dtype.isnative and not self._dtype.names and not self._by_column:
-            out = place(self._name, shape, self._dtype)
+        if self._dtype.isnative and not self._dtype.names and not self._by_column and len(columns) == 1:
+            out = place(columns[0], shape, self._dtype)
             self._gather(rows, out)
-            return {self._name: out}
+            return {columns[0]: out}
         if self._by_column:
             items = np.arange(math.prod(self._shape))[:, None] * self._count + rows
             stored = np.empty(shape[::-1], self._dtype)
@@ -65,7 +70,8 @@ class FlatArrays(Builtin):
             self._gather(rows, stored := np.empty(shape, self._dtype))
         batch: Batch = {}
         for name in columns:
-            values = stored[name] if self._dtype.names else stored
+            field = self._fields[name]
+            values = stored if field is None else stored[field]
             batch[name] = out = place(name, values.shape, self.schema[name].dtype)
             out[...] = values
         return batch

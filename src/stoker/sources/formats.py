@@ -2,6 +2,7 @@
 
 import inspect
 import os
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -20,10 +21,23 @@ _HEAD_BYTES = 64
 @dataclass(frozen=True)
 class Format:
     name: str
-    # Gives a function of the paths and the format's options. It is imported only when it is used.
+    # Gives a function of the paths, of `columns` if it has that parameter, and of the format's keyword options.
+    # It is imported only when it is used.
     opener: Callable[[], Callable[..., Opened]]
     extensions: tuple[str, ...] = ()
     magics: tuple[bytes, ...] = ()
+    # A folder that holds one of these names is one store in this format.
+    markers: tuple[str, ...] = ()
+    # For a format that its first bytes alone do not tell.
+    pattern: bytes = b""
+
+    def marks(self, path: str) -> bool:
+        return any(os.path.exists(os.path.join(path, marker)) for marker in self.markers)
+
+    def sniffs(self, path: str, head: bytes) -> bool:
+        if not head:
+            return self.marks(path)
+        return head.startswith(self.magics) or bool(self.pattern and re.match(self.pattern, head, re.DOTALL))
 
 
 def _imported(module: str, function: str) -> Callable[[], Callable[..., Opened]]:
@@ -32,6 +46,25 @@ def _imported(module: str, function: str) -> Callable[[], Callable[..., Opened]]
 
 _BUILT_IN = (
     Format("npy", _imported("npy", "open_npy"), (".npy",), (b"\x93NUMPY",)),
+    Format("npz", _imported("npz", "open_npz"), (".npz",), (b"PK\x03\x04",)),
+    Format(
+        "hdf5",
+        _imported("hdf5", "open_hdf5"),
+        (".h5", ".hdf5", ".hdf", ".he5", ".nc", ".mat"),
+        (b"\x89HDF\r\n\x1a\n", b"MATLAB 7.3"),
+    ),
+    Format("zarr", _imported("zarr", "open_zarr"), (".zarr",), markers=("zarr.json", ".zarray", ".zgroup")),
+    Format("parquet", _imported("arrow.parquet", "open_parquet"), (".parquet", ".parq", ".pq"), (b"PAR1",)),
+    Format(
+        "arrow",
+        _imported("arrow.ipc", "open_arrow"),
+        (".arrow", ".arrows", ".feather", ".ipc", ".arrow_file", ".stream"),
+        (b"ARROW1",),
+        ("dataset_info.json", "dataset_dict.json"),
+        pattern=rb"\xff{4}..\0\0\x10\0\0\0",
+    ),
+    Format("sqlite", _imported("sql", "open_sqlite"), (".sqlite", ".sqlite3", ".db"), (b"SQLite format 3\0",)),
+    Format("duckdb", _imported("sql", "open_duckdb"), (".duckdb", ".ddb"), pattern=rb".{8}DUCK"),
     Format("raw", _imported("raw", "open_raw")),
 )
 
@@ -72,12 +105,16 @@ def _known() -> str:
 
 
 def _head(path: str) -> bytes:
-    return File.at(path).read(0, _HEAD_BYTES)
+    return b"" if os.path.isdir(path) else File.at(path).read(0, _HEAD_BYTES)
+
+
+def _is_store(folder: str) -> bool:
+    return any(format.marks(folder) for format in _BUILT_IN)
 
 
 def _detect(path: str) -> Format:
     head = _head(path)
-    found = _first(lambda format: head.startswith(format.magics))
+    found = _first(lambda format: format.sniffs(path, head))
     if found := found or _first(lambda format: path.lower().endswith(format.extensions)):
         return found
     raise DataError(
@@ -98,7 +135,7 @@ def _choose_in_folder(wanted: Format | None, folder: str, paths: list[str]) -> l
         format = next((format for format in formats if path.lower().endswith(format.extensions)), None)
         if format is None:
             head = _head(path)
-            format = next((format for format in formats if head.startswith(format.magics)), None)
+            format = next((format for format in formats if format.sniffs(path, head)), None)
         if format:
             found.setdefault(format.name, []).append(path)
     if len(found) > 1:
@@ -111,12 +148,14 @@ def _choose_in_folder(wanted: Format | None, folder: str, paths: list[str]) -> l
     return found.popitem()[1]
 
 
-def open_files(paths: Paths, format: str | None, options: Mapping[str, Any]) -> Opened:
+def open_files(paths: Paths, format: str | None, columns: Sequence[str] | None, options: Mapping[str, Any]) -> Opened:
     wanted = None if format is None else _named(format)
-    files = expand(paths, partial(_choose_in_folder, wanted))
+    files = expand(paths, partial(_choose_in_folder, wanted), _is_store)
     chosen = wanted or _detect(files[0])
     opener = chosen.opener()
     _check_options(chosen.name, opener, list(options))
+    if "columns" in inspect.signature(opener).parameters:
+        return opener(files, columns, **options)
     return opener(files, **options)
 
 

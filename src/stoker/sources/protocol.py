@@ -38,6 +38,8 @@ class Builtin(ABC):
     schema: Schema
     format: str
     files: Sequence[File] = ()
+    # Whether its rows are in memory already, so that no window need hold them.
+    in_memory = False
     # The size of a row, if rows are read in place from an uncompressed file.
     mapped_bytes = 0
 
@@ -51,6 +53,10 @@ class Builtin(ABC):
     @property
     def fingerprint(self) -> str:
         return files.fingerprint(self.files)
+
+    def row_bytes(self, columns: Sequence[str]) -> int | None:
+        """For a source without blocks: an estimate that is the same on every machine, if the schema does not tell."""
+        return None
 
     def locate(self, row: int) -> str:
         return f"row {row} of {self}"
@@ -91,4 +97,12 @@ class Chain:
     paths: Sequence[str]  # the first of each part
 
 
-Opened: TypeAlias = Source | Chain
+@dataclass(frozen=True)
+class Beside:
+    """What a format opens when its columns need a source each: the same rows, side by side."""
+
+    parts: Sequence["Opened"]
+    labels: Sequence[str]
+
+
+Opened: TypeAlias = Source | Chain | Beside

@@ -30,7 +30,7 @@ class Tokens(Builtin):
     def __init__(self, arrays: Sequence[Stored], seq_len: int, stride: int, vocab_size: int | None) -> None:
         self.files = [array.file for array in arrays]
         self.schema = dict.fromkeys(("inputs", "targets"), Field(_INT64, (seq_len,)))
-        self._dtype, self._seq_len, self._stride, self._vocab_size = (arrays[0].dtype, seq_len, stride, vocab_size)
+        self._dtype, self._seq_len, self._stride, self._vocab_size = arrays[0].dtype, seq_len, stride, vocab_size
         size = self._dtype.itemsize
         stretches = [Stretch(a.file, a.offset, (a.shape[0] - seq_len - 1) // stride + 1) for a in arrays]
         self._records = Records(stretches, stride * size, (seq_len + 1) * size)

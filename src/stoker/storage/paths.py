@@ -17,8 +17,13 @@ def natural(path: str) -> tuple[list[list[str | int]], str]:
     return [[int(piece) if at % 2 else piece for at, piece in part] for part in parts], path
 
 
-def expand(paths: Paths, choose: Callable[[str, list[str]], list[str]]) -> list[str]:
-    """Absolute paths in natural order. `choose` is given each folder and the files below it."""
+def expand(
+    paths: Paths, choose: Callable[[str, list[str]], list[str]], is_store: Callable[[str], bool] = lambda folder: False
+) -> list[str]:
+    """Absolute paths in natural order.
+
+    `choose` is given each folder and the files below it. A folder that `is_store` counts as a file.
+    """
     given = [paths] if isinstance(paths, str | bytes | os.PathLike) or not isinstance(paths, Iterable) else paths
     files: list[str] = []
     for item in given:
@@ -27,9 +32,9 @@ def expand(paths: Paths, choose: Callable[[str, list[str]], list[str]]) -> list[
                 f"a path must be a string or a Path, not {type(item).__name__}; for data in memory use from_arrays"
             )
         for path in _matches(os.fsdecode(item)):
-            if not os.path.isdir(path):
+            if not os.path.isdir(path) or is_store(path):
                 files.append(path)
-            elif below := sorted(_below(path), key=natural):
+            elif below := sorted(_below(path, is_store), key=natural):
                 files += choose(path, below)
             else:
                 raise FileNotFoundError(errno.ENOENT, "The folder holds no files; check the path", path)
@@ -53,7 +58,7 @@ def _matches(text: str) -> list[str]:
     raise FileNotFoundError(errno.ENOENT, what + where, text)
 
 
-def _below(folder: str, above: frozenset[str] = frozenset()) -> Iterator[str]:
+def _below(folder: str, is_store: Callable[[str], bool], above: frozenset[str] = frozenset()) -> Iterator[str]:
     """Leaves out hidden names, and those that writers keep for markers and unfinished parts."""
     real = os.path.realpath(folder)
     if real in above:
@@ -61,7 +66,7 @@ def _below(folder: str, above: frozenset[str] = frozenset()) -> Iterator[str]:
     with os.scandir(folder) as listed:
         entries = [entry for entry in listed if not entry.name.startswith((".", "_")) or "=" in entry.name]
     for entry in entries:
-        if entry.is_dir():
-            yield from _below(entry.path, above | {real})
+        if entry.is_dir() and not is_store(entry.path):
+            yield from _below(entry.path, is_store, above | {real})
         else:
             yield entry.path

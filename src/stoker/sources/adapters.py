@@ -1,0 +1,44 @@
+"""What `from_arrays` makes of its argument: plain arrays, other libraries' tables, and open stores."""
+
+from collections.abc import Sequence
+from importlib import import_module
+from typing import Any
+
+from stoker.sources.arrays import Arrays, named_columns
+from stoker.sources.protocol import Beside, Opened
+
+# For each library, the module that reads its objects. It has `holds_columns(obj)`, `adapt_table(obj)` for those
+# that do, and `adapt_column(name, obj)` for the others.
+_ADAPTERS = {
+    **dict.fromkeys(("pandas", "polars", "pyarrow", "datasets"), "stoker.sources.arrow.tables"),
+    "h5py": "stoker.sources.hdf5",
+    "zarr": "stoker.sources.zarr",
+}
+
+
+def _adapter(value: Any) -> Any:
+    libraries = (kind.__module__.partition(".")[0] for kind in type(value).__mro__)
+    module = next((_ADAPTERS[library] for library in libraries if library in _ADAPTERS), None)
+    return module and import_module(module)
+
+
+def is_table(value: Any) -> bool:
+    adapter = _adapter(value)
+    return bool(adapter and adapter.holds_columns(value))
+
+
+def adapt_table(table: Any) -> Opened:
+    opened: Opened = _adapter(table).adapt_table(table)
+    return opened
+
+
+def adapt_columns(data: Any, names: Sequence[str] | None) -> Opened:
+    columns = named_columns(data, names)
+    adapters = {name: adapter for name, value in columns.items() if (adapter := _adapter(value))}
+    if not adapters:
+        return Arrays(columns)
+    parts = [
+        adapters[name].adapt_column(name, value) if name in adapters else Arrays({name: value})
+        for name, value in columns.items()
+    ]
+    return Beside(parts, list(columns))

@@ -1,0 +1,105 @@
+"""What sources share when their rows are decoded a block at a time."""
+
+from abc import abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import pairwise
+
+import numpy as np
+
+from stoker.columns import batch
+from stoker.columns.arrays import Array, Indices, is_masked, offsets_of
+from stoker.columns.schema import Batch, Column, dense_shape
+from stoker.errors import DataError
+from stoker.meter import Meter
+from stoker.sources.protocol import Builtin, Place
+
+
+@dataclass(slots=True)
+class Range:
+    """Consecutive rows of one block."""
+
+    block: int
+    start: int
+    stop: int
+    # Contiguous memory for these rows, for some or none of the plain columns. Decoding into it saves a copy.
+    out: Mapping[str, Array]
+    # The rows that were really decoded, for a source to set if that is not the whole block.
+    decoded: int | None = None
+
+
+class Chunked(Builtin):
+    """Turns rows in any order into one range for each block that they touch."""
+
+    block_starts: Indices
+    # By column: each block's size in memory, from metadata alone, as the order depends on it.
+    block_bytes: Mapping[str, Indices]
+    # Whether a block that is asked for in consecutive ranges is decoded only once, and never held whole.
+    streams = False
+
+    @abstractmethod
+    def read_ranges(self, ranges: Sequence[Range], columns: Sequence[str]) -> Iterator[Batch]:
+        """A batch for each range, which rise. Its columns fit the schema, and may be masked or read-only."""
+
+    @cached_property
+    def block_edges(self) -> Indices:
+        return np.append(self.block_starts, len(self)).astype(np.int64)
+
+    def fetch(self, rows: Indices, columns: Sequence[str], place: Place, meter: Meter | None = None) -> Batch:
+        if not len(rows):
+            return batch.empty({name: self.schema[name] for name in columns})
+        order = None if (rows[1:] > rows[:-1]).all() else np.argsort(rows, kind="stable")
+        rising = rows if order is None else rows[order]
+        shapes = {name: shape for name in columns if (shape := dense_shape(self.schema[name])) is not None}
+        dense = {name: place(name, (len(rows), *shape), self.schema[name].dtype) for name, shape in shapes.items()}
+        spans, ranges, wholes = self._by_block(rising), [], []
+        for block, low, high in spans:
+            start, stop = int(rising[low]), int(rising[high - 1]) + 1
+            wholes.append(order is None and stop - start == high - low)
+            ranges.append(Range(block, start, stop, {n: out[low:high] for n, out in dense.items() if wholes[-1]}))
+        others: dict[str, list[Column]] = {name: [] for name in columns if name not in dense}
+        masks: dict[str, Array] = {}
+        pieces = self.read_ranges(ranges, columns)
+        for (_, low, high), asked, whole, piece in zip(spans, ranges, wholes, pieces, strict=True):
+            places = slice(low, high) if order is None else order[low:high]
+            for name in columns:
+                column = piece[name]
+                if len(column) != asked.stop - asked.start:
+                    raise DataError(
+                        f"{self.locate(asked.start)} starts a block that should give {asked.stop - asked.start} rows "
+                        f"of {name!r} and gives {len(column)}; the data has changed or is damaged, so open it again"
+                    )
+                column = column if whole else batch.take(column, rising[low:high] - asked.start)
+                if name in others:
+                    others[name].append(column)
+                elif column is not asked.out.get(name):
+                    dense[name][places] = np.asarray(column)
+                    if isinstance(column, np.ndarray) and is_masked(column):
+                        mask = masks.setdefault(name, np.zeros(dense[name].shape, bool))
+                        mask[places] = np.ma.getmaskarray(column)
+        if meter is not None:
+            meter.decoded += self._decoded_bytes(ranges, columns)
+        result: Batch = {**dense, **{name: np.ma.MaskedArray(dense[name], mask) for name, mask in masks.items()}}
+        for name, parts in others.items():
+            joined = batch.join(parts)
+            result[name] = joined if order is None else batch.take(joined, np.argsort(order))
+        return {name: result[name] for name in columns}
+
+    def _by_block(self, rising: Indices) -> list[tuple[int, int, int]]:
+        """Each block that holds some of the rows, and where they begin and end among them."""
+        first, last = (self.block_edges.searchsorted(rising[[0, -1]], "right") - 1).tolist()
+        if last - first < len(rising):
+            counts = np.diff(rising.searchsorted(self.block_edges[first : last + 2]))
+            blocks, counts = np.flatnonzero(counts) + first, counts[counts > 0]
+        else:
+            blocks, counts = np.unique(self.block_edges.searchsorted(rising, "right") - 1, return_counts=True)
+        bounds = pairwise(offsets_of(counts).tolist())
+        return [(block, low, high) for block, (low, high) in zip(blocks.tolist(), bounds, strict=True)]
+
+    def _decoded_bytes(self, ranges: Sequence[Range], columns: Sequence[str]) -> float:
+        blocks = np.array([asked.block for asked in ranges])
+        counts = self.block_edges[blocks + 1] - self.block_edges[blocks]
+        decoded = np.array([-1 if asked.decoded is None else asked.decoded for asked in ranges])
+        shares = np.where(decoded < 0, 1, decoded / counts)
+        return float(sum((self.block_bytes[name][blocks] * shares).sum() for name in columns))

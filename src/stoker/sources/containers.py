@@ -1,0 +1,49 @@
+"""Choosing among the named arrays of an HDF5 file, a Zarr group or an NPZ archive."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from stoker.arguments import listing, require_columns
+from stoker.errors import DataError
+
+
+class Member(NamedTuple):
+    """`rows` is None for an array with no axis. `fields` are those of a compound dtype."""
+
+    rows: int | None
+    fields: tuple[str, ...] = ()
+
+
+def choose_members(
+    where: str, members: Mapping[str, Member], columns: Sequence[str] | None
+) -> dict[str, dict[str, str | None]]:
+    """For each array to read: the names of its columns, each with its field, or None for the array whole.
+
+    A column is an array's path, or that of a compound array and then `/field`. By default they are all the
+    arrays that have rows, with compound ones as their fields.
+    """
+    offered: dict[str, tuple[str, str | None]] = {}
+    for path, member in members.items():
+        offered |= {path: (path, None)} | {f"{path}/{field}": (path, field) for field in member.fields}
+    if columns is None:
+        columns = [
+            name
+            for name, (path, field) in offered.items()
+            if members[path].rows is not None and (field is not None or not members[path].fields)
+        ]
+        if not columns:
+            raise DataError(f"{where} holds no array with rows; check that it is the right file")
+    chosen: dict[str, dict[str, str | None]] = {}
+    for name in columns:
+        try:
+            require_columns([name if name in offered else name.lstrip("/")], offered)
+        except ValueError as error:
+            raise ValueError(f"{where}: {error}") from None
+        path, field = offered.get(name) or offered[name.lstrip("/")]
+        if members[path].rows is None:
+            raise DataError(f"{name!r} in {where} is a single value and has no rows; leave it out of columns")
+        chosen.setdefault(path, {})[name] = field
+    if len({members[path].rows for path in chosen}) > 1:
+        found = listing((f"{path} has {members[path].rows} rows" for path in chosen), 30)
+        raise DataError(f"the arrays of {where} differ in length: {found}; choose some with columns=[...]")
+    return chosen
