@@ -1,0 +1,217 @@
+"""Arrow's arrays as columns."""
+
+import json
+import math
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from stoker.arguments import need
+from stoker.columns import batch, ragged
+from stoker.columns.arrays import Array, Indices, is_masked, offsets_of
+from stoker.columns.convert import settle_mask
+from stoker.columns.schema import OBJECTS, Column, Field, is_ragged
+from stoker.errors import DataError
+
+pa = need("pyarrow", "arrow", "pyarrow")
+
+# pyarrow has no annotations. These say which of its classes is meant.
+ArrowArray: TypeAlias = Any
+ArrowField: TypeAlias = Any
+ArrowType: TypeAlias = Any
+
+_HUGGING_FACE_ARRAY = b"datasets.features.features.Array"
+
+
+def field_for(type: ArrowType | ArrowField) -> Field:
+    """What a column of this type holds. Only a `pa.Field` tells of an extension type that nothing has registered."""
+    type, name, details = _unwrapped(type)
+    if name.startswith(_HUGGING_FACE_ARRAY):
+        shape = tuple(json.loads(details)[0])
+        for _ in shape:
+            type = type.value_type
+        return _nested(field_for(type), shape)
+    if isinstance(type, pa.FixedShapeTensorType):
+        axes = type.permutation or range(len(type.shape))
+        return _nested(field_for(type.value_type), tuple(type.shape[axis] for axis in axes))
+    if isinstance(type, pa.BaseExtensionType):
+        return Field(np.dtype(bool)) if type.extension_name == "arrow.bool8" else OBJECTS
+    if isinstance(type, pa.DictionaryType | pa.RunEndEncodedType):
+        return field_for(type.value_type)
+    if is_list(type):
+        return _nested(field_for(type.value_field), (getattr(type, "list_size", None),))
+    return Field(_dtype(type))
+
+
+def _unwrapped(type: ArrowType | ArrowField) -> tuple[ArrowType, bytes, bytes]:
+    """Another library's extension type as its storage, name and details, whether or not that library is imported."""
+    marks = {}
+    if isinstance(type, pa.Field):
+        type, marks = type.type, type.metadata or {}
+    if isinstance(type, pa.ExtensionType):
+        return type.storage_type, type.extension_name.encode(), type.__arrow_ext_serialize__()
+    return type, marks.get(b"ARROW:extension:name", b""), marks.get(b"ARROW:extension:metadata", b"")
+
+
+def _nested(item: Field, axes: tuple[int | None, ...]) -> Field:
+    shape = (*axes, *item.shape)
+    return OBJECTS if item.dtype.hasobject or None in shape[1:] else Field(item.dtype, shape)
+
+
+def _dtype(type: ArrowType) -> np.dtype[Any]:
+    types = pa.types
+    if types.is_integer(type) or types.is_floating(type):
+        kind = "f" if types.is_floating(type) else "i" if types.is_signed_integer(type) else "u"
+        return np.dtype(f"{kind}{type.byte_width}")
+    if types.is_timestamp(type) or types.is_duration(type):
+        return np.dtype(f"{'M' if types.is_timestamp(type) else 'm'}8[{type.unit}]")
+    if types.is_date(type):
+        return np.dtype("M8[D]" if types.is_date32(type) else "M8[ms]")
+    return np.dtype(bool if types.is_boolean(type) else object)
+
+
+def is_list(type: ArrowType) -> bool:
+    kinds = pa.ListType | pa.LargeListType | pa.FixedSizeListType | pa.ListViewType | pa.LargeListViewType
+    return isinstance(type, kinds) and not isinstance(type, pa.MapType)
+
+
+def is_text(type: ArrowType) -> bool:
+    """Whether its values are `str` or `bytes` of any length."""
+    return type.id in _TEXTS
+
+
+_TEXTS = frozenset(
+    make().id for make in (pa.string, pa.large_string, pa.string_view, pa.binary, pa.large_binary, pa.binary_view)
+)
+
+
+def to_column(array: ArrowArray, field: Field) -> Column:
+    """An array or a chunked array as a column of the field that `field_for` gave. It may share the array's memory."""
+    if not len(array):
+        return batch.empty({"": field})[""]
+    if isinstance(array, pa.ChunkedArray):
+        # Joined here, as Arrow cannot join over 2 GiB of strings or list items.
+        parts = [to_column(chunk, field) for chunk in array.chunks if len(chunk)]
+        return parts[0] if len(parts) == 1 else batch.join(parts)
+    if field.dtype.hasobject:
+        return _objects(array)
+    if not is_ragged(field):
+        return _dense(array, field.dtype, field.shape)
+    offsets, items, absent = _lists(_decoded(array))
+    return ragged.unchecked(_dense(items, field.dtype, field.shape[1:]), offsets, absent)
+
+
+def _decoded(array: ArrowArray) -> ArrowArray:
+    """Without extension types and encodings."""
+    while True:
+        if isinstance(array, pa.ExtensionArray):
+            array = array.storage
+        elif isinstance(array, pa.DictionaryArray):
+            array = array.dictionary.take(array.indices)
+        elif isinstance(array, pa.RunEndEncodedArray):
+            ends = _dense(array.run_ends, _dtype(array.run_ends.type), ())
+            runs = ends.searchsorted(np.arange(array.offset, array.offset + len(array)), "right")
+            array = array.values.take(as_indices(runs))
+        else:
+            return array
+
+
+def as_indices(rows: Array) -> ArrowArray:
+    """As `pa.array`, which would import pandas."""
+    return pa.Array.from_buffers(pa.int64(), len(rows), [None, pa.py_buffer(np.ascontiguousarray(rows, np.int64))])
+
+
+def _objects(array: ArrowArray) -> list[Any]:
+    if isinstance(array.type, pa.ExtensionType):
+        array = array.storage
+    if isinstance(array, pa.DictionaryArray) and is_text(array.type.value_type):
+        # Each text is made once, and shared by its rows.
+        codes = _dense(array.indices, _dtype(array.indices.type), ())
+        present = ~np.ma.getmaskarray(codes) if is_masked(codes) else slice(None)
+        used, places = np.unique(np.asarray(codes)[present], return_inverse=True)
+        texts = array.dictionary
+        if texts.type in (pa.string_view(), pa.binary_view()):  # `take` has no kernel for views
+            texts = texts.cast(pa.large_string() if texts.type == pa.string_view() else pa.large_binary())
+        spread = np.full(len(array), None, object)
+        spread[present] = texts.take(as_indices(used)).to_numpy(zero_copy_only=False)[places]
+        return list(spread.tolist())
+    items: list[Any] = array.to_numpy(zero_copy_only=False).tolist() if is_text(array.type) else array.to_pylist()
+    return items
+
+
+def _bits(buffer: Any, first: int, count: int) -> Array:
+    packed = np.frombuffer(buffer, np.uint8, (first % 8 + count + 7) // 8, first // 8)
+    return np.unpackbits(packed, bitorder="little")[first % 8 :][:count].view(bool)
+
+
+def _nulls(array: ArrowArray) -> Array | None:
+    return ~_bits(array.buffers()[0], array.offset, len(array)) if array.null_count else None
+
+
+def _lists(array: ArrowArray) -> tuple[Indices, ArrowArray, Array | None]:
+    """Offsets from 0, the items, and which rows are null. Those are empty, whatever lies under them."""
+    absent = _nulls(array)
+    if not len(array):
+        return np.zeros(1, np.int64), array.values[:0], None
+    if isinstance(array, pa.FixedSizeListArray):
+        lengths = np.full(len(array), array.type.list_size)
+    else:
+        width = np.dtype(np.int64 if isinstance(array.type, pa.LargeListType | pa.LargeListViewType) else np.int32)
+        if isinstance(array.type, pa.ListViewType | pa.LargeListViewType):
+            lengths = np.frombuffer(array.buffers()[2], width, len(array), array.offset * width.itemsize)
+        else:
+            edges = np.frombuffer(array.buffers()[1], width, len(array) + 1, array.offset * width.itemsize)
+            if absent is None:
+                first, last = int(edges[0]), int(edges[-1])
+                return np.subtract(edges, first, dtype=np.int64), array.values[first:last], None
+            lengths = np.diff(edges)
+    return offsets_of(lengths if absent is None else np.where(absent, 0, lengths)), array.flatten(), absent
+
+
+def _dense(array: ArrowArray, dtype: np.dtype[Any], shape: tuple[Any, ...]) -> Array:
+    count = len(array)
+    if not count or 0 in shape:
+        return np.empty((count, *shape), dtype)
+    if isinstance(array.type, pa.FixedShapeTensorType):
+        stored = tuple(array.type.shape)
+        values = _dense(array.storage, dtype, (math.prod(stored),)).reshape(count, *stored)
+        if axes := array.type.permutation:
+            values = values.transpose(0, *(axis + 1 for axis in axes)).copy()
+        return values
+    array = _decoded(array)
+    missing = _nulls(array)
+    if not shape:
+        values = _flat(array, dtype)
+    elif isinstance(array, pa.FixedSizeListArray):
+        items = array.values.slice(array.offset * shape[0], count * shape[0])
+        values = _dense(items, dtype, shape[1:]).reshape(count, *shape)
+    else:
+        values = _even_lists(array, dtype, shape)
+    if missing is None:
+        return values
+    mask = np.ma.getmaskarray(values) | missing.reshape(-1, *(1,) * len(shape))
+    return settle_mask(np.ma.MaskedArray(np.asarray(values), mask))
+
+
+def _flat(array: ArrowArray, dtype: np.dtype[Any]) -> Array:
+    if pa.types.is_boolean(array.type):
+        return _bits(array.buffers()[1], array.offset, len(array))
+    stored = np.dtype(np.int32) if pa.types.is_date32(array.type) else _dtype(array.type)
+    values = np.frombuffer(array.buffers()[1], stored, len(array), array.offset * stored.itemsize)
+    return values.astype(dtype, copy=False)
+
+
+def _even_lists(array: ArrowArray, dtype: np.dtype[Any], shape: tuple[Any, ...]) -> Array:
+    """Hugging Face keeps arrays of a fixed shape as lists of any length."""
+    offsets, items, absent = _lists(array)
+    present = slice(None) if absent is None else ~absent
+    lengths = np.diff(offsets)[present]
+    if len(odd := lengths[lengths != shape[0]]):
+        raise DataError(f"an array has an axis of {odd[0]} where its type says {shape[0]}; write the data again")
+    values = _dense(items, dtype, shape[1:]).reshape(-1, *shape)
+    if absent is None:
+        return values
+    spread = np.zeros((len(array), *shape), dtype)
+    spread = np.ma.MaskedArray(spread) if is_masked(values) else spread
+    spread[present] = values
+    return spread
