@@ -55,7 +55,7 @@ def join_arrays(parts: Sequence[Array], allocate: Allocate = np.empty) -> Array:
         joined: Array = np.ma.concatenate(parts)  # type: ignore[no-untyped-call]
         return joined
     dtypes = {part.dtype for part in parts if part.size} or {parts[0].dtype}
-    dtype = native(np.result_type(*dtypes))
+    dtype = native(np.result_type(*dtypes) if len(dtypes) > 1 else next(iter(dtypes)))  # result_type drops padding
     kinds = {given.kind for given in dtypes}
     if (kinds <= set("iu") and dtype.kind == "f") or (len(kinds) > 1 and dtype.kind in "SU"):
         raise TypeError(f"no dtype holds {' and '.join(sorted(map(str, dtypes)))} unchanged")
