@@ -1,0 +1,105 @@
+"""From files to sources: which arrays are read, and which of them in place."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import closing, suppress
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+
+from stoker.columns.schema import Schema, dense_bytes, is_ragged
+from stoker.errors import DataError
+from stoker.sources.hdf5 import filters, members, values
+from stoker.sources.hdf5.access import Holder, file_name, inside
+from stoker.sources.hdf5.layout import Layout
+from stoker.sources.hdf5.library import FAILURES, h5py
+from stoker.sources.hdf5.outside import Outside, outside_of
+from stoker.sources.hdf5.piece import Piece
+from stoker.sources.hdf5.reader import Reader
+from stoker.sources.hdf5.source import Decoded, InPlace
+from stoker.sources.protocol import Beside, Chain, Opened
+from stoker.storage.files import File
+
+# No metadata gives the size of variable-length values, so a few rows are measured at each of a few places.
+_PLACES, _PLACE_ROWS, _MOST_SAMPLE_BYTES = 8, 4, 4 << 20
+_UNKNOWN_ROW_BYTES = 1024
+_MOST_BLOCKS = 1 << 24
+
+
+def pieces_in(holder: Holder, columns: Sequence[str] | None) -> list[Piece]:
+    """The arrays of a group that hold the columns."""
+    pieces = []
+    with holder.reach() as (root, _):
+        try:
+            for path, fields in members.choose(holder, root, columns).items():
+                with closing(h5py.h5d.open(root, inside(holder, path))) as dataset:
+                    pieces.append(describe(holder, path, dataset, fields))
+        except FAILURES as error:
+            if str(holder) in str(error):
+                raise
+            raise DataError(f"{holder} has damaged HDF5 metadata ({error}); copy or write it again") from error
+    return pieces
+
+
+def describe(holder: Holder, path: str, dataset: Any, fields: Mapping[str, str | None]) -> Piece:
+    layout, label = Layout.of(dataset), f"column {next(iter(fields))!r} in {holder}"
+    dtypes = {name: layout.dtype if field is None else layout.dtype[field] for name, field in fields.items()}
+    for name, dtype in dtypes.items():
+        if values.holds_references(dtype):
+            raise DataError(f"column {name!r} in {holder} holds references, not values; leave it out of columns")
+    schema = {name: values.field_for(dtype, layout.shape[1:]) for name, dtype in dtypes.items()}
+    file, outside = holder.file, Outside()
+    if file is not None:
+        file = file if file_name(dataset) == file.path else File.at(file_name(dataset))
+        outside = outside_of(dataset, label)
+        if layout.offset is not None and layout.offset + layout.shape[0] * layout.row_bytes > file.size:
+            raise DataError(f"{label} runs past the end of {file.path}, which is cut short; copy or write it again")
+    if filters.unavailable(layout.filters + outside.filters) and layout.shape[0]:
+        # A filter may be optional and never have been applied, so only a read can tell if it is needed.
+        Reader(dataset, layout, [None], False, label).read(0, 1)
+    row_bytes = {name: _row_bytes(dataset, layout, field, {name: schema[name]}) for name, field in fields.items()}
+    return Piece(holder, path, file, layout, outside, fields, schema, row_bytes)
+
+
+def _row_bytes(dataset: Any, layout: Layout, field: str | None, schema: Schema) -> int:
+    dtype = layout.dtype if field is None else layout.dtype[field]
+    (delivered,) = schema.values()
+    if not delivered.dtype.hasobject and not is_ragged(delivered):
+        return dense_bytes(schema)
+    if not dtype.hasobject:
+        return values.size_of(np.zeros(layout.shape[1:], dtype))
+    reader, count = Reader(dataset, layout, [field], False, ""), layout.shape[0]
+    rows = size = 0
+    for start in sorted({count * place // _PLACES for place in range(_PLACES)}):
+        # Damage is reported when its rows are asked for.
+        with suppress(DataError):
+            if size < _MOST_SAMPLE_BYTES:
+                sample = reader.read(start, min(start + _PLACE_ROWS, count))
+                rows, size = rows + len(sample), size + values.size_of(sample if field is None else sample[field])
+    return size // rows + 8 if rows else _UNKNOWN_ROW_BYTES
+
+
+def open_pieces(files: Sequence[Sequence[Piece]], encoding: str | None) -> Opened:
+    """One source for each array in each run of like files."""
+
+    def likeness(pieces: Sequence[Piece]) -> object:
+        return [(p.path, p.fields, p.schema, (stored := p.stored) and stored.dtype) for p in pieces]
+
+    # A writer that had no rows to save often saves the wrong dtype and shape.
+    files = [pieces for pieces in files if pieces[0].layout.shape[0]] or files[:1]
+    runs = [list(run) for _, run in groupby(files, likeness)]
+    return Chain([_side_by_side(run, encoding) for run in runs], [str(run[0][0].holder) for run in runs])
+
+
+def _side_by_side(files: Sequence[Sequence[Piece]], encoding: str | None) -> Beside:
+    totals = [sum(sum(piece.row_bytes.values()) for piece in pieces) for pieces in files]
+    parts: list[Opened] = []
+    for pieces in zip(*files, strict=True):
+        if pieces[0].stored:
+            parts.append(InPlace(pieces))
+            continue
+        steps = [piece.block_rows(total) for piece, total in zip(pieces, totals, strict=True)]
+        # Blocks grow rather than outnumber what memory can list.
+        factor = sum(piece.layout.shape[0] // step for piece, step in zip(pieces, steps, strict=True)) // _MOST_BLOCKS
+        parts.append(Decoded(pieces, [step * (factor + 1) for step in steps], encoding))
+    return Beside(parts, [piece.path for piece in files[0]])

@@ -1,0 +1,97 @@
+"""One HDF5 array, continued through many files, as a source."""
+
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+
+import numpy as np
+
+from stoker.arguments import listing
+from stoker.columns.arrays import offsets_of
+from stoker.columns.schema import Batch, dense_shape
+from stoker.sources.chunked import Chunked, Range
+from stoker.sources.flat import FlatArrays
+from stoker.sources.hdf5 import filters, values
+from stoker.sources.hdf5.access import inside
+from stoker.sources.hdf5.piece import Piece
+from stoker.sources.hdf5.reader import Reader
+from stoker.storage.files import File
+
+
+def _files(pieces: Sequence[Piece]) -> list[File]:
+    each = (file for piece in pieces for file in (piece.holder.file, piece.file, *piece.outside.files))
+    return list(dict.fromkeys(filter(None, each)))
+
+
+class InPlace(FlatArrays):
+    def __init__(self, pieces: Sequence[Piece]) -> None:
+        super().__init__([stored for piece in pieces if (stored := piece.stored)], "hdf5", pieces[0].fields)
+        self._array = inside(pieces[0].holder, pieces[0].path)
+
+    @property
+    def fingerprint(self) -> str:
+        return f"{super().fingerprint} {self._array!r}"
+
+
+class Decoded(Chunked):
+    format = "hdf5"
+
+    def __init__(self, pieces: Sequence[Piece], block_rows: Sequence[int], encoding: str | None) -> None:
+        self._pieces, self._encoding = pieces, encoding
+        self.schema, self.files = pieces[0].schema, _files(pieces)
+        self._starts = offsets_of(np.array([piece.layout.shape[0] for piece in pieces]))
+        starts = list(map(np.arange, self._starts[:-1], self._starts[1:], block_rows))
+        self.block_starts = np.concatenate(starts)
+        self._owners = np.repeat(np.arange(len(pieces)), list(map(len, starts)))
+        counts = np.diff(self.block_edges)
+        self.block_bytes = {
+            name: counts * np.array([piece.row_bytes[name] for piece in pieces])[self._owners] for name in self.schema
+        }
+
+    def __len__(self) -> int:
+        return int(self._starts[-1])
+
+    def __str__(self) -> str:
+        return super().__str__() if self.files else str(self._pieces[0].holder)
+
+    @property
+    def fingerprint(self) -> str:
+        first = self._pieces[0]
+        return f"{super().fingerprint if self.files else self.schema} {inside(first.holder, first.path)!r}"
+
+    def locate(self, row: int) -> str:
+        owner = int(self._starts[1:-1].searchsorted(row, "right"))
+        return f"row {row - self._starts[owner]} of {self._pieces[owner].holder}"
+
+    def close(self) -> None:
+        for piece in self._pieces:
+            piece.holder.close()
+
+    def read_ranges(self, ranges: Sequence[Range], columns: Sequence[str]) -> Iterator[Batch]:
+        for owner, run in groupby(ranges, lambda asked: int(self._owners[asked.block])):
+            piece, first = self._pieces[owner], int(self._starts[owner])
+            for some in piece.outside.sittings(list(run), first):
+                # No handle is held across a yield, as the caller may never come back.
+                yield from self._read_run(piece, first, some, columns)
+
+    def _read_run(self, piece: Piece, first: int, ranges: Sequence[Range], columns: Sequence[str]) -> list[Batch]:
+        fields = {name: piece.fields[name] for name in columns}
+        label = f"column {listing(map(repr, columns))} in {piece.file.path if piece.file else piece.holder}"
+        filters.unavailable(piece.layout.filters + piece.outside.filters)
+        batches, unit = [], piece.unit
+        with piece.open() as dataset:
+            reader = Reader(dataset, piece.layout, set(fields.values()), piece.file is not None, label)
+            whole = next((name for name, field in fields.items() if field is None), "")
+            for asked in ranges:
+                start, stop = asked.start - first, asked.stop - first
+                stored = reader.read(start, stop, asked.out.get(whole))
+                if piece.layout.dtype.hasobject:
+                    asked.decoded = stop - start
+                else:
+                    asked.decoded = min(-(-stop // unit) * unit, piece.layout.shape[0]) - start // unit * unit
+                batch: Batch = {}
+                for name, field in fields.items():
+                    part, dtype = (stored, reader.dtype) if field is None else (stored[field], reader.dtype[field])
+                    dense = dense_shape(self.schema[name]) is not None
+                    batch[name] = part if dense else values.to_column(part, dtype, self.schema[name], self._encoding)
+                batches.append(batch)
+        return batches
