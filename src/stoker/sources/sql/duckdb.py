@@ -1,0 +1,160 @@
+"""DuckDB, through its own package."""
+
+import os
+import secrets
+import tempfile
+from collections.abc import Generator, Sequence
+from dataclasses import replace
+from typing import Any
+
+from stoker.arguments import need
+from stoker.sources.sql import text
+from stoker.sources.sql.database import Database, Key, Relation, Selected, Types, key_of, pa
+from stoker.sources.sql.pool import Connection, Handle, Refused, Shared
+from stoker.storage.files import File
+
+_SETTINGS = {
+    "autoinstall_known_extensions": False,
+    "autoload_known_extensions": False,
+    "python_enable_replacements": False,
+    # A query runs on the thread that asks. So there are no threads to lose in a fork, and rows come in one order.
+    "threads": 1,
+    # By default it would keep what it reads until most of the machine's memory is full.
+    "memory_limit": "512MiB",
+}
+_INTEGERS = ("TINYINT", "SMALLINT", "INTEGER", "BIGINT", "UTINYINT", "USMALLINT", "UINTEGER")
+# Arrow would get these in DuckDB's own encoding, or with too few digits.
+_AS_TEXT = ("BIT", "BIGNUM", "VARINT", "HUGEINT", "UHUGEINT", "TIME WITH TIME ZONE")
+_FIRST_ROWS = 1024
+
+
+class _Connection(Connection):
+    def __init__(self, instance: Handle) -> None:
+        super().__init__()
+        self._error = _driver().Error
+        self._instance: Handle | None = instance
+        self._cursor = instance.value.cursor()
+        self._cursor.execute("USE stoker_source")
+
+    def stream(self, sql: str, rows: int) -> Generator[Any, None, None]:
+        try:
+            result = self._cursor.sql(sql)
+            with (getattr(type(result), "to_arrow_reader", None) or type(result).fetch_arrow_reader)(
+                result, max(rows, _FIRST_ROWS)
+            ) as reader:
+                empty = True
+                for piece in reader:
+                    empty = False
+                    yield piece
+                if empty:
+                    yield pa.RecordBatch.from_pylist([], reader.schema)
+        except (self._error, pa.ArrowException, OSError) as error:
+            raise Refused(_words(error)) from None
+
+    def close(self) -> None:
+        self._cursor.close()
+        self._instance = None
+
+
+def _driver() -> Any:
+    return need("duckdb", "sql", "duckdb")
+
+
+def _words(error: Exception) -> str:
+    return " ".join(str(error).partition("\nLINE ")[0].split())[:500]
+
+
+class DuckDB(Database):
+    format = "duckdb"
+
+    def __init__(self, path: str) -> None:
+        super().__init__(path)
+        self.files = [File.at(path)]
+        self._instance = Shared()
+
+    def connect(self, attempt: int) -> Connection:
+        self.check()
+        return _Connection(self._instance.get(self._attach))
+
+    def _attach(self) -> Any:
+        """Connecting to the file itself would share an instance, and its settings, with the user's connections."""
+        driver = _driver()
+        spill = os.path.join(tempfile.gettempdir(), f"stoker-duckdb-{secrets.token_hex(8)}")
+        instance = driver.connect(":memory:", config=_SETTINGS | {"temp_directory": spill})
+        try:
+            instance.execute(f"ATTACH {text.string(self.name)} AS stoker_source (READ_ONLY, TYPE duckdb)")
+        except driver.Error as error:
+            instance.close()
+            raise Refused(_words(error)) from None
+        return instance
+
+    def _catalogue(self) -> dict[str, tuple[str, str, bool]]:
+        parts = (
+            f"SELECT schema_name, {kind}_name, {kind == 'view'} FROM duckdb_{kind}s() "
+            "WHERE database_name = 'stoker_source' AND NOT internal"
+            for kind in ("table", "view")
+        )
+        found = sorted(self.rows(self, " UNION ALL ".join(parts)), key=lambda row: (row[0] == "main", row))
+        return {
+            (name if schema == "main" else f"{schema}.{name}"): (schema, name, view) for schema, name, view in found
+        }
+
+    def relations(self) -> dict[str, bool]:
+        return {name: is_view for name, (_, _, is_view) in sorted(self._catalogue().items())}
+
+    def find(self, name: str) -> Relation | None:
+        catalogue = {known.lower(): (known, *rest) for known, rest in self._catalogue().items()}
+        if not (found := catalogue.get(name.lower()) or catalogue.get(name.lower().removeprefix("main."))):
+            return None
+        known, schema, table, is_view = found
+        kind = "view" if is_view else "table"
+        return Relation(text.identifier("stoker_source", schema, table), f"{kind} {known!r} in {self}", kind)
+
+    def describe(self, relation: Relation) -> Types:
+        return {row[0]: row[1] for row in self.rows(relation, f"DESCRIBE SELECT * FROM {relation.sql} AS s")}
+
+    def find_key(self, relation: Relation, types: Types, names: Sequence[str] | None) -> Key | None:
+        def literal(name: str) -> str:
+            quoted = f"replace(CAST({text.column(name)} AS VARCHAR), '''', '''''')"
+            return f"'''' || replace({quoted}, chr(0), ''' || chr(0) || ''') || ''''"
+
+        def typed(name: str) -> str:
+            return f"'CAST(' || {literal(name)} || {text.string(f' AS {types[name]})')}"
+
+        if names is not None:
+            return key_of(names, types, None if len(names) == 1 and types[names[0]] in _INTEGERS else typed)
+        if relation.kind != "table" or "rowid" in map(str.lower, types):
+            return None
+        # A checkpoint after deletions may renumber rows, which changes what the last number holds.
+        key, source = Key("rowid", ("s.rowid",), enforced=True), f"FROM {relation.sql} AS s"
+        [(last,)] = self.rows(relation, f"SELECT coalesce(max(s.rowid), 0) {source}")
+        content = f"SELECT hash({', '.join(map(text.column, list(types)[:16]))}) {source} WHERE s.rowid = {last}"
+        for (held,) in self.rows(relation, content):
+            key = replace(key, guard=f"({content}) = {held}")
+        return key
+
+    def select(self, relation: Relation, types: Types) -> dict[str, Selected]:
+        return {name: _selected(text.column(name), kind) for name, kind in types.items()}
+
+    def among(self, key: Key, literals: list[str]) -> str:
+        if key.literal is None:  # one string is parsed ten times faster than a list of numbers
+            return f"{key.columns[0]} IN (SELECT CAST(unnest(string_split('{','.join(literals)}', ',')) AS BIGINT))"
+        return f"({', '.join(key.columns)}) IN (SELECT * FROM (VALUES ({'),('.join(literals)})))"
+
+
+def _selected(column: str, kind: str) -> Selected:
+    if kind in _AS_TEXT:
+        return Selected((f"CAST({column} AS VARCHAR)",), _integers if kind.endswith(("INT", "NUM")) else None)
+    if kind == "INTERVAL":
+        return Selected((f"epoch_us({column})",), _durations)
+    if kind == "DATE" or (kind.startswith("TIMESTAMP") and "[" not in kind):
+        return Selected((f"CASE WHEN isfinite({column}) THEN {column} END",))
+    return Selected((column,))
+
+
+def _integers(digits: Any) -> list[int | None]:
+    return [None if item is None else int(item) for item in digits.to_pylist()]
+
+
+def _durations(microseconds: Any) -> Any:
+    return microseconds.cast(pa.duration("us"))

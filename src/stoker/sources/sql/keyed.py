@@ -1,0 +1,158 @@
+"""Rows that are found by their keys: as ranges where they lie together, and as a list where they do not."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from itertools import repeat
+from typing import Any
+
+import numpy as np
+
+from stoker.columns import batch
+from stoker.columns.arrays import Array, Indices
+from stoker.columns.schema import Batch, Field, dense_shape
+from stoker.errors import DataError
+from stoker.meter import Meter
+from stoker.sources.chunked import Chunked, Range
+from stoker.sources.protocol import Place
+from stoker.sources.sql import text
+from stoker.sources.sql.database import Database, Key, Relation, Selected, as_table, pa
+from stoker.sources.sql.keys import as_keys, read_keys
+from stoker.sources.sql.results import Projection, convert, digest, stable_bytes
+
+_BLOCK_BYTES = 128 << 10
+_MOST_RANGES, _LEAST_RANGE_ROWS = 100, 8
+# Sizes and the fingerprint come from rows spread over the data. A few tell how many more are affordable.
+_FIRST_SAMPLE, _MOST_SAMPLE, _SAMPLE_BYTES = 4, 256, 8 << 20
+
+
+class Keyed(Chunked):
+    def __init__(self, database: Database, relation: Relation, key: Key, selected: Mapping[str, Selected]) -> None:
+        self.format, self.files = database.format, database.files
+        self._database, self._relation, self._key, self._selected = database, relation, key, selected
+        self._keys = read_keys(database, relation, key)
+        projection = Projection(selected.values())
+        nothing = self._run(projection, ["1 = 0"], 0)
+        self.schema = {name: self._convert(name, projection, nothing)[1] for name in selected}
+        sample = self._sample(_FIRST_SAMPLE)
+        affordable = _SAMPLE_BYTES * _FIRST_SAMPLE // max(sum(map(stable_bytes, sample.values())), 1)
+        if min(affordable, len(self)) > _FIRST_SAMPLE:
+            sample = self._sample(min(affordable, _MOST_SAMPLE))
+        self._digest = self._keys.digest.hex() + digest(sample)
+        self._row_bytes = {name: max(stable_bytes(part) // max(len(part), 1), 1) for name, part in sample.items()}
+        rows = max(_BLOCK_BYTES // sum(self._row_bytes.values()), 1)
+        self.block_starts = np.arange(0, len(self), rows, dtype=np.int64)
+        counts = np.diff(self.block_edges)
+        sizes = {size: counts * size for size in set(self._row_bytes.values())}
+        self.block_bytes = {name: sizes[size] for name, size in self._row_bytes.items()}
+
+    def _sample(self, count: int) -> Batch:
+        count = min(count, len(self))
+        if not count:
+            return batch.empty(self.schema)
+        rows = np.arange(count, dtype=np.int64) * (len(self) - 1) // max(count - 1, 1)
+        return self._rising(rows, list(self.schema))
+
+    def __len__(self) -> int:
+        return self._keys.count
+
+    def __str__(self) -> str:
+        return str(self._relation)
+
+    @property
+    def fingerprint(self) -> str:
+        return self._digest
+
+    def check(self) -> None:
+        self._database.check()
+
+    def close(self) -> None:
+        self._database.pool.close()
+
+    def read_ranges(self, ranges: Sequence[Range], columns: Sequence[str]) -> Iterator[Batch]:
+        return (self._rising(np.arange(asked.start, asked.stop), columns) for asked in ranges)
+
+    def fetch(self, rows: Indices, columns: Sequence[str], place: Place, meter: Meter | None = None) -> Batch:
+        """One query, for just these rows."""
+        if not len(rows):
+            return batch.empty({name: self.schema[name] for name in columns})
+        rising, back = (rows, None) if (rows[1:] > rows[:-1]).all() else np.unique(rows, return_inverse=True)
+        found = self._rising(rising, columns, back, place)
+        if meter is not None:
+            meter.decoded += len(rising) * sum(self._row_bytes[name] for name in columns)
+        return found
+
+    def _rising(
+        self, rows: Indices, columns: Sequence[str], back: Indices | None = None, place: Place | None = None
+    ) -> Batch:
+        """These distinct rows, or those at the places `back` among them."""
+        key, wanted = self._key, self._keys.at(rows)
+        identity = Selected((key.literal or key.columns[0],), examples=("''" if key.literal else "0",))
+        projection = Projection([identity, *(self._selected[name] for name in columns)])
+        result = self._run(projection, self._conditions(rows, wanted), len(rows))
+        places = self._places(rows, wanted, result.column(0))
+        if back is not None:
+            places = back if places is None else places[back]
+        found: Batch = {}
+        for name in columns:
+            column, field = self._convert(name, projection, result)
+            if field != self.schema[name]:
+                raise DataError(
+                    f"column {name!r} of {self} was {self.schema[name]} when it was opened, and holds values of "
+                    "another type now; open it again"
+                )
+            shape = dense_shape(field)
+            if place is None or shape is None or type(column) is not np.ndarray:
+                shared = not isinstance(column, list) and places is None
+                order = np.arange(len(rows)) if shared else places
+                found[name] = column if order is None else batch.take(column, order)
+            elif places is None:
+                found[name] = out = place(name, (len(rows), *shape), field.dtype)
+                out[...] = column
+            else:
+                found[name] = batch.take(column, places, partial(place, name))
+        return found
+
+    def _convert(self, name: str, projection: Projection, result: Any) -> tuple[Any, Field]:
+        return convert(self, name, self._selected[name], projection.parts(result, self._selected[name]))
+
+    def _conditions(self, rows: Indices, wanted: Array) -> list[str]:
+        key, breaks = self._key, np.flatnonzero(np.diff(rows) != 1)
+        if len(breaks) >= _MOST_RANGES or (len(breaks) + 1) * _LEAST_RANGE_ROWS > len(rows):
+            return [self._database.among(key, list(map(str, wanted.tolist())))]
+        columns = ", ".join(key.columns)
+        ends = zip(wanted[np.append(0, breaks + 1)].tolist(), wanted[np.append(breaks, -1)].tolist(), strict=True)
+        ranges = [f"({columns}) >= ({low}) AND ({columns}) <= ({high})" for low, high in ends]
+        return ranges if key.one_range else [text.balanced("OR", ranges)]
+
+    def _run(self, projection: Projection, conditions: Sequence[str], rows: int) -> Any:
+        guard = f" AND {self._key.guard}" if self._key.guard else ""
+        selects = [f"SELECT {projection.sql} FROM {self._relation.sql} AS s WHERE {one}{guard}" for one in conditions]
+        return self._database.run(self, self._database.results(selects, projection.examples, rows, as_table))
+
+    def _places(self, rows: Indices, wanted: Array, column: Any) -> Indices | None:
+        """Where each wanted key is in the result, or None if they are the same. Newer rows are passed over."""
+        if self._key.literal is None and not pa.types.is_integer(column.type):
+            raise DataError(f"the key {self._key.name} of {self} holds other values than integers now; open it again")
+        got = as_keys(self._key, column)
+        if len(got) == len(wanted) and (got == wanted).all():
+            return None
+        if self._key.literal is None:
+            owners = np.minimum(wanted.searchsorted(got), len(wanted) - 1)
+            owners[wanted[owners] != got] = -1
+        else:
+            numbers = dict(zip(wanted.tolist(), range(len(wanted)), strict=True))
+            owners = np.fromiter(map(numbers.get, got.tolist(), repeat(-1)), np.int64, len(got))
+        kept = np.flatnonzero(owners >= 0)
+        counts = np.bincount(owners[kept], minlength=len(wanted))
+        if len(odd := np.flatnonzero(counts != 1)):
+            raise self._changed(int(rows[odd[0]]), wanted[odd[0]], int(counts[odd[0]]))
+        places = np.empty(len(wanted), np.int64)
+        places[owners[kept]] = kept
+        return places
+
+    def _changed(self, row: int, key: object, count: int) -> DataError:
+        where = f"{self.locate(row)}, with {self._key.name} = {key!s:.100},"
+        if count:
+            return DataError(f"{where} shares its key with a newer row; make the key unique, and open it again")
+        moved = ", or rows have been changed or moved, which a primary key would allow" * bool(self._key.guard)
+        return DataError(f"{where} has vanished since it was opened{moved}; open it again, or read a copy")

@@ -1,0 +1,78 @@
+"""From a query's result to columns."""
+
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from hashlib import blake2b
+from typing import Any
+
+import numpy as np
+
+from stoker.columns import ragged
+from stoker.columns.arrays import is_masked
+from stoker.columns.ragged import Ragged
+from stoker.columns.schema import OBJECTS, Column, Field
+from stoker.errors import DataError
+from stoker.sources.arrow.convert import field_for, to_column
+from stoker.sources.sql.database import Selected, pa
+
+OBJECT_BYTES = 64
+
+
+class Projection:
+    """The expressions that some columns need, each once."""
+
+    def __init__(self, selected: Iterable[Selected]) -> None:
+        examples: dict[str, str] = {}
+        for one in selected:
+            examples |= zip(one.expressions, one.examples or [""] * len(one.expressions), strict=True)
+        self.examples = list(examples.values())
+        self.places = {expression: at for at, expression in enumerate(examples)}
+        self.sql = ", ".join(f"{expression} AS c{at}" for expression, at in self.places.items())
+
+    def parts(self, result: Any, selected: Selected) -> list[Any]:
+        return [result.column(self.places[expression]) for expression in selected.expressions]
+
+
+def convert(subject: object, name: str, selected: Selected, parts: Sequence[Any]) -> tuple[Column, Field]:
+    try:
+        values = parts[0] if selected.combine is None else selected.combine(*parts)
+        if isinstance(values, list):
+            return values, OBJECTS
+        field = field_for(values.type)
+        return to_column(values, field), field
+    except (UnicodeDecodeError, pa.ArrowException) as error:
+        raise DataError(
+            f"column {name!r} of {subject} holds text that is not UTF-8, or a value that Python cannot hold "
+            f"({error!s:.100}); read it in a query, with a CAST to BLOB or TEXT"
+        ) from None
+
+
+def stable_bytes(column: Column) -> int:
+    """The order depends on it, so it may not depend on the interpreter."""
+    return sum(map(_object_bytes, column)) if isinstance(column, list) else column.nbytes
+
+
+def _object_bytes(item: Any) -> int:
+    if isinstance(item, str | bytes):
+        return OBJECT_BYTES + len(item)
+    inner = item.values() if isinstance(item, dict) else item if isinstance(item, list | tuple) else ()
+    return OBJECT_BYTES + sum(map(_object_bytes, inner))
+
+
+def digest(columns: Mapping[str, Column]) -> str:
+    summary = blake2b(digest_size=16)
+    for name, column in columns.items():
+        summary.update(repr(name).encode())
+        if isinstance(column, list):
+            summary.update(ascii(column).encode())
+            continue
+        arrays = [column.offsets, column.values, ragged.absent_rows(column)] if isinstance(column, Ragged) else [column]
+        for array in arrays:
+            if array is None:
+                continue
+            if is_masked(array):  # what lies under a mask is left to chance
+                summary.update(np.ma.getmaskarray(array).tobytes())
+                array = np.ma.filled(array, 0)
+            summary.update(array.dtype.name.encode())
+            summary.update((array if sys.byteorder == "little" else array.byteswap()).tobytes())
+    return summary.hexdigest()

@@ -1,0 +1,106 @@
+"""One type for each SQLite column, from what it holds: any value may be stored under any declared type."""
+
+import os
+from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
+from typing import Any
+
+from stoker.sources.sql import text
+from stoker.sources.sql.database import Database, Relation, Selected, Types
+
+_EXAMPLES = {"integer": "0", "real": "0.0", "text": "''", "blob": "x''"}
+_GUESSED_FROM = 200
+_ROWS_A_THREAD, _MOST_THREADS = 100_000, 8
+_COLUMNS_A_CENSUS = 500
+_EXACT = 1 << 53
+
+
+def rowid(relation: Relation, types: Types) -> str | None:
+    """A name for the rowid that no column has taken."""
+    taken = {name.lower() for name in types}
+    free = (f"s.{name}" for name in ("_rowid_", "rowid", "oid") if name not in taken)
+    return next(free, None) if relation.kind in ("table", "virtual") else None
+
+
+def holds_integers(database: Database, relation: Relation, name: str) -> bool:
+    other = f"typeof({text.column(name)}) NOT IN ('integer', 'null')"
+    return not database.rows(relation, f"SELECT 1 FROM {relation.sql} AS s WHERE {other} LIMIT 1")
+
+
+def settle(database: Database, relation: Relation, types: Types) -> dict[str, Selected]:
+    """Guesses from the first rows, and looks for a value that does not fit. Only then is a full census needed."""
+    chosen = ", ".join(f"{text.column(name)} AS {text.identifier(name)}" for name in types)
+    kinds = _census(database, relation, f"(SELECT {chosen} FROM {relation.sql} AS s LIMIT {_GUESSED_FROM})", types)
+    misfits = [_misfit(relation, name, types[name], kinds[name]) for name in types]
+    if _any_row(database, relation, text.balanced("OR", misfits)):
+        kinds = _census(database, relation, relation.sql, types)
+    return {name: _selected(text.column(name), types[name], kinds[name]) for name in types}
+
+
+def _census(database: Database, relation: Relation, source: str, types: Types) -> dict[str, set[str]]:
+    """The kinds of value in each column. An integer that no float64 holds is of the kind `long`."""
+    names, kinds = list(types), {}
+    for start in range(0, len(names), _COLUMNS_A_CENSUS):
+        some = names[start : start + _COLUMNS_A_CENSUS]
+        lists = (
+            f"ifnull(group_concat(DISTINCT iif({_is_long(c)}, 'long', typeof({c}))), '')"
+            for c in map(text.column, some)
+        )
+        [found] = database.rows(relation, f"SELECT {', '.join(lists)} FROM {source} AS s")
+        kinds |= {name: set(words.split(",")) - {"", "null"} for name, words in zip(some, found, strict=True)}
+    return kinds
+
+
+def _is_long(column: str) -> str:
+    return f"typeof({column}) = 'integer' AND {column} NOT BETWEEN -{_EXACT} AND {_EXACT}"
+
+
+def _misfit(relation: Relation, name: str, declared: str, kinds: set[str]) -> str:
+    column = text.column(name)
+    if relation.kind in ("table", "without rowid") and _affinity(declared) == "real" and kinds <= {"real"}:
+        # Such a column stores every number as a real, and all else sorts above numbers. This is twice as quick.
+        return f"+{column} >= ''"
+    allowed = {"integer" if kind == "long" else kind for kind in kinds}
+    other = text.balanced("AND", [f"typeof({column}) != '{kind}'" for kind in (*sorted(allowed), "null")])
+    return f"{other} OR {_is_long(column)}" if kinds == {"integer", "real"} else other
+
+
+def _any_row(database: Database, relation: Relation, condition: str) -> bool:
+    """A large table is searched in parts, on several threads."""
+    search, parts = f"SELECT 1 FROM {relation.sql} AS s WHERE {condition}", [""]
+    if relation.kind == "table" and (key := rowid(relation, database.describe(relation))):
+        ends = (f"(SELECT ifnull({end}({key}), 0) FROM {relation.sql} AS s)" for end in ("min", "max"))
+        [(low, high)] = database.rows(relation, f"SELECT {', '.join(ends)}")
+        count = max(min((high - low) // _ROWS_A_THREAD, os.cpu_count() or 1, _MOST_THREADS), 1)
+        edges = (low + (high + 1 - low) * part // count for part in range(count + 1))
+        parts = [f"AND {key} BETWEEN {start} AND {stop - 1}" for start, stop in pairwise(edges)]
+    queries = [f"{search} {part} LIMIT 1" for part in parts]
+    if len(queries) == 1:
+        return bool(database.rows(relation, queries[0]))
+    with ThreadPoolExecutor(len(queries)) as threads:
+        return any(threads.map(lambda sql: database.rows(relation, sql), queries))
+
+
+def _affinity(declared: str) -> str:
+    """By SQLite's rules, in their order."""
+    signs = {"integer": ("INT",), "text": ("CHAR", "CLOB", "TEXT"), "blob": ("BLOB",), "real": ("REAL", "FLOA", "DOUB")}
+    return next((kind for kind, words in signs.items() if any(word in declared.upper() for word in words)), "")
+
+
+def _selected(column: str, declared: str, kinds: set[str]) -> Selected:
+    if kinds == {"integer", "real"}:
+        kinds = {"real"}
+    found = sorted({"integer" if kind == "long" else kind for kind in kinds}) or [_affinity(declared) or "text"]
+    if len(found) == 1:
+        return Selected((column,), examples=(_EXAMPLES[found[0]],))
+    parts = tuple(f"iif(typeof({column}) = '{kind}', {column}, NULL)" for kind in _EXAMPLES)
+    return Selected(parts, _as_stored, tuple(_EXAMPLES.values()))
+
+
+def _as_stored(*parts: Any) -> list[Any]:
+    """Each row's value, from the one part that has it."""
+    values = parts[0].to_pylist()
+    for part in parts[1:]:
+        if part.null_count < len(part):
+            values = [old if new is None else new for old, new in zip(values, part.to_pylist(), strict=True)]
+    return list(values)
