@@ -45,7 +45,7 @@ def field_for(type: ArrowType | ArrowField) -> Field:
 
 def _unwrapped(type: ArrowType | ArrowField) -> tuple[ArrowType, bytes, bytes]:
     """Another library's extension type as its storage, name and details, whether or not that library is imported."""
-    marks = {}
+    marks: dict[bytes, bytes] = {}
     if isinstance(type, pa.Field):
         type, marks = type.type, type.metadata or {}
     if isinstance(type, pa.ExtensionType):
@@ -111,14 +111,29 @@ def _decoded(array: ArrowArray) -> ArrowArray:
         elif isinstance(array, pa.RunEndEncodedArray):
             ends = _dense(array.run_ends, _dtype(array.run_ends.type), ())
             runs = ends.searchsorted(np.arange(array.offset, array.offset + len(array)), "right")
-            array = array.values.take(as_indices(runs))
+            array = take(array.values, runs)
         else:
             return array
 
 
-def as_indices(rows: Array) -> ArrowArray:
-    """As `pa.array`, which would import pandas."""
-    return pa.Array.from_buffers(pa.int64(), len(rows), [None, pa.py_buffer(np.ascontiguousarray(rows, np.int64))])
+def take(array: ArrowArray, rows: Array) -> ArrowArray:
+    """As `array.take`, for every type."""
+    # `pa.array` would import pandas.
+    indices = pa.Array.from_buffers(pa.int64(), len(rows), [None, pa.py_buffer(np.ascontiguousarray(rows, np.int64))])
+    try:
+        return array.take(indices)
+    except pa.ArrowNotImplementedError:
+        return pa.concat_arrays([array[:0], *(array.slice(row, 1) for row in rows.tolist())])
+
+
+def check_offsets(array: ArrowArray) -> None:
+    """Raises `ArrowInvalid` if reading an array whose sizes are valid would still stray outside its buffers."""
+    if isinstance(array, pa.ExtensionArray):
+        check_offsets(array.storage)
+    elif isinstance(array, pa.FixedSizeListArray):
+        check_offsets(array.values)
+    elif not pa.types.is_primitive(array.type):
+        array.validate(full=True)
 
 
 def _objects(array: ArrowArray) -> list[Any]:
@@ -129,11 +144,8 @@ def _objects(array: ArrowArray) -> list[Any]:
         codes = _dense(array.indices, _dtype(array.indices.type), ())
         present = ~np.ma.getmaskarray(codes) if is_masked(codes) else slice(None)
         used, places = np.unique(np.asarray(codes)[present], return_inverse=True)
-        texts = array.dictionary
-        if texts.type in (pa.string_view(), pa.binary_view()):  # `take` has no kernel for views
-            texts = texts.cast(pa.large_string() if texts.type == pa.string_view() else pa.large_binary())
         spread = np.full(len(array), None, object)
-        spread[present] = texts.take(as_indices(used)).to_numpy(zero_copy_only=False)[places]
+        spread[present] = take(array.dictionary, used).to_numpy(zero_copy_only=False)[places]
         return list(spread.tolist())
     items: list[Any] = array.to_numpy(zero_copy_only=False).tolist() if is_text(array.type) else array.to_pylist()
     return items
@@ -145,14 +157,16 @@ def _bits(buffer: Any, first: int, count: int) -> Array:
 
 
 def _nulls(array: ArrowArray) -> Array | None:
+    if pa.types.is_null(array.type):
+        return np.ones(len(array), bool)
     return ~_bits(array.buffers()[0], array.offset, len(array)) if array.null_count else None
 
 
 def _lists(array: ArrowArray) -> tuple[Indices, ArrowArray, Array | None]:
     """Offsets from 0, the items, and which rows are null. Those are empty, whatever lies under them."""
     absent = _nulls(array)
-    if not len(array):
-        return np.zeros(1, np.int64), array.values[:0], None
+    if not len(array) or pa.types.is_null(array.type):
+        return np.zeros(len(array) + 1, np.int64), pa.nulls(0), absent
     if isinstance(array, pa.FixedSizeListArray):
         lengths = np.full(len(array), array.type.list_size)
     else:
@@ -180,7 +194,9 @@ def _dense(array: ArrowArray, dtype: np.dtype[Any], shape: tuple[Any, ...]) -> A
         return values
     array = _decoded(array)
     missing = _nulls(array)
-    if not shape:
+    if pa.types.is_null(array.type):  # from a file that had no value to take the column's type from
+        values = np.zeros((count, *shape), dtype)
+    elif not shape:
         values = _flat(array, dtype)
     elif isinstance(array, pa.FixedSizeListArray):
         items = array.values.slice(array.offset * shape[0], count * shape[0])

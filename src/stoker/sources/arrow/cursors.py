@@ -1,0 +1,184 @@
+"""Decoders that only go forward, kept between reads so that a block that is read in parts is decoded once."""
+
+import os
+import threading
+from collections import deque
+from collections.abc import Callable, Generator, Hashable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple, TypeAlias
+
+from stoker.sources.arrow.convert import ArrowArray
+
+# A cursor keeps its last few pieces, for a read that arrives just after the one that should follow it.
+_TRAIL = 6
+# Before it lets go of rows that such a read is likely to want, it waits so long for it.
+_PATIENCE_SECONDS = 0.2
+_MOST_IDLE, _MOST_IDLE_BYTES = 16, 128 << 20
+# So many are kept whatever their size, and no more of those that have reached their end.
+_FEW = 2
+
+
+class Piece(NamedTuple):
+    """Rows of a block, counted from its first."""
+
+    start: int
+    stop: int
+    arrays: Mapping[str, ArrowArray]
+    nbytes: int
+
+
+# Gives all of a block's rows in order, or raises.
+Decoder: TypeAlias = Generator[Piece, None, None]
+
+
+class _Cursor:
+    def __init__(self, key: Hashable, count: int, begin: Callable[[], Decoder]) -> None:
+        self.key, self.count, self.decoder = key, count, begin()
+        self.trail: deque[Piece] = deque(maxlen=_TRAIL)
+        self.visits: list[Visit] = []
+        self.served = self.served_to = 0
+        self.busy = self.broken = self.spent = False
+
+    @property
+    def first(self) -> int:
+        return self.trail[0].start if self.trail else 0
+
+    @property
+    def end(self) -> int:
+        return self.trail[-1].stop if self.trail else 0
+
+    @property
+    def reach(self) -> int:
+        """The first row that is sure to be there for a new visit."""
+        return self.trail[1].start if self.busy and len(self.trail) == _TRAIL else self.first
+
+    def lets_pass(self, visit: "Visit") -> bool:
+        """False if it is about to drop rows from a gap that looks like the window before this visit's."""
+        gap, length = visit.start - self.served_to, visit.stop - visit.start
+        dropping = len(self.trail) == _TRAIL and self.served_to < self.trail[0].stop <= visit.start
+        return not (dropping and self.served and length <= 2 * gap <= 8 * length)
+
+
+@dataclass(eq=False)
+class Visit:
+    """One read of a block. `row` is the next that it needs, and `decoded` counts those that it had to decode."""
+
+    key: Hashable
+    count: int
+    begin: Callable[[], Decoder]
+    start: int
+    stop: int
+    row: int = 0
+    patient: bool = True
+    cursor: _Cursor | None = None
+    decoded: int = 0
+
+
+class Cursors:
+    """Reads of one block share a cursor. Only the hindmost moves it, so the others wait until it reaches them."""
+
+    def __init__(self) -> None:
+        self._reset()
+
+    def _reset(self) -> None:
+        self._cursors: list[_Cursor] = []  # the least recently used first
+        self._changed = threading.Condition()
+        self._pid = os.getpid()
+
+    def _own(self) -> None:
+        """A forked child has none of the threads that were reading."""
+        if self._pid != os.getpid():
+            self._reset()
+
+    @contextmanager
+    def visiting(self, visit: Visit) -> Iterator[None]:
+        self._own()
+        start, stop = visit.start, visit.stop
+        try:
+            yield
+        finally:
+            with self._changed:
+                if cursor := visit.cursor:
+                    cursor.served, cursor.served_to = cursor.served + stop - start, max(cursor.served_to, stop)
+                    cursor.spent = cursor.end == cursor.count and 4 * (cursor.count - stop) < stop - start
+                self._leave(visit)
+                self._trim()
+
+    def piece(self, visit: Visit, row: int) -> Piece:
+        """The piece that holds a row. The rows of a visit rise."""
+        while True:
+            with self._changed:
+                visit.row = row
+                self._changed.notify_all()
+                while True:
+                    cursor = self._cursor_for(visit)
+                    if row < cursor.end:
+                        return next(piece for piece in cursor.trail if row < piece.stop)
+                    if cursor.busy or any(other.row < row for other in cursor.visits):
+                        self._changed.wait()
+                    elif visit.patient and not cursor.lets_pass(visit):
+                        visit.patient = False
+                        self._changed.wait_for(partial(cursor.lets_pass, visit), _PATIENCE_SECONDS)
+                    else:
+                        break
+                cursor.busy = True
+            self._advance(cursor, visit)
+
+    def _advance(self, cursor: _Cursor, visit: Visit) -> None:
+        piece = None
+        try:
+            piece = next(cursor.decoder)
+            visit.decoded += piece.stop - piece.start
+            if piece.stop == cursor.count:
+                cursor.decoder.close()
+        finally:
+            with self._changed:
+                if piece is None:
+                    cursor.broken = True
+                else:
+                    cursor.trail.append(piece)
+                cursor.busy = False
+                self._changed.notify_all()
+
+    def _cursor_for(self, visit: Visit) -> _Cursor:
+        if visit.cursor and not visit.cursor.broken:
+            return visit.cursor
+        self._leave(visit)
+        behind = [one for one in self._cursors if one.key == visit.key and not one.broken and one.reach <= visit.row]
+        if cursor := max(behind, key=lambda one: one.end, default=None):
+            self._cursors.remove(cursor)
+        visit.cursor = cursor = cursor or _Cursor(visit.key, visit.count, visit.begin)
+        self._cursors.append(cursor)
+        cursor.visits.append(visit)
+        return cursor
+
+    def _leave(self, visit: Visit) -> None:
+        if visit.cursor:
+            visit.cursor.visits.remove(visit)
+            visit.cursor = None
+            self._changed.notify_all()
+
+    def _trim(self) -> None:
+        idle = spent = size = 0
+        for cursor in [one for one in reversed(self._cursors) if not one.visits]:
+            held = sum(piece.nbytes for piece in cursor.trail)
+            done = cursor.broken or (cursor.spent and (cursor.served >= cursor.count or spent >= _FEW))
+            if done or idle >= _MOST_IDLE or (idle >= _FEW and size + held > _MOST_IDLE_BYTES):
+                self._drop(cursor)
+            else:
+                idle, spent, size = idle + 1, spent + cursor.spent, size + held
+
+    def _drop(self, cursor: _Cursor) -> None:
+        self._cursors.remove(cursor)
+        cursor.decoder.close()
+
+    def close(self) -> None:
+        self._own()
+        with self._changed:
+            for cursor in [one for one in self._cursors if not one.visits]:
+                self._drop(cursor)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Cursors, ()

@@ -1,0 +1,115 @@
+"""A Parquet file's footer: reading it once, keeping it small, and what it tells of decoded sizes."""
+
+import os
+import re
+import zlib
+from collections import OrderedDict
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from stoker.arguments import need
+from stoker.columns.arrays import Indices
+from stoker.errors import DataError
+from stoker.sources.arrow.convert import pa
+from stoker.sources.arrow.streamed import DAMAGE
+from stoker.storage.files import File
+
+pq = need("pyarrow.parquet", "arrow", "pyarrow")
+
+_MAGIC = b"PAR1"
+# Footers of so many bytes in all stay parsed, and take about ten times as much. The others are parsed when needed.
+_MOST_PARSED_BYTES, _LEAST_PARSED = 4 << 20, 4
+_NUMBER = rb"[\x80-\xff]{0,4}[\x00-\x7f]"
+# In Thrift's compact form: the kind of page, its two sizes, perhaps a checksum, and the number of its entries.
+_DICTIONARY_HEADER = re.compile(rb"\x15\x04\x15(%b)\x15%b(?:\x15%b\x3c|\x4c)\x15(%b)" % ((_NUMBER,) * 4))
+
+
+class Footer(NamedTuple):
+    packed: bytes
+    metadata: Any
+
+
+def read_footer(file: File) -> Footer:
+    tail = file.read(max(file.size - 8, 0), 8)
+    length = int.from_bytes(tail[:4], "little")
+    if tail.endswith(b"PARE"):
+        raise DataError(f"{file.path} is encrypted; save a decrypted copy")
+    if not tail.endswith(_MAGIC) or length + 12 > file.size:
+        if _MAGIC.startswith(file.read(0, 4)):
+            raise DataError(
+                f"{file.path} has no Parquet footer, so it is cut short or still being written; copy or write it again"
+            )
+        raise DataError(f"{file.path} is not a Parquet file; leave it out, or pass the right format=")
+    raw = file.read(file.size - 8 - length, length + 8)
+    try:
+        return Footer(zlib.compress(raw, 1), _parse(raw))
+    except DAMAGE as error:
+        raise bad_footer(file, error) from error
+
+
+def bad_footer(file: File, cause: object) -> DataError:
+    return DataError(f"{file.path} has a damaged Parquet footer ({str(cause).strip():.200}); copy or write it again")
+
+
+def _parse(raw: bytes) -> Any:
+    return pq.read_metadata(pa.BufferReader(_MAGIC + raw))
+
+
+class Parsed:
+    """The footers that were used last. It has no lock: a race only parses one twice, or drops one early."""
+
+    def __init__(self) -> None:
+        self._footers: OrderedDict[bytes, Any] = OrderedDict()
+        self._bytes = 0
+
+    def get(self, packed: bytes) -> Any:
+        if (metadata := self._footers.get(packed)) is None:
+            self.keep(Footer(packed, metadata := _parse(zlib.decompress(packed))))
+        with suppress(KeyError):
+            self._footers.move_to_end(packed)
+        return metadata
+
+    def keep(self, footer: Footer) -> None:
+        if self._footers.setdefault(footer.packed, footer.metadata) is footer.metadata:
+            self._bytes += footer.metadata.serialized_size
+        with suppress(KeyError):
+            while self._bytes > _MOST_PARSED_BYTES and len(self._footers) > _LEAST_PARSED:
+                self._bytes -= self._footers.popitem(last=False)[1].serialized_size
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Parsed, ()
+
+
+def contents(file: File, groups: list[Any], leaves: range) -> tuple[Indices, Indices]:
+    """For each row group: the values in some leaf columns, and the bytes of those that are strings."""
+    found = np.zeros((2, len(groups)), np.int64)
+    with open(file.path, "rb", buffering=0) as stream:
+        for number, group in enumerate(groups):
+            chunks = [group.column(leaf) for leaf in leaves] if group.num_rows else []
+            found[0, number] = sum(chunk.num_values for chunk in chunks)
+            found[1, number] = sum(_text_bytes(stream.fileno(), chunk) for chunk in chunks)
+    return found[0], found[1]
+
+
+def _text_bytes(descriptor: int, chunk: Any) -> int:
+    """A chunk's own size says little if its values are stored once each, or without the start that they share."""
+    if not chunk.physical_type.endswith("BYTE_ARRAY"):
+        return 0
+    stored, encodings, each = int(chunk.total_uncompressed_size), chunk.encodings, 0.0
+    statistics = chunk.statistics
+    if "RLE_DICTIONARY" in encodings or "PLAIN_DICTIONARY" in encodings:
+        each = _mean_entry(os.pread(descriptor, 48, max(chunk.dictionary_page_offset or chunk.data_page_offset, 0)))
+    elif "DELTA_BYTE_ARRAY" in encodings and statistics is not None and statistics.has_min_max:
+        each = (len(statistics.min_raw) + len(statistics.max_raw)) / 2
+    nulls = statistics.null_count if statistics is not None and statistics.has_null_count else 0
+    return max(stored, int(each * (chunk.num_values - nulls)))
+
+
+def _mean_entry(header: bytes) -> float:
+    """The mean length of a value in a dictionary page, or 0 if this is the header of something else."""
+    if not (found := _DICTIONARY_HEADER.match(header)):
+        return 0
+    size, count = (sum((byte & 127) << 7 * at for at, byte in enumerate(number)) >> 1 for number in found.groups())
+    return max(size / count - 4, 0) if count else 0

@@ -1,0 +1,197 @@
+"""One file in Arrow's file or stream format."""
+
+import struct
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from stoker.arguments import warn
+from stoker.columns.arrays import Indices
+from stoker.columns.schema import Field, dense_shape
+from stoker.errors import DataError
+from stoker.sources.arrow.choice import Choice
+from stoker.sources.arrow.convert import ArrowArray, check_offsets, field_for, pa
+from stoker.sources.arrow.cursors import Decoder, Piece
+from stoker.sources.arrow.messages import BATCH, DICTIONARY, MAGIC, Message, file_messages, leaves_of, stream_messages
+from stoker.sources.arrow.streamed import DAMAGE, damaged, decoded_bytes
+from stoker.storage.files import File
+
+_END_MARKS = (b"\xff\xff\xff\xff\0\0\0\0", b"\0\0\0\0")
+
+
+class IpcFile:
+    """Holds no mapping itself. With `finished`, its writer is known to mark the end of a stream."""
+
+    def __init__(self, path: str, finished: bool) -> None:
+        self.file = File.at(path)
+        head = self.file.read(0, 12)
+        self._is_stream, self._finished = not head.startswith(MAGIC), finished
+        if head.startswith(b"FEA1"):
+            raise DataError(f"{path} is in Feather's first version; save it again with pyarrow.feather")
+        if len(head) < 12:
+            raise DataError(f"{path} is cut short at {len(head)} bytes; copy or write it again")
+        # Whether its batches can be used where they lie. A dictionary that grows is copied each time it does.
+        self.in_place = True
+        self.counts = np.zeros(0, np.int64)
+
+    def survey(self, choice: Choice, even_if_empty: bool) -> bool:
+        """Reads the headers. False if it has no rows, and so no say in the schema."""
+        data = self._mapped()
+        view = memoryview(data).cast("B")
+        with self._parsing():
+            messages = stream_messages if self._is_stream else file_messages
+            has_rows = any(one.kind == BATCH and one.rows for one in messages(self.file.path, view))
+            schema = (pa.ipc.open_stream if self._is_stream else pa.ipc.open_file)(data).schema
+        self._layout = choice.add(self.file.path, schema) if has_rows or even_if_empty else {}
+        with self._parsing():
+            self._index(view, messages(self.file.path, view), schema)
+        return has_rows
+
+    @contextmanager
+    def _parsing(self) -> Iterator[None]:
+        try:
+            yield
+        except DataError:
+            raise
+        except (*DAMAGE, struct.error, ValueError, IndexError, OverflowError) as error:
+            raise DataError(
+                f"{self.file.path} is damaged, or is not an Arrow file ({str(error).strip():.200}); "
+                "copy or write it again, or pass the right format="
+            ) from error
+
+    def _index(self, view: memoryview, messages: Iterator[Message], schema: Any) -> None:
+        uneven = {name: spot for name, spot in self._layout.items() if dense_shape(field_for(spot.field)) is None}
+        leaves, wanted = leaves_of(schema.types), sorted({leaf for spot in uneven.values() for leaf in spot.leaves})
+        batches, contents, end = [], [], 0
+        self._schema_stop, self._dictionaries = 0, list[tuple[int, int, int, bool]]()
+        for message in messages:
+            end = message.stop
+            if message.kind == BATCH:
+                batches.append((message.start, message.stop, message.rows, len(self._dictionaries)))
+                contents.append(message.contents(view, leaves, wanted) if wanted else ())
+                self.in_place &= not message.compressed
+            elif message.kind == DICTIONARY:
+                self._dictionaries.append((message.start, message.stop, *message.dictionary))
+                self.in_place &= not (self._is_stream and message.dictionary[1])
+            elif message.start:
+                raise ValueError(f"the message at byte {message.start:,} is neither a batch nor a dictionary")
+            else:
+                self._schema_stop = message.stop
+        if self._is_stream:
+            self._check_end(bytes(view[end : end + 9]))
+        self._batches = np.array(batches, np.int64).reshape(-1, 4)
+        self.counts = self._batches[:, 2]
+        found = np.array(contents, np.int64).reshape(len(batches), len(wanted), 2)
+        self._contents = {name: found[:, np.isin(wanted, spot.leaves)].sum(1).T for name, spot in uneven.items()}
+
+    def _check_end(self, rest: bytes) -> None:
+        path = self.file.path
+        if not rest and self._finished:
+            raise DataError(f"{path} is cut short after a batch; copy or save it again")
+        if not rest:
+            warn(f"{path} lacks the mark that ends an Arrow stream, so it may be cut short; close its writer")
+        elif rest not in _END_MARKS:
+            warn(f"{path} has bytes after the end of its stream, and they are not read; give each stream a file")
+
+    def sizes(self, name: str, field: Field) -> Indices:
+        return decoded_bytes(field, self.counts, *self._contents.get(name, (self.counts, 0 * self.counts)))
+
+    def _mapped(self) -> Any:
+        """The mapping lasts as long as any part of it is in use, and needs no descriptor."""
+        self.file.check()
+        with pa.memory_map(self.file.path) as stream:
+            return stream.read_buffer()
+
+    def arrays(self, columns: Sequence[str]) -> dict[str, list[ArrowArray]]:
+        """Every batch of a file that is `in_place`."""
+        # Asked for some columns only, pyarrow would copy them out of the mapping.
+        data, options = self._mapped(), pa.ipc.IpcReadOptions(use_threads=False)
+        arrays: dict[str, list[ArrowArray]] = {name: [] for name in columns}
+        with self._parsing():
+            if self._is_stream:
+                batches = pa.ipc.open_stream(data, options=options)
+            else:
+                reader = pa.ipc.open_file(data, options=options)
+                batches = map(reader.get_batch, range(len(self.counts)))
+            for batch, count in zip(batches, self.counts.tolist(), strict=True):
+                for name, array in self._chosen(batch, count, columns).items():
+                    arrays[name].append(array)
+        return arrays
+
+    def decode(self, block: int, columns: Sequence[str], size: int) -> Decoder:
+        data, count = self._mapped(), int(self.counts[block])
+        try:
+            arrays = self._batch(data, block, columns)
+        except DAMAGE as error:
+            name = next((name for name in columns if self._fails(data, block, name)), columns[0])
+            first = int(self.counts[:block].sum())
+            raise damaged(self.file.path, name, first, first + count, error) from error
+        yield Piece(0, count, arrays, size)
+
+    def _fails(self, data: Any, block: int, name: str) -> bool:
+        try:
+            self._batch(data, block, [name])
+        except DAMAGE:
+            return True
+        return False
+
+    def _batch(self, data: Any, block: int, columns: Sequence[str]) -> dict[str, ArrowArray]:
+        start, stop, count, dictionaries = self._batches[block].tolist()
+        positions = sorted({self._layout[name].position for name in columns})
+        options = pa.ipc.IpcReadOptions(use_threads=False, included_fields=positions)
+        if self._is_stream:
+            spans = [(0, self._schema_stop), *_in_force(self._dictionaries[:dictionaries]), (start, stop)]
+            stream = _Spliced([data[low:high] for low, high in spans])
+            batch = pa.ipc.open_stream(stream, options=options).read_next_batch()
+        else:
+            batch = pa.ipc.open_file(data, options=options).get_batch(block)
+        arrays = self._chosen(batch, count, columns)
+        for array in arrays.values():
+            check_offsets(array)
+        return arrays
+
+    def _chosen(self, batch: Any, count: int, columns: Sequence[str]) -> dict[str, ArrowArray]:
+        """pyarrow trusts the sizes in a batch unless it is told to check them."""
+        spots = {name: self._layout[name] for name in columns}
+        batch = batch.select(sorted({spot.names[0] for spot in spots.values()}))
+        batch.validate()
+        if batch.num_rows != count:
+            raise pa.ArrowInvalid(f"a batch of {count} rows gives {batch.num_rows}")
+        return {name: spot.within(batch.column(spot.names[0])) for name, spot in spots.items()}
+
+
+def _in_force(dictionaries: Sequence[tuple[int, int, int, bool]]) -> list[tuple[int, int]]:
+    """The last replacement of each dictionary, and what has been added to it since."""
+    parts: dict[int, list[tuple[int, int]]] = {}
+    for start, stop, number, adds in dictionaries:
+        if not adds:
+            parts[number] = []
+        parts.setdefault(number, []).append((start, stop))
+    # A stream must begin with one message for each dictionary.
+    return [spans[0] for spans in parts.values()] + [span for spans in parts.values() for span in spans[1:]]
+
+
+class _Spliced:
+    """Whole messages as a stream that pyarrow reads with no copy."""
+
+    closed = False
+
+    def __init__(self, messages: Sequence[Any]) -> None:
+        self._messages = deque(messages)
+
+    def read_buffer(self, count: int) -> Any:
+        if not self._messages or not count:
+            return pa.py_buffer(b"")
+        message = self._messages.popleft()
+        if count < len(message):
+            self._messages.appendleft(message[count:])
+        return message[:count]
+
+    def read(self, count: int) -> bytes:
+        return bytes(self.read_buffer(count))
+
+    def close(self) -> None:
+        self._messages.clear()

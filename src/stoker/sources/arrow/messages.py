@@ -1,0 +1,164 @@
+"""Where the messages of an Arrow file lie, and what their headers say. pyarrow tells only by decoding them."""
+
+import struct
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from stoker.columns.arrays import Indices
+from stoker.errors import DataError
+from stoker.sources.arrow.choice import children
+from stoker.sources.arrow.convert import ArrowType, is_text, pa
+
+MAGIC = b"ARROW1"
+DICTIONARY, BATCH = 2, 3
+_CONTINUATION = -1
+_BLOCK = np.dtype([("offset", "<i8"), ("header", "<i4"), ("padding", "<i4"), ("body", "<i8")])
+
+
+class _Table(NamedTuple):
+    """A FlatBuffers table, whose fields are found by number. Damage raises `struct.error` or `ValueError`."""
+
+    data: bytes
+    at: int
+
+    @staticmethod
+    def root(data: bytes) -> "_Table":
+        return _Table(data, _number("<I", data, 0))
+
+    def _place(self, field: int) -> int:
+        index = self.at - _number("<i", self.data, self.at)
+        offset = (
+            _number("<H", self.data, index + 4 + 2 * field) if 4 + 2 * field < _number("<H", self.data, index) else 0
+        )
+        return offset and self.at + offset
+
+    def _follow(self, field: int) -> int:
+        return (place := self._place(field)) and place + _number("<I", self.data, place)
+
+    def has(self, field: int) -> bool:
+        return bool(self._place(field))
+
+    def number(self, field: int, format: str) -> int:
+        return (place := self._place(field)) and _number(format, self.data, place)
+
+    def table(self, field: int) -> "_Table":
+        if not (place := self._follow(field)):
+            raise ValueError("a header lacks a part")
+        return _Table(self.data, place)
+
+    def vector(self, field: int, dtype: Any) -> Any:
+        place = self._follow(field)
+        return np.frombuffer(self.data, dtype, place and _number("<I", self.data, place), place + 4)
+
+
+def _number(format: str, data: Any, at: int) -> int:
+    if at < 0:
+        raise ValueError("a header points outside itself")
+    return int(struct.unpack_from(format, data, at)[0])
+
+
+class Message(NamedTuple):
+    kind: int
+    start: int
+    body: int
+    stop: int
+    header: _Table
+
+    @property
+    def rows(self) -> int:
+        rows, outermost = self.header.number(0, "<q"), self.header.vector(1, "<i8")[:1]
+        if rows < 0 or (outermost != rows).any():
+            raise ValueError(f"the batch at byte {self.start:,} has {rows} rows, and its first column has not")
+        return rows
+
+    @property
+    def compressed(self) -> bool:
+        batch = self.header.table(1) if self.kind == DICTIONARY else self.header
+        return batch.has(3) or b"ARROW:experimental_compression" in batch.data
+
+    @property
+    def dictionary(self) -> tuple[int, bool]:
+        """Which one it is, and whether it adds to the one before."""
+        return self.header.number(0, "<q"), bool(self.header.number(2, "<B"))
+
+    def contents(self, data: Any, leaves: Sequence["Leaf"], wanted: Sequence[int]) -> Indices:
+        """For each wanted leaf: its number of values, and the bytes of its strings."""
+        lengths, buffers = self.header.vector(1, "<i8,<i8")["f0"], self.header.vector(2, "<i8,<i8")
+        extra = [0, *np.cumsum(self.header.vector(4, "<i8")).tolist()]
+        found, compressed = np.zeros((len(wanted), 2), np.int64), self.compressed
+        for row, leaf in enumerate(map(leaves.__getitem__, wanted)):
+            found[row, 0] = lengths[leaf.node]
+            first = leaf.buffer + extra[leaf.views] + 1
+            count = 0 if not leaf.text else 1 + extra[leaf.views + 1] - extra[leaf.views] if leaf.view else 2
+            for offset, size in buffers[first : first + count].tolist():
+                # A compressed buffer starts with its full size, or with -1 if it was left as it is.
+                full = _number("<q", data, self.body + offset) if compressed and size else -1
+                found[row, 1] += size if full < 0 else full
+        return found
+
+
+class Leaf(NamedTuple):
+    """An innermost array, by how many nodes, buffers and arrays of views come before it in a batch."""
+
+    node: int
+    buffer: int
+    views: int
+    text: bool
+    view: bool
+
+
+def leaves_of(types: Sequence[ArrowType]) -> list[Leaf]:
+    leaves: list[Leaf] = []
+    waiting, node, buffer, views = list(reversed(types)), 0, 0, 0
+    while waiting:
+        type = waiting.pop()
+        type = getattr(type, "storage_type", type)
+        view = type in (pa.string_view(), pa.binary_view())
+        if not (below := children(type)):
+            leaves.append(Leaf(node, buffer, views, is_text(type), view))
+        waiting += reversed(below)
+        # These types have a place for a bitmap of nulls, and store none.
+        bare = pa.types.is_null(type) or pa.types.is_union(type) or pa.types.is_run_end_encoded(type)
+        node, buffer, views = node + 1, buffer + type.num_buffers - bare, views + view
+    return leaves
+
+
+def _message(path: str, data: Any, start: int) -> Message | None:
+    """None for the mark that ends a stream."""
+    at = start + 4
+    length = _number("<i", data, start) if at <= len(data) else _CONTINUATION
+    if length == _CONTINUATION:  # which streams had none of before Arrow 0.15
+        at += 4
+        length = _number("<i", data, at - 4) if at <= len(data) else 1
+    if not length:
+        return None
+    if length > 0 and at + length <= len(data):
+        root = _Table.root(bytes(data[at : at + length]))
+        if (body := root.number(3, "<q")) >= 0 and at + length + body <= len(data):
+            return Message(root.number(1, "<B"), start, at + length, at + length + body, root.table(2))
+    raise DataError(f"{path} is cut short or damaged in its message at byte {start:,}; copy or write it again")
+
+
+def stream_messages(path: str, data: Any) -> Iterator[Message]:
+    """Up to the mark that ends the stream, or the end of the data."""
+    at = 0
+    while at < len(data) and (message := _message(path, data, at)):
+        yield message
+        at = message.stop
+
+
+def file_messages(path: str, data: Any) -> Iterator[Message]:
+    """The dictionaries, and then the batches."""
+    end = len(data) - len(MAGIC) - 4
+    if end < len(MAGIC) or bytes(data[end + 4 :]) != MAGIC:
+        raise DataError(
+            f"{path} has no Arrow footer, so it is cut short or still being written; copy or write it again"
+        )
+    footer = _Table.root(bytes(data[max(end - _number("<I", data, end), 0) : end]))
+    for field, kind in ((2, DICTIONARY), (3, BATCH)):
+        for start in footer.vector(field, _BLOCK)["offset"].tolist():
+            if not (message := _message(path, data, start)) or message.kind != kind:
+                raise ValueError(f"its footer points to byte {start:,}, where no batch starts")
+            yield message

@@ -1,0 +1,162 @@
+"""Parquet files, with a block for each row group."""
+
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from stoker.arguments import one_of
+from stoker.columns.arrays import Indices
+from stoker.columns.schema import Field, dense_shape
+from stoker.sources.arrow.choice import Choice, Layout
+from stoker.sources.arrow.convert import ArrowArray, ArrowType, field_for, pa
+from stoker.sources.arrow.cursors import Decoder, Piece
+from stoker.sources.arrow.footers import Footer, Parsed, bad_footer, contents, pq, read_footer
+from stoker.sources.arrow.partitions import partition_type, partition_values, repeated
+from stoker.sources.arrow.streamed import DAMAGE, Streamed, damaged, decoded_bytes
+from stoker.sources.protocol import Opened
+from stoker.storage.files import File
+
+# A piece is copied out while it is still in the CPU's cache, unless each column would get too little for its calls.
+_PIECE_BYTES, _COLUMN_BYTES, _MOST_PIECE_BYTES = 1 << 20, 64 << 10, 8 << 20
+_BUFFER_BYTES = 64 << 10
+_FOOTER_THREADS, _FOOTERS_AT_ONCE = 8, 32
+
+
+class Parquet(Streamed):
+    format = "parquet"
+
+
+def open_parquet(
+    paths: Sequence[str], columns: Sequence[str] | None, *, partitions: bool = True, int96_unit: str = "ns"
+) -> Opened:
+    one_of("partitions", partitions, (True, False))
+    one_of("int96_unit", int96_unit, ("s", "ms", "us", "ns"))
+    values = partition_values(paths) if partitions else [{} for _ in paths]
+    choice, shared = Choice(columns), _Shared(Parsed(), int96_unit, {})
+    shards: list[_ParquetFile] = []
+    spare = None
+    with closing(_footers(paths)) as footers:
+        for (file, footer), found in zip(footers, values, strict=True):
+            # A writer that had no rows to save often saves the wrong types.
+            if footer.metadata.num_rows or footer.metadata.num_row_groups > 1:
+                shards.append(_ParquetFile(file, footer, found, choice, shared))
+            elif spare is None:
+                spare = file, footer, found
+    if spare is not None and not shards:
+        shards.append(_ParquetFile(*spare, choice, shared))
+    stored, values = choice.schema, [dict(shard.partition) for shard in shards]
+    shared.partition_types |= {name: partition_type(name, values) for name in choice.names if name not in stored}
+    fields = stored | {name: field_for(type) for name, type in shared.partition_types.items()}
+    return Parquet(shards, {name: fields[name] for name in choice.names})
+
+
+def _footers(paths: Sequence[str]) -> Generator[tuple[File, Footer], None, None]:
+    def read(path: str) -> tuple[File, Footer]:
+        return (file := File.at(path)), read_footer(file)
+
+    if len(paths) <= _FOOTER_THREADS:
+        yield from map(read, paths)
+        return
+    with ThreadPoolExecutor(_FOOTER_THREADS, "stoker-footers") as threads:
+        for first in range(0, len(paths), _FOOTERS_AT_ONCE):
+            yield from threads.map(read, paths[first : first + _FOOTERS_AT_ONCE])
+
+
+@dataclass
+class _Shared:
+    parsed: Parsed
+    int96_unit: str
+    partition_types: dict[str, ArrowType]
+
+    def reader(self, stream: Any, metadata: Any) -> Any:
+        return pq.ParquetFile(
+            stream,
+            metadata=metadata,
+            buffer_size=_BUFFER_BYTES,
+            pre_buffer=False,
+            coerce_int96_timestamp_unit=self.int96_unit,
+            page_checksum_verification=True,
+        )
+
+
+class _ParquetFile:
+    def __init__(
+        self, file: File, footer: Footer, partition: Mapping[str, str | None], choice: Choice, shared: _Shared
+    ) -> None:
+        self.file, self.partition, self._packed, self._shared = file, partition, footer.packed, shared
+        metadata = footer.metadata
+        try:
+            schema = shared.reader(pa.BufferReader(b""), metadata).schema_arrow
+            self._layout: Layout = choice.add(file.path, schema, partition)
+            groups = [metadata.row_group(number) for number in range(metadata.num_row_groups)]
+            self.counts = np.array([group.num_rows for group in groups], np.int64)
+            if (self.counts < 0).any() or any(group.num_columns != metadata.num_columns for group in groups):
+                raise bad_footer(file, "a row group does not fit the schema")
+            if self.counts.sum() != metadata.num_rows:
+                raise bad_footer(file, f"it counts {metadata.num_rows} rows, and its row groups {self.counts.sum()}")
+            self._contents = {
+                name: contents(file, groups, spot.leaves)
+                for name, spot in self._layout.items()
+                if dense_shape(field_for(spot.field)) is None
+            }
+        except DAMAGE as error:
+            raise bad_footer(file, error) from error
+        shared.parsed.keep(footer)
+
+    def sizes(self, name: str, field: Field) -> Indices:
+        return decoded_bytes(field, self.counts, *self._contents.get(name, (self.counts, 0 * self.counts)))
+
+    def decode(self, block: int, columns: Sequence[str], size: int) -> Decoder:
+        self.file.check()
+        count, start = int(self.counts[block]), 0
+        wanted = min(max(_PIECE_BYTES, _COLUMN_BYTES * len(columns)), _MOST_PIECE_BYTES)
+        step = -(-count // max(round(size / wanted), 1))
+        stored = [name for name in columns if name in self._layout]
+        constant = {
+            name: repeated(self.partition[name], self._shared.partition_types[name], step)
+            for name in columns
+            if name not in self._layout
+        }
+        with pa.OSFile(self.file.path) as stream:
+            try:
+                for rows, arrays in self._arrays(stream, block, stored, step):
+                    arrays |= {name: array[:rows] for name, array in constant.items()}
+                    yield Piece(start, start + rows, arrays, size * rows // count)
+                    start += rows
+            except DAMAGE as error:
+                self.file.check()
+                name = next((name for name in stored if self._fails(stream, block, name, step)), stored[0])
+                first = int(self.counts[:block].sum())
+                raise damaged(self.file.path, name, first + start, first + count, error) from error
+
+    def _arrays(
+        self, stream: Any, block: int, columns: Sequence[str], step: int
+    ) -> Iterator[tuple[int, dict[str, ArrowArray]]]:
+        left = int(self.counts[block])
+        if not columns:
+            yield from ((min(step, left - start), {}) for start in range(0, left, step))
+            return
+        spots = {name: self._layout[name] for name in columns}
+        leaves = sorted({leaf for spot in spots.values() for leaf in spot.leaves})
+        positions = {position: at for at, position in enumerate(sorted({spot.position for spot in spots.values()}))}
+        reader = self._shared.reader(stream, self._shared.parsed.get(self._packed)).reader
+        for piece in reader.iter_batches(step, [block], column_indices=leaves, use_threads=False):
+            left -= piece.num_rows
+            if left < 0:
+                break
+            arrays = piece.columns
+            yield piece.num_rows, {name: spot.within(arrays[positions[spot.position]]) for name, spot in spots.items()}
+        if left:
+            raise pa.ArrowInvalid(f"its pages hold {'fewer' if left > 0 else 'more'} rows than the footer says")
+
+    def _fails(self, stream: Any, block: int, name: str, step: int) -> bool:
+        try:
+            for _ in self._arrays(stream, block, [name], step):
+                pass
+        except DAMAGE:
+            return True
+        return False

@@ -1,0 +1,157 @@
+"""What Parquet and compressed Arrow files share: blocks that are decoded from their start, a piece at a time."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from typing import Protocol
+
+import numpy as np
+
+from stoker.columns import batch
+from stoker.columns.arrays import Array, Indices, is_masked, offsets_of
+from stoker.columns.schema import Batch, Column, Field, Schema, dense_bytes, is_ragged
+from stoker.errors import DataError
+from stoker.meter import Meter
+from stoker.sources.arrow.convert import ArrowArray, pa, take, to_column
+from stoker.sources.arrow.cursors import Cursors, Decoder, Visit
+from stoker.sources.chunked import Chunked, Range
+from stoker.sources.protocol import Place
+from stoker.storage.files import File
+
+_OBJECT_BYTES = 64
+# What pyarrow raises for bytes that it cannot decode.
+DAMAGE = (pa.ArrowException, OSError, UnicodeError)
+
+
+def decoded_bytes(field: Field, rows: Indices, values: Indices, text: Indices) -> Indices:
+    """The memory for some rows, which hold so many innermost values, and so many bytes of strings."""
+    if field.dtype.hasobject:
+        objects: Indices = np.maximum(rows, values)
+        return objects * _OBJECT_BYTES + text
+    return rows * 8 + values * field.dtype.itemsize if is_ragged(field) else rows * dense_bytes({"": field})
+
+
+def damaged(path: str, column: str, start: int, stop: int, cause: object) -> DataError:
+    return DataError(
+        f"column {column!r} of {path} cannot be decoded in rows {start} to {stop - 1} ({str(cause).strip():.200}); "
+        "copy or write the file again"
+    )
+
+
+class Shard(Protocol):
+    """One file."""
+
+    file: File
+    counts: Indices  # the rows of each block, which may be none
+
+    def sizes(self, name: str, field: Field) -> Indices: ...
+
+    def decode(self, block: int, columns: Sequence[str], size: int) -> Decoder:
+        """`size` is the estimate for these columns of the block."""
+
+
+class Streamed(Chunked):
+    streams = True
+
+    def __init__(self, shards: Sequence[Shard], schema: Schema) -> None:
+        self._shards, self.schema, self.files = shards, schema, [shard.file for shard in shards]
+        counts = np.concatenate([shard.counts for shard in shards])
+        firsts = offsets_of(np.array([len(shard.counts) for shard in shards]))
+        kept, edges = np.flatnonzero(counts), offsets_of(counts)
+        self._count, self._file_starts = int(edges[-1]), edges[firsts[:-1]]
+        self._owners = firsts.searchsorted(kept, "right") - 1
+        self._numbers = kept - firsts[self._owners]
+        self.block_starts = edges[kept]
+        self.block_bytes = {
+            name: np.concatenate([shard.sizes(name, field) for shard in shards])[kept] for name, field in schema.items()
+        }
+        self._cursors = Cursors()
+
+    def __len__(self) -> int:
+        return self._count
+
+    def locate(self, row: int) -> str:
+        number = int(self._file_starts.searchsorted(row, "right")) - 1
+        return f"row {row - self._file_starts[number]} of {self.files[number].path}"
+
+    def close(self) -> None:
+        self._cursors.close()
+
+    def read_ranges(self, ranges: Sequence[Range], columns: Sequence[str]) -> Iterator[Batch]:
+        return (self._read_block(asked, None, columns) for asked in ranges)
+
+    def fetch(self, rows: Indices, columns: Sequence[str], place: Place, meter: Meter | None = None) -> Batch:
+        """Scattered rows are picked from each piece as it passes, as a range around them may not fit in memory."""
+        rising = bool((rows[1:] > rows[:-1]).all())
+        wanted, places = (rows, np.arange(0)) if rising else np.unique(rows, return_inverse=True)
+        spans = self._by_block(wanted) if len(rows) else []
+        if all(wanted[high - 1] - wanted[low] == high - low - 1 for _, low, high in spans):
+            return super().fetch(rows, columns, place, meter)
+        ranges = [Range(block, int(wanted[low]), int(wanted[high - 1]) + 1, {}) for block, low, high in spans]
+        parts = [
+            self._read_block(asked, wanted[low:high], columns)
+            for asked, (_, low, high) in zip(ranges, spans, strict=True)
+        ]
+        if meter is not None:
+            meter.decoded += self._decoded_bytes(ranges, columns)
+        result: Batch = {}
+        for name in columns:
+            pieces, into = [part.pop(name) for part in parts], partial(place, name)
+            result[name] = batch.join(pieces, into) if rising else batch.take(batch.join(pieces), places, into)
+        return result
+
+    def _read_block(self, asked: Range, rows: Indices | None, columns: Sequence[str]) -> Batch:
+        """These rows of a range, or all."""
+        owner, (base, end) = int(self._owners[asked.block]), self.block_edges[asked.block : asked.block + 2].tolist()
+        shard, row, stop = self._shards[owner], asked.start - base, asked.stop - base
+        size = sum(int(self.block_bytes[name][asked.block]) for name in columns)
+        begin = partial(shard.decode, int(self._numbers[asked.block]), columns, size)
+        visit, filling = Visit((asked.block, *columns), end - base, begin, row, stop), _Filling(columns, asked.out)
+        rows = None if rows is None else rows - base
+        with self._cursors.visiting(visit):
+            while row < stop:
+                piece = self._cursors.piece(visit, row)
+                last, picks = min(piece.stop, stop), None
+                if rows is not None:
+                    picks, rows = np.split(rows, [int(rows.searchsorted(last))])
+                for name in columns:
+                    array = piece.arrays[name].slice(row - piece.start, last - row)
+                    try:
+                        filling.add(name, _picked(array, None if picks is None else picks - row, self.schema[name]))
+                    except (*DAMAGE, DataError) as error:
+                        there = base - int(self._file_starts[owner])
+                        raise damaged(shard.file.path, name, there + row, there + last, error) from error
+                row = last if rows is None or not len(rows) else int(rows[0])
+        asked.decoded = visit.decoded
+        return filling.result()
+
+
+def _picked(array: ArrowArray, rows: Indices | None, field: Field) -> Column:
+    if rows is None:
+        return to_column(array, field)
+    return to_column(take(array, rows), field) if field.dtype.hasobject else batch.take(to_column(array, field), rows)
+
+
+class _Filling:
+    """Joins pieces, in the caller's memory where it gave some."""
+
+    def __init__(self, columns: Sequence[str], out: Mapping[str, Array]) -> None:
+        self._out, self._filled = out, dict.fromkeys(out, 0)
+        self._parts: dict[str, list[Column]] = {name: [] for name in columns if name not in out}
+        self._masks: dict[str, Array] = {}
+
+    def add(self, name: str, column: Column) -> None:
+        if name in self._parts:
+            self._parts[name].append(column)
+            return
+        assert isinstance(column, np.ndarray)
+        span = slice(self._filled[name], self._filled[name] + len(column))
+        self._out[name][span], self._filled[name] = np.asarray(column), span.stop
+        if is_masked(column):
+            if name not in self._masks:
+                self._masks[name] = np.zeros(self._out[name].shape, bool)
+            self._masks[name][span] = np.ma.getmaskarray(column)
+
+    def result(self) -> Batch:
+        masked = {name: np.ma.MaskedArray(self._out[name], mask) for name, mask in self._masks.items()}
+        joined = {name: parts[0] if len(parts) == 1 else batch.join(parts) for name, parts in self._parts.items()}
+        return {**self._out, **masked, **joined}
