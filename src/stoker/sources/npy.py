@@ -2,7 +2,7 @@
 
 import ast
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -24,50 +24,60 @@ def open_npy(paths: Sequence[str], *, allow_pickle: bool = False) -> Opened:
     if not pickled:
         return open_stored(arrays, "npy")
     if not allow_pickle:
-        raise DataError(
-            f"{pickled[0]} holds pickled Python objects, and reading them can run any code; "
-            "if you trust the file, pass allow_pickle=True"
-        )
+        raise pickle_refusal(pickled[0])
     return Chain([Arrays(named_columns(np.load(path, allow_pickle=True), None)) for path in paths], paths)
+
+
+def pickle_refusal(where: str) -> DataError:
+    return DataError(
+        f"{where} holds pickled Python objects, and reading them can run any code; "
+        "if you trust the file, pass allow_pickle=True"
+    )
 
 
 def read_header(file: File) -> Stored:
     """Where the array lies, once it is known that the file holds all of it."""
-    array = _parse(file)
+    array = parse_header(file, file.path, file.read, file.size)
     if not array.shape:
         raise DataError(f"{file.path} holds a single value and no rows; save it with at least one axis")
+    return require_whole(array, file.path, file.size)
+
+
+def require_whole(array: Stored, where: str, size: int) -> Stored:
+    """The array, if `size` bytes hold its header and all of it."""
     end = array.offset + array.nbytes
-    if array.dtype.hasobject or end == file.size:
+    if array.dtype.hasobject or end == size:
         return array
-    if end > file.size:
+    if end > size:
         raise DataError(
-            f"{file.path} is cut short: {array.shape} {array.dtype} needs {end:,} bytes, and it has "
-            f"{file.size:,}; copy or write it again"
+            f"{where} is cut short: {array.shape} {array.dtype} needs {end:,} bytes, and it has "
+            f"{size:,}; copy or write it again"
         )
     warn(
-        f"{file.path} has {file.size - end:,} bytes after its array of shape {array.shape}, and they are not "
+        f"{where} has {size - end:,} bytes after its array of shape {array.shape}, and they are not "
         "read; if several arrays were saved into it, give each a file"
     )
     return array
 
 
-def _parse(file: File) -> Stored:
-    head = file.read(0, 4096)
+def parse_header(file: File, where: str, read: Callable[[int, int], bytes], size: int) -> Stored:
+    """For `size` bytes of NPY, in a file or in part of one, that `read(offset, count)` gives."""
+    head = read(0, 4096)
     if not head.startswith(MAGIC):
         if MAGIC.startswith(head):
-            raise DataError(f"{file.path} is cut short at {len(head)} bytes; copy or write it again")
+            raise DataError(f"{where} is cut short at {len(head)} bytes; copy or write it again")
         raise DataError(
-            f'{file.path} has no NPY header; if it holds bare values, pass format="raw" with dtype= and shape=, '
+            f'{where} has no NPY header; if it holds bare values, pass format="raw" with dtype= and shape=, '
             "or for tokens use stoker.tokens with dtype="
         )
     version = head[6:7]
     start = 10 if version == b"\x01" else 12
     length = int.from_bytes(head[8:start], "little")
     if version not in (b"\x01", b"\x02", b"\x03", b"") or length > _MOST_HEADER_BYTES:
-        raise DataError(f"{file.path} has an unknown NPY version, or a header over 1 MiB; save it with numpy.save")
-    if start + length > file.size:
-        raise DataError(f"{file.path} is cut short inside its header, at {file.size} bytes; copy or write it again")
-    raw = head[start : start + length] if start + length <= len(head) else file.read(start, length)
+        raise DataError(f"{where} has an unknown NPY version, or a header over 1 MiB; save it with numpy.save")
+    if start + length > size:
+        raise DataError(f"{where} is cut short inside its header, at {size} bytes; copy or write it again")
+    raw = head[start : start + length] if start + length <= len(head) else read(start, length)
     try:
         text = raw.decode("utf-8" if version == b"\x03" else "latin-1")
         # Python 2 wrote long integers with an L.
@@ -78,5 +88,5 @@ def _parse(file: File) -> Stored:
         if not isinstance(header["fortran_order"], bool) or dtype.shape or len(shape) > 32:
             raise ValueError("its fields are not those of an array")
     except (SyntaxError, ValueError, TypeError, LookupError, RecursionError, MemoryError) as error:
-        raise DataError(f"{file.path} has a damaged NPY header ({error!s:.120}); copy or write it again") from error
+        raise DataError(f"{where} has a damaged NPY header ({error!s:.120}); copy or write it again") from error
     return Stored(file, start + length, dtype, shape, header["fortran_order"])

@@ -1,0 +1,94 @@
+"""Zarr stores of version 2 and 3, and zarr-python's open arrays and groups."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from stoker.errors import DataError
+from stoker.sources.containers import Member, choose_members
+from stoker.sources.npy import pickle_refusal
+from stoker.sources.protocol import Opened
+from stoker.sources.series import Chosen, may_be_chosen
+from stoker.sources.zarr.arrays import Foreign, Local
+from stoker.sources.zarr.codecs import library
+from stoker.sources.zarr.source import ZarrArray, open_chosen
+from stoker.sources.zarr.stores import Folder, Node, Zipped, node_at
+
+
+def open_zarr(paths: Sequence[str], columns: Sequence[str] | None, *, allow_pickle: bool = False) -> Opened:
+    library()
+    stores = []
+    for path in paths:
+        root = node_at(Folder(path) if os.path.isdir(path) else Zipped(path), "")
+        if root is None:
+            raise DataError(f"{path} is no Zarr store: it has no zarr.json, .zarray or .zgroup; check the path")
+        stores.append(_choose_below(root, columns) if root.is_group() else _alone(Local(root, "data")))
+    return _open(stores, allow_pickle)
+
+
+def holds_columns(obj: Any) -> bool:
+    return isinstance(obj, library().Group)
+
+
+def adapt_table(group: Any) -> Opened:
+    try:
+        if node := _node_of(group):
+            chosen = _choose_below(node, None)
+        else:
+            members = sorted(group.members(max_depth=None), key=lambda member: member[0].split("/"))
+            arrays = {name: Foreign(member, name) for name, member in members if not holds_columns(member)}
+            chosen = _choose(f"a Zarr {type(group.store).__name__}", arrays, list(arrays), None)
+    except DataError as error:
+        error.add_note('from an open group, choose arrays with from_arrays({"x": group["x"], ...})')
+        raise
+    return _open([chosen], False)
+
+
+def adapt_column(name: str, array: Any) -> Opened:
+    if not isinstance(array, library().Array):
+        raise TypeError(f"column {name!r} must be a zarr.Array, not {type(array).__name__}; choose one array for it")
+    if not array.shape:
+        raise TypeError(f"column {name!r} has no rows to index; give an array with at least one axis")
+    node = _node_of(array)
+    one = Local(node, name) if node else Foreign(array, name)
+    return _open([Chosen(one.where, {name: one}, {name: {name: None}})], False)
+
+
+def _node_of(obj: Any) -> Node | None:
+    """Where an open array or group lies, if its chunks can be read from the files."""
+    storage, store, prefix = library("zarr.storage"), obj.store, f"{obj.path}/" if obj.path else ""
+    if type(store) is storage.LocalStore:
+        return node_at(Folder(os.path.abspath(store.root)), prefix)
+    if type(store) is storage.ZipStore and store.read_only:
+        return node_at(Zipped(os.path.abspath(store.path)), prefix)
+    return None
+
+
+def _open(stores: Sequence[Chosen[ZarrArray]], allow_pickle: bool) -> Opened:
+    for array in (array for store in stores for array in store.arrays.values()):
+        if array.runs_code and not allow_pickle:
+            raise DataError(f"{pickle_refusal(f'{array.name!r} in {array.where}')} to stoker.open")
+    return open_chosen(stores)
+
+
+def _alone(array: Local) -> Chosen[ZarrArray]:
+    if not array.shape:
+        raise DataError(f"{array.where} holds a single value and no rows; save it with at least one axis")
+    fields: dict[str, str | None] = {field: field for field in array.dtype.names or ()}
+    return Chosen(array.where, {array.name: array}, {array.name: fields or {array.name: None}})
+
+
+def _choose_below(group: Node, columns: Sequence[str] | None) -> Chosen[ZarrArray]:
+    nodes = {node.prefix[len(group.prefix) : -1]: node for node in group.arrays()}
+    arrays = {name: Local(node, name) for name, node in nodes.items() if may_be_chosen(name, columns)}
+    return _choose(group.store.path, arrays, list(nodes), columns)
+
+
+def _choose(
+    where: str, arrays: Mapping[str, ZarrArray], names: Sequence[str], columns: Sequence[str] | None
+) -> Chosen[ZarrArray]:
+    members = dict.fromkeys(names, Member(0))
+    for name, array in arrays.items():
+        members[name] = Member(array.shape[0], array.dtype.names or ()) if array.shape else Member(None)
+    fields = choose_members(where, members, columns)
+    return Chosen(where, {name: arrays[name] for name in fields}, fields)

@@ -1,0 +1,202 @@
+"""Reading the rows of one array."""
+
+import struct
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import suppress
+from itertools import product
+from typing import Any
+
+import numpy as np
+
+from stoker.columns.arrays import Array
+from stoker.errors import DataError
+from stoker.sources.arrays import Arrays
+from stoker.sources.zarr.layout import Index, essence, held_as, layout_of, may_run_code, shape_of
+from stoker.sources.zarr.stores import Blob, Node
+from stoker.sources.zips import Damage
+
+_ABSENT = 2**64 - 1
+_SAMPLED_CHUNKS, _SAMPLE_BYTES = 16, 1024
+
+
+def _decoded_rows(first: int, count: int, step: int, total: int) -> int:
+    return min(-(-(first + count) // step) * step, total) - first // step * step
+
+
+def _spread(count: int, most: int) -> list[int]:
+    """Some numbers below `count`, from the first to the last."""
+    return sorted({at * (count - 1) // max(most - 1, 1) for at in range(most)}) if count else []
+
+
+class Local:
+    """An array in a folder or a zip archive, read from its chunks' bytes. Thread-safe."""
+
+    def __init__(self, node: Node, name: str) -> None:
+        document = node.document()
+        self.name, self.where, self._node, self.file = name, node.store.path, node, node.store.file(node.key)
+        self.runs_code = may_run_code(document)
+        try:
+            self.shape = shape_of(document)
+            if self.shape:
+                self._layout = layout = layout_of(essence(document))
+                self.dtype, self.chunks, self.ragged = layout.dtype, layout.chunks, layout.ragged
+        except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError) as error:
+            raise DataError(
+                f"the metadata of {name!r} in {self.where} is damaged, or needs a data type or a codec that is "
+                f"not installed ({type(error).__name__}: {error!s:.200}); install that, write the array again, "
+                "or leave it out with columns=[...]"
+            ) from error
+        # The shards whose index has passed its checksum, so that only the entries that are needed are read.
+        self._sound: dict[str, Hashable] = {}
+
+    def check(self) -> None:
+        """Rows may have been appended, and attributes changed."""
+        self._node.store.check()
+        document = self._node.document()
+        with suppress(ValueError, TypeError, LookupError):
+            if essence(document) == self._layout.text and shape_of(document)[0] >= self.shape[0]:
+                return
+        raise DataError(f"{self.name!r} in {self.where} was changed or cut after it was opened; open it again")
+
+    def fill(self, wanted: Sequence[tuple[int, Array]]) -> list[int]:
+        step, absent = self.chunks[0], False
+        across = [
+            [(at // size, slice(at, at + size), slice(min(size, length - at))) for at in range(0, length, size)]
+            for length, size in zip(self.shape[1:], self.chunks[1:], strict=True)
+        ]
+        with _Blobs(self._node) as blobs:
+            for first, out in wanted:
+                for rest in product(*across):
+                    place, into, taken = zip(*rest, strict=True) if rest else ((), (), ())
+                    for top in range(first // step * step, first + len(out), step):
+                        low, high = max(first, top), min(first + len(out), top + step)
+                        target = out[slice(low - first, high - first), *into]
+                        inside = (slice(low - top, high - top), *taken)
+                        absent |= not self._copy(blobs, (top // step, *place), inside, target)
+        if absent:  # every chunk of a store that has been moved is absent too
+            self.check()
+        return [_decoded_rows(first, len(out), step, self.shape[0]) for first, out in wanted]
+
+    def _copy(self, blobs: "_Blobs", place: tuple[int, ...], inside: tuple[slice, ...], target: Array) -> bool:
+        """Fills `target` from part of a chunk. False if the chunk was never written."""
+        layout = self._layout
+        key = self._key(place)
+        try:
+            blob = blobs.open(key, layout.index is not None)
+            extent = blob and (self._find(layout.index, key, blob, place) if layout.index else (0, blob.size))
+            if blob is None or extent is None:
+                target[...] = layout.fill
+                return False
+            whole = target.shape == self.chunks and target.flags.c_contiguous
+            chunk = layout.decode(blob.read(*extent), target if whole else None)
+        except Exception as error:  # each codec has errors of its own
+            if isinstance(error, OSError) and error.errno:
+                error.add_note(f"reading the chunk {key} of {self.where}")
+                raise
+            self.check()
+            top = place[0] * self.chunks[0]
+            raise DataError(
+                f"rows {top}-{min(top + self.chunks[0], self.shape[0]) - 1} of {self.name!r} in {self.where} cannot "
+                f"be decoded, as the chunk {key} is damaged ({str(error) or repr(error):.200}); copy or write it again"
+            ) from error
+        if chunk is not target:
+            target[...] = chunk[inside]
+        return True
+
+    def _key(self, place: tuple[int, ...]) -> str:
+        if index := self._layout.index:
+            place = tuple(at // count for at, count in zip(place, index.grid, strict=True))
+        return self._node.prefix + self._layout.key(place)
+
+    def _find(self, index: Index, key: str, shard: Blob, place: tuple[int, ...]) -> tuple[int, int] | None:
+        start, number = 0 if index.at_start else shard.size - index.size, 0
+        if self._sound.get(key) != shard.stamp:
+            table = shard.read(start, index.size)
+            if index.checksum:
+                index.checksum.decode(table)
+            self._sound[key] = shard.stamp
+        for at, count in zip(place, index.grid, strict=True):
+            number = number * count + at % count
+        offset, length = struct.unpack(index.format, shard.read(start + 16 * number, 16))
+        return None if offset == length == _ABSENT else (offset, length)
+
+    def samples(self) -> Iterator[bytes]:
+        """Stored bytes from chunks all through the array."""
+        grid = [-(-length // size) for length, size in zip(self.shape, self.chunks, strict=True)]
+        places = [
+            (row, *(at % max(n, 1) for n in grid[1:])) for at, row in enumerate(_spread(grid[0], _SAMPLED_CHUNKS))
+        ]
+        with _Blobs(self._node) as blobs:
+            for key in dict.fromkeys(map(self._key, places)):
+                with suppress(Damage):
+                    if blob := blobs.open(key, True):
+                        count = min(blob.size, _SAMPLE_BYTES)
+                        yield repr((key.removeprefix(self._node.prefix), blob.size)).encode()
+                        yield from (blob.read((blob.size - count) * half // 2, count) for half in range(3))
+
+
+class _Blobs:
+    """Keeps the latest key open, for the chunks that share a shard."""
+
+    def __init__(self, node: Node) -> None:
+        self._store, self._key = node.store, ""
+        self._blob: Blob | None = None
+
+    def open(self, key: str, in_parts: bool) -> Blob | None:
+        if key != self._key:
+            self.__exit__()
+            self._blob, self._key = self._store.open(key, in_parts), key
+        return self._blob
+
+    def __enter__(self) -> "_Blobs":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        blob, self._blob, self._key = self._blob, None, ""
+        if blob:
+            blob.close()
+
+
+class Foreign:
+    """An open array on any other store, read through zarr-python."""
+
+    file = ragged = None
+
+    def __init__(self, array: Any, name: str) -> None:
+        self.name, self._array = name, array
+        # A store's address may hold a password.
+        self.where = f"a Zarr {type(array.store).__name__}"
+        self.dtype, self.shape, self.chunks = held_as(array.dtype), tuple(array.shape), tuple(array.chunks)
+        self.runs_code = may_run_code(array.metadata.to_dict())
+
+    def __getstate__(self) -> dict[str, Any]:
+        if type(self._array.store).__name__ == "ZipStore":
+            # Unpickling would open it for writing again, and so empty it.
+            raise TypeError("a ZipStore that is open for writing cannot be pickled; close it, and use stoker.open")
+        return self.__dict__
+
+    def check(self) -> None:
+        """The array's own metadata is what the user opened."""
+
+    def fill(self, wanted: Sequence[tuple[int, Array]]) -> list[int]:
+        for first, out in wanted:
+            try:
+                out[...] = self._array[first : first + len(out)]
+            except Exception as error:
+                rows = f"rows {first}-{first + len(out) - 1} of {self.name!r} in {self.where}"
+                # Codecs raise these, and stores errors of their own, which the user may be catching.
+                if type(error) in (ValueError, RuntimeError, EOFError) or type(error).__module__ in ("zlib", "gzip"):
+                    raise DataError(f"{rows} cannot be decoded ({error!s:.200}); write them again") from error
+                error.add_note(f"reading {rows}")
+                raise
+        return [_decoded_rows(first, len(out), self.chunks[0], self.shape[0]) for first, out in wanted]
+
+    def samples(self) -> Iterator[bytes]:
+        for row in _spread(self.shape[0], 3):
+            out = np.empty(
+                (min(16, self.chunks[0] - row % self.chunks[0], self.shape[0] - row), *self.shape[1:]), self.dtype
+            )
+            with suppress(DataError):
+                self.fill([(row, out)])
+                fields = {name: out[name] for name in self.dtype.names or ()} or {"data": out}
+                yield Arrays(fields).fingerprint.encode()

@@ -1,0 +1,138 @@
+"""From a chunk's bytes to its values: by numcodecs where the codecs are common, and else by zarr-python."""
+
+import asyncio
+import gzip
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+
+from stoker.arguments import need
+from stoker.columns.arrays import Array
+from stoker.sources.zips import Damage
+
+_STANDARD = ("blosc", "crc32c", "gzip", "zstd")
+
+
+def library(module: str = "zarr") -> Any:
+    # Importing zarr also stops Blosc from starting threads of its own.
+    need("zarr", "zarr", "zarr")
+    return need(module, "zarr", "zarr")
+
+
+def named(codec: Any) -> tuple[str, dict[str, Any]]:
+    """A version 3 codec's name and settings."""
+    return (codec, {}) if isinstance(codec, str) else (codec["name"], codec.get("configuration") or {})
+
+
+def codec_names(value: Any) -> Iterator[str]:
+    """Every name or id in some codecs' metadata, at any depth."""
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, Mapping):
+        yield from codec_names([value.get("id"), value.get("name")])
+        yield from codec_names([item for item in value.values() if not isinstance(item, str)])
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from codec_names(item)
+
+
+def _zstd_size(packed: Any) -> int | None:
+    head = bytes(packed[:18])
+    if len(head) < 6 or not head.startswith(b"\x28\xb5\x2f\xfd"):
+        return None
+    single = bool(head[4] & 0x20)
+    width, start = (int(single), 2, 4, 8)[head[4] >> 6], 6 - single + (0, 1, 2, 4)[head[4] & 3]
+    return int.from_bytes(head[start : start + width], "little") + 256 * (width == 2) if width else None
+
+
+def _blosc_size(packed: Any) -> int:
+    head = bytes(packed[:16])
+    # Blosc believes its header, and would read past the end of the buffer.
+    if len(head) < 16 or int.from_bytes(head[12:], "little") > len(packed):
+        raise Damage("it is cut short")
+    return int.from_bytes(head[4:8], "little")
+
+
+# What a compressor's header says that it decodes to. numcodecs leaves a larger buffer part filled, in silence.
+_SIZES: dict[str, Callable[[Any], int | None]] = {
+    "zstd": _zstd_size,
+    "blosc": _blosc_size,
+    "lz4": lambda packed: int.from_bytes(bytes(packed[:4]), "little"),
+}
+
+
+class Direct:
+    """Runs numcodecs on the caller's thread. `axes` is the order that the chunk's axes are stored in."""
+
+    def __init__(
+        self, configs: Sequence[Mapping[str, Any]], dtype: np.dtype[Any], shape: Sequence[int], axes: Sequence[int]
+    ) -> None:
+        codecs = [library("numcodecs").get_codec(dict(config)) for config in reversed(configs)]
+        self._steps: list[tuple[Any, Any]] = [
+            (gzip.decompress if codec.codec_id == "gzip" else codec.decode, _SIZES.get(codec.codec_id))
+            for codec in codecs
+        ]
+        self._dtype, self._count = dtype, math.prod(shape)
+        self._shape, self._axes = [shape[axis] for axis in axes], np.argsort(axes).tolist()
+        self._plain = not dtype.hasobject and list(axes) == sorted(axes)
+
+    def __call__(self, packed: Any, out: Array | None = None) -> Array:
+        """The chunk, which is `out` if it could be decoded there. That must be contiguous and of its shape."""
+        for number, (decode, declared) in enumerate(self._steps, 1):
+            size = declared and declared(_as_bytes(packed))
+            fits = out is not None and self._plain and size == out.nbytes and out.dtype == self._dtype
+            if out is not None and fits and number == len(self._steps):
+                decode(packed, out.reshape(-1).view(np.uint8))
+                return out
+            packed = decode(packed)
+        if isinstance(packed, np.ndarray) and packed.dtype.hasobject:
+            values = packed.ravel("A").astype(self._dtype, copy=False)
+        elif len(raw := _as_bytes(packed)) == self._count * self._dtype.itemsize:
+            values = np.frombuffer(raw, self._dtype)
+        else:
+            raise Damage(f"it decodes to {len(raw):,} bytes, not {self._count * self._dtype.itemsize:,}")
+        return values.reshape(self._shape).transpose(self._axes)
+
+
+def _as_bytes(data: Any) -> Any:
+    return data.ravel("A").view(np.uint8) if isinstance(data, np.ndarray) else data
+
+
+class General:
+    """Has zarr-python read each chunk as an array of its own, described by `metadata`."""
+
+    def __init__(self, metadata: Any) -> None:
+        self._metadata, self._key = metadata, metadata.encode_chunk_key((0,) * len(metadata.shape))
+
+    def __call__(self, packed: bytes, out: Array | None = None) -> Array:
+        zarr = library()
+        buffer = library("zarr.buffer").default_buffer_prototype().buffer.from_bytes(packed)
+        store = zarr.storage.MemoryStore({self._key: buffer}, read_only=True)
+        array = zarr.AsyncArray(self._metadata, zarr.storage.StorePath(store))
+        # zarr's own event loop has threads that never end, and the caller's thread may be running a loop.
+        with ThreadPoolExecutor(1, "stoker-zarr") as thread:
+            return np.asarray(thread.submit(asyncio.run, array.getitem(...)).result())
+
+
+def direct_v3(codecs: Sequence[Any], dtype: np.dtype[Any], shape: Sequence[int]) -> Direct | None:
+    """None unless they are transposes, then plain bytes or strings, then compressors and checksums."""
+    steps, axes = [named(codec) for codec in codecs], list(range(len(shape)))
+    while steps[0][0] == "transpose":
+        axes = [axes[axis] for axis in steps.pop(0)[1]["order"]]
+    (layout, settings), configs = steps.pop(0), []
+    big = settings.get("endian") == "big"
+    if layout in ("vlen-utf8", "vlen-bytes"):
+        configs.append({"id": layout})
+    elif layout != "bytes" or (big and dtype.names):
+        return None
+    for name, settings in steps:
+        if name in _STANDARD:  # their settings matter only for writing
+            configs.append({"id": name})
+        elif name.startswith("numcodecs."):
+            configs.append(settings | {"id": name.removeprefix("numcodecs.")})
+        else:
+            return None
+    return Direct(configs, dtype if dtype.names else dtype.newbyteorder(">" if big else "<"), shape, axes)

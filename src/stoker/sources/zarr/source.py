@@ -1,0 +1,97 @@
+"""Zarr arrays as sources, in blocks of whole chunks."""
+
+import math
+from collections.abc import Hashable, Mapping, Sequence
+from contextlib import suppress
+from hashlib import blake2b
+from typing import TypeAlias
+
+import numpy as np
+
+from stoker.arguments import counted
+from stoker.columns import ragged
+from stoker.columns.arrays import Array, native, offsets_of
+from stoker.columns.schema import Column, Field
+from stoker.errors import DataError
+from stoker.sources.protocol import Opened
+from stoker.sources.series import Chosen, Fields, Series, open_runs
+from stoker.sources.zarr.arrays import Foreign, Local
+
+ZarrArray: TypeAlias = Local | Foreign
+
+# These fix the blocks, and so the order that saved states depend on.
+_LEAST_BLOCK_BYTES, _MOST_BLOCKS = 64 << 10, 1 << 20
+_OBJECT_BYTES = 64
+_SAMPLED_ARRAYS = 16
+
+
+class Chunks(Series[ZarrArray]):
+    format = "zarr"
+
+    def __init__(self, arrays: Sequence[ZarrArray], fields: Fields, least_rows: int, row_bytes: int) -> None:
+        self._ragged = arrays[0].ragged if len(arrays[0].shape) == 1 else None
+        steps = [-(-least_rows // array.chunks[0]) * array.chunks[0] for array in arrays]
+        super().__init__(arrays, fields, steps, row_bytes if arrays[0].dtype.hasobject else 0)
+        self.files = [array.file for array in arrays if array.file]
+
+    def _field(self, field: str | None) -> Field:
+        return super()._field(field) if self._ragged is None else Field(native(self._ragged), (None,))
+
+    def _column(self, rows: Array, name: str) -> Column:
+        if self._ragged is None:
+            return super()._column(rows, name)
+        lengths = np.fromiter(map(len, rows), np.int64, len(rows))
+        return ragged.unchecked(np.concatenate(rows.tolist(), dtype=native(self._ragged)), offsets_of(lengths))
+
+    @property
+    def fingerprint(self) -> str:
+        summary = blake2b(repr([(array.shape, array.chunks) for array in self.parts]).encode(), digest_size=8)
+        for array in self.parts[:: -(-len(self.parts) // _SAMPLED_ARRAYS)]:
+            for sample in array.samples():
+                summary.update(sample)
+        return summary.hexdigest()
+
+    def check(self) -> None:
+        for array in self.parts:
+            array.check()
+
+    def __str__(self) -> str:
+        more = len(self.parts) - 1
+        return self.parts[0].where + (f" and {counted(more, 'more store')}" if more else "")
+
+
+def open_chosen(stores: Sequence[Chosen[ZarrArray]]) -> Opened:
+    stores = [store for store in stores if any(array.shape[0] for array in store.arrays.values())] or stores[:1]
+    return open_runs(stores, _likeness, _open_run)
+
+
+def _likeness(array: ZarrArray) -> Hashable:
+    return array.dtype, array.shape[1:], str(array.ragged)
+
+
+def _open_run(arrays: Mapping[str, Sequence[ZarrArray]], fields: Mapping[str, Fields]) -> list[Opened]:
+    """Small chunks are grouped by the size of the whole row, so that a narrow column does not widen the blocks."""
+    sizes = {name: _row_bytes(run[0]) for name, run in arrays.items()}
+    count = sum(array.shape[0] for array in next(iter(arrays.values())))
+    least = max(_LEAST_BLOCK_BYTES // max(sum(sizes.values()), 1), -(-count // _MOST_BLOCKS), 1)
+    return [Chunks(run, fields[name], least, sizes[name]) for name, run in arrays.items()]
+
+
+def _row_bytes(array: ZarrArray) -> int:
+    items, count, step = math.prod(array.shape[1:]), array.shape[0], array.chunks[0]
+    if not array.dtype.hasobject:
+        return items * array.dtype.itemsize
+    # No metadata gives the size of strings, so the first chunk and the middle one are measured.
+    sizes: list[int] = []
+    for first in sorted({0, count // 2 // step * step}):
+        out = np.empty((min(step, count - first, 4096), *array.shape[1:]), object)
+        with suppress(DataError):  # it is raised when those rows are read
+            array.fill([(first, out)])
+            sizes += map(_size, out.flat)
+    return max(items * (_OBJECT_BYTES + sum(sizes) // max(len(sizes), 1)), 1)
+
+
+def _size(item: object) -> int:
+    if isinstance(item, str):
+        return len(item.encode(errors="replace"))
+    return len(item) if isinstance(item, bytes) else item.nbytes if isinstance(item, np.ndarray) else 0

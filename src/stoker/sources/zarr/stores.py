@@ -1,0 +1,157 @@
+"""Where a store's keys lie: in a folder, or in a zip archive."""
+
+import json
+import os
+from collections.abc import Collection, Hashable, Iterator
+from typing import Any, NamedTuple, TypeAlias
+
+from stoker.errors import DataError
+from stoker.sources.zips import Cursor, Damage, list_entries
+from stoker.storage.files import File
+
+# In the order that zarr-python prefers them.
+DOCUMENTS = ("zarr.json", ".zarray", ".zgroup")
+
+
+class Blob(NamedTuple):
+    """The bytes under one key: part of an open file, or else `held`. `stamp` changes if they do."""
+
+    size: int
+    stamp: Hashable
+    descriptor: int = -1
+    offset: int = 0
+    held: bytes = b""
+
+    def read(self, offset: int, count: int) -> bytes:
+        if offset < 0 or offset + count > self.size:
+            raise Damage("it is cut short")
+        if self.descriptor < 0:
+            return self.held[offset : offset + count]
+        found = os.pread(self.descriptor, count, self.offset + offset)
+        while len(found) < count:  # one call gives at most 2 GiB
+            if not (more := os.pread(self.descriptor, count - len(found), self.offset + offset + len(found))):
+                raise Damage("it is cut short")
+            found += more
+        return found
+
+    def close(self) -> None:
+        if self.descriptor >= 0:
+            os.close(self.descriptor)
+
+
+class Folder:
+    def __init__(self, path: str) -> None:
+        self.path = path
+
+    def open(self, key: str, in_parts: bool = False) -> Blob | None:
+        try:
+            descriptor = os.open(f"{self.path}/{key}", os.O_RDONLY | os.O_NONBLOCK)
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        status = os.fstat(descriptor)
+        return Blob(status.st_size, (status.st_size, status.st_mtime_ns), descriptor)
+
+    def has(self, key: str) -> bool:
+        """A folder that may not be read is an error, and not an empty one."""
+        try:
+            os.stat(f"{self.path}/{key}")
+        except FileNotFoundError:
+            return False
+        return True
+
+    def file(self, key: str) -> File:
+        return File.at(f"{self.path}/{key}")
+
+    def check(self) -> None:
+        """Nothing stands for a folder as a whole. Each array checks its own metadata."""
+
+    def folders(self, prefix: str) -> list[str]:
+        """Leaves out links to the folders above."""
+        here = os.path.join(os.path.realpath(f"{self.path}/{prefix}"), "")
+        with os.scandir(here) as listed:
+            found = [entry for entry in listed if entry.is_dir()]
+        return [entry.name for entry in found if not here.startswith(os.path.join(os.path.realpath(entry), ""))]
+
+
+class Zipped:
+    def __init__(self, path: str) -> None:
+        self.path, self._file = path, File.at(path)
+        entries = list_entries(self._file)
+        root = zipped_root(entries) or ""
+        self._entries = {name[len(root) :]: entry for name, entry in entries.items() if name.startswith(root)}
+        self._nodes = [name.split("/")[:-1] for name in self._entries if name.rpartition("/")[2] in DOCUMENTS]
+
+    def open(self, key: str, in_parts: bool = False) -> Blob | None:
+        """What is to be read `in_parts` is left in the file if it is stored, so its checksum is not verified."""
+        entry = self._entries.get(key)
+        if entry is None:
+            return None
+        start = entry.start()
+        if in_parts and entry.is_stored:
+            return Blob(entry.size, entry.crc, os.open(self.path, os.O_RDONLY), start)
+        return Blob(entry.size, entry.crc, held=Cursor(entry, start).read(entry.size))
+
+    def has(self, key: str) -> bool:
+        return key in self._entries
+
+    def file(self, key: str) -> File:
+        return self._file
+
+    def check(self) -> None:
+        self._file.check()
+
+    def folders(self, prefix: str) -> list[str]:
+        above = prefix.split("/")[:-1]
+        return list({node[-1] for node in self._nodes if node and node[:-1] == above})
+
+
+Store: TypeAlias = Folder | Zipped
+
+
+def zipped_root(names: Collection[str]) -> str | None:
+    """What the keys of a zipped store begin with: nothing, or the one folder that was zipped."""
+    tops = {name.partition("/")[0] for name in names} - {"__MACOSX"}
+    roots = ["", f"{tops.pop()}/"] if len(tops) == 1 else [""]
+    return next((root for root in roots if any(root + document in names for document in DOCUMENTS)), None)
+
+
+class Node(NamedTuple):
+    """An array or a group. `prefix` is its path and a slash, or empty for the root."""
+
+    store: Store
+    prefix: str
+    key: str
+
+    def document(self) -> dict[str, Any]:
+        try:
+            if (blob := self.store.open(self.key)) is None:
+                raise FileNotFoundError(2, "The Zarr metadata has gone; restore it", f"{self.store.path}/{self.key}")
+            try:
+                document = json.loads(blob.read(0, blob.size))
+            finally:
+                blob.close()
+            if not isinstance(document, dict):
+                raise ValueError("it is no JSON object")
+        except (Damage, ValueError, RecursionError) as error:
+            raise DataError(
+                f"{self.store.path}/{self.key} is damaged Zarr metadata ({error}); copy or write the store again"
+            ) from error
+        return document
+
+    def is_group(self) -> bool:
+        if not self.key.endswith("zarr.json"):
+            return self.key.endswith(".zgroup")
+        try:
+            return self.document().get("node_type") == "group"
+        except DataError:
+            return False  # it fails as an array, if it is chosen
+
+    def arrays(self) -> Iterator["Node"]:
+        """Those below a group, at any depth, by name."""
+        for name in sorted(self.store.folders(self.prefix)):
+            if child := node_at(self.store, f"{self.prefix}{name}/"):
+                yield from child.arrays() if child.is_group() else [child]
+
+
+def node_at(store: Store, prefix: str) -> Node | None:
+    return next((Node(store, prefix, prefix + name) for name in DOCUMENTS if store.has(prefix + name)), None)
