@@ -20,6 +20,8 @@ WORKLOADS = [
     "parquet",
     "sqlite",
     "postgres",
+    "mixing",
+    "stores",
 ]
 
 

@@ -70,7 +70,8 @@ def as_rows(key: object, count: int) -> Indices:
     if isinstance(key, slice):
         return np.arange(*key.indices(count), dtype=np.int64)
     rows = tensor_to_array(key) if is_tensor(key) else np.asarray(key)
-    if rows.ndim != 1 or isinstance(key, tuple) or (rows.size and rows.dtype.kind not in "biuO"):
+    whole = all(map(is_index, rows.flat)) if rows.dtype.kind == "O" or not rows.size else rows.dtype.kind in "biu"
+    if rows.ndim != 1 or isinstance(key, tuple) or not whole:
         raise TypeError(f"rows are chosen by an integer, a slice, or a list of integers or booleans, not {key!r}")
     if rows.dtype.kind == "b":
         if len(rows) != count:

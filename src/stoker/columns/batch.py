@@ -1,8 +1,10 @@
 """Picking, joining and measuring rows, for every kind of column."""
 
 import copy
+import io
+import pickle
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -122,6 +124,21 @@ def empty(schema: Schema) -> Batch:
 
 def to_rows(batch: Mapping[str, Column]) -> list[dict[str, Any]]:
     return [dict(zip(batch, values, strict=True)) for values in zip(*batch.values(), strict=True)]
+
+
+def contents(column: Column) -> Iterator[bytes]:
+    """Bytes that differ if any value does."""
+    if isinstance(column, list):
+        pickler = pickle.Pickler(stream := io.BytesIO(), 5)
+        pickler.fast = True  # so that it does not matter which values are the same object
+        pickler.dump(column)
+        yield stream.getvalue()
+    elif isinstance(column, Ragged):
+        absent = ragged.absent_rows(column)
+        yield from (column.offsets.tobytes(), *contents(column.values), b"" if absent is None else absent.tobytes())
+    else:
+        yield np.asarray(column).tobytes()
+        yield np.ma.getmaskarray(column).tobytes() if is_masked(column) else b""
 
 
 def size_of(value: Any, depth: int = 4) -> int:

@@ -6,12 +6,11 @@ from typing import Any
 from stoker import arguments
 from stoker.dataset.combine import Concat, Zip
 from stoker.dataset.dataset import Dataset, node_of
-from stoker.dataset.leaf import Leaf
 from stoker.dataset.node import Node
+from stoker.dataset.opened import node_from
 from stoker.dataset.views import select
 from stoker.sources import adapters
 from stoker.sources.formats import open_files
-from stoker.sources.protocol import Beside, Chain, Opened
 from stoker.sources.tokens import open_tokens
 from stoker.storage.paths import Paths
 
@@ -32,7 +31,7 @@ def open(
     if names == ():
         raise ValueError("columns is empty; name at least one, or leave it out to read all")
     if not isinstance(path, Mapping):
-        return Dataset(_node_from(open_files(path, format, names, options), names))
+        return Dataset(node_from(open_files(path, format, names, options), names))
     if not path:
         raise ValueError('the dict of paths is empty; give one such as {"x": "x.npy", "y": "y.npy"}')
     parts = []
@@ -52,8 +51,8 @@ def from_arrays(data: Any, column_names: str | Sequence[str] | None = None) -> D
     """
     names = None if column_names is None else arguments.column_names("column_names", column_names)
     if not adapters.is_table(data):
-        return Dataset(_node_from(adapters.adapt_columns(data, names), None))
-    table = Dataset(_node_from(adapters.adapt_table(data), None))
+        return Dataset(node_from(adapters.adapt_columns(data, names)))
+    table = Dataset(node_from(adapters.adapt_table(data)))
     if names is None:
         return table
     if len(names) == len(table.columns) and not set(names) <= set(table.columns):
@@ -76,7 +75,7 @@ def sql(
     from stoker.sources.sql import open_sql
 
     names = None if columns is None else arguments.column_names("columns", columns)
-    return Dataset(_node_from(open_sql(url, table, query, key, names), names))
+    return Dataset(node_from(open_sql(url, table, query, key, names), names))
 
 
 def tokens(
@@ -93,7 +92,7 @@ def tokens(
     Row i starts at token `i * stride` of its file. A file with no header needs `dtype`, and is refused if its
     first tokens look to be of another width, unless `check_width` is false.
     """
-    return Dataset(_node_from(open_tokens(path, seq_len, dtype, stride, vocab_size, check_width), None))
+    return Dataset(node_from(open_tokens(path, seq_len, dtype, stride, vocab_size, check_width)))
 
 
 def concat(datasets: Iterable[Any]) -> Dataset:
@@ -112,24 +111,3 @@ def _parts(function: str, datasets: Iterable[Any]) -> tuple[list[Node], list[str
     if not (nodes := [node_of(dataset) for dataset in datasets]):
         raise ValueError(f"{function} needs at least one dataset")
     return nodes, [f"dataset {number}" for number in range(len(nodes))]
-
-
-def _node_from(opened: Opened, names: tuple[str, ...] | None) -> Node:
-    if isinstance(opened, Beside):
-        parts = [_node_from(part, None) for part in opened.parts]
-        node = parts[0] if len(parts) == 1 else Zip(parts, opened.labels, "leave out the odd ones")
-        return node if names is None else select(node, names)
-    if not isinstance(opened, Chain):
-        return Leaf(opened) if names is None else select(Leaf(opened), names)
-    parts = []
-    for number, part in enumerate(opened.parts):
-        try:
-            parts.append(_node_from(part, names))
-        except ValueError as error:
-            raise type(error)(f"{opened.paths[number]}: {error}") from None
-    if len(parts) == 1:
-        return parts[0]
-    advice = (
-        'choose the columns that agree with columns=[...], or put files side by side with open({"x": ..., "y": ...})'
-    )
-    return Concat(parts, opened.paths, advice)

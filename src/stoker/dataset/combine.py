@@ -100,6 +100,12 @@ class Concat(Node):
             yield self.children[owner], spans.cut(*positions[owner : owner + 2]).shifted(-self._starts[owner])
 
     @cached_property
+    def gaps(self) -> Indices:
+        return np.unique(
+            np.concatenate([part.gaps + at for part, at in zip(self.children, self._starts, strict=False)])
+        )
+
+    @cached_property
     def blocks(self) -> Blocks:
         return one_after_another([part.blocks for part in self.children])
 

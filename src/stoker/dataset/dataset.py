@@ -10,13 +10,16 @@ from stoker import arguments
 from stoker.columns.arrays import Array, Indices, as_row, as_rows, is_index, is_tensor, tensor_to_array
 from stoker.columns.casts import as_dtype
 from stoker.columns.schema import Batch, Schema, schema_of
-from stoker.dataset import subsets, views
+from stoker.dataset import encode, subsets, views
 from stoker.dataset.layout import leaves
 from stoker.dataset.leaf import BareArray, Leaf
 from stoker.dataset.node import Node
+from stoker.dataset.opened import node_from
 from stoker.dataset.request import Context, Request
 from stoker.dataset.scan import scan
+from stoker.dataset.sliding import Sliding
 from stoker.dataset.user_code import BatchObject, Map, MapRows, RowObject
+from stoker.sources import adapters
 from stoker.sources.arrays import Arrays
 from stoker.sources.foreign import is_source
 
@@ -66,11 +69,11 @@ class Dataset:
         return list(self._node.read_rows(_request(as_rows(rows, len(self)))))
 
     def __iter__(self) -> Iterator[Any]:
-        return scan(self._node, None, rows=True)
+        return scan(self._node, None, lambda node, request: node.read_rows(request))
 
     def batches(self, size: int | None = None) -> Iterator[Batch]:
         """Every row in order, unpadded, whatever the rank."""
-        return scan(self._node, None if size is None else arguments.integer("size", size, 1), rows=False)
+        return scan(self._node, None if size is None else arguments.integer("size", size, 1))
 
     def select(self, *names: str | Iterable[str]) -> "Dataset":
         """These columns, in this order. The others are never read."""
@@ -99,6 +102,21 @@ class Dataset:
         """Adds each row's number in this dataset."""
         return Dataset(views.WithIndex(self._node, *arguments.column_names("name", [name])))
 
+    def distinct(self, column: str) -> list[Any]:
+        """The different values of a column, sorted, without nulls. It scans the column now."""
+        return encode.distinct(self._node, *arguments.column_names("column", [column]))
+
+    def encode(
+        self, column: str, values: Iterable[Any] | None = None, *, unknown: int | str | None = None
+    ) -> "Dataset":
+        """Turns categories into int64 codes: their positions in `values`, which are by default `distinct(column)`.
+
+        A value that is not among them is a `DataError`, and a null stays null, unless `unknown` is a code for both.
+        """
+        arguments.column_names("column", [column])
+        listed, code = encode.checked_values(self.distinct(column) if values is None else values, unknown)
+        return Dataset(encode.Encode(self._node, column, listed, code))
+
     def stack(self, name: str, columns: Iterable[str], dtype: Any = "float32") -> "Dataset":
         """Replaces scalar columns by one matrix, with a feature for each in the order given."""
         arguments.column_names("name", [name])
@@ -111,14 +129,14 @@ class Dataset:
         if is_index(rows):
             raise TypeError(f"take needs rows or a slice; for the first {rows} use take(slice({rows}))")
         if isinstance(rows, range) and (not rows or 0 <= min(rows[0], rows[-1]) <= max(rows[0], rows[-1]) < len(self)):
-            return Dataset(subsets.Take(self._node, rows))
+            return Dataset(subsets.take(self._node, rows))
         index = range(len(self))[rows] if isinstance(rows, slice) else as_rows(rows, len(self))
-        return Dataset(subsets.Take(self._node, index))
+        return Dataset(subsets.take(self._node, index))
 
     def split(self, sizes: Sequence[float], *, seed: int = 0, shuffle: bool = True) -> list["Dataset"]:
         """Disjoint parts, given as fractions or as counts. Each keeps its rows in their stored order."""
         counts, seed = subsets.split_counts(sizes, len(self)), arguments.integer("seed", seed)
-        return [Dataset(subsets.Take(self._node, rows)) for rows in subsets.split(counts, seed if shuffle else None)]
+        return [Dataset(subsets.take(self._node, rows)) for rows in subsets.split(counts, seed if shuffle else None)]
 
     def where(self, predicate: Callable[[Batch], Any], columns: str | Iterable[str]) -> "Dataset":
         """The rows for which `predicate`, given a batch of just `columns`, is true. It scans them now, once."""
@@ -136,7 +154,17 @@ class Dataset:
                 )
             kept.append((np.flatnonzero(mask) + start).astype(kept[0].dtype))
             start += count
-        return Dataset(subsets.Take(self._node, np.concatenate(kept)))
+        return Dataset(subsets.take(self._node, np.concatenate(kept)))
+
+    def sliding(self, size: int, *, stride: int = 1) -> "Dataset":
+        """Row i is the `size` consecutive rows from `i * stride`. No row spans a gap in a subset."""
+        node = Sliding(self._node, arguments.integer("size", size, 1), arguments.integer("stride", stride, 1))
+        if not node.count:
+            arguments.warn(
+                f"sliding({size}) gives no rows, as these {len(self):,} hold no {size} that are consecutive; "
+                "use a smaller size, and split by time with shuffle=False"
+            )
+        return Dataset(node)
 
     def map(self, fn: Callable[..., Mapping[str, Any]], *, random: bool = False) -> "Dataset":
         """`fn` turns each batch into the new one. With `random=True` it also gets a `numpy.random.Generator`."""
@@ -147,6 +175,17 @@ class Dataset:
         """`fn` turns each row into the new one. With `random=True` it also gets a `numpy.random.Generator`."""
         arguments.function("fn", fn)
         return Dataset(MapRows(self._node, fn, random))
+
+    def cache(self, folder: str | os.PathLike[str], *, key: str | None = None) -> "Dataset":
+        """Decodes every row into `folder` now, unless that has been done, and then serves them from there.
+
+        `key` names the version of whatever Stoker cannot see change: a map's code, an object, a database server.
+        """
+        from stoker.dataset.cache import cached
+
+        if not isinstance(key, str | int | None):
+            raise TypeError(f'key must be a string such as "v1", not {key!r:.80}')
+        return Dataset(cached(self._node, folder, key))
 
     def close(self) -> None:
         """Closes the sources, which every view of them shares. Repeatable."""
@@ -172,6 +211,8 @@ def _node_for(obj: Any, batched: bool) -> Node:
         return obj._node
     if isinstance(obj, str | bytes | os.PathLike):
         raise TypeError(f"{obj!r:.200} is not a dataset; to read files use stoker.open")
+    if not batched and adapters.is_indexed_by_column(obj):
+        return node_from(adapters.adapt_table(obj))
     if not batched and is_source(obj):
         return Leaf(obj)
     if not hasattr(obj, "__len__") or not hasattr(obj, "__getitem__") or isinstance(obj, type):

@@ -73,7 +73,7 @@ class Leaf(Node):
             fetched: Batch = self.source.fetch(rows, list(schema), request.place, *metered)
             return fetched
         if not len(rows) and self.count:
-            return batch.cut(self._fetch(Request.of(np.zeros(1, np.int64), request.context)), 0, 0)
+            return batch.cut(self.stand_in(self._fetch, request), 0, 0)
         return foreign.fetch(self.source, rows, self._names, schema, request.place, request.stacked)
 
     def _suspects(self, rows: Indices, deadline: float) -> str:
@@ -129,10 +129,22 @@ class Leaf(Node):
         rows = np.arange(min(16, [*self.source.block_starts[1:2], self.count][0]) or 1)
         return sum(map(_stable_size, self._fetch(Request.of(rows, Context())).values())) // len(rows)
 
+    def version(self) -> str | None:
+        """Changes whenever any value may have. None if the source cannot tell."""
+        if self._trusted:
+            self.source.check()
+            version: str | None = self.source.version(list(self.schema or ()))
+            return version
+        known = getattr(self.source, "fingerprint", None) is not None
+        return f"{name_of(self.source)} {self._names} {self._given_fingerprint()}" if known else None
+
+    def _given_fingerprint(self) -> str:
+        given = getattr(self.source, "fingerprint", "")
+        return str(given() if callable(given) else given)
+
     @cached_property
     def fingerprint(self) -> int:
-        given = getattr(self.source, "fingerprint", "")
-        return key(self.count, str(given() if callable(given) else given))
+        return key(self.count, self._given_fingerprint())
 
 
 class BareArray(Leaf):

@@ -1,9 +1,10 @@
 """What every view in a dataset's tree can do."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 
@@ -16,6 +17,7 @@ from stoker.order.blocks import Blocks
 from stoker.order.keys import key
 from stoker.order.spans import Spans
 
+T = TypeVar("T")
 Form = Literal["columns", "rows", "finished"]
 
 
@@ -26,6 +28,8 @@ class Node(ABC):
     form: Form = "columns"
     # None where only running the user's code would tell.
     schema: Schema | None = None
+    # The arguments that its rows depend on, with a repr that is complete and the same in every process.
+    recipe: Any = None
 
     def __init__(self, count: int, children: Sequence["Node"] = ()) -> None:
         self.count, self.children = count, tuple(children)
@@ -87,6 +91,11 @@ class Node(ABC):
         return child.blocks.grown(dense_bytes(self.schema or {}) - dense_bytes(child.schema or {}) if known else 0)
 
     @cached_property
+    def gaps(self) -> Indices:
+        """The rows, from 0 to `count`, before which a subset has left something out or jumped."""
+        return np.unique(np.concatenate([np.zeros(0, np.int64), *(child.gaps for child in self.children)]))
+
+    @cached_property
     def holdable(self) -> bool:
         """Whether a window can hold its rows: they are the same in every epoch, and lie in blocks in order."""
         return all(child.holdable for child in self.children)
@@ -96,6 +105,19 @@ class Node(ABC):
         """Changes with the rows and their order, but not with transforms or with where files are kept."""
         prints = [child.fingerprint for child in self.children]
         return prints[0] if len(prints) == 1 else key(*prints)
+
+    def stand_in(self, read: Callable[[Request], T], request: Request) -> T:
+        """Reads one row, where only that can show what no rows look like. Any that is not bad will do."""
+        *others, last = dict.fromkeys((self.count - 1) * step // 7 for step in range(8))
+
+        def attempt(row: int) -> T:
+            rows = np.array([row], np.int64)
+            return read(Request(rows, request.context, rows, stacked=request.stacked))
+
+        for row in others:
+            with suppress(Exception):
+                return attempt(row)
+        return attempt(last)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "blocks"}

@@ -1,11 +1,11 @@
 """Every row in order, in the caller's thread."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
 
-from stoker.columns.schema import dense_bytes
+from stoker.columns.schema import Batch, dense_bytes
 from stoker.dataset.layout import choose_order
 from stoker.dataset.node import Node
 from stoker.dataset.request import Context, Request
@@ -15,8 +15,12 @@ from stoker.order.schedule import Schedule
 from stoker.order.state import Position
 
 
-def scan(root: Node, size: int | None, rows: bool) -> Iterator[Any]:
-    """Yields batches of columns, or else their rows."""
+def _whole_batch(root: Node, request: Request) -> list[Batch]:
+    return [root.read_whole(request)]
+
+
+def scan(root: Node, size: int | None, read: Callable[[Node, Request], Iterable[Any]] = _whole_batch) -> Iterator[Any]:
+    """Yields what `read` makes of each `size` rows."""
     if size is None:
         size = 1024 if root.schema is None else min(max((4 << 20) // (dense_bytes(root.schema) + 64), 1), 1 << 16)
     plan = Schedule(0, size, False, rank=0, world_size=1, lanes=1).plan(choose_order(root, None), Position())
@@ -29,4 +33,4 @@ def scan(root: Node, size: int | None, rows: bool) -> Iterator[Any]:
                 held[-1][1].loads.popleft()(Meter())
         context = Context(windows=by_node([window for _, window in held]))
         request = Request.of(plan.rows(step, step + 1)[0], context)
-        yield from root.read_rows(request) if rows else [root.read_whole(request)]
+        yield from read(root, request)

@@ -13,11 +13,17 @@ from stoker.columns.arrays import Array, Indices
 from stoker.columns.schema import Batch
 from stoker.dataset.node import Node
 from stoker.dataset.request import Request
+from stoker.dataset.user_code import Transform
 from stoker.order.blocks import Blocks
 from stoker.order.keys import digest, key, permuted
 from stoker.order.spans import Spans
 
 _PIECE = 1 << 20
+
+
+def take(node: Node, index: range | Array) -> Node:
+    """Goes below the user's functions, so that a window holds just the subset's rows and finds them by block."""
+    return node.after(take(node.child, index)) if isinstance(node, Transform) else Take(node, index)
 
 
 class Take(Node):
@@ -63,15 +69,33 @@ class Take(Node):
         return self.child.blocks.subset(self._index)
 
     @cached_property
+    def gaps(self) -> Indices:
+        index, inner = self._index, self.child.gaps
+        if not self.count:
+            return inner[:0]
+        # Its own ends are gaps unless they are the child's.
+        first, end = int(index[0]), int(index[-1]) + 1
+        ends = [0] * (first > 0 or first in inner) + [self.count] * (end < self.child.count or end in inner)
+        if isinstance(index, range) and index.step == 1:
+            jumps = inner[(inner > first) & (inner < end)] - first
+        else:
+            rows = self._source_rows(np.arange(self.count))
+            jumps = np.flatnonzero((np.diff(rows) != 1) | np.isin(rows[1:], inner)) + 1
+        return np.union1d(jumps, np.array(ends, np.int64))
+
+    @cached_property
     def holdable(self) -> bool:
         index = self._index
         in_order = index.step > 0 if isinstance(index, range) else not (index[1:] < index[:-1]).any()
         return in_order and self.child.holdable
 
     @cached_property
+    def recipe(self) -> str | int:
+        return str(self._index) if isinstance(self._index, range) else digest(self._index)
+
+    @cached_property
     def fingerprint(self) -> int:
-        index = self._index
-        return key(self.child.fingerprint, str(index) if isinstance(index, range) else digest(index))
+        return key(self.child.fingerprint, self.recipe)
 
 
 def narrowest(count: int) -> type:

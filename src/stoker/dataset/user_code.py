@@ -21,7 +21,7 @@ from stoker.order.keys import key
 
 
 class UserCode(Node):
-    """Its columns are known only by running it, so it is never asked for no rows: row 0 stands in."""
+    """Its columns are known only by running it, and it is never asked for no rows."""
 
     holdable = False
 
@@ -30,9 +30,7 @@ class UserCode(Node):
             return self._columns(request)
         if not self.count:
             return {}
-        stand_in = Request.of(np.zeros(1, np.int64), request.context)
-        stand_in.stacked = request.stacked
-        return batch.cut(self._columns(stand_in), 0, 0)
+        return batch.cut(self.stand_in(self._columns, request), 0, 0)
 
     def _columns(self, request: Request) -> Batch:
         columns = {name: from_values(name, items) for name, items in transpose(self.read_rows(request)).items()}
@@ -63,7 +61,10 @@ class UserCode(Node):
 class UserObject(UserCode):
     def __init__(self, thing: Any) -> None:
         super().__init__(len(thing))
-        self.thing = thing
+        self.thing, self.recipe = thing, name_of(thing)
+
+    def __str__(self) -> str:
+        return name_of(self.thing)
 
     def locate(self, row: int) -> str:
         return f"row {row} of {name_of(self.thing)}"
@@ -129,9 +130,16 @@ class BatchObject(UserObject):
 class Transform(UserCode):
     def __init__(self, child: Node, function: Callable[..., Any], random: bool) -> None:
         super().__init__(child.count, [child])
-        self.child, self._function, self._random = child, function, random
+        self.child, self._function, self.random = child, function, random
+        self.recipe = name_of(function)
         # Tells it from the other random transforms on its way down the tree.
-        self._salt = sum(isinstance(node, Transform) and node._random for node in child.walk())
+        self._salt = sum(isinstance(node, Transform) and node.random for node in child.walk())
+
+    def __str__(self) -> str:
+        return f"the function {name_of(self._function)}"
+
+    def after(self, child: Node) -> "Transform":
+        return type(self)(child, self._function, self.random)
 
     def _generator(self, request: Request, row_id: int) -> "np.random.Generator":
         context = request.context
@@ -142,7 +150,7 @@ class Transform(UserCode):
 class Map(Transform):
     def _columns(self, request: Request) -> Batch:
         given, name = self.child.read_whole(request.to(None)), name_of(self._function)
-        generator = [self._generator(request, int(request.ids[0]))] if self._random else []
+        generator = [self._generator(request, int(request.ids[0]))] if self.random else []
         with request.context.calling("transform", self._function):
             try:
                 result = self._function(given, *generator)
@@ -164,7 +172,7 @@ class MapRows(Transform):
             try:
                 for row, row_id in zip(rows, request.ids.tolist(), strict=True):
                     context.check()
-                    result = function(row, self._generator(request, row_id)) if self._random else function(row)
+                    result = function(row, self._generator(request, row_id)) if self.random else function(row)
                     if result is None:
                         raise TypeError(f"map_rows({name_of(function)}) returned None; it must return the new row")
                     results.append(result)

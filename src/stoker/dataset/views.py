@@ -42,7 +42,7 @@ def select(node: Node, names: tuple[str, ...]) -> Node:
 class Select(View):
     def __init__(self, child: Node, names: tuple[str, ...]) -> None:
         super().__init__(child)
-        self._names = names
+        self._names = self.recipe = names
         self.schema = None if child.schema is None else {name: child.schema[name] for name in names}
 
     def _read(self, request: Request) -> Batch:
@@ -58,7 +58,7 @@ class Select(View):
 class Rename(View):
     def __init__(self, child: Node, new_names: Mapping[str, str]) -> None:
         super().__init__(child)
-        self._new = dict(new_names)
+        self._new = self.recipe = dict(new_names)
         self._old = {new: old for old, new in new_names.items()}
         self.schema = None if child.schema is None else self._renamed(child.schema)
 
@@ -89,7 +89,7 @@ class Rename(View):
 class Cast(View):
     def __init__(self, child: Node, dtypes: Mapping[str, np.dtype[Any]]) -> None:
         super().__init__(child)
-        self._dtypes = dict(dtypes)
+        self._dtypes = self.recipe = dict(dtypes)
         if child.schema is not None:
             require_columns(dtypes, child.schema)
             self.schema = {name: Field(dtypes.get(name, old), shape) for name, (old, shape) in child.schema.items()}
@@ -108,7 +108,7 @@ class FillNull(View):
     def __init__(self, child: Node, value: Any) -> None:
         super().__init__(child)
         self._value = dict(value) if isinstance(value, Mapping) else value
-        self.schema = child.schema
+        self.schema, self.recipe = child.schema, _spelt_out(self._value)
         if isinstance(value, Mapping) and child.schema is not None:
             require_columns(value, child.schema)
             for name, filler in value.items():
@@ -132,7 +132,7 @@ class FillNull(View):
 class WithIndex(View):
     def __init__(self, child: Node, name: str) -> None:
         super().__init__(child)
-        self._name = name
+        self._name = self.recipe = name
         self.schema = None if child.schema is None else _added(child.schema, name, Field(np.dtype(np.int64)))
 
     def _read(self, request: Request) -> Batch:
@@ -146,7 +146,7 @@ class WithIndex(View):
 class Stack(View):
     def __init__(self, child: Node, name: str, parts: tuple[str, ...], dtype: np.dtype[Any]) -> None:
         super().__init__(child)
-        self._name, self._parts, self._dtype = name, parts, dtype
+        self._name, self._parts, self._dtype = self.recipe = name, parts, dtype
         if child.schema is not None:
             self._check(child.schema)
             self.schema = _added(self._rest(child.schema), name, Field(dtype, (len(parts),)))
@@ -181,6 +181,13 @@ class Stack(View):
             return self.child.pruned(wanted - self._part_set)
         child = self.child.pruned(wanted - {self._name} | self._part_set)
         return Stack(child, self._name, self._parts, self._dtype)
+
+
+def _spelt_out(value: Any) -> Any:
+    """The repr of a long array leaves out its middle."""
+    if isinstance(value, dict):
+        return {name: _spelt_out(item) for name, item in value.items()}
+    return value.tolist() if isinstance(value, np.ndarray) else value
 
 
 def _added(columns: Mapping[str, Any], name: str, column: Any) -> dict[str, Any]:

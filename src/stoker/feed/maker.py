@@ -108,13 +108,8 @@ class Maker:
             return None
         if self.root.form == "columns" and self.collate_fn is None:
             return self.root.read_whole(request, to_pad=True)
-        if not len(request.rows):
-            request = self._stand_in(request.context)
-        return self.root.read_finished(request) if self.root.form == "finished" else self.root.read_rows(request)
-
-    def _stand_in(self, context: Context) -> Request:
-        """Only a row can show what a batch of none of the user's rows looks like."""
-        return Request.of(np.zeros(1, np.int64), context)
+        read = self.root.read_finished if self.root.form == "finished" else self.root.read_rows
+        return read(request) if len(request.rows) else self.root.stand_in(read, request)
 
     def _collated(self, read: Any, request: Request) -> Any:
         context, rows = request.context, request.rows

@@ -28,6 +28,7 @@ class Load(Task):
         assert load is not None
         self.meter.enter("read", "a window")
         load(self.meter)
+        self.meter.needed = 0  # counted when rows are taken from the window
 
 
 @dataclass(eq=False)

@@ -13,8 +13,8 @@ from stoker.order.keys import Indices
 VIRTUAL_BYTES = 64 << 10
 # Virtual blocks grow past their usual size rather than outnumber this.
 _MOST_VIRTUAL = 1 << 20
-# The share of decoding that may be repeated because columns are chunked differently.
-_WASTE = 0.1
+# The share of decoding that may be repeated because blocks do not end where chunks do.
+WASTE = 0.1
 
 
 @dataclass(frozen=True, eq=False)
@@ -108,7 +108,7 @@ def side_by_side(parts: Sequence[Blocks]) -> Blocks:
         return leader
     aligned = [part for part in parts if _same_rows(part, leader)]
     strays = sum(part.total for part in parts if not _same_rows(part, leader))
-    allowed = _WASTE * sum(int(part.costs.sum()) for part in aligned)
+    allowed = WASTE * sum(int(part.costs.sum()) for part in aligned)
     best = leader.edges[[0, -1]]
     for candidate in {part.edges.tobytes(): part.edges for part in aligned}.values():
         step = 1

@@ -27,6 +27,11 @@ def is_table(value: Any) -> bool:
     return bool(adapter and adapter.holds_columns(value))
 
 
+def is_indexed_by_column(value: Any) -> bool:
+    """Whether `value[0]` would not be a row. In a Hugging Face dataset it is, with the dataset's transform applied."""
+    return not hasattr(type(value), "__getitems__") and is_table(value)
+
+
 def adapt_table(table: Any) -> Opened:
     opened: Opened = _adapter(table).adapt_table(table)
     return opened

@@ -9,7 +9,7 @@ import numpy as np
 
 from stoker import arguments
 from stoker.columns import batch
-from stoker.columns.arrays import Indices, is_tensor
+from stoker.columns.arrays import Indices, is_tensor, native
 from stoker.columns.convert import as_column, name_parts, transpose
 from stoker.columns.ragged import Ragged
 from stoker.columns.schema import Batch, Column, dense_bytes, schema_of
@@ -46,6 +46,9 @@ class Arrays(Builtin):
     def row_bytes(self, columns: Sequence[str]) -> int:
         return sum(_bytes_of(self._columns[name]) for name in columns) // max(len(self), 1)
 
+    def version(self, columns: Sequence[str]) -> str:
+        return self.content_digest(columns)
+
     @property
     def fingerprint(self) -> str:
         rows = np.unique(np.arange(_SAMPLED_ROWS) * (len(self) - 1) // (_SAMPLED_ROWS - 1))[: len(self)]
@@ -67,7 +70,7 @@ def _sample(value: Any) -> bytes:
     if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufcmMSU":
         items = np.asarray(value).flat[:: value.size // 256 + 1]
         # A long double has padding bytes, which hold anything.
-        return (items.astype(np.complex128) if items.dtype.char in "gG" else items).tobytes()
+        return items.astype(np.complex128 if items.dtype.char in "gG" else native(items.dtype)).tobytes()
     return b""
 
 

@@ -40,6 +40,7 @@ class FlatArrays(Builtin):
         self.format, self.files = format, [array.file for array in arrays]
         self._dtype, self._shape = first.dtype, first.shape[1:]
         self._fields = dict(columns or {field: field for field in self._dtype.names or ()} or {"data": None})
+        self._offsets = [array.offset for array in arrays]
         self._count = sum(array.shape[0] for array in arrays)
         self.mapped_bytes = math.prod(self._shape) * self._dtype.itemsize
         self._by_column = _is_by_column(first)
@@ -79,6 +80,9 @@ class FlatArrays(Builtin):
     def _gather(self, records: Indices, out: Array) -> None:
         if out.size:
             self._records.gather(records, out)
+
+    def version(self, columns: Sequence[str]) -> str:
+        return self.files_version(self._dtype.descr, self._fields, self._offsets)
 
     def locate(self, row: int) -> str:
         file, there = self._records.locate(row)

@@ -3,19 +3,25 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from hashlib import blake2b
 from typing import Any, Protocol, TypeAlias, runtime_checkable
 
 import numpy as np
 
 from stoker.arguments import counted, require_columns
 from stoker.columns.arrays import Array, Indices
+from stoker.columns.batch import contents
 from stoker.columns.nulls import refuse
-from stoker.columns.schema import Batch, Schema
+from stoker.columns.schema import Batch, Schema, dense_bytes
 from stoker.storage import files
 from stoker.storage.files import File
 
 # Gives the memory that a named column is to be read into.
 Place: TypeAlias = Callable[[str, tuple[int, ...], np.dtype[Any]], Array]
+
+
+def _fresh(name: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+    return np.empty(shape, dtype)
 
 
 @runtime_checkable
@@ -54,6 +60,24 @@ class Builtin(ABC):
     def fingerprint(self) -> str:
         return files.fingerprint(self.files)
 
+    def version(self, columns: Sequence[str]) -> str | None:
+        """Changes whenever any value of these columns may have, so that a cache is never stale. None if unknown."""
+        return None
+
+    def files_version(self, *choices: object) -> str:
+        """A version for data in files. `choices` are whatever else decides which of their bytes are which rows."""
+        return ascii((self.format, files.version(file.path for file in self.files), self.fingerprint, choices))
+
+    def content_digest(self, columns: Sequence[str]) -> str:
+        """A version for data that is cheap to read in full."""
+        summary, step = blake2b(digest_size=16), max((4 << 20) // (dense_bytes(self.schema) + 256), 1)
+        for start in range(0, len(self), step):
+            rows = np.arange(start, min(start + step, len(self)))
+            for column in self.fetch(rows, columns, _fresh).values():
+                for content in contents(column):
+                    summary.update(content)
+        return summary.hexdigest()
+
     def row_bytes(self, columns: Sequence[str]) -> int | None:
         """For a source without blocks: an estimate that is the same on every machine, if the schema does not tell."""
         return None
@@ -67,7 +91,7 @@ class Builtin(ABC):
             file.check()
 
     def read(self, rows: Indices, columns: Sequence[str] | None) -> Batch:
-        return self._read(rows, columns, lambda _, shape, dtype: np.empty(shape, dtype))
+        return self._read(rows, columns, _fresh)
 
     def read_into(self, rows: Indices, out: Mapping[str, Array]) -> None:
         """Fills a contiguous array for each wanted column."""

@@ -67,6 +67,9 @@ class Tokens(Builtin):
     def fingerprint(self) -> str:
         return f"{super().fingerprint} {self._seq_len} {self._stride}"
 
+    def version(self, columns: Sequence[str]) -> str:
+        return self.files_version(self._dtype.str, self._vocab_size)
+
     def locate(self, row: int) -> str:
         file, there = self._records.locate(row)
         return f"row {there} of {file.path}"

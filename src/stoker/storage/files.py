@@ -2,7 +2,7 @@
 
 import os
 import stat
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from hashlib import blake2b
 from typing import Any
@@ -47,6 +47,15 @@ class File:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return File, (self.path, self.size)
+
+
+def version(paths: Iterable[str]) -> str:
+    """Changes when a file is written, even if its size and its time of modification are put back."""
+    summary = blake2b(digest_size=16)
+    for path in paths:
+        status = os.stat(path)
+        summary.update(ascii((path, status.st_size, status.st_mtime_ns, status.st_ctime_ns)).encode())
+    return summary.hexdigest()
 
 
 def fingerprint(files: Sequence[File]) -> str:

@@ -1,0 +1,36 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: demo test lint bench
+
+demo: $(VENV)/.core
+	$(BIN)/stoker demo
+
+test: $(VENV)/.dev
+	scripts/ensure-postgres
+	$(BIN)/pytest $(ARGS)
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(VENV)/.dev
+	scripts/ensure-postgres
+	$(BIN)/python -m benchmarks $(ARGS)
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet "pip>=25.1"
+
+$(VENV)/.core: pyproject.toml CMakeLists.txt $(wildcard csrc/*) | $(BIN)/python
+	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+# PyTorch comes first and alone, so that no other package chooses its version.
+$(VENV)/.dev: pyproject.toml CMakeLists.txt $(wildcard csrc/*) | $(BIN)/python
+	$(BIN)/pip install --quiet --group torch
+	$(BIN)/pip install --quiet --group dev --editable ".[all]"
+	touch $@ $(VENV)/.core

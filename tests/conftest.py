@@ -1,0 +1,29 @@
+import gc
+import os
+import threading
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+# Seeded, so that a failure is the same on every machine. STOKER_EXAMPLES=2000 searches further.
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=int(os.environ.get("STOKER_EXAMPLES", "100")),
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+for name in ("RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"):
+    os.environ.pop(name, None)
+os.environ |= {"HF_HUB_OFFLINE": "1", "HF_DATASETS_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+
+
+@pytest.fixture
+def our_threads():
+    """A function that lists the threads that Stoker has started during the test and that still run."""
+    gc.collect()
+    before = set(threading.enumerate())
+    return lambda: [thread for thread in set(threading.enumerate()) - before if thread.name.startswith("stoker")]

@@ -1,0 +1,73 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import stoker
+from stoker import Dataset, Loader, Shuffle, StokerWarning, from_arrays
+from stoker.testing import check_source
+from tests.doubles import Blocks, ids
+from tests.support import decode_ratio, epoch_on_ranks
+
+
+def runs_of(rows, size, stride):
+    stretches = np.split(rows, np.flatnonzero(np.diff(rows) != 1) + 1)
+    return [part[at : at + size].tolist() for part in stretches for at in range(0, len(part) - size + 1, stride)]
+
+
+@pytest.mark.filterwarnings("ignore::stoker.StokerWarning")
+@given(
+    st.lists(st.integers(1, 20), min_size=2, max_size=15),
+    st.sampled_from(["all", "slice", "where", "pieces", "backwards", "mapped"]),
+    st.integers(1, 9),
+    st.integers(1, 12),
+    st.sampled_from([False, True, Shuffle(1), Shuffle(3000)]),
+)
+def test_rows_are_consecutive_and_never_span_a_gap(lengths, subset, size, stride, shuffle):
+    whole, rows = Dataset(Blocks(lengths)), np.arange(sum(lengths))
+    half = len(rows) // 2
+    data, rows = {
+        "all": lambda: (whole, rows),
+        "slice": lambda: (whole.take(slice(1, -1)), rows[1:-1]),
+        "where": lambda: (whole.where(lambda batch: batch["id"] % 17 > 0, "id").with_index(), rows[rows % 17 > 0]),
+        "pieces": lambda: (
+            stoker.concat([whole.take(slice(half)), whole.take(slice(half + 1, None))]),
+            rows[rows != half],
+        ),
+        "backwards": lambda: (whole.take(np.roll(rows, half)), np.roll(rows, half)),
+        "mapped": lambda: (whole.map(dict).take(rows[rows != half]), rows[rows != half]),
+    }[subset]()
+    windows, want = data.sliding(size, stride=stride), runs_of(rows, size, stride)
+    assert len(windows) == len(want) and (not want or windows[:]["id"].tolist() == want)
+    batches = list(Loader(windows, 5, shuffle=shuffle))
+    assert sorted(ids(batches)) == sorted(want)
+    for batch in batches:
+        assert batch["text"] == [[f"row {row}" for row in window] for window in batch["id"]]
+
+
+def test_it_equals_numpys_sliding_window_view_and_runs_on_across_files(tmp_path):
+    series = np.random.default_rng(0).random((900, 3))
+    for number, part in enumerate(np.split(series, [400])):
+        np.save(tmp_path / f"{number}.npy", np.asfortranarray(part))
+    want = np.lib.stride_tricks.sliding_window_view(series, 24, axis=0)[::5].transpose(0, 2, 1)
+    check_source(stoker.open(tmp_path).sliding(24, stride=5), {"data": want})
+
+
+@pytest.mark.parametrize("ranks", [1, 8])
+@pytest.mark.parametrize(("size", "stride"), [(2, 1), (10, 10), (7, 3), (25, 4)])
+def test_an_epoch_decodes_little_more_than_the_data(size, stride, ranks):
+    source = Blocks([10] * 1300)
+    data = Dataset(source).select("id").sliding(size, stride=stride)
+    windows, stats = epoch_on_ranks(data, 64, ranks, "id", shuffle=Shuffle(100_000), workers=0)
+    assert sorted(windows[:, 0]) == list(range(0, 13_001 - size, stride))
+    assert sum(len(np.unique(rows // 10)) for rows in source.reads) <= 1.2 * 1300
+    assert 0.99 <= decode_ratio(stats) <= 1.2
+
+
+def test_no_rows_is_warned_of_and_bad_sizes_are_refused():
+    data = from_arrays(np.arange(5))
+    with pytest.warns(StokerWarning, match="gives no rows"):
+        assert len(data.sliding(6)) == 0
+    for options in ({"size": 0}, {"size": 2, "stride": 0}):
+        with pytest.raises(ValueError, match="at least 1"):
+            data.sliding(**options)

@@ -1,0 +1,95 @@
+"""Finding files, and telling their format."""
+
+import os
+import textwrap
+
+import numpy as np
+import pytest
+
+import stoker
+from stoker import DataError
+
+
+@pytest.fixture
+def folder(tmp_path):
+    for number in (10, 2, 1):
+        np.save(tmp_path / f"part-{number}.npy", [number])
+    return tmp_path
+
+
+def values(*arguments, **options):
+    return stoker.open(*arguments, **options)[:]["data"].tolist()
+
+
+def test_folders_patterns_and_lists_are_in_natural_order_however_they_are_listed(folder):
+    paths = list(folder.iterdir())
+    assert values(folder) == values(f"{folder}/*.npy") == values(paths) == values(paths[::-1]) == [1, 2, 10]
+
+
+def test_a_folder_is_searched_below_and_its_notes_are_left_out(folder):
+    (folder / "sub").mkdir()
+    (folder / "sub" / "loop").symlink_to(folder)
+    (folder / "part-2.npy").rename(folder / "sub" / "no extension [1]")
+    for name in ("README.md", "_SUCCESS", "._part-1.npy"):
+        (folder / name).write_text("notes")
+    assert values(folder) == [1, 10, 2]
+    assert values(folder / "sub" / "no extension [1]") == [2]
+
+
+def test_a_relative_path_survives_a_change_of_folder(folder, monkeypatch):
+    monkeypatch.chdir(folder)
+    data = stoker.open("part-2.npy")
+    monkeypatch.chdir("/")
+    assert data[0]["data"] == 2
+
+
+def test_content_decides_before_the_extension(folder):
+    assert values((folder / "part-1.npy").rename(folder / "misnamed.parquet")) == [1]
+
+
+@pytest.mark.parametrize(
+    ("path", "options", "kind", "message"),
+    [
+        ("missing.npy", {}, FileNotFoundError, "check the path.*missing.npy"),
+        ("*.nothing", {}, FileNotFoundError, r"No file matches.*\*.nothing"),
+        ("empty", {}, FileNotFoundError, "holds no files"),
+        ("notes", {}, DataError, "notes is in no format that Stoker knows"),
+        ("pipe", {}, DataError, "not a regular file"),
+        ([], {}, ValueError, "empty"),
+        (3, {}, TypeError, "a path must be"),
+        ("s3://bucket/key", {}, ValueError, "s3://"),
+        ("part-1.npy", {"format": "nope"}, ValueError, "no format 'nope'; use one of npy"),
+        ("part-1.npy", {"tabel": 1}, TypeError, "no option 'tabel'; it has allow_pickle"),
+        ("part-1.npy", {"columns": ["x"]}, ValueError, r"part-1\.npy: there is no column 'x'; the columns are 'data'"),
+    ],
+)
+def test_bad_input(folder, monkeypatch, path, options, kind, message):
+    monkeypatch.chdir(folder)
+    os.mkdir("empty")
+    os.mkfifo("pipe")
+    (folder / "notes").write_text("notes")
+    with pytest.raises(kind, match=message):
+        stoker.open(path, **options)
+
+
+def test_a_package_adds_a_format_through_its_entry_point(tmp_path, monkeypatch):
+    (site := tmp_path / "site" / "digits-1.dist-info").mkdir(parents=True)
+    (site / "METADATA").write_text("Name: digits\nVersion: 1\n")
+    (site / "entry_points.txt").write_text("[stoker.formats]\ndigits = digits_format:Digits\n")
+    plugin = """
+        import pathlib
+        class Digits:
+            magic, extensions = b"DIGITS", (".dig",)
+            def __init__(self, path, times=1):
+                self.values = [times * int(digit) for digit in pathlib.Path(path).read_text()[6:]]
+            def __len__(self):
+                return len(self.values)
+            def read(self, rows, columns):
+                return {"data": [self.values[row] for row in rows]}
+    """
+    (site.parent / "digits_format.py").write_text(textwrap.dedent(plugin))
+    monkeypatch.syspath_prepend(site.parent)
+    (folder := tmp_path / "data").mkdir()
+    (folder / "a").write_text("DIGITS12")
+    (folder / "b.dig").write_text("......3")
+    assert values(folder, times=2) == [2, 4, 6] and values(folder / "b.dig", format="digits") == [3]

@@ -1,0 +1,39 @@
+import os
+import subprocess
+import sys
+
+import numpy as np
+
+
+def command(*arguments, status=0):
+    environment = os.environ | {"COLUMNS": "300"}
+    done = subprocess.run(
+        [sys.executable, "-m", "stoker", *map(str, arguments)], capture_output=True, text=True, env=environment
+    )
+    assert done.returncode == status, done.stderr
+    return " ".join((done.stderr if status else done.stdout).split())
+
+
+def test_inspect_shows_rows_columns_and_the_shuffle_with_its_reason(tmp_path):
+    np.save(tmp_path / "x.npy", np.zeros(1234, [("[bold]x", "f4", (3,)), ("y", "i8")]))
+    shown = command("inspect", tmp_path / "x.npy")
+    assert "Rows 1,234 Columns [bold]x float32[3] y int64 Layout uncompressed" in shown
+    assert "Shuffle full: the files are uncompressed and total at most 1 GiB" in shown
+
+
+def test_inspect_takes_a_formats_options(tmp_path):
+    (path := tmp_path / "large").touch()
+    os.truncate(path, 2 << 30)
+    shown = command("inspect", path, "--format", "raw", "-o", "dtype=float32", "-o", "shape=64")
+    assert "Shuffle blocks: 2 GiB of rows under 4 KiB" in shown and "32,768 blocks of about 256 rows" in shown
+    assert "inputs int64[512]" in command("inspect", path, "--seq-len", 512, "-o", "dtype=uint16")
+
+
+def test_an_error_is_one_line(tmp_path):
+    message = command("inspect", tmp_path / "missing.npy", status=1)
+    assert message.startswith("stoker: ") and "missing.npy" in message and "Traceback" not in message
+
+
+def test_the_demo_stops_resumes_and_compares():
+    shown = command("demo", "--rows", 20_000)
+    assert "10/20" in shown and "20/20" in shown and "Each row came once" in shown and "× as fast" in shown

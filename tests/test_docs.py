@@ -1,0 +1,48 @@
+"""Every Python block of the manual runs, as does every example."""
+
+import re
+import subprocess
+import sys
+
+import pytest
+
+from tests.support import ROOT
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def code_of(page):
+    """The page's Python, on the lines that it has there."""
+    return re.sub(
+        r"```python\n(.*?)```|[^\n]", lambda m: f"\n{m[1]}" if m[1] else "", page.read_text(), flags=re.DOTALL
+    )
+
+
+def run(script, folder):
+    done = subprocess.run([sys.executable, script], capture_output=True, text=True, cwd=folder)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if code_of(page).strip()], ids=lambda page: page.name)
+def test_the_pages_code_runs(page, tmp_path):
+    (script := tmp_path / "page.py").write_text(code_of(page))
+    (tmp_path / "empty").mkdir()
+    run(script, tmp_path / "empty")
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere_and_the_readme_lists_the_page(page):
+    for target in re.findall(r"\]\(([^)#:]+)[)#]", re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)):
+        assert (page.parent / target).exists(), target
+    assert page.name == "README.md" or f"(docs/{page.name})" in PAGES[0].read_text()
+
+
+def test_the_classifier_learns_from_a_sql_table(tmp_path):
+    assert float(re.search(r"accuracy (\S+)", run(ROOT / "examples" / "sql_classifier.py", tmp_path))[1]) > 0.9
+
+
+def test_the_forecaster_beats_repeating_the_last_value(tmp_path):
+    printed = run(ROOT / "examples" / "zarr_forecaster.py", tmp_path)
+    model, baseline = map(float, re.search(r"error (\S+), against (\S+) ", printed).groups())
+    assert model < baseline / 2

@@ -1,0 +1,189 @@
+"""Each kernel against a slow, obvious twin, and against arguments that must not crash it."""
+
+import os
+from collections import Counter
+from contextlib import suppress
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from numpy.testing import assert_array_equal
+
+from stoker import _kernels
+from stoker.order.keys import key, permuted
+
+SEEDS = st.integers(0, 2**32)
+DTYPES = st.sampled_from(["u1", "i2", "f4", "i8", "c16", "S3", "M8[s]"])
+WILD = st.sampled_from([-(2**63), -(2**31), -1, 0, 1, 2, 3, 7, 2**31, 2**62, 2**63 - 1])
+
+
+def noise(generator, shape, dtype):
+    size = int(np.prod(shape)) * np.dtype(dtype).itemsize
+    return np.frombuffer(generator.bytes(size), dtype).reshape(shape)
+
+
+def integers(values):
+    return np.array(values, np.int64)
+
+
+def feistel(position, count, secret):
+    def scramble(x):
+        x = x * 0x9E3779B1 % 2**32
+        x = (x ^ x >> 15) * 0x85EBCA77 % 2**32
+        return x ^ x >> 13
+
+    bits = max(5, ((count - 1).bit_length() + 1) // 2)
+    highs, keys = max(-(-count >> bits), 32), []
+    for _ in range(8):
+        z = secret = (secret + 0x9E3779B97F4A7C15) % 2**64
+        z = (z ^ z >> 30) * 0xBF58476D1CE4E5B9 % 2**64
+        z = (z ^ z >> 27) * 0x94D049BB133111EB % 2**64
+        keys.append((z ^ z >> 31) >> 32)
+    while True:
+        high, low = divmod(position, 2**bits)
+        for first, second in zip(keys[::2], keys[1::2], strict=True):
+            low ^= scramble(high ^ first) >> 32 - bits
+            high = (high + (scramble(low ^ second) * highs >> 32)) % highs
+        if (position := high << bits | low) < count:
+            return position
+
+
+@given(st.integers(1, 2**62) | st.integers(1, 5000), st.integers(0, 2**64 - 1))
+def test_permute_equals_its_twin(count, secret):
+    start = max(count - 20, 0)
+    assert permuted(start, count, count, secret).tolist() == [feistel(at, count, secret) for at in range(start, count)]
+
+
+@pytest.mark.parametrize("count", [0, 1, 2, 3, 1009, 1024, 1025, 2**16 + 1, 1_000_003])
+def test_a_permutation_has_each_row_once(count):
+    assert_array_equal(np.sort(permuted(0, count, count, key(count))), np.arange(count))
+
+
+def test_each_order_of_four_rows_is_as_likely():
+    counts = np.array(list(Counter(tuple(permuted(0, 4, 4, key(seed))) for seed in range(12_000)).values()))
+    # Chi-squared with 23 degrees of freedom passes 50 once in a thousand times.
+    assert len(counts) == 24 and ((counts - 500) ** 2 / 500).sum() < 50
+
+
+def test_neighbours_in_a_permutation_are_unrelated():
+    rows = permuted(0, 200_000, 10**10, key(0)) / 10**10
+    for lag in (1, 2, 1024):
+        cells = np.histogram2d(rows[:-lag], rows[lag:], 16, [[0, 1], [0, 1]])[0]
+        assert ((cells - cells.mean()) ** 2 / cells.mean()).sum() < 400
+
+
+@given(SEEDS, DTYPES, st.sampled_from([(), (0,), (1,), (5,), (2, 17), (300,)]), st.sampled_from([0, 1, 700, 9000]))
+def test_gather_equals_indexing(seed, dtype, shape, count):
+    generator = np.random.default_rng(seed)
+    source = noise(generator, (100, *shape), dtype)[:: generator.choice([1, 2, -3])]
+    rows = generator.integers(0, len(source), count)
+    size, skew = source[:1].nbytes * count, generator.integers(64)
+    memory = np.full(size + 128, 7, np.uint8)
+    out = np.ndarray((count, *shape), dtype, memory, skew)
+    _kernels.gather(source, rows, out)
+    assert out.tobytes() == source[rows].tobytes()
+    assert set(memory[:skew]) | set(memory[skew + size :]) == {7}
+
+
+@given(SEEDS, DTYPES, st.sampled_from([(), (3,)]), st.booleans(), st.sampled_from([8, 3000]), st.integers(0, 40))
+def test_pad_and_ragged_gather_equal_loops(seed, dtype, item, left, longest, least_rows):
+    generator = np.random.default_rng(seed)
+    values, fill = noise(generator, (2 * longest, *item), dtype), noise(generator, (1, *item), dtype)
+    fill = np.zeros_like(fill) if seed % 2 else fill
+    starts, lengths = generator.integers(0, longest, (2, 90))
+    bounds, widths = np.sort([0, *generator.integers(0, 90, 2), 90]), generator.integers(0, longest, 3)
+    want = []
+    for low, high, width in zip(bounds, bounds[1:], widths, strict=False):
+        for row in range(low, max(high, low + least_rows)):
+            kept = values[starts[row] :][: min(lengths[row], width)] if row < high else values[:0]
+            want += [kept, np.repeat(fill, width - len(kept), axis=0)][:: -1 if left else 1]
+    out = np.empty_like(want := np.concatenate(want))
+    _kernels.pad(values, starts, lengths, bounds, widths, least_rows, fill, left, out)
+    assert out.tobytes() == want.tobytes()
+
+    want = np.concatenate([values[start : start + length] for start, length in zip(starts, lengths, strict=True)])
+    _kernels.gather_ragged(values, starts, np.append(0, np.cumsum(lengths)), out := np.empty_like(want))
+    assert out.tobytes() == want.tobytes()
+
+
+@given(SEEDS, st.integers(0, 30))
+def test_translate_equals_a_lookup(seed, spans):
+    generator = np.random.default_rng(seed)
+    starts, stops = np.sort(generator.choice(200, 2 * spans, replace=False)).reshape(-1, 2).T.copy()
+    bases, positions = generator.integers(0, 999, spans), generator.integers(-5, 205, 150)
+    table = {
+        at: base + at - low for low, high, base in zip(starts, stops, bases, strict=True) for at in range(low, high)
+    }
+    missed = _kernels.translate(positions, starts, stops, bases, out := np.empty_like(positions))
+    assert out.tolist() == [table.get(at, -1) for at in positions] and missed == (out < 0).sum()
+
+
+def open_records(path, offset, count, stride, width):
+    sizes = integers([path.stat().st_size])
+    return _kernels.Files([os.fsencode(path)], sizes, integers([offset]), integers([count]), stride, width, False)
+
+
+@given(
+    SEEDS, st.sampled_from(["u1", "i1", "<u2", ">u2", "<i2", "<u4", ">i4", "<i8", ">i8"]), st.sampled_from([1, 7, 1021])
+)
+def test_widen_equals_astype(tmp_path, seed, dtype, length):
+    generator, path = np.random.default_rng(seed), tmp_path / f"{seed}-{length}"
+    tokens, size = noise(generator, (5000,), dtype), np.dtype(dtype).itemsize
+    path.write_bytes(b"odd" + tokens.tobytes())
+    records = open_records(path, 3, 1000, 3 * size, (length + 1) * size)
+    rows = generator.integers(0, 1000, 200)
+    inputs, targets = np.empty((2, 200, length), np.int64)
+    extremes = _kernels.widen(records, rows, size, "i" in dtype, ">" in dtype, inputs, targets)
+    want = tokens[3 * rows[:, None] + np.arange(length + 1)].astype(np.int64)
+    assert_array_equal(inputs, want[:, :-1])
+    assert_array_equal(targets, want[:, 1:])
+    assert extremes == (want.min(), want.max())
+
+
+@pytest.mark.parametrize("cold", [False, True])
+def test_files_serve_long_runs_and_scattered_rows(tmp_path, cold):
+    generator, path = np.random.default_rng(0), tmp_path / "rows"
+    table = noise(generator, (80_000, 100), "u1")
+    with open(path, "wb") as stream:
+        stream.write(b"header!" + table.tobytes())
+        stream.flush()
+        os.fsync(stream.fileno())
+        if cold and hasattr(os, "posix_fadvise"):
+            os.posix_fadvise(stream.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    records = open_records(path, 7, len(table), 100, 100)
+    runs = (np.arange(1, 160, 3)[:, None] * 500 + np.arange(500)).ravel()
+    for rows in (runs, generator.integers(0, len(table), 20_000), np.arange(len(table))):
+        records.gather(rows, out := np.empty((len(rows), 100), np.uint8))
+        assert_array_equal(out, table[rows])
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda: _kernels.permute(integers([5]), 5, 0),
+        lambda: _kernels.permute(integers([0]), 0, 0),
+        lambda: _kernels.permute(integers([0]), 2**63 - 1, 0),
+        lambda: _kernels.gather(np.zeros(3), integers([3]), np.zeros(1)),
+        lambda: _kernels.gather(np.zeros(3), integers([-1]), np.zeros(1)),
+        lambda: _kernels.gather(np.zeros(3), integers([0, 0]), np.zeros(1)),
+        lambda: _kernels.gather(np.zeros((3, 4))[:, ::2], integers([0]), np.zeros((1, 2))),
+        lambda: _kernels.gather(np.zeros(3, object), integers([0]), np.zeros(1, object)),
+        lambda: _kernels.gather(np.zeros(3), integers([0]), np.broadcast_to(0.0, 1)),
+        lambda: _kernels.gather_ragged(np.zeros(3), integers([2]), integers([0, 2]), np.zeros(2)),
+    ],
+)
+def test_kernels_refuse_what_lies_out_of_bounds(call):
+    with pytest.raises((IndexError, ValueError)):
+        call()
+
+
+@given(st.lists(WILD, min_size=10, max_size=10))
+def test_no_numbers_make_a_kernel_write_outside_its_output(wild):
+    values, memory = np.arange(6.0), np.full(60, -1.0)
+    starts, lengths, bounds = integers(wild[:2]), integers(wild[2:4]), integers(wild[4:6])
+    with suppress(IndexError, ValueError):
+        _kernels.pad(values, starts, lengths, bounds, integers(wild[6:7]), wild[7], values[:1], False, memory[27:33])
+    with suppress(IndexError, ValueError):
+        _kernels.gather_ragged(values, starts, integers(wild[7:]), memory[27:33])
+    assert (memory[:27] == -1).all() and (memory[33:] == -1).all()
