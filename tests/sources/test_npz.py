@@ -235,6 +235,14 @@ def test_a_replaced_file_is_noticed_and_a_moved_one_keeps_its_fingerprint(tmp_pa
         data[:]
 
 
+def test_a_cache_follows_the_array_and_the_file(tmp_path):
+    for seed in (0, 1):
+        arrays = {"x": np.arange(9) + seed, "y": np.arange(9) - 5}
+        path = save(tmp_path / "a.npz", "deflate", **arrays)
+        for name, array in arrays.items():
+            np.testing.assert_array_equal(stoker.open(path, columns=name).cache(tmp_path / "cache")[:][name], array)
+
+
 def test_5000_files_need_few_descriptors(tmp_path):
     for number in range(5000):
         save(tmp_path / f"{number}.npz", "stored" if number < 2500 else "deflate", id=np.arange(2) + 2 * number)

@@ -272,16 +272,20 @@ class Trap:
         return pytest.fail, ("a pickle was run",)
 
 
-def test_pickles_are_refused_unless_allowed(tmp_path):
+def test_pickles_are_refused_unless_allowed(tmp_path, monkeypatch):
     group(tmp_path / "g", 2, x=np.arange(2))
     for name, dtype in {"objects": "|O", "numbers": "<i8"}.items():
         path = write_v2(tmp_path / "g" / name, dtype, 2, [np.array([Trap(), 1], object)], numcodecs.Pickle())
         with pytest.raises(stoker.DataError, match="allow_pickle=True"):
             stoker.open(path)
     with pytest.raises(stoker.DataError, match="allow_pickle=True"):
-        stoker.from_arrays(zarr.open_array(path, mode="r"))
+        stoker.from_arrays(zarr.open_group(tmp_path / "g", mode="r"))
     assert stoker.open(tmp_path / "g", columns="x")[1] == {"x": 1}
     path = write_v2(tmp_path / "safe", "|O", 2, [np.array([{1}, "b"], object)], numcodecs.Pickle())
+    if hasattr(numcodecs.pickles, "ALLOW_UNSAFE_PICKLE_DECODE"):
+        with pytest.raises(stoker.DataError, match=r"numcodecs refuses .*ALLOW_UNSAFE_PICKLE_DECODE"):
+            stoker.open(path, allow_pickle=True)[:]
+        monkeypatch.setattr(numcodecs.pickles, "ALLOW_UNSAFE_PICKLE_DECODE", True)
     assert stoker.open(path, allow_pickle=True)[:] == {"data": [{1}, "b"]}
 
 
@@ -293,6 +297,17 @@ def test_the_fingerprint_follows_the_contents_and_not_the_path(tmp_path):
     zarr.open_array(tmp_path / "a").attrs["note"] = "moved"
     assert fingerprint((tmp_path / "a").rename(tmp_path / "b")) == first
     assert fingerprint(write(tmp_path / "c", noise(500, 4, seed=1), chunks=(10, 4), compressors=None)) != first
+
+
+def test_a_cache_is_made_again_when_any_chunk_is_written(tmp_path):
+    root = group(tmp_path / "a", rows=2, x=np.arange(100), y=np.arange(100) + 1)
+    for value in (-1, -2):
+        root["x"][3] = value
+        for name in "xy":
+            cached = stoker.open(tmp_path / "a" / name).cache(tmp_path / "cache")
+            np.testing.assert_array_equal(cached[:]["data"], root[name][:])
+    with pytest.raises(ValueError, match="pass key="):
+        stoker.from_arrays(group(zarr.storage.MemoryStore(), x=np.arange(3))).cache(tmp_path / "cache")
 
 
 def test_a_store_may_grow_but_not_shrink_or_go(tmp_path):

@@ -164,8 +164,11 @@ class Packed(Series[Stream]):
         paused = Paused()
         streams = [Stream(name, located, step, paused) for located in run]
         super().__init__(streams, fields, [stream.step for stream in streams])
-        self.files = [located.entry.file for located in run]
+        self._name, self.files = name, [located.entry.file for located in run]
         self.streams = not run[0].entry.is_deflated and run[0].stretches == 1
+
+    def version(self, columns: Sequence[str]) -> str:
+        return self.files_version(self._name, self._fields)
 
     def close(self) -> None:
         for stream in self.parts:

@@ -14,6 +14,7 @@ from stoker.sources.arrays import Arrays
 from stoker.sources.zarr.layout import Index, essence, held_as, layout_of, may_run_code, shape_of
 from stoker.sources.zarr.stores import Blob, Node
 from stoker.sources.zips import Damage
+from stoker.storage import files
 
 _ABSENT = 2**64 - 1
 _SAMPLED_CHUNKS, _SAMPLE_BYTES = 16, 1024
@@ -33,7 +34,7 @@ class Local:
 
     def __init__(self, node: Node, name: str) -> None:
         document = node.document()
-        self.name, self.where, self._node, self.file = name, node.store.path, node, node.store.file(node.key)
+        self.name, self.where, self._node, self.file = name, node.store.path, node, node.store.file
         self.runs_code = may_run_code(document)
         try:
             self.shape = shape_of(document)
@@ -57,6 +58,11 @@ class Local:
             if essence(document) == self._layout.text and shape_of(document)[0] >= self.shape[0]:
                 return
         raise DataError(f"{self.name!r} in {self.where} was changed or cut after it was opened; open it again")
+
+    def version(self) -> str | None:
+        """Any chunk can be written without a trace in the metadata, so each one is looked at."""
+        prefix = self._node.prefix
+        return prefix + files.version(self._node.store.files_below(prefix))
 
     def fill(self, wanted: Sequence[tuple[int, Array]]) -> list[int]:
         step, absent = self.chunks[0], False
@@ -93,6 +99,8 @@ class Local:
             if isinstance(error, OSError) and error.errno:
                 error.add_note(f"reading the chunk {key} of {self.where}")
                 raise
+            if type(error).__name__ == "UnsafeDecodeError":  # newer numcodecs asks for consent of its own
+                raise DataError(f"numcodecs refuses the pickles of {self.name!r} in {self.where}: {error}") from error
             self.check()
             top = place[0] * self.chunks[0]
             raise DataError(
@@ -177,6 +185,9 @@ class Foreign:
 
     def check(self) -> None:
         """The array's own metadata is what the user opened."""
+
+    def version(self) -> str | None:
+        return None
 
     def fill(self, wanted: Sequence[tuple[int, Array]]) -> list[int]:
         for first, out in wanted:

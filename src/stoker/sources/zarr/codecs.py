@@ -2,7 +2,9 @@
 
 import asyncio
 import gzip
+import itertools
 import math
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -14,6 +16,7 @@ from stoker.columns.arrays import Array
 from stoker.sources.zips import Damage
 
 _STANDARD = ("blosc", "crc32c", "gzip", "zstd")
+_SLOTS = 1 << 20
 
 
 def library(module: str = "zarr") -> Any:
@@ -102,19 +105,33 @@ def _as_bytes(data: Any) -> Any:
 
 
 class General:
-    """Has zarr-python read each chunk as an array of its own, described by `metadata`."""
+    """Hands each chunk to zarr-python in a free slot of an array in memory, one chunk wide. Thread-safe."""
 
-    def __init__(self, metadata: Any) -> None:
-        self._metadata, self._key = metadata, metadata.encode_chunk_key((0,) * len(metadata.shape))
+    def __init__(self, document: Mapping[str, Any], shape: Sequence[int]) -> None:
+        self._chunks: dict[str, Any] = {}
+        self._shape, self._turns = shape, itertools.count()
+        grid = {"name": "regular", "configuration": {"chunk_shape": shape}}
+        self._array = parse({**document, "shape": (shape[0] * _SLOTS, *shape[1:]), "chunk_grid": grid}, self._chunks)
 
     def __call__(self, packed: bytes, out: Array | None = None) -> Array:
-        zarr = library()
-        buffer = library("zarr.buffer").default_buffer_prototype().buffer.from_bytes(packed)
-        store = zarr.storage.MemoryStore({self._key: buffer}, read_only=True)
-        array = zarr.AsyncArray(self._metadata, zarr.storage.StorePath(store))
-        # zarr's own event loop has threads that never end, and the caller's thread may be running a loop.
-        with ThreadPoolExecutor(1, "stoker-zarr") as thread:
-            return np.asarray(thread.submit(asyncio.run, array.getitem(...)).result())
+        slot, rows = next(self._turns) % _SLOTS, self._shape[0]
+        key = self._array.metadata.encode_chunk_key((slot, *[0] * len(self._shape[1:])))
+        self._chunks[key] = library("zarr.buffer").default_buffer_prototype().buffer.from_bytes(packed)
+        try:
+            # zarr's own event loop has threads that never end, and the caller's thread may be running a loop.
+            with ThreadPoolExecutor(1, "stoker-zarr") as thread:
+                reading = self._array.getitem(slice(slot * rows, (slot + 1) * rows))
+                return np.asarray(thread.submit(asyncio.run, reading).result())
+        finally:
+            del self._chunks[key]
+
+
+def parse(document: dict[str, Any], chunks: dict[str, Any] | None = None) -> Any:
+    """zarr-python's array for some metadata, made without starting its threads."""
+    zarr = library()
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # they are advice to those who write
+        return zarr.AsyncArray.from_dict(zarr.storage.StorePath(zarr.storage.MemoryStore(chunks)), document)
 
 
 def direct_v3(codecs: Sequence[Any], dtype: np.dtype[Any], shape: Sequence[int]) -> Direct | None:

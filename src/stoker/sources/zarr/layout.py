@@ -3,7 +3,6 @@
 import base64
 import json
 import math
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any
@@ -11,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from stoker.columns.arrays import Array
-from stoker.sources.zarr.codecs import Direct, General, codec_names, direct_v3, library, named
+from stoker.sources.zarr.codecs import Direct, General, codec_names, direct_v3, library, named, parse
 
 _STRING_CODECS = frozenset(("vlen-utf8", "vlen-bytes"))
 # The object codecs that only parse their input.
@@ -87,7 +86,7 @@ class Layout:
         strings = [config for config in configs if config["id"] in _STRING_CODECS and given in _OBJECTS]
         objects, records = given in _OBJECTS and not strings, isinstance(given, list)
         shown = document | {"filters": strings or None, "compressor": None}
-        metadata = _parse(shown | {"dtype": "|u1", "fill_value": 0} if objects or records else shown)
+        metadata = parse(shown | {"dtype": "|u1", "fill_value": 0} if objects or records else shown).metadata
         self.chunks, self.key = metadata.chunks, metadata.encode_chunk_key
         if objects:
             self.ragged = next((np.dtype(one["dtype"]) for one in configs if one["id"] == "vlen-array"), None)
@@ -101,7 +100,7 @@ class Layout:
         self.decode = Direct(configs, self.dtype, self.chunks, axes[::-1] if metadata.order == "F" else axes)
 
     def _read_v3(self, document: dict[str, Any]) -> None:
-        metadata, codecs = _parse(document), document["codecs"]
+        metadata, codecs = parse(document).metadata, document["codecs"]
         self._take_values(metadata)
         self.chunks, self.key = tuple(metadata.chunk_grid.chunk_shape), metadata.encode_chunk_key
         name, settings = named(codecs[0])
@@ -109,9 +108,8 @@ class Layout:
             inner, codecs = tuple(settings["chunk_shape"]), settings["codecs"]
             self.index = Index(settings, [outer // one for outer, one in zip(self.chunks, inner, strict=True)])
             self.chunks = inner
-        grid = {"name": "regular", "configuration": {"chunk_shape": self.chunks}}
-        alone = _parse(document | {"shape": self.chunks, "chunk_grid": grid, "codecs": codecs})
-        self.decode = direct_v3(codecs, self.dtype, self.chunks) or General(alone)
+        direct = direct_v3(codecs, self.dtype, self.chunks)
+        self.decode = direct or General(document | {"codecs": codecs}, self.chunks)
 
     def _take_values(self, metadata: Any) -> None:
         fill = metadata.dtype.default_scalar() if metadata.fill_value is None else metadata.fill_value
@@ -129,11 +127,3 @@ def held_as(dtype: np.dtype[Any]) -> np.dtype[Any]:
 @lru_cache(64)
 def layout_of(text: str) -> Layout:
     return Layout(text)
-
-
-def _parse(document: dict[str, Any]) -> Any:
-    zarr = library()
-    with warnings.catch_warnings():
-        # Its warnings are advice to those who write.
-        warnings.simplefilter("ignore")
-        return zarr.Array.from_dict(zarr.storage.StorePath(zarr.storage.MemoryStore()), document).metadata

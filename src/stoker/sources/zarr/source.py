@@ -51,6 +51,10 @@ class Chunks(Series[ZarrArray]):
                 summary.update(sample)
         return summary.hexdigest()
 
+    def version(self, columns: Sequence[str]) -> str | None:
+        versions = [array.version() for array in self.parts]
+        return None if None in versions else ascii((versions, self._starts.tolist(), self._fields))
+
     def check(self) -> None:
         for array in self.parts:
             array.check()

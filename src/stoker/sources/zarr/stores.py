@@ -40,6 +40,8 @@ class Blob(NamedTuple):
 
 
 class Folder:
+    file = None
+
     def __init__(self, path: str) -> None:
         self.path = path
 
@@ -59,8 +61,8 @@ class Folder:
             return False
         return True
 
-    def file(self, key: str) -> File:
-        return File.at(f"{self.path}/{key}")
+    def files_below(self, prefix: str) -> list[str]:
+        return sorted(f"{top}/{name}" for top, _, names in os.walk(f"{self.path}/{prefix}") for name in names)
 
     def check(self) -> None:
         """Nothing stands for a folder as a whole. Each array checks its own metadata."""
@@ -75,8 +77,8 @@ class Folder:
 
 class Zipped:
     def __init__(self, path: str) -> None:
-        self.path, self._file = path, File.at(path)
-        entries = list_entries(self._file)
+        self.path, self.file = path, File.at(path)
+        entries = list_entries(self.file)
         root = zipped_root(entries) or ""
         self._entries = {name[len(root) :]: entry for name, entry in entries.items() if name.startswith(root)}
         self._nodes = [name.split("/")[:-1] for name in self._entries if name.rpartition("/")[2] in DOCUMENTS]
@@ -94,11 +96,11 @@ class Zipped:
     def has(self, key: str) -> bool:
         return key in self._entries
 
-    def file(self, key: str) -> File:
-        return self._file
+    def files_below(self, prefix: str) -> list[str]:
+        return [self.path]
 
     def check(self) -> None:
-        self._file.check()
+        self.file.check()
 
     def folders(self, prefix: str) -> list[str]:
         above = prefix.split("/")[:-1]
