@@ -152,6 +152,30 @@ def test_rows_that_are_only_in_the_log_are_read(tmp_path):
         with pytest.raises(stoker.DataError, match="vanished"):
             data[:]
         assert writer.execute("PRAGMA integrity_check").fetchall() == [("ok",)]
+    make(path, "INSERT INTO t VALUES (1)")
+    assert data[:]["id"].tolist() == [1, 2]
+
+
+def test_a_fork_beside_running_queries_can_read(tmp_path):
+    path = make(tmp_path / "a.db", "CREATE TABLE t (s TEXT)", rows=[("x",)] * 3000)
+    code = """
+        import os, signal, sys, threading, stoker
+        data, done = stoker.open(sys.argv[1]), threading.Event()
+        def read():
+            while not done.is_set():
+                data[::3]
+        for _ in range(3):
+            threading.Thread(target=read).start()
+        statuses = set()
+        for _ in range(15):
+            if not (child := os.fork()):
+                signal.alarm(20)
+                os._exit(data[5]["s"] != "x")
+            statuses.add(os.waitpid(child, 0)[1])
+        done.set()
+        print(statuses)
+    """
+    assert run_python(code, path).strip() == "{0}"
 
 
 @pytest.mark.parametrize("mode", ["WAL", "DELETE"])
@@ -242,7 +266,9 @@ def test_duckdb_types(tmp_path):
 
 def test_duckdb_fetches_no_extension_and_reads_beside_the_users_connection(tmp_path):
     with duckdb.connect(tmp_path / "a.duckdb") as connection:
-        connection.execute("CREATE TABLE t AS SELECT 1 AS n")
+        connection.execute("CREATE TABLE t AS SELECT 1 AS n; CREATE VIEW v AS SELECT * FROM a.main.t")
+    with stoker.open(tmp_path / "a.duckdb", table="v") as data:
+        assert data[0]["n"] == 1
     settings = "SELECT value FROM duckdb_settings() WHERE name LIKE 'auto%_known_extensions'"
     with duckdb.connect(tmp_path / "a.duckdb", read_only=True):
         assert stoker.open(tmp_path / "a.duckdb", query=settings)[:]["value"] == ["false", "false"]

@@ -159,6 +159,10 @@ def as_table(pieces: Iterator[Any]) -> Any:
     return pa.Table.from_batches(list(pieces))
 
 
+def as_durations(microseconds: Any) -> Any:
+    return microseconds.cast(pa.duration("us"))
+
+
 def _work(sql: str, rows: int, use: Callable[[Iterator[Any]], Result]) -> Callable[[Connection], Result]:
     def work(connection: Connection) -> Result:
         with closing(connection.stream(sql, rows)) as pieces:

@@ -9,7 +9,7 @@ from typing import Any
 
 from stoker.arguments import need
 from stoker.sources.sql import text
-from stoker.sources.sql.database import Database, Key, Relation, Selected, Types, key_of, pa
+from stoker.sources.sql.database import Database, Key, Relation, Selected, Types, as_durations, key_of, pa
 from stoker.sources.sql.pool import Connection, Handle, Refused, Shared
 from stoker.storage.files import File
 
@@ -25,23 +25,23 @@ _SETTINGS = {
 _INTEGERS = ("TINYINT", "SMALLINT", "INTEGER", "BIGINT", "UTINYINT", "USMALLINT", "UINTEGER")
 # Arrow would get these in DuckDB's own encoding, or with too few digits.
 _AS_TEXT = ("BIT", "BIGNUM", "VARINT", "HUGEINT", "UHUGEINT", "TIME WITH TIME ZONE")
-_FIRST_ROWS = 1024
+_LEAST_ROWS = 1024
 
 
 class _Connection(Connection):
-    def __init__(self, instance: Handle) -> None:
+    def __init__(self, instance: Handle, catalogue: str) -> None:
         super().__init__()
         self._error = _driver().Error
         self._instance: Handle | None = instance
         self._cursor = instance.value.cursor()
-        self._cursor.execute("USE stoker_source")
+        self._cursor.execute(f"USE {text.identifier(catalogue, 'main')}")
 
     def stream(self, sql: str, rows: int) -> Generator[Any, None, None]:
         try:
             result = self._cursor.sql(sql)
-            with (getattr(type(result), "to_arrow_reader", None) or type(result).fetch_arrow_reader)(
-                result, max(rows, _FIRST_ROWS)
-            ) as reader:
+            # A relation takes an attribute that it lacks for a column, so its class is asked.
+            read = result.to_arrow_reader if hasattr(type(result), "to_arrow_reader") else result.fetch_arrow_reader
+            with read(max(rows, _LEAST_ROWS)) as reader:
                 empty = True
                 for piece in reader:
                     empty = False
@@ -71,10 +71,13 @@ class DuckDB(Database):
         super().__init__(path)
         self.files = [File.at(path)]
         self._instance = Shared()
+        # The name that DuckDB would give it, which views may use.
+        stem = os.path.basename(path).lstrip(".").partition(".")[0]
+        self._alias = f"{stem}_db" if stem.lower() in ("", "main", "memory", "system", "temp") else stem
 
     def connect(self, attempt: int) -> Connection:
         self.check()
-        return _Connection(self._instance.get(self._attach))
+        return _Connection(self._instance.get(self._attach), self._alias)
 
     def _attach(self) -> Any:
         """Connecting to the file itself would share an instance, and its settings, with the user's connections."""
@@ -82,7 +85,9 @@ class DuckDB(Database):
         spill = os.path.join(tempfile.gettempdir(), f"stoker-duckdb-{secrets.token_hex(8)}")
         instance = driver.connect(":memory:", config=_SETTINGS | {"temp_directory": spill})
         try:
-            instance.execute(f"ATTACH {text.string(self.name)} AS stoker_source (READ_ONLY, TYPE duckdb)")
+            instance.execute(
+                f"ATTACH {text.string(self.name)} AS {text.identifier(self._alias)} (READ_ONLY, TYPE duckdb)"
+            )
         except driver.Error as error:
             instance.close()
             raise Refused(_words(error)) from None
@@ -91,7 +96,7 @@ class DuckDB(Database):
     def _catalogue(self) -> dict[str, tuple[str, str, bool]]:
         parts = (
             f"SELECT schema_name, {kind}_name, {kind == 'view'} FROM duckdb_{kind}s() "
-            "WHERE database_name = 'stoker_source' AND NOT internal"
+            "WHERE database_name = current_database() AND NOT internal"
             for kind in ("table", "view")
         )
         found = sorted(self.rows(self, " UNION ALL ".join(parts)), key=lambda row: (row[0] == "main", row))
@@ -108,7 +113,7 @@ class DuckDB(Database):
             return None
         known, schema, table, is_view = found
         kind = "view" if is_view else "table"
-        return Relation(text.identifier("stoker_source", schema, table), f"{kind} {known!r} in {self}", kind)
+        return Relation(text.identifier(self._alias, schema, table), f"{kind} {known!r} in {self}", kind)
 
     def describe(self, relation: Relation) -> Types:
         return {row[0]: row[1] for row in self.rows(relation, f"DESCRIBE SELECT * FROM {relation.sql} AS s")}
@@ -146,7 +151,7 @@ def _selected(column: str, kind: str) -> Selected:
     if kind in _AS_TEXT:
         return Selected((f"CAST({column} AS VARCHAR)",), _integers if kind.endswith(("INT", "NUM")) else None)
     if kind == "INTERVAL":
-        return Selected((f"epoch_us({column})",), _durations)
+        return Selected((f"epoch_us({column})",), as_durations)
     if kind == "DATE" or (kind.startswith("TIMESTAMP") and "[" not in kind):
         return Selected((f"CASE WHEN isfinite({column}) THEN {column} END",))
     return Selected((column,))
@@ -154,7 +159,3 @@ def _selected(column: str, kind: str) -> Selected:
 
 def _integers(digits: Any) -> list[int | None]:
     return [None if item is None else int(item) for item in digits.to_pylist()]
-
-
-def _durations(microseconds: Any) -> Any:
-    return microseconds.cast(pa.duration("us"))

@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import threading
 import time
 import weakref
 from abc import ABC, abstractmethod
@@ -16,6 +17,7 @@ _MOST_IDLE = 32
 PAUSES = (0.0, 0.0, 0.1, 0.5, 2.0, 5.0)
 # A failed load is tried again block by block. For this long after giving up, a read gets one attempt.
 _IMPATIENT_SECONDS = 10.0
+_FORK_SECONDS = 2.0
 
 
 class Refused(Exception):
@@ -27,6 +29,9 @@ class Lost(Exception):
 
 
 class Connection(ABC):
+    # Whether it may be open while the process forks.
+    outlives_fork = True
+
     def __init__(self) -> None:
         _connections.add(self)
 
@@ -49,17 +54,33 @@ class Connection(ABC):
 _connections: weakref.WeakSet[Connection] = weakref.WeakSet()
 # Each with its pool's token, the longest idle first. Finalizers change it, so there is no lock: whoever pops, owns.
 _idle: dict[Connection, object] = {}
+# The threads that are in a driver, and the lock that keeps others out during a fork.
+_working: set[int] = set()
+_gate = threading.Lock()
 
 
-def _abandon_inherited() -> None:
-    """To close a connection in a forked child, even at exit, would end the parent's session."""
+def _before_fork() -> None:
+    """A lock that a thread holds inside a driver would stay locked in the child, so queries get time to end."""
+    _gate.acquire()
+    deadline = time.monotonic() + _FORK_SECONDS
+    while _working and time.monotonic() < deadline:
+        time.sleep(0.001)
+    for connection in _idle.copy():
+        if not connection.outlives_fork and _idle.pop(connection, None):
+            connection.close()
+
+
+def _in_child() -> None:
+    """To close an inherited connection, even at exit, would end the parent's session."""
     for connection in list(_connections):
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(connection))
     _connections.clear()
     _idle.clear()
+    _working.clear()
+    _gate.release()
 
 
-os.register_at_fork(after_in_child=_abandon_inherited)
+os.register_at_fork(before=_before_fork, after_in_parent=_gate.release, after_in_child=_in_child)
 
 
 def _take(token: object) -> Connection | None:
@@ -82,6 +103,14 @@ class Pool:
 
     def run(self, connect: Callable[[int], Connection], work: Callable[[Connection], Result]) -> Result:
         """Does the work, from its start again if the connection is lost. `connect` gets the attempt's number."""
+        try:
+            with _gate:
+                _working.add(threading.get_ident())
+            return self._retrying(connect, work)
+        finally:
+            _working.discard(threading.get_ident())
+
+    def _retrying(self, connect: Callable[[int], Connection], work: Callable[[Connection], Result]) -> Result:
         patient = time.monotonic() - self._gave_up > _IMPATIENT_SECONDS
         for attempt, pause in enumerate(PAUSES if patient else PAUSES[:1]):
             if pause:

@@ -9,7 +9,7 @@ import numpy as np
 
 from stoker.errors import DataError
 from stoker.sources.sql import text
-from stoker.sources.sql.database import Database, Relation, Selected, Types, pa
+from stoker.sources.sql.database import Database, Relation, Selected, Types, as_durations
 
 _NUMBERS = ("smallint", "integer", "bigint", "real", "double precision", "boolean")
 _TIMES = ("date", "timestamp without time zone", "timestamp with time zone")
@@ -42,7 +42,7 @@ def _scalar(column: str, kind: str) -> Selected:
     if kind in _PLAIN:
         return Selected((column,))
     if kind == "interval":
-        return Selected((f"(extract(epoch FROM {column}) * 1000000)::bigint",), _durations)
+        return Selected((f"(extract(epoch FROM {column}) * 1000000)::bigint",), as_durations)
     if kind == "bpchar":  # a cast would cut off its padding
         return Selected((f"textin(bpcharout({column}))",))
     return Selected((f"{column}::text",), _decimals if kind == "numeric" else None)
@@ -54,10 +54,6 @@ def _array(name: str, item: str, nested: bool) -> Selected:
     if nested:
         return Selected((values, f"array_dims({column})"), partial(_nested, item == "numeric"))
     return Selected((values, f"nullif(array_ndims({column}), 1)"), partial(_flat, name, item == "numeric"))
-
-
-def _durations(microseconds: Any) -> Any:
-    return microseconds.cast(pa.duration("us"))
 
 
 def _decimal(value: Any) -> Any:

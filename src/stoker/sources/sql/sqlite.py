@@ -24,10 +24,13 @@ _CATALOGUE = "FROM pragma_table_list WHERE schema = 'main' AND type != 'shadow'"
 class _Connection(AdbcConnection):
     """With a `stamp` it takes no locks, and is right only while the file keeps that stamp."""
 
+    # SQLite would take the parent's locks for the child's.
+    outlives_fork = False
+
     def __init__(self, path: str, options: str, stamp: tuple[int, ...] | None = None) -> None:
         driver = need("adbc_driver_sqlite", "sql", "adbc-driver-sqlite")
         super().__init__(lambda: Handle(driver.connect(f"file:{quote(os.fsencode(path))}?mode=ro{options}")))
-        self._path, self._stamp = path, stamp
+        self._path, self._stamp, self._log = path, stamp, _log_number(path)
         for setting in (f"busy_timeout = {_BUSY_MILLISECONDS}", "query_only = ON"):
             list(self.stream(f"PRAGMA {setting}", 2))
 
@@ -35,7 +38,19 @@ class _Connection(AdbcConnection):
         return {"adbc.sqlite.query.batch_rows": str(rows)}
 
     def is_stale(self) -> bool:
-        return self._stamp is not None and self._stamp != _quiet_stamp(self._path)
+        if self._stamp is not None:
+            return self._stamp != _quiet_stamp(self._path)
+        # A writer in this process does not see our lock, and removes the log that we hold open.
+        now = _log_number(self._path)
+        self._log = self._log or now
+        return self._log != now
+
+
+def _log_number(path: str) -> int | None:
+    try:
+        return os.stat(f"{path}-wal").st_ino
+    except FileNotFoundError:
+        return None
 
 
 def _quiet_stamp(path: str) -> tuple[int, ...] | None:

@@ -39,7 +39,8 @@ def settle(database: Database, relation: Relation, types: Types) -> dict[str, Se
 
 def _census(database: Database, relation: Relation, source: str, types: Types) -> dict[str, set[str]]:
     """The kinds of value in each column. An integer that no float64 holds is of the kind `long`."""
-    names, kinds = list(types), {}
+    names = list(types)
+    kinds: dict[str, set[str]] = {}
     for start in range(0, len(names), _COLUMNS_A_CENSUS):
         some = names[start : start + _COLUMNS_A_CENSUS]
         lists = (
@@ -58,7 +59,7 @@ def _is_long(column: str) -> str:
 def _misfit(relation: Relation, name: str, declared: str, kinds: set[str]) -> str:
     column = text.column(name)
     if relation.kind in ("table", "without rowid") and _affinity(declared) == "real" and kinds <= {"real"}:
-        # Such a column stores every number as a real, and all else sorts above numbers. This is twice as quick.
+        # Such a column stores every number as a real, and all else sorts above numbers. This is quicker.
         return f"+{column} >= ''"
     allowed = {"integer" if kind == "long" else kind for kind in kinds}
     other = text.balanced("AND", [f"typeof({column}) != '{kind}'" for kind in (*sorted(allowed), "null")])
