@@ -40,9 +40,9 @@ def unavailable(filters: Sequence[Filter]) -> list[int]:
 
 def undo(data: Array, filters: Sequence[Filter], skipped: int, size: int) -> Array:
     """The `size` bytes of a chunk. Bit i of `skipped` says that filter i was not applied to it."""
-    for number, step in reversed(list(enumerate(filters))):
+    for number in range(len(filters) - 1, -1, -1):
         if not skipped >> number & 1:
-            data = _UNDO[step.code](data, step, size)
+            data = _UNDO[filters[number].code](data, filters[number], size)
     if len(data) != size:
         raise Damaged(f"the chunk holds {len(data):,} bytes, not {size:,}")
     return data

@@ -12,6 +12,7 @@ from stoker.errors import DataError
 from stoker.sources.flat import Stored
 from stoker.sources.hdf5 import values
 from stoker.sources.hdf5.access import CHUNK_CACHE_BYTES, CHUNK_CACHE_SLOTS, Holder, inside
+from stoker.sources.hdf5.filters import unavailable
 from stoker.sources.hdf5.layout import Layout
 from stoker.sources.hdf5.library import FAILURES, h5py
 from stoker.sources.hdf5.outside import Outside
@@ -80,6 +81,8 @@ class Piece:
 
     def _open_in(self, root: Any) -> Any:
         layout, access = self.layout, h5py.h5p.create(h5py.h5p.DATASET_ACCESS)
+        # A new process has not loaded the plugins yet.
+        unavailable(layout.filters + self.outside.filters)
         if self.outside.folder is not None:
             access.set_efile_prefix(os.fsencode(self.outside.folder))
         # Nothing is read twice. But with no room for a chunk, HDF5 reads an unfiltered one a run at a time.

@@ -1,6 +1,5 @@
 """Reading consecutive rows of one open array."""
 
-import math
 from collections.abc import Collection
 from itertools import product
 from typing import Any
@@ -25,7 +24,8 @@ class Reader:
 
     def __init__(self, dataset: Any, layout: Layout, fields: Collection[str | None], raw: bool, label: str) -> None:
         self._dataset, self._layout, self._label = dataset, layout, label
-        self._raw = raw and layout.exact and bool(layout.filters) and layout.chunk_bytes >= _LEAST_RAW_BYTES
+        self._chunk_bytes = layout.chunk_bytes
+        self._raw = raw and layout.exact and bool(layout.filters) and self._chunk_bytes >= _LEAST_RAW_BYTES
         self._raw = self._raw and filters.can_undo(layout.filters)
         self.dtype = dtype = layout.dtype
         if not self._raw and None not in fields:
@@ -34,7 +34,7 @@ class Reader:
         self._type: Any = None
         self._space: Any = None
         # Compression adds a little to a chunk that it cannot shrink.
-        self._scratch = np.empty(layout.chunk_bytes * 9 // 8 + 64 if self._raw else 0, np.uint8)
+        self._scratch = np.empty(self._chunk_bytes * 9 // 8 + 64 if self._raw else 0, np.uint8)
 
     def read(self, start: int, stop: int, out: Array | None = None) -> Array:
         """The rows, in `out` if that has their dtype."""
@@ -72,7 +72,7 @@ class Reader:
             skipped, data = self._dataset.read_direct_chunk(corner, out=self._scratch)
         except FAILURES:
             return None
-        size = math.prod(chunks) * self.dtype.itemsize
+        size = self._chunk_bytes
         # A file may leave its edge chunks unfiltered. No mask says so, and h5py cannot ask.
         if len(data) == size and any(at + n > end for at, n, end in zip(corner, chunks, layout.shape, strict=True)):
             return None

@@ -10,7 +10,7 @@ from stoker.columns.arrays import offsets_of
 from stoker.columns.schema import Batch, dense_shape
 from stoker.sources.chunked import Chunked, Range
 from stoker.sources.flat import FlatArrays
-from stoker.sources.hdf5 import filters, values
+from stoker.sources.hdf5 import values
 from stoker.sources.hdf5.access import inside
 from stoker.sources.hdf5.piece import Piece
 from stoker.sources.hdf5.reader import Reader
@@ -75,23 +75,22 @@ class Decoded(Chunked):
 
     def _read_run(self, piece: Piece, first: int, ranges: Sequence[Range], columns: Sequence[str]) -> list[Batch]:
         fields = {name: piece.fields[name] for name in columns}
+        whole = next((name for name, field in fields.items() if field is None), "")
         label = f"column {listing(map(repr, columns))} in {piece.file.path if piece.file else piece.holder}"
-        filters.unavailable(piece.layout.filters + piece.outside.filters)
-        batches, unit = [], piece.unit
+        unit = 1 if piece.layout.dtype.hasobject else piece.unit
+        parts = []
         with piece.open() as dataset:
-            reader = Reader(dataset, piece.layout, set(fields.values()), piece.file is not None, label)
-            whole = next((name for name, field in fields.items() if field is None), "")
+            reader = Reader(dataset, piece.layout, fields.values(), piece.file is not None, label)
             for asked in ranges:
                 start, stop = asked.start - first, asked.stop - first
-                stored = reader.read(start, stop, asked.out.get(whole))
-                if piece.layout.dtype.hasobject:
-                    asked.decoded = stop - start
-                else:
-                    asked.decoded = min(-(-stop // unit) * unit, piece.layout.shape[0]) - start // unit * unit
-                batch: Batch = {}
-                for name, field in fields.items():
-                    part, dtype = (stored, reader.dtype) if field is None else (stored[field], reader.dtype[field])
-                    dense = dense_shape(self.schema[name]) is not None
-                    batch[name] = part if dense else values.to_column(part, dtype, self.schema[name], self._encoding)
-                batches.append(batch)
+                parts.append(reader.read(start, stop, asked.out.get(whole)))
+                asked.decoded = min(-(-stop // unit) * unit, piece.layout.shape[0]) - start // unit * unit
+        batches: list[Batch] = [{} for _ in parts]
+        for name, field in fields.items():
+            dtype, dense = reader.dtype if field is None else reader.dtype[field], dense_shape(self.schema[name])
+            for batch, part in zip(batches, parts, strict=True):
+                stored = part if field is None else part[field]
+                batch[name] = (
+                    values.to_column(stored, dtype, self.schema[name], self._encoding) if dense is None else stored
+                )
         return batches
