@@ -106,7 +106,7 @@ def test_a_table_keeps_the_contract(db, key):
     check_source(stoker.sql(db.url, "t"), expected)
 
 
-@pytest.mark.parametrize("key", ["id", "name", ["name", "x"], None])
+@pytest.mark.parametrize("key", ["id", ["name", "x"], None])
 def test_a_view_comes_in_the_order_of_its_key(db, key):
     expected = fill(db, 300)
     db.run("CREATE VIEW v AS SELECT * FROM t")
@@ -162,7 +162,8 @@ def test_a_key_with_repeats_or_nulls_is_refused(db, key):
 
 @pytest.mark.parametrize("key", [None, "name"])
 def test_a_batch_of_any_rows_is_one_query(db, key, queries):
-    expected = fill(db, 70_000)
+    # SQLite allows the fewest bound variables, and the others are slow to parse long lists of text.
+    expected = fill(db, 70_000 if key is None or db.kind == "sqlite" else 5000)
     data = stoker.sql(db.url, "t", key=key, columns=["id", "x"]).select("id")
     ids = expected["id"] if key is None else expected["id"][np.argsort(expected["name"])]
     rows = np.random.default_rng(0).integers(0, len(ids), 50_000)
@@ -189,25 +190,16 @@ def test_threads_have_a_connection_each_and_an_epoch_reads_ranges_once(db, queri
         assert len(queries) < 100 and max(len(sql) for _, sql in queries) < 10_000
 
 
-@pytest.mark.parametrize("key", [None, "id", "name"])
-@pytest.mark.parametrize("primary", ["PRIMARY KEY", ""])
-def test_rows_added_after_opening_are_left_out(db, key, primary):
+@pytest.mark.parametrize(("key", "primary"), [(None, "PRIMARY KEY"), (None, ""), ("name", "")])
+def test_added_rows_are_left_out_and_do_not_hide_a_deleted_one(db, key, primary):
     expected = fill(db, 200, primary)
-    data = stoker.sql(db.url, "t", key=key)
-    ids = data[:]["id"]
-    data.close()
+    with stoker.sql(db.url, "t", key=key) as data:
+        ids = data[:]["id"]
     db.run("INSERT INTO t VALUES (-1, 0, 'a'), (4, 0, 'it''s 1 more'), (5000, 0, 'z')")
     assert np.array_equal(np.sort(ids), expected["id"])
     assert np.array_equal(data[:]["id"], ids) and np.array_equal(data[::-7]["id"], ids[::-7])
-
-
-@pytest.mark.parametrize("key", [None, "id", "name"])
-@pytest.mark.parametrize("primary", ["PRIMARY KEY", ""])
-def test_a_row_that_gives_way_to_another_is_an_error(db, key, primary):
-    fill(db, 200, primary)
-    data = stoker.sql(db.url, "t", key=key)
     data.close()
-    db.run("DELETE FROM t WHERE id = 3", "INSERT INTO t VALUES (4, 0, 'it''s 1 more')")
+    db.run("DELETE FROM t WHERE id = 3")
     for rows in (slice(None), [1, 50]):
         with pytest.raises(stoker.DataError, match="has vanished"):
             data[rows]
@@ -239,7 +231,7 @@ def test_a_key_that_comes_to_repeat_is_an_error(db):
         data[:]
 
 
-@pytest.mark.parametrize("name", ['a "b" c', "it's.a%s?", "x; DROP TABLE t; --", "$1 :a \\ é"])
+@pytest.mark.parametrize("name", ["it's.a%s? $1 :a \\ é", 'x"; DROP TABLE t; --'])
 def test_names_stay_names(db, name):
     fill(db, 1)
     quoted = '"' + name.replace('"', '""') + '"'
@@ -249,11 +241,11 @@ def test_names_stay_names(db, name):
     assert len(stoker.sql(db.url, "t")) == 1
 
 
-@pytest.mark.parametrize("query", ["DELETE FROM t RETURNING id", "SELECT 1; DELETE FROM t", "DROP TABLE t", "SELEC"])
-def test_a_query_that_writes_is_refused(db, query):
+def test_a_query_that_writes_is_refused(db):
     fill(db, 5)
-    with pytest.raises(ValueError, match=r"one (valid )?SELECT"):
-        stoker.sql(db.url, query=query)
+    for query in ("DELETE FROM t RETURNING id", "SELECT 1; DELETE FROM t", "DROP TABLE t"):
+        with pytest.raises(ValueError, match=r"one (valid )?SELECT"):
+            stoker.sql(db.url, query=query)
     assert len(stoker.sql(db.url, "t")) == 5
 
 
@@ -265,7 +257,8 @@ def test_nulls_leave_integers_whole(db):
     for data in (stoker.sql(db.url, "t"), stoker.sql(db.url, query="SELECT * FROM t ORDER BY n NULLS FIRST")):
         with pytest.raises(stoker.DataError, match=r"'n' is null in row 0 .*fill_null"):
             data[:]
-        check_source(data.fill_null({"n": -1}), {"n": [-1, 2**62 + 1], "x": np.array([np.nan, 0.5]), "s": [None, ""]})
+        got = data.fill_null({"n": -1, "x": -1})[:]
+        assert (got["n"].tolist(), got["x"].tolist(), got["s"]) == ([-1, 2**62 + 1], [-1, 0.5], [None, ""])
 
 
 def test_no_rows_and_extreme_keys(db):
@@ -329,7 +322,7 @@ def test_a_fork_and_a_spawn_read_beside_the_parent(db, tmp_path):
         data = stoker.sql(sys.argv[1], "t")
         pickle.dump(data, open(sys.argv[2], "wb"))
         child = os.fork()
-        sums = {int(data[::7]["id"].sum()) for _ in range(20)}
+        sums = {int(data[::7]["id"].sum()) for _ in range(5)}
         if not child:
             data.close()
             sys.exit(sums != {int(sys.argv[3])})

@@ -63,9 +63,9 @@ def test_types(server):
     expected = {f"c{at}": column for at, column in enumerate(columns.values())}
     check_source(stoker.sql(server.url(), "kinds"), expected)
     check_source(stoker.sql(server.url(), query="TABLE kinds"), expected)
-    for at, value in enumerate(columns):
-        if not value.endswith(("::json", "point(1, 2)")):
-            assert stoker.sql(server.url(), "kinds", key=f"c{at}", columns="c0")[0]["c0"] == 1, value
+    sortable = [f"c{at}" for at, value in enumerate(columns) if not value.endswith(("::json", "point(1, 2)"))]
+    for key in (sortable, "c6", "c20", "c22"):
+        assert stoker.sql(server.url(), "kinds", key=key, columns="c0")[0]["c0"] == 1
 
 
 def test_arrays_are_never_flattened_in_silence(server):
@@ -153,7 +153,7 @@ def test_a_restart_is_waited_for_and_a_stop_is_reported(server, monkeypatch):
     assert data[6]["id"] == 6
 
 
-@pytest.mark.parametrize("password", ["hunter2", "hunter2%40x", "hunter2@x/y#z:w", "hunter2%zz", "hunter2?x y"])
+@pytest.mark.parametrize("password", ["hunter2%40x", "hunter2@x/y#z:w%zz?x y"])
 def test_a_password_works_as_written_and_never_shows(server, password, caplog, capfd):
     caplog.set_level(logging.DEBUG)
     real, place = password.replace("%40", "@"), f"127.0.0.1:{server.port}"

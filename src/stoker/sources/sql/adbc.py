@@ -4,7 +4,7 @@ from collections.abc import Callable, Generator
 from typing import Any
 
 from stoker.arguments import need
-from stoker.sources.sql.database import pa
+from stoker.sources.sql.database import at_least_one, pa
 from stoker.sources.sql.pool import Connection, Handle, Refused
 
 
@@ -37,12 +37,7 @@ class AdbcConnection(Connection):
                 statement.set_options(**self.options(rows))
                 statement.set_sql_query(sql)
                 with pa.RecordBatchReader.from_stream(statement.execute_query()[0]) as reader:
-                    empty = True
-                    for piece in reader:
-                        empty = False
-                        yield piece
-                    if empty:
-                        yield pa.record_batch([pa.nulls(0, field.type) for field in reader.schema], reader.schema.names)
+                    yield from at_least_one(reader)
         except (self._manager.Error, pa.ArrowException, OSError) as error:
             problem = self._words(error)
         else:

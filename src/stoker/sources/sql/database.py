@@ -159,6 +159,16 @@ def as_table(pieces: Iterator[Any]) -> Any:
     return pa.Table.from_batches(list(pieces))
 
 
+def at_least_one(reader: Any) -> Iterator[Any]:
+    """A reader's record batches. If it has none, an empty one tells the schema."""
+    empty = True
+    for piece in reader:
+        empty = False
+        yield piece
+    if empty:
+        yield pa.RecordBatch.from_arrays([pa.nulls(0, field.type) for field in reader.schema], schema=reader.schema)
+
+
 def as_durations(microseconds: Any) -> Any:
     return microseconds.cast(pa.duration("us"))
 

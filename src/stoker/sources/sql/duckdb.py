@@ -9,7 +9,7 @@ from typing import Any
 
 from stoker.arguments import need
 from stoker.sources.sql import text
-from stoker.sources.sql.database import Database, Key, Relation, Selected, Types, as_durations, key_of, pa
+from stoker.sources.sql.database import Database, Key, Relation, Selected, Types, as_durations, at_least_one, key_of, pa
 from stoker.sources.sql.pool import Connection, Handle, Refused, Shared
 from stoker.storage.files import File
 
@@ -42,12 +42,7 @@ class _Connection(Connection):
             # A relation takes an attribute that it lacks for a column, so its class is asked.
             read = result.to_arrow_reader if hasattr(type(result), "to_arrow_reader") else result.fetch_arrow_reader
             with read(max(rows, _LEAST_ROWS)) as reader:
-                empty = True
-                for piece in reader:
-                    empty = False
-                    yield piece
-                if empty:
-                    yield pa.RecordBatch.from_pylist([], reader.schema)
+                yield from at_least_one(reader)
         except (self._error, pa.ArrowException, OSError) as error:
             raise Refused(_words(error)) from None
 
