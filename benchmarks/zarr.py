@@ -10,7 +10,7 @@ import torch
 import zarr
 
 import stoker
-from benchmarks.harness import Figure, made, race, require_each_once, speeds_as_figures, warm
+from benchmarks.harness import Figure, made, race, require_each_once, speeds_as_figures
 
 ROWS, CHUNK, BATCH = 500_000, 1024, 1024
 THREADS = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
@@ -82,12 +82,12 @@ def check(batches, x, whole):
 
 
 def run():
-    warm(*(path for path in store().rglob("*") if path.is_file()))
     limit, unshuffled = "limit: numcodecs on chunk files, unshuffled", "zarr slices, unshuffled"
     fast, slow = {"Stoker": with_stoker, unshuffled: slices}, {"hand loop (oindex)": by_index}
     if find_spec("tensorstore"):
         fast["tensorstore chunk reads, unshuffled"] = with_tensorstore
     x = values()
+    # The checks also bring the chunks into the page cache.
     for name, batches in (fast | slow | {limit: lambda: bare_decoding(keep=True)}).items():
         check(batches(), x, whole=name not in slow)
     speeds = race(fast | {limit: bare_decoding}, slow, len, rounds=9)
