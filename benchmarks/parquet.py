@@ -95,7 +95,7 @@ def memory():
     """One row group, which is larger than the window at either size."""
 
     def write(copies, path):
-        rows = pa.concat_tables([table()[: ROWS // 2]] * copies)
+        rows = pa.concat_tables([table()] * copies)
         pq.write_table(rows, path, row_group_size=len(rows), use_dictionary=False)
 
     small, large = (made(f"parquet-group-{copies}.parquet", partial(write, copies)) for copies in (1, 10))

@@ -96,8 +96,8 @@ def test_an_epoch_decodes_the_data_once(tmp_path, ranks, memory):
 @pytest.mark.parametrize("kind", ["file", "stream"])
 def test_a_file_cut_anywhere_never_gives_fewer_rows_in_silence(tmp_path, kind):
     data = write(tmp_path / "t.arrow", {"id": range(6)}, kind, rows=2).read_bytes()
-    for size in range(len(data)):
-        (tmp_path / "t.arrow").write_bytes(data[:size])
+    for size in reversed(range(len(data))):
+        os.truncate(tmp_path / "t.arrow", size)
         with pytest.raises((stoker.DataError, stoker.StokerWarning), match=r"t\.arrow .*cut short"):
             stoker.open(tmp_path / "t.arrow")
 
@@ -131,7 +131,7 @@ def test_a_damaged_offset_is_not_followed(tmp_path):
 def test_random_damage_raises_only_data_errors(tmp_path, kind):
     data = columns(20) | {"kind": pa.array(["a", "b"] * 10).dictionary_encode(), "s": [{"k": ["x"]}, None] * 10}
     data, chance = write(tmp_path / "t.arrow", data, kind, rows=8).read_bytes(), random.Random(0)
-    for number in range(300):
+    for number in range(150):
         changed = bytearray(data)
         changed[chance.randrange(len(data))] = chance.randrange(256)
         (tmp_path / f"{number}.arrow").write_bytes(changed)

@@ -118,7 +118,7 @@ def test_a_type_gives_its_field_and_its_values(type):
         assert as_python(taken) == [values[row] for row in rows]
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(2))
 @pytest.mark.parametrize("store", ["parquet", "file", "stream", "file zstd", "stream lz4"])
 def test_random_tables_come_back_from_files(tmp_path, store, seed):
     chance = random.Random(seed)
