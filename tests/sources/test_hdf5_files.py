@@ -387,3 +387,16 @@ def test_a_virtual_dataset_may_have_more_sources_than_descriptors(tmp_path):
         assert stoker.open(sys.argv[1])[:]["x"].ravel().tolist() == list(range(2400))
     """
     run_python(code, tmp_path / "all.h5")
+
+
+def test_a_cache_follows_the_file_and_the_array(path, tmp_path):
+    def cached(name):
+        return stoker.open(path, columns=[name]).rename({name: "x"}).cache(tmp_path / "cache")[:]["x"]
+
+    save(path, {"a": X, "b": -X}, chunks=(500, 8))
+    assert np.array_equal(cached("a"), X) and np.array_equal(cached("b"), -X)
+    with h5py.File(path, "r+") as file:
+        file["a"][700] = 1
+        with pytest.raises(ValueError, match="key"):
+            stoker.from_arrays(file).cache(tmp_path / "cache")
+    assert cached("a")[700].tolist() == [1] * 8

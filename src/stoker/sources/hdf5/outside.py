@@ -39,6 +39,8 @@ class Outside(NamedTuple):
     spans: tuple[Span, ...] = ()
     # The most rows that a block may have, if more would need too many files at once.
     most_rows: int | None = None
+    # Whether `files` has every file that the values come from.
+    complete: bool = True
 
     def sittings(self, ranges: list[Range], first: int) -> Iterator[list[Range]]:
         """The ranges, in groups to read at one opening, once their files are checked. Row `first` is its row 0."""
@@ -80,9 +82,10 @@ def _virtual(dataset: Any, options: Any, label: str, depth: int) -> Outside:
         sources.setdefault(names, []).append(number)
     spans: list[Span] = []
     filters: dict[Filter, None] = {}
-    shifts = []
+    shifts, complete = [], True
     for (name, array), numbers in sources.items():
         layout, inner = _source(dataset, name, array, label, depth)
+        complete = complete and inner.complete and "%b" not in name
         filters |= dict.fromkeys(layout.filters + inner.filters)
         rows = layout.chunks[0] if layout.chunks and layout.filters else inner.unit
         for number in numbers:
@@ -96,7 +99,7 @@ def _virtual(dataset: Any, options: Any, label: str, depth: int) -> Outside:
     starts = sorted(span.start for span in spans)
     most_rows = min(filter(None, map(operator.sub, starts[_MOST_OPEN:], starts)), default=None)
     files = tuple(dict.fromkeys(span.file for span in spans))
-    return Outside(files, None, tuple(filters), unit, tuple(spans), most_rows)
+    return Outside(files, None, tuple(filters), unit, tuple(spans), most_rows, complete)
 
 
 def _source(dataset: Any, name: str, array: str, label: str, depth: int) -> tuple[Layout, Outside]:
@@ -113,7 +116,7 @@ def _source(dataset: Any, name: str, array: str, label: str, depth: int) -> tupl
             raise
         raise DataError(f"{label} takes rows from {array!r} in {name}, which cannot be read: {error}") from None
     # HDF5 reports missing external storage itself.
-    inner = inner if layout.virtual else Outside()
+    inner = inner if layout.virtual else Outside(complete=not inner.files)
     return layout, inner if path is None else inner._replace(files=(File.at(path), *inner.files))
 
 

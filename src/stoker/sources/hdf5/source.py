@@ -58,6 +58,11 @@ class Decoded(Chunked):
         first = self._pieces[0]
         return f"{super().fingerprint if self.files else self.schema} {inside(first.holder, first.path)!r}"
 
+    def version(self, columns: Sequence[str]) -> str | None:
+        if any(piece.file is None or not piece.outside.complete for piece in self._pieces):
+            return None
+        return self.files_version(self._pieces[0].fields, self._encoding)
+
     def locate(self, row: int) -> str:
         owner = int(self._starts[1:-1].searchsorted(row, "right"))
         return f"row {row - self._starts[owner]} of {self._pieces[owner].holder}"
