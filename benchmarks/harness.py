@@ -45,17 +45,18 @@ def made(name, write):
 def warm(*paths):
     """Reads files into the page cache as any sequential reader would, whatever state it was in."""
     buffer = bytearray(4 << 20)
+    evict(*paths)
     for path in paths:
-        evict(path)
         with open(path, "rb", buffering=0) as stream:
             while stream.readinto(buffer):
                 pass
 
 
-def evict(path):
+def evict(*paths):
     gc.collect()  # mapped pages cannot be dropped
-    with open(path, "rb") as stream:
-        os.posix_fadvise(stream.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    for path in paths:
+        with open(path, "rb") as stream:
+            os.posix_fadvise(stream.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def timed(batches, count, limit=None):

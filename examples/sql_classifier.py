@@ -68,7 +68,9 @@ def main(folder):
     torch.manual_seed(0)
     model = Classifier(len(plans) + 1)
     optimizer = torch.optim.Adam(model.parameters(), 0.05)
-    for x, plan, churned in stoker.Loader(train, 256, shuffle=True, epochs=3, output="torch").tuples("x", "plan", "churned"):
+    for x, plan, churned in stoker.Loader(train, 256, shuffle=True, epochs=3, output="torch").tuples(
+        "x", "plan", "churned"
+    ):
         optimizer.zero_grad()
         torch.nn.functional.cross_entropy(model(x, plan), churned).backward()
         optimizer.step()

@@ -19,7 +19,9 @@ def make_store(path, hours=30_000):
     generator, time = np.random.default_rng(0), np.arange(hours)[:, None]
     cycles = np.sin(2 * np.pi * time / 24 + np.arange(SENSORS)) + 0.5 * np.sin(2 * np.pi * time / 168)
     readings = (cycles + generator.normal(0, 0.1, cycles.shape)).astype(np.float32)
-    zarr.open_group(path, mode="w").create_array("readings", shape=readings.shape, dtype="f4", chunks=(512, SENSORS))[:] = readings
+    zarr.open_group(path, mode="w").create_array("readings", shape=readings.shape, dtype="f4", chunks=(512, SENSORS))[
+        :
+    ] = readings
 
 
 def past_and_future(batch):
@@ -31,7 +33,9 @@ def main(folder):
     make_store(f"{folder}/sensors.zarr")
     series = stoker.open(f"{folder}/sensors.zarr", columns=["readings"])
     # Splitting comes first, so that no window holds hours of both parts.
-    train, test = (part.sliding(HISTORY + HORIZON).map(past_and_future) for part in series.split([0.8, 0.2], shuffle=False))
+    train, test = (
+        part.sliding(HISTORY + HORIZON).map(past_and_future) for part in series.split([0.8, 0.2], shuffle=False)
+    )
 
     torch.manual_seed(0)
     model = torch.nn.Linear(HISTORY, HORIZON)

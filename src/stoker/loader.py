@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from copy import copy
+from itertools import repeat
 from typing import Any, Self
 
 from stoker import arguments
@@ -105,7 +106,7 @@ class Loader:
         """The same loop, with each batch as a tuple of these columns, or of all."""
         names = arguments.column_names("tuples", columns)
         self._options.maker.check_columns(names)
-        return map(lambda batch: _as_tuple(batch, names), self)  # noqa: C417 - a generator ends at an error
+        return _Tuples(self, names)
 
     def set_epoch(self, epoch: int) -> None:
         """Makes the next `for` run this epoch. A loaded state that is in it keeps its position."""
@@ -241,9 +242,28 @@ class _Loop:
 _NEW, _ENDED = object(), object()
 
 
+class _Tuples:
+    """Like the loader, it has a length and each `for` is a new loop. It can also be given to `next`."""
+
+    def __init__(self, loader: Loader, names: tuple[str, ...]) -> None:
+        self._loader, self._names = loader, names
+        self._begun: Iterator[tuple[Any, ...]] | None = None
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def __iter__(self) -> Iterator[tuple[Any, ...]]:
+        begun, self._begun = self._begun, None
+        return begun or map(_as_tuple, self._loader, repeat(self._names))
+
+    def __next__(self) -> tuple[Any, ...]:
+        self._begun = iter(self)
+        return next(self._begun)
+
+
 def _as_tuple(batch: Any, names: tuple[str, ...]) -> tuple[Any, ...]:
-    if not names and isinstance(batch, Mapping):
-        return tuple(batch.values())
+    if type(batch) is dict and batch.keys() >= set(names):
+        return tuple(map(batch.__getitem__, names or batch))
     columns = name_parts(tuple(batch) if isinstance(batch, list) else batch)
     arguments.require_columns(names, columns)
     return tuple(columns[name] for name in names or columns)

@@ -70,6 +70,36 @@ def test_rows_that_are_even_by_chance_still_get_their_mask_and_an_image_is_left_
         }
 
 
+def test_options_reach_stored_sequences_that_are_all_of_one_length():
+    data = stoker.from_arrays({"ids": [[1, 2], [3, 4]], "x": np.ones((2, 2))})
+    batch = only(data, Pad(mask=True, length=3))
+    assert batch["ids_mask"].tolist() == [[True, True, False]] * 2 and batch["x"].shape == (2, 2)
+    with pytest.warns(stoker.StokerWarning, match="change nothing"):
+        only(data.select("x"), Pad(length=3))
+
+
+def test_columns_that_go_with_the_tokens_stay_aligned_with_them():
+    batch = only([{"ids": [1, 2], "on": [True, True], "weight": [0.5, 0.5], "x": [0.5]}], Pad(multiple_of=4))
+    assert [column.shape[1] for column in batch.values()] == [4, 4, 4, 1]
+
+
+@pytest.mark.parametrize("prefetch", [1, 64])
+def test_a_missing_image_changes_only_its_own_batch(prefetch):
+    images = [None if row == 200 else np.ones((1 + row % 2, 1 + row % 3)) for row in range(400)]
+    batches = Loader(stoker.from_arrays({"image": images}), 4, prefetch=prefetch, output="torch")
+    assert [step for step, batch in enumerate(batches) if not torch.is_tensor(batch["image"])] == [50]
+
+
+def test_nested_rows_are_still_padded_after_a_change_of_columns():
+    batch = only(stoker.Dataset([{"a": {"x": [1]}}, {"a": {"x": [1, 2]}}]).with_index(), Pad())
+    assert batch["a"]["x"].tolist() == [[1, 0], [1, 2]] and batch["index"].tolist() == [0, 1]
+
+
+def test_a_list_of_arrays_is_the_parts_of_a_row_whatever_their_lengths():
+    source, target = only([[np.ones(2), np.ones(2)], [np.ones(1), np.ones(3)], [np.ones(1), np.ones(1)]], Pad())
+    assert source.shape == (3, 2) and target.shape == (3, 3)
+
+
 def test_frames_are_padded_on_their_first_axis_and_images_on_all():
     rows = [{"frames": np.ones((n, 2)), "image": np.ones((n, 3 - n))} for n in (1, 2)]
     for data in (rows, stoker.from_arrays(rows)):

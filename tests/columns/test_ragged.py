@@ -26,5 +26,13 @@ def test_offsets_that_do_not_fit_are_refused(offsets):
         Ragged([1, 2, 3], offsets)
 
 
+@pytest.mark.parametrize(
+    ("rows", "dtype"), [([[1], [2]], "i8"), ([[], [1]], "i8"), ([[0.5]], "f4"), ([np.ones(1)], "f8"), ([], "i8")]
+)
+def test_from_rows(rows, dtype):
+    ragged = Ragged.from_rows(iter(rows))
+    assert ragged.tolist() == list(map(list, rows)) and ragged.dtype == dtype
+
+
 def test_repr_is_short():
     assert repr(Ragged(range(9), [0, 1, 9])) == "Ragged([[0], [1, 2, 3, 4, 5, 6, ...]], dtype=int64)"

@@ -5,6 +5,7 @@ import sys
 import textwrap
 from concurrent.futures import ThreadPoolExecutor
 from decimal import Decimal
+from functools import partial
 
 import numpy as np
 import pytest
@@ -97,6 +98,14 @@ def test_a_change_of_the_data_the_views_or_the_key_is_never_served_stale(tmp_pat
     for step in (1, 2):
         data = stoker.open(path).map(lambda batch, step=step: {"x": batch["data"] + step})
         assert data.cache(folder, key=f"v{step}")[0]["x"] == step
+
+
+def test_two_maps_under_one_key_are_told_apart(tmp_path):
+    def add(batch, step):
+        return {"x": batch["data"] + step}
+
+    maps = [lambda batch: add(batch, 1), lambda batch: add(batch, 2), partial(add, step=3), partial(add, step=4)]
+    assert [from_arrays([0]).map(fn).cache(tmp_path, key="v1")[0]["x"] for fn in maps] == [1, 2, 3, 4]
 
 
 def test_what_could_go_stale_needs_a_key(tmp_path):

@@ -23,6 +23,11 @@ def test_values_fix_the_order_and_match_as_text_or_bytes():
     assert codes(["é", "b"], ["b", "x", "é"]) == codes(["é".encode(), b"b"], np.array(["b", "x", "é"])) == [2, 0]
 
 
+def test_a_mapping_gives_the_codes_and_floats_match_as_they_were_written():
+    assert codes(list("abc"), {"a": 7, "b": 1, "c": 0}) == [7, 1, 0]
+    assert codes([0.1, 0.2], [0.2, 0.1]) == [1, 0]
+
+
 def test_an_unlisted_value_is_named_unless_it_has_a_code():
     with pytest.raises(DataError, match="'c' holds 'z' in row 1 of .*unknown="):
         codes(["a", "z"], ["a"])

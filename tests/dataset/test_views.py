@@ -20,6 +20,7 @@ class Noting:
 
     def __init__(self, name, values):
         self.schema, self.values, self.was_read = {name: Field(values.dtype)}, values, False
+        self.block_starts = [0, 2]
 
     def __len__(self):
         return len(self.values)
@@ -32,7 +33,10 @@ class Noting:
 @given(st.data(), st.booleans())
 def test_any_chain_of_views_equals_the_same_steps_on_a_dict(data, opaque):
     model = {name: np.arange(6) * (number + 1) for number, name in enumerate("abcd")}
-    view = stoker.zip([Noting(name, values) for name, values in model.items()])
+    stored = data.draw(st.lists(st.sampled_from("abcd"), min_size=4, max_size=4))
+    view = stoker.zip(
+        Dataset(Noting(old, model[new])).rename({old: new}) for old, new in zip(stored, model, strict=True)
+    )
     view = view.map(dict) if opaque else view
     for number in range(data.draw(st.integers(1, 6))):
         step = data.draw(
@@ -61,7 +65,8 @@ def test_any_chain_of_views_equals_the_same_steps_on_a_dict(data, opaque):
             view, model = stoker.concat([view, view]), {n: np.concatenate([v, v]) for n, v in model.items()}
     assert list(view.schema.items()) == [(name, (values.dtype, values.shape[1:])) for name, values in model.items()]
     assert lists(pickle.loads(pickle.dumps(view))[:]) == lists(model)
-    assert all(lists(view.select(name)[:]) == lists({name: model[name]}) for name in model)
+    assert list(map(lists, view.batches())) == [lists(model)]
+    assert all(lists(next(view.select(name).batches())) == lists({name: model[name]}) for name in model)
 
 
 def test_unselected_columns_are_never_read():
@@ -195,6 +200,18 @@ def test_a_cast_that_would_change_a_value_names_it(values, dtype):
     assert np.ravel(data[0]["x"]) == 1
     with pytest.raises(DataError, match="'x' holds .* in row 1 of"):
         data[:]
+
+
+def test_fill_null_covers_nan_among_text_and_a_batch_of_nothing_but_none():
+    assert from_arrays({"t": ["a", float("nan")]}).fill_null("z")[:]["t"] == ["a", "z"]
+    for value in (0.5, {"a": 0.5}):
+        batches = Loader(Dataset([{"a": 1.5}, {"a": None}]).fill_null(value), 1)
+        assert [(batch["a"].dtype, batch["a"][0]) for batch in batches] == [("f4", 1.5), ("f4", 0.5)]
+
+
+def test_a_dataset_with_a_lambda_is_picklable():
+    data = from_arrays([1, 2]).map(lambda batch: {"x": batch["data"] * 2})
+    assert list(pickle.loads(pickle.dumps(Loader(data, 2, collate_fn=lambda rows: rows[1]["x"])))) == [4]
 
 
 def test_concat_and_zip_keep_the_contract():

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import textwrap
 import time
+from collections import OrderedDict
 from itertools import islice
 
 import numpy as np
@@ -74,6 +75,7 @@ class Views:
         lambda: stoker.from_arrays({"x": np.broadcast_to(5, 8)}),
         lambda: stoker.from_arrays({"x": [[1, 2], [3]] * 4}),
         lambda: stoker.from_arrays({"x": [["a"], ["b", "c"]] * 4}),
+        lambda: stoker.from_arrays({"x": [OrderedDict(a=1)] * 8}),
         lambda: Dataset(Views()),
         lambda: Dataset(Blocks([4, 4])).rename({"id": "x"}),
         lambda: Dataset([{"x": np.arange(3)}] * 8),

@@ -119,7 +119,8 @@ def test_tuples():
     data = stoker.from_arrays(ROWS)
     y, lengths = next(Loader(data, 2, collate_fn=stoker.Pad(lengths=True)).tuples("y", "x_length"))
     assert y.tolist() == [0, 0] and lengths.tolist() == [2, 3]
-    assert [len(batch) for batch in Loader(data, 2).tuples()] == [2, 2]
+    pairs = Loader(data, 2).tuples()
+    assert len(pairs) == 2 and [len(batch) for _ in range(2) for batch in pairs] == [2] * 4
     assert next(Loader([(1, 2)], 1).tuples("column_1")) == (2,)
     with pytest.raises(ValueError, match="no column 'z'"):
         Loader(data, 2).tuples("z")
@@ -198,6 +199,8 @@ def test_draws_are_keyed_by_seed_epoch_transform_row_and_occurrence():
     assert [first, second] == draws(data, workers=4, shuffle=True, batch_size=3)
     assert draws(data, rank=1, world_size=2)[0].items() < first.items()
     assert len({*first.values(), *second.values(), *draws(data, seed=1)[0].values()}) == 60
+    with pytest.warns(stoker.StokerWarning, match="same in every pass"):
+        next(iter(torch.utils.data.DataLoader(data)))
     assert len(set(data.take([5, 5, 5])[:]["draw"])) == 3
     assert len(set(stoker.concat([data, data])[[0, 20]]["draw"])) == 2
     twice = data.map_rows(draw, random=True)[:]

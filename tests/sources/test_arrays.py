@@ -62,6 +62,7 @@ def test_names():
     assert from_arrays((x, x)).columns == ["column_0", "column_1"]
     assert from_arrays((x, x), ["a", "b"]).columns == from_arrays([x, x], ["a", "b"]).columns == ["a", "b"]
     assert from_arrays([(1, "p"), (2, "q")], ["a", "b"])[:]["b"] == ["p", "q"]
+    assert from_arrays([(2**24 + 1, 0.5)])[0] == {"column_0": 2**24 + 1, "column_1": 0.5}
     assert from_arrays({"a": x, "b": x}, ["b"]).columns == ["b"]
     assert from_arrays(np.zeros(3, "i4,f4")).columns == ["f0", "f1"]
 

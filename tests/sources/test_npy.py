@@ -120,17 +120,21 @@ def test_other_odd_files(tmp_path):
         assert len(stoker.open(tmp_path / "two.npy")) == 2
 
 
-@pytest.mark.parametrize("change", ["cut", "replaced", "removed"])
+@pytest.mark.parametrize("change", ["cut", "replaced", "rewritten", "removed"])
 def test_a_file_that_changes_between_epochs_is_named(tmp_path, change):
     np.save(path := tmp_path / "x.npy", np.arange(5000))
     os.utime(path, (1, 1))
     loader = Loader(stoker.open(path), 100, shuffle=True)
     list(loader)
+    os.utime(path, (2, 2))
+    assert len(list(loader)) == 50
     if change == "cut":
         os.truncate(path, 1000)
     elif change == "replaced":
         np.save(tmp_path / "new.npy", -np.arange(5000))
         (tmp_path / "new.npy").replace(path)
+    elif change == "rewritten":
+        np.save(path, np.arange(5000.0))
     else:
         path.unlink()
     with pytest.raises((DataError, FileNotFoundError), match=r"x\.npy"):

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from stoker import _kernels
-from stoker.arguments import require_columns
+from stoker.arguments import require_columns, warn
 from stoker.columns import nulls, ragged
 from stoker.columns.arrays import Allocate, Array, Indices
 from stoker.columns.batch import join
@@ -70,6 +70,11 @@ class Padding:
         for name, kind in schema.items():
             if is_ragged(kind) and self.covers(name):
                 self.filler(name, kind.dtype)
+        runs = (is_ragged(kind) or (len(kind.shape) == 1 and kind.dtype.kind in "biu") for kind in schema.values())
+        if self.changes_even_rows and not self.named and not any(runs):
+            warn(
+                "no column is uneven, so Pad's options change nothing; to apply them to an even one, pass columns=[...]"
+            )
 
 
 @dataclass(slots=True)
@@ -101,8 +106,8 @@ def pad_columns(padding: Padding, batch: Batch, bounds: Sequence[int], setting: 
             extras += more
             continue
         parts = [column[low:high] for low, high in spans]
-        if isinstance(column, list) and padding.covers(name) and _are_arrays(column):
-            parts = [_pad_every_axis(padding, name, part, column[0]) for part in parts]
+        if isinstance(column, list) and padding.covers(name):
+            parts = [_pad_every_axis(padding, name, part) if _are_arrays(part) else part for part in parts]
         columns[name] = [_filled(padding, name, part, height) for part in parts] if height else parts
     if height:
         extras.append((VALID, [np.arange(max(height, high - low)) < high - low for low, high in spans]))
@@ -114,24 +119,30 @@ def pad_columns(padding: Padding, batch: Batch, bounds: Sequence[int], setting: 
 
 
 def _uneven(padding: Padding, batch: Batch, stacked: Collection[str]) -> dict[str, Ragged]:
-    """The columns to pad.
-
-    Rows from Python code that happen to be of one length still need their mask, but an image must not be padded
-    to a length meant for tokens. So such a column counts if it is a plain run of integers, or nothing else does.
-    """
+    """The columns to pad, with the even ones among them made ragged."""
     uneven = {name: column for name, column in batch.items() if isinstance(column, Ragged) and padding.covers(name)}
-    if not padding.named and not (stacked and padding.changes_even_rows):
+    if not padding.named and not padding.changes_even_rows:
         return uneven
     even = {name: column for name, column in batch.items() if isinstance(column, np.ndarray) and column.ndim > 1}
     chosen = set(padding.named - uneven.keys())
     if scalars := [name for name in chosen - even.keys() if not isinstance(batch[name], list)]:
         raise ValueError(f"column {min(scalars)!r} has one value a row, so it cannot be padded; leave it out of Pad")
     if padding.columns is None and padding.changes_even_rows:
-        unsure = [name for name in even if name in stacked]
-        chosen.update(name for name in unsure if even[name].ndim == 2 and even[name].dtype.kind in "iu")
-        if not chosen and not uneven:
-            chosen.update(unsure)
+        chosen |= _even_by_chance(even, stacked, bool(chosen or uneven))
     return uneven | {name: ragged.from_even(column) for name, column in even.items() if name in chosen}
+
+
+def _even_by_chance(even: dict[str, Array], stacked: Collection[str], others: bool) -> set[str]:
+    """Sequences that happen to be of one length still need their mask, but an image must not be padded like tokens.
+
+    `others` says whether any column is padded already. docs/padding.md gives the rule.
+    """
+    unsure = {name: column for name, column in even.items() if name in stacked or not others}
+    runs = {name for name, column in unsure.items() if column.ndim == 2 and column.dtype.kind in "biu"}
+    if not runs and not others:
+        return {name for name in unsure if name in stacked}
+    shapes = {even[name].shape for name in runs}
+    return runs | {name for name, column in unsure.items() if name in stacked and column.shape in shapes}
 
 
 def _pad_ragged(
@@ -179,21 +190,21 @@ def _pad_ragged(
         yield lengths_name, [_filled(Padding(), name, lengths[low:high], height) for low, high in pairwise(bounds)]
 
 
-def _are_arrays(items: list[Any]) -> bool:
+def _are_arrays(items: Any) -> bool:
     return bool(items) and all(
         isinstance(item, np.ndarray) and item.ndim == items[0].ndim > 1 and item.dtype == items[0].dtype
         for item in items
     )
 
 
-def _pad_every_axis(padding: Padding, name: str, items: Any, example: Array) -> Array:
+def _pad_every_axis(padding: Padding, name: str, items: Any) -> Array:
     if name in padding.named - set(padding.columns or ()) or padding.changes_even_rows:
         raise DataError(
             f"the rows of column {name!r} differ on more than their first axis, so they have no one length for "
             "mask, lengths, length or multiple_of; name the other columns in Pad(columns=[...])"
         )
-    shape = np.max([(0,) * example.ndim, *(item.shape for item in items)], axis=0).tolist()
-    out = np.full((len(items), *shape), padding.filler(name, example.dtype))
+    shape = np.max([item.shape for item in items], axis=0).tolist()
+    out = np.full((len(items), *shape), padding.filler(name, items[0].dtype))
     for row, item in zip(out, items, strict=True):
         starts = np.subtract(shape, item.shape) * (padding.side == "left")
         row[tuple(map(slice, starts, starts + item.shape))] = item

@@ -9,7 +9,7 @@ import numpy as np
 from stoker.collate.padding import VALID, Padding, Setting, pad_batch
 from stoker.columns import nulls
 from stoker.columns.convert import from_values, is_record, transpose
-from stoker.columns.schema import Batch
+from stoker.columns.schema import Batch, Column
 from stoker.errors import DataError
 
 _DEEPEST = 32
@@ -41,6 +41,11 @@ def pad_rows(padding: Padding, rows: Sequence[Any], setting: Setting, keep: int 
             return padded[tree]
         tree = _Branch((), "", [tree])
     return _rebuild(tree, padded, padding, columns)
+
+
+def is_nested(column: Column | None) -> bool:
+    """Whether a column is a part of the user's rows that has parts of its own."""
+    return isinstance(column, list) and bool(column) and isinstance(column[0], Mapping)
 
 
 def _flatten(rows: Sequence[Any], name: str | None, columns: Batch, depth: int) -> "_Branch | str":

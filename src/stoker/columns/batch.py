@@ -16,7 +16,7 @@ from stoker.columns.ragged import Ragged
 from stoker.columns.schema import Batch, Column, Field, Schema, field_of, is_ragged
 from stoker.errors import DataError
 
-_MUTABLE = frozenset((list, dict, set, tuple, bytearray, np.ndarray))
+_MUTABLE = (list, dict, set, tuple, bytearray, np.ndarray)
 
 
 def take(column: Column, rows: Indices, allocate: Allocate = np.empty, later: bool = False) -> Column:
@@ -31,9 +31,9 @@ def take(column: Column, rows: Indices, allocate: Allocate = np.empty, later: bo
 
 
 def unshared(items: list[Any]) -> list[Any]:
-    if _MUTABLE.isdisjoint(map(type, items)):
+    if not any(issubclass(kind, _MUTABLE) for kind in set(map(type, items))):
         return items
-    return [copy.deepcopy(item) if type(item) in _MUTABLE else item for item in items]
+    return [copy.deepcopy(item) if isinstance(item, _MUTABLE) else item for item in items]
 
 
 def cut(batch: Mapping[str, Column], start: int, stop: int) -> Batch:

@@ -56,6 +56,8 @@ def from_values(name: str, items: Sequence[Any], floats: type = np.float32, dept
     if any(issubclass(kind, np.ndarray) or hasattr(kind, "__torch_function__") for kind in kinds):
         items = [_plain(item) for item in items]
         kinds = set(map(type, items))
+    if kinds - {type(None)} == {str, float} and all(item != item for item in items if type(item) is float):
+        return [item if type(item) is str else None for item in items]  # NaN is how pandas spells missing text
     gaps = type(None) in kinds
     kinds.discard(type(None))
     if not items:
@@ -166,16 +168,12 @@ def is_record(rows: Sequence[Any], nested: bool = False) -> bool:
         return False
     if not all(isinstance(row, tuple | list) and len(row) == len(first) for row in rows):
         return False
-    if isinstance(first, list):
-        return not nested and len(set(map(_likeness, first))) > 1
     kinds = set(map(type, first))
-    return not nested or hasattr(first, "_fields") or len(kinds) > 1 or not issubclass(kinds.pop(), _NUMBERS)
-
-
-def _likeness(value: Any) -> object:
-    if value is None or isinstance(value, _NUMBERS):
-        return "number"
-    return type(value), getattr(value, "shape", None), getattr(value, "dtype", None)
+    if isinstance(first, tuple):
+        numbers = len(kinds) == 1 and issubclass(kinds.pop(), _NUMBERS)
+        return not nested or hasattr(first, "_fields") or not numbers
+    alike = any(all(issubclass(kind, group) for kind in kinds - {type(None)}) for group in (_NUMBERS, str, list))
+    return not nested and not alike
 
 
 def transpose(rows: Sequence[Any]) -> dict[str, Sequence[Any]]:

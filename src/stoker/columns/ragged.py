@@ -1,11 +1,11 @@
 """Rows of uneven length."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import pairwise
 from typing import Any, SupportsIndex, overload
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, DTypeLike
 
 from stoker import _kernels
 from stoker.columns.arrays import Allocate, Array, Indices, as_row, as_rows, is_index, native, offsets_of
@@ -31,6 +31,16 @@ class Ragged:
         self.values = flat[edges[0] : edges[-1]]
         self.offsets = edges - edges[0] if edges[0] else np.ascontiguousarray(edges)
         self._absent = None
+
+    @classmethod
+    def from_rows(cls, rows: Iterable[ArrayLike], dtype: DTypeLike | None = None) -> "Ragged":
+        """Ragged even if the rows are of one length. Without `dtype`, Python floats become float32."""
+        rows = list(rows)
+        parts = [np.asarray(row, dtype) for row in rows]
+        values = np.concatenate([part for part in parts if len(part)] or parts or [np.empty(0, dtype or np.int64)])
+        if dtype is None and values.dtype == np.float64 and not any(hasattr(row, "dtype") for row in rows):
+            values = values.astype(np.float32 if len(values) else np.int64)
+        return cls(values, offsets_of(np.array(list(map(len, parts)), np.int64)))
 
     @property
     def lengths(self) -> Indices:

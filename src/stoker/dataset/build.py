@@ -52,7 +52,7 @@ def from_arrays(data: Any, column_names: str | Sequence[str] | None = None) -> D
     names = None if column_names is None else arguments.column_names("column_names", column_names)
     if not adapters.is_table(data):
         return Dataset(node_from(adapters.adapt_columns(data, names)))
-    table = Dataset(node_from(adapters.adapt_table(data)))
+    table = Dataset(node_from(adapters.adapt_table(data, names)))
     if names is None:
         return table
     if len(names) == len(table.columns) and not set(names) <= set(table.columns):
@@ -65,12 +65,12 @@ def sql(
     table: str | None = None,
     *,
     query: str | None = None,
-    key: str | None = None,
+    key: str | Sequence[str] | None = None,
     columns: str | Iterable[str] | None = None,
 ) -> Dataset:
     """A table, a view or a query in `sqlite:///file`, `duckdb:///file` or `postgresql://...`, read-only.
 
-    Rows are in the order of `key`, a column of unique values, which for a table is found by itself.
+    Rows are in the order of `key`: a column, or several, that is unique and never null. A table has its own.
     """
     from stoker.sources.sql import open_sql
 

@@ -121,9 +121,11 @@ class Zip(Node):
     def _read(self, request: Request) -> Batch:
         results = []
         for branch, part in enumerate(self.children):
-            inner = request.to(request.out)
+            inner = request.to(None)
             if part.schema is None:
                 inner.path = key(request.path, branch)
+            elif request.out is not None:
+                inner.out = {name: out for name, out in request.out.items() if name in part.schema}
             results.append(part.read(inner))
         return _merged(results)
 

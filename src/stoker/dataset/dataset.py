@@ -15,10 +15,10 @@ from stoker.dataset.layout import leaves
 from stoker.dataset.leaf import BareArray, Leaf
 from stoker.dataset.node import Node
 from stoker.dataset.opened import node_from
-from stoker.dataset.request import Context, Request
+from stoker.dataset.request import Context, Request, Turns
 from stoker.dataset.scan import scan
 from stoker.dataset.sliding import Sliding
-from stoker.dataset.user_code import BatchObject, Map, MapRows, RowObject
+from stoker.dataset.user_code import BatchObject, Map, MapRows, RowObject, Transform
 from stoker.sources import adapters
 from stoker.sources.arrays import Arrays
 from stoker.sources.foreign import is_source
@@ -66,6 +66,8 @@ class Dataset:
 
     def __getitems__(self, rows: Sequence[int]) -> list[Any]:
         """Lets PyTorch's DataLoader fetch a batch of rows in one read."""
+        if any(isinstance(node, Transform) and node.random for node in self._node.walk()):
+            arguments.warn("outside a stoker.Loader there are no epochs, so a random map draws the same in every pass")
         return list(self._node.read_rows(_request(as_rows(rows, len(self)))))
 
     def __iter__(self) -> Iterator[Any]:
@@ -114,8 +116,8 @@ class Dataset:
         A value that is not among them is a `DataError`, and a null stays null, unless `unknown` is a code for both.
         """
         arguments.column_names("column", [column])
-        listed, code = encode.checked_values(self.distinct(column) if values is None else values, unknown)
-        return Dataset(encode.Encode(self._node, column, listed, code))
+        codes, code = encode.checked_values(self.distinct(column) if values is None else values, unknown)
+        return Dataset(encode.Encode(self._node, column, codes, code))
 
     def stack(self, name: str, columns: Iterable[str], dtype: Any = "float32") -> "Dataset":
         """Replaces scalar columns by one matrix, with a feature for each in the order given."""
@@ -220,6 +222,10 @@ def _node_for(obj: Any, batched: bool) -> Node:
             f"{arguments.name_of(obj)} is not a dataset; give an object with __len__ and __getitem__, "
             "or a Source with __len__ and read"
         )
+    if any(kind.__name__ == "IterableDataset" for kind in type(obj).__mro__):
+        raise TypeError(
+            f"{arguments.name_of(obj)} is a stream, and rows are read by number; give it __getitem__ instead"
+        )
     if batched:
         return BatchObject(obj)
     if type(obj) in (np.ndarray, np.memmap) or is_tensor(obj):
@@ -230,7 +236,7 @@ def _node_for(obj: Any, batched: bool) -> Node:
 
 
 def _request(rows: Indices) -> Request:
-    return Request.of(rows, Context())
+    return Request.of(rows, Context(turns=Turns()))
 
 
 def _check_by_column(method: str, mapping: Any) -> None:

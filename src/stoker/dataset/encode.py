@@ -1,7 +1,7 @@
 """Categories as integer codes."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping
 from itertools import chain, repeat
 from typing import Any
 
@@ -50,27 +50,30 @@ def distinct(node: Node, name: str) -> list[Any]:
         raise DataError(f"the values of column {name!r} have no order ({error}); pass values=[...]") from None
 
 
-def checked_values(values: Any, unknown: Any) -> tuple[list[Any], int | None]:
+def checked_values(values: Any, unknown: Any) -> tuple[dict[Any, int], int | None]:
+    """The code of each value, and that of any other."""
     if isinstance(values, str | bytes | set | frozenset) or not isinstance(values, Iterable):
         raise TypeError(f"values must be a list, whose order gives the codes, not {values!r:.80}")
     listed = list(values.tolist() if isinstance(values, np.ndarray) else values)
-    if len(set(listed)) < len(listed):
+    codes = {
+        value: arguments.integer("a code", values[value]) if isinstance(values, Mapping) else at
+        for at, value in enumerate(listed)
+    }
+    if len(codes) < len(listed):
         raise ValueError(f"values has {Counter(listed).most_common(1)[0][0]!r} more than once; give each once")
     if isinstance(unknown, str | bytes):
         if unknown not in listed:
             raise ValueError(f"unknown={unknown!r} is not in values; add it there, or give an integer code")
-        return listed, listed.index(unknown)
-    return listed, None if unknown is None else arguments.integer("unknown", unknown)
+        return codes, codes[unknown]
+    return codes, None if unknown is None else arguments.integer("unknown", unknown)
 
 
 class Encode(View):
-    def __init__(self, child: Node, name: str, values: Sequence[Any], unknown: int | None) -> None:
+    def __init__(self, child: Node, name: str, codes: Mapping[Any, int], unknown: int | None) -> None:
         super().__init__(child)
         self._name, self._unknown = name, unknown
-        self.recipe = name, values, unknown
-        # Stores give text as str or as bytes, and either must match.
-        self._codes = {_other_spelling(value): code for code, value in enumerate(values)}
-        self._codes |= {value: code for code, value in enumerate(values)}
+        self.recipe = name, codes, unknown
+        self._codes = {_other_spelling(value): code for value, code in codes.items()} | dict(codes)
         if child.schema is not None:
             arguments.require_columns([name], child.schema)
             shape = child.schema[name].shape
@@ -123,6 +126,10 @@ class Encode(View):
 
 
 def _other_spelling(value: Any) -> Any:
+    """Stores give text as str or as bytes, and a Python float may have become a float32."""
+    if isinstance(value, float):
+        with np.errstate(over="ignore"):
+            return float(np.float32(value))
     if isinstance(value, str):
         return value.encode(errors="surrogatepass")
     return value.decode(errors="surrogateescape") if isinstance(value, bytes) else value

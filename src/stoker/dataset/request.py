@@ -1,5 +1,6 @@
 """A request for rows, on its way down the tree."""
 
+import os
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -15,6 +16,7 @@ from stoker.columns.schema import Batch
 from stoker.meter import Meter
 
 _FUNCTION_LOCKS: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+os.register_at_fork(after_in_child=_FUNCTION_LOCKS.clear)
 
 
 class Stopped(BaseException):

@@ -8,7 +8,7 @@ import numpy as np
 from stoker.columns.schema import Batch, dense_bytes
 from stoker.dataset.layout import choose_order
 from stoker.dataset.node import Node
-from stoker.dataset.request import Context, Request
+from stoker.dataset.request import Context, Request, Turns
 from stoker.dataset.window import Window, by_node
 from stoker.meter import Meter
 from stoker.order.schedule import Schedule
@@ -31,6 +31,6 @@ def scan(root: Node, size: int | None, read: Callable[[Node, Request], Iterable[
             held.append((waiting[-1].stop, Window(root, waiting.pop().contents(), np.empty, np.empty)))
             while held[-1][1].loads:
                 held[-1][1].loads.popleft()(Meter())
-        context = Context(windows=by_node([window for _, window in held]))
+        context = Context(turns=Turns(), windows=by_node([window for _, window in held]))
         request = Request.of(plan.rows(step, step + 1)[0], context)
         yield from read(root, request)

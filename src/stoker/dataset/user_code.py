@@ -12,6 +12,7 @@ from stoker.columns.arrays import Indices
 from stoker.columns.convert import as_column, from_values, name_parts, transpose
 from stoker.columns.ragged import Ragged, unchecked
 from stoker.columns.schema import Batch
+from stoker.dataset.functions import Portable, outline
 from stoker.dataset.leaf import UNKNOWN_ROW_BYTES
 from stoker.dataset.node import Node
 from stoker.dataset.request import Request
@@ -131,12 +132,18 @@ class Transform(UserCode):
     def __init__(self, child: Node, function: Callable[..., Any], random: bool) -> None:
         super().__init__(child.count, [child])
         self.child, self._function, self.random = child, function, random
-        self.recipe = name_of(function)
         # Tells it from the other random transforms on its way down the tree.
         self._salt = sum(isinstance(node, Transform) and node.random for node in child.walk())
 
     def __str__(self) -> str:
         return f"the function {name_of(self._function)}"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_function": Portable(self._function)}
+
+    @cached_property
+    def recipe(self) -> object:
+        return outline(self._function)
 
     def after(self, child: Node) -> "Transform":
         return type(self)(child, self._function, self.random)

@@ -9,8 +9,8 @@ import numpy as np
 from stoker.arguments import require_columns
 from stoker.columns import nulls
 from stoker.columns.casts import cast
-from stoker.columns.convert import settle_mask
-from stoker.columns.schema import Batch, Field, Schema, field_of
+from stoker.columns.convert import from_values, settle_mask
+from stoker.columns.schema import Batch, Column, Field, Schema, field_of
 from stoker.dataset.node import Node
 from stoker.dataset.request import Request
 from stoker.errors import DataError
@@ -71,7 +71,11 @@ class Rename(View):
         return dict(zip(names, columns.values(), strict=True))
 
     def _read(self, request: Request) -> Batch:
-        inner = request.to(request.out and {self._old.get(name, name): out for name, out in request.out.items()})
+        inner = request.to(None)
+        if request.out is not None and self.child.schema is not None:
+            inner.out = {
+                old: request.out[new] for old in self.child.schema if (new := self._new.get(old, old)) in request.out
+            }
         inner.stacked = set()
         batch = self._renamed(self.child.read(inner))
         request.stacked.update(self._new.get(name, name) for name in inner.stacked)
@@ -118,10 +122,18 @@ class FillNull(View):
 
     def _read(self, request: Request) -> Batch:
         batch = self._input(request)
+        if self.schema is None:
+            batch = {name: self._typed(name, column) for name, column in batch.items()}
         if not isinstance(self._value, dict):
             return {name: nulls.fill(name, column, self._value, named=False) for name, column in batch.items()}
         require_columns(self._value, batch)
         return batch | {name: nulls.fill(name, batch[name], value, named=True) for name, value in self._value.items()}
+
+    def _typed(self, name: str, column: Column) -> Column:
+        """Nothing but None, from the user's code, has no type except that of the value that fills it."""
+        value = self._value.get(name) if isinstance(self._value, dict) else self._value
+        blank = isinstance(column, list) and column and all(item is None for item in column)
+        return from_values(name, [value] * len(column)) if blank else column
 
     def pruned(self, wanted: frozenset[str]) -> Node:
         value = self._value

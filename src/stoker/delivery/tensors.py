@@ -32,7 +32,8 @@ class TorchDelivery(Delivery):
 
     def column(self, parts: Sequence[Column]) -> Iterable[Any]:
         first = parts[0]
-        return map(_torch().from_numpy if isinstance(first, np.ndarray) and _is_ready(first) else to_torch, parts)
+        plain = isinstance(first, np.ndarray) and _is_ready(first) and len(set(map(type, parts))) == 1
+        return map(_torch().from_numpy if plain else to_torch, parts)
 
 
 def delivery_for(output: str, device: Any) -> Delivery:

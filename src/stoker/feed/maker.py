@@ -10,11 +10,12 @@ import numpy as np
 from stoker import arguments
 from stoker.collate.pad import Pad, padding_of
 from stoker.collate.padding import VALID, Padding, Setting, pad_batch, pad_columns
-from stoker.collate.structure import pad_rows
+from stoker.collate.structure import is_nested, pad_rows
 from stoker.columns.arrays import Indices
-from stoker.columns.batch import size_of
+from stoker.columns.batch import size_of, to_rows
 from stoker.columns.convert import as_column
 from stoker.columns.ragged import Ragged
+from stoker.dataset.functions import Portable
 from stoker.dataset.node import Node
 from stoker.dataset.request import Context, Request
 from stoker.dataset.user_code import Transform, UserObject
@@ -57,6 +58,9 @@ class Maker:
             root.form == "columns" and root.schema is not None and self.collate_fn is None and not self.has_transform
         )
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"collate_fn": Portable(self.collate_fn)}
+
     def check_columns(self, names: Sequence[str]) -> None:
         """Raises now if it is already known that batches will not have these."""
         if self._padding is not None and self.root.schema is not None:
@@ -76,7 +80,9 @@ class Maker:
         read = self.root.read_whole(request, to_pad=True)
         columns = pad_columns(self._padding, read, bounds, self._setting(request))
         context.meter.enter("deliver", "the framework")
-        sizes = [map(size_of if isinstance(parts[0], list) else _NBYTES, parts) for parts in columns.values()]
+        sizes = [
+            map(size_of if isinstance(read.get(name), list) else _NBYTES, parts) for name, parts in columns.items()
+        ]
         values = zip(*map(self._delivery.column, columns.values()), strict=True)
         return list(map(dict, map(zip, repeat(columns), values))), list(map(sum, zip(*sizes, strict=True)))
 
@@ -125,6 +131,8 @@ class Maker:
                     raise
         setting = self._setting(request)
         if self.root.form == "columns":
+            if any(is_nested(read.get(name)) for name in request.stacked):
+                return pad_rows(self._padding, to_rows(read), setting)
             return pad_batch(self._padding, read, len(rows), setting)
         if self.root.form == "rows":
             return pad_rows(self._padding, read, setting, keep=None if len(rows) else 0)

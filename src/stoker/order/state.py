@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
+from stoker.arguments import integer
 from stoker.errors import StateError
 
 VERSION = 1
@@ -84,6 +85,4 @@ def decode(saved: Any, identity: Mapping[str, Any], most_lanes: int) -> State:
 
 
 def _whole(value: Any) -> int:
-    if isinstance(value, bool) or not isinstance(value, int) or value < 0:
-        raise ValueError(f"{value!r} is not a whole number")
-    return value
+    return integer("each number of a state", value, 0)

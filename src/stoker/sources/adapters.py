@@ -1,6 +1,7 @@
 """What `from_arrays` makes of its argument: plain arrays, other libraries' tables, and open stores."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from importlib import import_module
 from typing import Any
 
@@ -32,7 +33,11 @@ def is_indexed_by_column(value: Any) -> bool:
     return not hasattr(type(value), "__getitems__") and is_table(value)
 
 
-def adapt_table(table: Any) -> Opened:
+def adapt_table(table: Any, names: Sequence[str] | None = None) -> Opened:
+    """A store's arrays may differ in length, so `names` that it has are chosen before they are put side by side."""
+    if names and hasattr(table, "require_group"):
+        with suppress(KeyError):
+            return adapt_columns({name: table[name] for name in names}, None)
     opened: Opened = _adapter(table).adapt_table(table)
     return opened
 

@@ -10,7 +10,7 @@ import numpy as np
 from stoker import arguments
 from stoker.columns import batch
 from stoker.columns.arrays import Indices, is_tensor, native
-from stoker.columns.convert import as_column, name_parts, transpose
+from stoker.columns.convert import as_column, is_record, name_parts, transpose
 from stoker.columns.ragged import Ragged
 from stoker.columns.schema import Batch, Column, dense_bytes, schema_of
 from stoker.errors import DataError
@@ -86,7 +86,7 @@ def named_columns(data: Any, names: Sequence[str] | None) -> dict[str, Any]:
         raise TypeError(f"from_arrays takes data in memory; to read {data!r:.200} use stoker.open")
     if isinstance(data, np.ndarray) and data.dtype.names and data.ndim:
         columns = {name: data[name] for name in data.dtype.names}
-    elif isinstance(data, list) and data and isinstance(data[0], Mapping):
+    elif isinstance(data, list) and data and (isinstance(data[0], Mapping) or is_record(data, nested=True)):
         columns = dict(transpose(data))
     elif isinstance(data, list) and names is not None and len(names) > 1:
         columns = (

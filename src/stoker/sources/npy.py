@@ -19,7 +19,7 @@ _MOST_ROWS = 1 << 62
 
 
 def open_npy(paths: Sequence[str], *, allow_pickle: bool = False) -> Opened:
-    arrays = [read_header(File.at(path)) for path in paths]
+    arrays = [read_header(File.opened(path)) for path in paths]
     pickled = [array.file.path for array in arrays if array.dtype.hasobject]
     if not pickled:
         return open_stored(arrays, "npy")

@@ -27,7 +27,7 @@ def open_raw(paths: Sequence[str], *, dtype: Any = None, shape: int | Sequence[i
     offset = arguments.integer("offset", offset, 0)
     width = math.prod(row) * item.base.itemsize
     arrays = []
-    for file in map(File.at, paths):
+    for file in map(File.opened, paths):
         count, odd = divmod(file.size - offset, width)
         if odd or count < 0:
             raise DataError(

@@ -86,7 +86,7 @@ def open_tokens(
     given = None if dtype is None else np.dtype(dtype)
     if given is not None and given.kind not in "iu":
         raise ValueError(f'tokens are integers, so dtype cannot be {given}; use one such as "uint16"')
-    arrays = [find_tokens(File.at(path), given, check_width) for path in expand(paths, choose_in_folder)]
+    arrays = [find_tokens(File.opened(path), given, check_width) for path in expand(paths, choose_in_folder)]
     if vocab_size is not None:
         vocab_size = arguments.integer("vocab_size", vocab_size, 1)
         for array in arrays:

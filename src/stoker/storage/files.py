@@ -3,9 +3,10 @@
 import os
 import stat
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from hashlib import blake2b
 from typing import Any
+from zlib import crc32
 
 from stoker.errors import DataError
 
@@ -19,6 +20,14 @@ class File:
     size: int
     # The inode and the time of change. They mean nothing on another machine, so they are not pickled.
     stamp: tuple[int, int] | None = None
+    # A checksum of both ends, which tells a file that was written again from one that was only touched.
+    ends: int | None = field(default=None, compare=False)
+
+    @staticmethod
+    def opened(path: str) -> "File":
+        """As `at`, for a file that may not change at all while it is in use."""
+        file = File.at(path)
+        return File(path, file.size, file.stamp, file._sum_ends())
 
     @staticmethod
     def at(path: str) -> "File":
@@ -41,12 +50,21 @@ class File:
                 f"{self.path} had {self.size:,} bytes when it was opened and has {now.size:,} now; "
                 "restore it, or open it again"
             )
+        if self.stamp == now.stamp:
+            return
         # Some file systems renumber inodes, and `touch` changes the time, so neither alone is proof.
-        if self.stamp and now.stamp and all(old != new for old, new in zip(self.stamp, now.stamp, strict=True)):
+        replaced = self.stamp and now.stamp and all(old != new for old, new in zip(self.stamp, now.stamp, strict=True))
+        if replaced or (self.ends is not None and self.ends != self._sum_ends()):
             raise DataError(f"{self.path} was replaced after it was opened; open it again")
 
+    def _sum_ends(self) -> int:
+        with open(self.path, "rb", buffering=0) as stream:
+            head = stream.read(_SAMPLE_BYTES)
+            stream.seek(max(self.size - _SAMPLE_BYTES, 0))
+            return crc32(head + stream.read(_SAMPLE_BYTES))
+
     def __reduce__(self) -> tuple[Any, ...]:
-        return File, (self.path, self.size)
+        return File, (self.path, self.size, None, self.ends)
 
 
 def version(paths: Iterable[str]) -> str:

@@ -89,6 +89,9 @@ class MappedArrow(Builtin):
                 chunks[name] = Chunks(arrays, self.schema[name], trusted=False)
         return chunks
 
+    def version(self, columns: Sequence[str]) -> str:
+        return self.files_version()
+
     def locate(self, row: int) -> str:
         number = int(self._edges.searchsorted(row, "right")) - 1
         return f"row {row - self._edges[number]} of {self.files[number].path}"

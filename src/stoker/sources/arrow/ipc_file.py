@@ -26,7 +26,7 @@ class IpcFile:
     """Holds no mapping itself. With `finished`, its writer is known to mark the end of a stream."""
 
     def __init__(self, path: str, finished: bool) -> None:
-        self.file = File.at(path)
+        self.file = File.opened(path)
         head = self.file.read(0, 12)
         self._is_stream, self._finished = not head.startswith(MAGIC), finished
         if head.startswith(b"FEA1"):

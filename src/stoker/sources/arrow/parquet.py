@@ -56,7 +56,7 @@ def open_parquet(
 
 def _footers(paths: Sequence[str]) -> Generator[tuple[File, Footer], None, None]:
     def read(path: str) -> tuple[File, Footer]:
-        return (file := File.at(path)), read_footer(file)
+        return (file := File.opened(path)), read_footer(file)
 
     if len(paths) <= _FOOTER_THREADS:
         yield from map(read, paths)

@@ -69,6 +69,9 @@ class Streamed(Chunked):
     def __len__(self) -> int:
         return self._count
 
+    def version(self, columns: Sequence[str]) -> str:
+        return self.files_version()
+
     def locate(self, row: int) -> str:
         number = int(self._file_starts.searchsorted(row, "right")) - 1
         return f"row {row - self._file_starts[number]} of {self.files[number].path}"

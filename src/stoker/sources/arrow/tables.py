@@ -60,6 +60,9 @@ class Table(Builtin):
         others = sum(self._columns[name].nbytes for name in columns if name not in dense)
         return dense_bytes(dense) + others // max(self._stored, 1)
 
+    def version(self, columns: Sequence[str]) -> str:
+        return self.content_digest(columns)
+
     @cached_property
     def fingerprint(self) -> str:
         rows = np.unique(np.arange(_SAMPLED_ROWS) * (len(self) - 1) // (_SAMPLED_ROWS - 1))[: len(self)]

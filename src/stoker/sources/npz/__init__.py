@@ -28,7 +28,7 @@ _MOST_VERIFIED_BYTES = 64 << 20
 def open_npz(paths: Sequence[str], columns: Sequence[str] | None, *, allow_pickle: bool = False) -> Opened:
     files: list[Chosen[Located]] = []
     for path in paths:
-        entries = list_entries(File.at(path))
+        entries = list_entries(File.opened(path))
         if not files and zipped_root(entries) is not None:
             return open_zarr(paths, columns, allow_pickle=allow_pickle)
         files.append(_choose(path, entries, columns, allow_pickle))

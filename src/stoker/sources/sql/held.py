@@ -66,6 +66,9 @@ class Held(Builtin):
     def fingerprint(self) -> str:
         return self._digest
 
+    def version(self, columns: Sequence[str]) -> str:
+        return self.content_digest(columns)
+
     def row_bytes(self, columns: Sequence[str]) -> int:
         return max(sum(self._bytes[name] for name in columns) // max(len(self), 1), 1)
 

@@ -1,5 +1,6 @@
 """Rows that are found by their keys: as ranges where they lie together, and as a list where they do not."""
 
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from itertools import repeat
@@ -18,6 +19,7 @@ from stoker.sources.sql import text
 from stoker.sources.sql.database import Database, Key, Relation, Selected, as_table, pa
 from stoker.sources.sql.keys import as_keys, read_keys
 from stoker.sources.sql.results import Projection, convert, digest, stable_bytes
+from stoker.storage import files
 
 _BLOCK_BYTES = 128 << 10
 _MOST_RANGES, _LEAST_RANGE_ROWS = 100, 8
@@ -61,6 +63,14 @@ class Keyed(Chunked):
     @property
     def fingerprint(self) -> str:
         return self._digest
+
+    def version(self, columns: Sequence[str]) -> str | None:
+        """A server does not say when it is written to, and a view or a query may read a clock or other files."""
+        if not self.files or self._relation.kind in ("view", "query"):
+            return None
+        path = os.path.realpath(self.files[0].path)
+        logs = [name for name in (f"{path}-wal", f"{path}.wal") if os.path.exists(name)]
+        return self.files_version(self._relation.sql, self._key.columns, files.version(logs))
 
     def check(self) -> None:
         self._database.check()
