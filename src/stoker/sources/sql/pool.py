@@ -46,7 +46,7 @@ class Connection(ABC):
         """Whether what it has read may be wrong. It is asked before and after every use."""
         return False
 
-    def is_lost(self) -> bool:
+    def is_lost(self, problem: str) -> bool:
         """After a failure: whether the connection was at fault, and not the query."""
         return False
 
@@ -123,7 +123,7 @@ class Pool:
             try:
                 result = work(connection)
             except Exception as error:
-                if not (connection.is_stale() or connection.is_lost()):
+                if not (connection.is_stale() or connection.is_lost(str(error))):
                     self._keep(connection)
                     raise
                 problem = str(error)

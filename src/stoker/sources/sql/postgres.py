@@ -40,7 +40,7 @@ _UNIQUE = """
 
 
 class _Connection(AdbcConnection):
-    def is_lost(self) -> bool:
+    def is_lost(self, problem: str) -> bool:
         try:
             list(self.stream("SELECT 1", 1))
         except Refused:

@@ -16,8 +16,11 @@ from stoker.sources.sql.pool import Connection, Handle
 from stoker.storage.files import File
 
 _BUSY_MILLISECONDS = 30_000
-_UNLOCKED_ATTEMPTS = 2
+# A writer that comes and goes can spoil these ways of reading, so later attempts use the ordinary one.
+_UNLOCKED_ATTEMPTS, _BORROWING_ATTEMPTS = 2, 4
 _GUARDED_COLUMNS = 64
+# What a reader meets while a writer is making or removing the log's index.
+_PASSING = ("unable to open", "readonly database", "locking protocol")
 _CATALOGUE = "FROM pragma_table_list WHERE schema = 'main' AND type != 'shadow'"
 
 
@@ -31,11 +34,15 @@ class _Connection(AdbcConnection):
         driver = need("adbc_driver_sqlite", "sql", "adbc-driver-sqlite")
         super().__init__(lambda: Handle(driver.connect(f"file:{quote(os.fsencode(path))}?mode=ro{options}")))
         self._path, self._stamp, self._log = path, stamp, _log_number(path)
+        self._borrows_index = "readonly_shm" in options
         for setting in (f"busy_timeout = {_BUSY_MILLISECONDS}", "query_only = ON"):
             list(self.stream(f"PRAGMA {setting}", 2))
 
     def options(self, rows: int) -> dict[str, str]:
         return {"adbc.sqlite.query.batch_rows": str(rows)}
+
+    def is_lost(self, problem: str) -> bool:
+        return self._borrows_index and any(sign in problem for sign in _PASSING)
 
     def is_stale(self) -> bool:
         if self._stamp is not None:
@@ -80,7 +87,8 @@ class SQLite(Database):
             return _Connection(self._path, "&immutable=1", stamp)
         # The driver has its own copy of SQLite, which cannot see the locks of a writer in this process.
         # It would take that writer's index of the log for a leftover, and clear it.
-        return _Connection(self._path, "&readonly_shm=1" * os.path.exists(f"{self._path}-shm"))
+        borrows = attempt < _BORROWING_ATTEMPTS and os.path.exists(f"{self._path}-shm")
+        return _Connection(self._path, "&readonly_shm=1" * borrows)
 
     def relations(self) -> dict[str, bool]:
         found = self.rows(self, f"SELECT name, type {_CATALOGUE} AND substr(name, 1, 7) != 'sqlite_' ORDER BY name")
