@@ -47,6 +47,14 @@ void gather(nb::handle source_array, Indices rows, nb::handle out_array) {
   }
 }
 
+void copy(nb::handle source_array, nb::handle out_array) {
+  const Rows source(source_array, Rows::kContiguous), out(out_array, Rows::kWritable);
+  require(out.count == source.count && out.width == source.width, "out does not fit the rows");
+  const NoGil released(0, out.count * out.width);
+  copy_past_cache(out.data, source.data, out.count * out.width);
+  fence();
+}
+
 void gather_ragged(nb::handle values_array, Indices starts, Indices offsets, nb::handle out_array) {
   const Rows values(values_array, Rows::kContiguous), out(out_array, Rows::kWritable);
   const int64_t count = length(starts), width = values.width;
@@ -82,6 +90,7 @@ STOKER_VECTORIZED void copy_rows(const char* const* from, int64_t count, int64_t
 }
 
 void bind_gather(nb::module_& module) {
+  module.def("copy", copy);
   module.def("gather", gather);
   module.def("gather_ragged", gather_ragged);
 }

@@ -19,6 +19,26 @@ inline bool worth_streaming([[maybe_unused]] int64_t bytes) {
 #endif
 }
 
+// Copies without bringing `to` into the cache. `fence` must follow before another thread reads it.
+STOKER_INLINE void copy_past_cache(char* to, const char* from, int64_t bytes) {
+  int64_t done = 0;
+#ifdef __SSE2__
+  done = std::min<int64_t>(-reinterpret_cast<uintptr_t>(to) % 64, bytes);
+  if (done) std::memcpy(to, from, done);
+  for (; done + 64 <= bytes; done += 64)
+    for (int64_t part = done; part < done + 64; part += 16)
+      _mm_stream_si128(reinterpret_cast<__m128i*>(to + part),
+                       _mm_loadu_si128(reinterpret_cast<const __m128i*>(from + part)));
+#endif
+  if (done < bytes) std::memcpy(to + done, from + done, bytes - done);
+}
+
+inline void fence() {
+#ifdef __SSE2__
+  _mm_sfence();
+#endif
+}
+
 // Both writers offer `room()` bytes at `at()`, of which `advance` keeps some. Neither has a destructor, so
 // they can run under the bus guard; call `finish`.
 class PlainWriter {
@@ -47,24 +67,14 @@ class StreamWriter {
 
   void finish() {
     flush();
-#ifdef __SSE2__
-    _mm_sfence();
-#endif
+    fence();
   }
 
  private:
   static constexpr int64_t kLine = 64, kBytes = 2048;
 
   STOKER_INLINE void flush() {
-    int64_t done = first_ ? std::min(kLine, used_) : 0;
-    if (first_) std::memcpy(to_ + first_, staged_ + first_, done - first_);
-#ifdef __SSE2__
-    for (; done + kLine <= used_; done += kLine)
-      for (int64_t part = done; part < done + kLine; part += 16)
-        _mm_stream_si128(reinterpret_cast<__m128i*>(to_ + part),
-                         _mm_load_si128(reinterpret_cast<const __m128i*>(staged_ + part)));
-#endif
-    if (done < used_) std::memcpy(to_ + done, staged_ + done, used_ - done);
+    copy_past_cache(to_ + first_, staged_ + first_, used_ - first_);
     to_ += used_;
     first_ = used_ = 0;
   }

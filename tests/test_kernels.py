@@ -74,7 +74,7 @@ def test_neighbours_in_a_permutation_are_unrelated():
 
 
 @given(SEEDS, DTYPES, st.sampled_from([(), (0,), (1,), (5,), (2, 17), (300,)]), st.sampled_from([0, 1, 700, 9000]))
-def test_gather_equals_indexing(seed, dtype, shape, count):
+def test_gather_and_copy_equal_indexing(seed, dtype, shape, count):
     generator = np.random.default_rng(seed)
     source = noise(generator, (100, *shape), dtype)[:: generator.choice([1, 2, -3])]
     rows = generator.integers(0, len(source), count)
@@ -83,6 +83,9 @@ def test_gather_equals_indexing(seed, dtype, shape, count):
     out = np.ndarray((count, *shape), dtype, memory, skew)
     _kernels.gather(source, rows, out)
     assert out.tobytes() == source[rows].tobytes()
+    if count:
+        _kernels.copy(source[rows[::-1]], out)
+        assert out.tobytes() == source[rows[::-1]].tobytes()
     assert set(memory[:skew]) | set(memory[skew + size :]) == {7}
 
 
@@ -111,7 +114,10 @@ def test_pad_and_ragged_gather_equal_loops(seed, dtype, item, left, longest, lea
 def test_translate_equals_a_lookup(seed, spans):
     generator = np.random.default_rng(seed)
     starts, stops = np.sort(generator.choice(200, 2 * spans, replace=False)).reshape(-1, 2).T.copy()
-    bases, positions = generator.integers(0, 999, spans), generator.integers(-5, 205, 150)
+    bases, positions = (
+        generator.integers(0, 999, spans),
+        np.append(generator.integers(-5, 205, 150), np.arange(200).repeat(40)),
+    )
     table = {
         at: base + at - low for low, high, base in zip(starts, stops, bases, strict=True) for at in range(low, high)
     }

@@ -19,6 +19,9 @@ def translate(positions: _Indices, starts: _Indices, stops: _Indices, bases: _In
 def gather(source: NDArray[Any], rows: _Indices, out: NDArray[Any]) -> None:
     """`out[:] = source[rows]`, byte for byte. Each row of `source` must be contiguous."""
 
+def copy(source: NDArray[Any], out: NDArray[Any]) -> None:
+    """`out[:] = source`, byte for byte and past the CPU's cache. They are contiguous, and do not overlap."""
+
 def gather_ragged(values: NDArray[Any], starts: _Indices, offsets: _Indices, out: NDArray[Any]) -> None:
     """Fills `out[offsets[i]:offsets[i + 1]]` from `values[starts[i]:]`."""
 

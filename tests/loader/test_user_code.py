@@ -185,6 +185,13 @@ def test_prefetch_is_bounded_and_runs_into_the_next_epoch_but_no_further():
             assert source.rows_read == rows
 
 
+def test_the_next_epoch_is_prepared_between_two_loops():
+    source = Numbers(100)
+    with Loader(source, 4) as loader:
+        list(loader)
+        eventually(lambda: source.rows_read == 200)
+
+
 def draws(data, **options):
     loader = Loader(data, options.pop("batch_size", 4), **options)
     return [{row: draw for batch in loader for row, draw in zip(batch["id"], batch["draw"], strict=True)} for _ in "ab"]

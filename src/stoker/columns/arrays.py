@@ -15,6 +15,7 @@ Allocate: TypeAlias = Callable[[tuple[int, ...], np.dtype[Any]], Array]
 
 # NumPy has no bfloat16, so its bits travel under this name until they are a tensor again.
 BFLOAT16 = np.dtype([("bfloat16", np.uint16)])
+_LEAST_STREAMED = 64 << 10
 
 
 def native(dtype: np.dtype[Any]) -> np.dtype[Any]:
@@ -63,6 +64,15 @@ def gather(array: Array, rows: Indices, out: Array) -> Array:
     else:
         out[...] = array[rows]
     return out
+
+
+def store(source: Array, out: Array) -> None:
+    """`out[...] = source`, for memory that will not be read soon, such as a window's."""
+    alike = source.dtype == out.dtype and source.shape == out.shape and not out.dtype.hasobject
+    if alike and out.nbytes >= _LEAST_STREAMED and source.flags.c_contiguous and out.flags.c_contiguous:
+        _kernels.copy(source, out)
+    else:
+        out[...] = source
 
 
 def as_rows(key: object, count: int) -> Indices:

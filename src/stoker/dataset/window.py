@@ -18,7 +18,7 @@ from stoker.meter import Meter
 from stoker.order.spans import Spans
 
 # Loads are large enough to keep a disk's queue full, and many enough to share among threads.
-_LEAST_LOAD_BYTES, _MOST_LOAD_BYTES, _LOADS = 1 << 20, 4 << 20, 16
+_LEAST_LOAD_BYTES, _MOST_LOAD_BYTES, _LOADS = 1 << 20, 4 << 20, 8
 
 
 class Window:

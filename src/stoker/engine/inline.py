@@ -42,7 +42,7 @@ class Inline:
             if task.batches:
                 return task
 
-    def rest(self) -> None:
+    def rest(self, delay: float = 0) -> None:
         watcher, self._watcher = self._watcher, None
         if watcher is not None:
             watcher[1].set()

@@ -41,6 +41,7 @@ class Threads:
         self._running: dict[threading.Thread, Task | None] = {}  # None while it asks the producer
         self._run: _Run | None = None
         self._events = self._idle = 0
+        self._not_before = 0.0
         self._producing = self._paused = self._attended = False
 
     def start(self, producer: Producer) -> None:
@@ -53,7 +54,8 @@ class Threads:
         with self._lock:
             run = self._run
             assert run is not None
-            run.ahead, run.lent, self._attended = run.ahead - run.lent, 0, True
+            run.ahead, run.lent = run.ahead - run.lent, 0
+            self._attended, self._not_before = True, 0.0
             self._wake()
             patience = stalls.FIRST_WARNING_SECONDS
             while not (run.ring and run.ring[0].done):
@@ -72,9 +74,11 @@ class Threads:
             self._wake()
             return task
 
-    def rest(self) -> None:
-        """Nobody is iterating. What has been made ahead is kept."""
-        self._attended = False
+    def rest(self, delay: float = 0) -> None:
+        """Nobody is iterating. What has been made ahead is kept, and more is made after `delay` seconds."""
+        with self._lock:
+            self._attended, self._not_before = False, monotonic() + delay
+            self._wake()
 
     def stop(self, wait: bool) -> None:
         """Drops the producer and its results."""
@@ -135,9 +139,10 @@ class Threads:
         me = threading.current_thread()
         with self._lock:
             while me in self._threads:
-                if not self._step(me):
+                delay = self._not_before - monotonic()
+                if delay > 0 or not self._step(me):
                     self._idle += 1
-                    woken = self._work.wait(None if self._lasting else _IDLE_SECONDS)
+                    woken = self._work.wait(delay if delay > 0 else None if self._lasting else _IDLE_SECONDS)
                     self._idle -= 1
                     if not woken and not self._attended and not self._wanted():
                         self._threads.discard(me)

@@ -116,6 +116,8 @@ class Feed:
         supplies, plan, first = self._supplies, self._plans[0], self._step
         later = [stay.first for owner, stay, _ in self._open if owner is plan]
         later += [stay.first for owner, stay in islice(self._waiting, 1) if owner is plan]
+        # A step that spans two windows is slower to make, so it is a task by itself.
+        later += [stay.stop for stay, _ in needed]
         last = min(first + size, plan.steps.count, *(step for step in later if step > first))
         fillings = [filling for _, filling in needed]
         task = Batches(

@@ -26,6 +26,10 @@ from stoker.order.schedule import Schedule
 log = logging.getLogger("stoker")
 
 _MOST_IDLE_BYTES = 128 << 20
+# A loader that is closed right after its loop should find no new work to wait for.
+_CLOSING_SECONDS = 0.02
+# Any loop mostly waits for its first batches.
+_WARM_UP = 32
 
 
 class Session:
@@ -126,8 +130,10 @@ class Session:
             self._supplies = self._supplies or self._new_supplies()
             self._feed = Feed(self._supplies, cursor.position)
             self._engine.start(self._feed)
-        last = cursor.epoch + 1
-        self._feed.horizon = min(last, self._end - 1) if options.maker.has_object and self._end is not None else last
+        # A loop that mostly waits leaves no time to spare for an epoch that may never be asked for.
+        stays_in_loop = options.maker.has_object or (self._batches > _WARM_UP and 2 * self._waited > self._elapsed)
+        last = self._end - 1 if stays_in_loop and self._end is not None else cursor.epoch + 1
+        self._feed.horizon = min(last, cursor.epoch + 1)
 
     def _new_supplies(self) -> Supplies:
         options, threads = self._options, self._threads
@@ -159,8 +165,10 @@ class Session:
         self._own()
         self._elapsed += perf_counter() - self._clock
         self._clock = perf_counter()
-        if keep and not self._options.maker.has_object:
-            self._engine.rest()
+        if keep and self._feed is not None and not self._options.maker.has_object:
+            held_back = self._feed.horizon < self._cursor.epoch
+            self._feed.horizon = max(self._feed.horizon, self._cursor.epoch)
+            self._engine.rest(_CLOSING_SECONDS * held_back)
         else:
             self.stop()
 

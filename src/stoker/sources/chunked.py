@@ -37,6 +37,7 @@ class Chunked(Builtin):
     block_bytes: Mapping[str, Indices]
     # Whether a block that is asked for in consecutive ranges is decoded only once, and never held whole.
     streams = False
+    _summed: tuple[tuple[str, ...], Indices] | None = None
 
     @abstractmethod
     def read_ranges(self, ranges: Sequence[Range], columns: Sequence[str]) -> Iterator[Batch]:
@@ -98,8 +99,15 @@ class Chunked(Builtin):
         return [(block, low, high) for block, (low, high) in zip(blocks.tolist(), bounds, strict=True)]
 
     def _decoded_bytes(self, ranges: Sequence[Range], columns: Sequence[str]) -> float:
-        blocks = np.array([asked.block for asked in ranges])
-        counts = self.block_edges[blocks + 1] - self.block_edges[blocks]
-        decoded = np.array([-1 if asked.decoded is None else asked.decoded for asked in ranges])
-        shares = np.where(decoded < 0, 1, decoded / counts)
-        return float(sum((self.block_bytes[name][blocks] * shares).sum() for name in columns))
+        sizes, edges, total = self._sizes(tuple(columns)), self.block_edges, 0.0
+        for asked in ranges:
+            count = edges.item(asked.block + 1) - edges.item(asked.block)
+            total += sizes.item(asked.block) * (1 if asked.decoded is None else asked.decoded / count)
+        return total
+
+    def _sizes(self, columns: tuple[str, ...]) -> Indices:
+        """Of each block. The sum is kept, as the same columns are asked for again and again."""
+        last = self._summed
+        if last is None or last[0] != columns:
+            last = self._summed = columns, np.sum([self.block_bytes[name] for name in columns], axis=0)
+        return last[1]

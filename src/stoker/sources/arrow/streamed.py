@@ -7,7 +7,7 @@ from typing import Protocol
 import numpy as np
 
 from stoker.columns import batch
-from stoker.columns.arrays import Array, Indices, is_masked, offsets_of
+from stoker.columns.arrays import Array, Indices, is_masked, offsets_of, store
 from stoker.columns.schema import Batch, Column, Field, Schema, dense_bytes, is_ragged
 from stoker.errors import DataError
 from stoker.meter import Meter
@@ -148,7 +148,8 @@ class _Filling:
             return
         assert isinstance(column, np.ndarray)
         span = slice(self._filled[name], self._filled[name] + len(column))
-        self._out[name][span], self._filled[name] = np.asarray(column), span.stop
+        store(np.asarray(column), self._out[name][span])
+        self._filled[name] = span.stop
         if is_masked(column):
             if name not in self._masks:
                 self._masks[name] = np.zeros(self._out[name].shape, bool)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from stoker.columns.arrays import Array
+from stoker.columns.arrays import Array, store
 from stoker.errors import DataError
 from stoker.sources.hdf5 import filters
 from stoker.sources.hdf5.layout import Layout
@@ -117,4 +117,4 @@ def _copy(source: Array, target: Array) -> None:
         source, target = source.view(run), target.view(run)
     elif source.dtype.names:
         source, target = source.view(np.uint8), target.view(np.uint8)
-    target[...] = source
+    store(source, target)

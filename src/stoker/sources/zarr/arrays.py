@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from stoker.columns.arrays import Array
+from stoker.columns.arrays import Array, store
 from stoker.errors import DataError
 from stoker.sources.arrays import Arrays
 from stoker.sources.zarr.layout import Index, essence, held_as, layout_of, may_run_code, shape_of
@@ -108,7 +108,7 @@ class Local:
                 f"be decoded, as the chunk {key} is damaged ({str(error) or repr(error):.200}); copy or write it again"
             ) from error
         if chunk is not target:
-            target[...] = chunk[inside]
+            store(chunk[inside], target)
         return True
 
     def _key(self, place: tuple[int, ...]) -> str:
