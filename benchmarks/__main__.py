@@ -29,7 +29,7 @@ def number(value):
     for suffix, scale in (("G", 1e9), ("M", 1e6), ("k", 1e3)):
         if abs(value) >= 10 * scale or (scale > 1e3 and abs(value) >= scale):
             return f"{value / scale:.3g}{suffix}"
-    return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.3g}"
+    return f"{value:,.0f}" if abs(value) >= 999 else f"{value:.3g}"
 
 
 def main(names):

@@ -21,15 +21,7 @@ STOKER_INLINE void copy_wide(const char* const* from, int64_t count, int64_t wid
   for (int64_t i = 0; i < std::min(ahead, count); ++i) prefetch(from[i], width);
   for (int64_t i = 0; i < count; ++i) {
     if (i + ahead < count) prefetch(from[i + ahead], width);
-    if (width < 32 || width > 1024 || width > writer.room()) {
-      write(writer, from[i], width);
-      continue;
-    }
-    const char* row = from[i];
-    char* to = writer.at();
-    for (int64_t at = 0; at + 32 < width; at += 32) std::memcpy(to + at, row + at, 32);
-    std::memcpy(to + width - 32, row + width - 32, 32);
-    writer.advance(width);
+    writer.write(from[i], width);
   }
   writer.finish();
 }
@@ -51,8 +43,9 @@ void copy(nb::handle source_array, nb::handle out_array) {
   const Rows source(source_array, Rows::kContiguous), out(out_array, Rows::kWritable);
   require(out.count == source.count && out.width == source.width, "out does not fit the rows");
   const NoGil released(0, out.count * out.width);
-  copy_past_cache(out.data, source.data, out.count * out.width);
-  fence();
+  StreamWriter writer(out.data);
+  writer.write(source.data, out.count * out.width);
+  writer.finish();
 }
 
 void gather_ragged(nb::handle values_array, Indices starts, Indices offsets, nb::handle out_array) {
@@ -85,7 +78,7 @@ STOKER_VECTORIZED void copy_rows(const char* const* from, int64_t count, int64_t
     case 8: return copy_narrow<8>(from, count, to);
     case 16: return copy_narrow<16>(from, count, to);
   }
-  if (stream) return copy_wide<StreamWriter>(from, count, width, to);
+  if (stream && width >= kLine) return copy_wide<StreamWriter>(from, count, width, to);
   copy_wide<PlainWriter>(from, count, width, to);
 }
 

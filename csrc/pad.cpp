@@ -17,16 +17,9 @@ class Filler {
 
   template <class Writer>
   STOKER_INLINE void operator()(Writer& writer, int64_t bytes) const {
-    while (bytes > 0) {
-      const int64_t piece = std::min<int64_t>(bytes, pattern_.empty() ? writer.room() : pattern_.size());
-      if (pattern_.empty()) {
-        std::memset(writer.at(), byte_, piece);
-        writer.advance(piece);
-      } else {
-        write(writer, pattern_.data(), piece);
-      }
-      bytes -= piece;
-    }
+    if (pattern_.empty()) return writer.fill(byte_, bytes);
+    for (const int64_t step = pattern_.size(); bytes > 0; bytes -= step)
+      writer.write(pattern_.data(), std::min(step, bytes));
   }
 
  private:
@@ -62,7 +55,7 @@ void lay_out(const Rows& values, const Layout& layout, const Filler& filler, con
       const int64_t start = starts[row], kept = std::min(lengths[row], width);
       require(kept >= 0 && start >= 0 && start <= values.count - kept, "a row lies outside the values");
       if (layout.left) filler(writer, (width - kept) * item);
-      write(writer, values.data + start * item, kept * item);
+      writer.write(values.data + start * item, kept * item);
       if (!layout.left) filler(writer, (width - kept) * item);
     }
     filler(writer, (height - (last - first)) * width * item);

@@ -27,56 +27,82 @@ STOKER_INLINE Token load(const char* record, int64_t index) {
   return token;
 }
 
-template <class Token, bool kSwap, class Writer>
-STOKER_INLINE void write_tokens(Writer& writer, const char* record, int64_t first, int64_t last) {
-  while (first < last) {
-    const int64_t piece = std::min(last - first, writer.room() / 8);
-    int64_t* __restrict to = reinterpret_cast<int64_t*>(writer.at());
-    for (int64_t i = 0; i < piece; ++i) to[i] = load<Token, kSwap>(record, first + i);
-    writer.advance(piece * 8);
-    first += piece;
+#ifdef __SSE2__
+// Eight tokens to one line. Left to itself, the compiler puts the line together on the stack, and stalls.
+template <class Token>
+STOKER_INLINE void stream_widened(__m128i* to, const char* from) {
+  constexpr bool kSigned = std::numeric_limits<Token>::is_signed;
+  const __m128i zero = _mm_setzero_si128(), first = _mm_loadu_si128(reinterpret_cast<const __m128i*>(from));
+  __m128i fours[2];
+  if constexpr (sizeof(Token) == 2) {
+    const __m128i high = kSigned ? _mm_srai_epi16(first, 15) : zero;
+    fours[0] = _mm_unpacklo_epi16(first, high), fours[1] = _mm_unpackhi_epi16(first, high);
+  } else {
+    fours[0] = first, fours[1] = _mm_loadu_si128(reinterpret_cast<const __m128i*>(from) + 1);
+  }
+  for (const __m128i four : fours) {
+    const __m128i high = kSigned ? _mm_srai_epi32(four, 31) : zero;
+    _mm_stream_si128(to++, _mm_unpacklo_epi32(four, high));
+    _mm_stream_si128(to++, _mm_unpackhi_epi32(four, high));
   }
 }
+#endif
 
-template <class Token, bool kSwap, class Writer>
+// While it streams, it fetches the record `next` a little at a time, so that reads and writes overlap.
+template <class Token, bool kSwap, bool kStream>
+STOKER_INLINE void write_tokens(int64_t* __restrict to, const char* record, int64_t count, const char* next) {
+  int64_t done = 0;
+#ifdef __SSE2__
+  if constexpr (kStream && (sizeof(Token) == 2 || sizeof(Token) == 4)) {
+    for (const int64_t head = std::min(bytes_to_line(to) / 8, count); done < head; ++done)
+      to[done] = load<Token, kSwap>(record, done);
+    for (; done + 8 <= count; done += 8) {
+      if (next && done * sizeof(Token) % kLine < 8 * sizeof(Token)) __builtin_prefetch(next + done * sizeof(Token));
+      stream_widened<Token>(reinterpret_cast<__m128i*>(to + done), record + done * sizeof(Token));
+    }
+    next = nullptr;
+  }
+#endif
+  if (next) prefetch(next, count * sizeof(Token));
+  for (; done < count; ++done) to[done] = load<Token, kSwap>(record, done);
+}
+
+template <class Token, bool kSwap, bool kStream>
 STOKER_VECTORIZED void widen_rows(const char* const* records, int64_t count, int64_t seq_len,
                                   int64_t* inputs, int64_t* targets, Extremes& extremes) {
-  Writer to_inputs(reinterpret_cast<char*>(inputs)), to_targets(reinterpret_cast<char*>(targets));
   Token least = std::numeric_limits<Token>::max(), most = std::numeric_limits<Token>::min();
-  const int64_t bytes = (seq_len + 1) * sizeof(Token);
   for (int64_t row = 0; row < count; ++row) {
     const char* record = records[row];
-    if (row + 1 < count) prefetch(records[row + 1], bytes);
+    const char* next = row + 1 < count ? records[row + 1] : nullptr;
     for (int64_t i = 0; i <= seq_len; ++i) {
       const Token token = load<Token, kSwap>(record, i);
       least = std::min(least, token);
       most = std::max(most, token);
     }
-    write_tokens<Token, kSwap>(to_inputs, record, 0, seq_len);
-    write_tokens<Token, kSwap>(to_targets, record, 1, seq_len + 1);
+    write_tokens<Token, kSwap, kStream>(inputs + row * seq_len, record, seq_len, next);
+    write_tokens<Token, kSwap, kStream>(targets + row * seq_len, record + sizeof(Token), seq_len, nullptr);
   }
-  to_inputs.finish();
-  to_targets.finish();
+  fence();
   extremes.least = std::min<int64_t>(extremes.least, least);
   extremes.most = std::max<int64_t>(extremes.most, most);
 }
 
-template <bool kSwap, class Writer>
+template <bool kSwap, bool kStream>
 auto widener(int64_t token_bytes, bool is_signed) {
   switch (token_bytes) {
-    case 1: return is_signed ? widen_rows<int8_t, kSwap, Writer> : widen_rows<uint8_t, kSwap, Writer>;
-    case 2: return is_signed ? widen_rows<int16_t, kSwap, Writer> : widen_rows<uint16_t, kSwap, Writer>;
-    case 4: return is_signed ? widen_rows<int32_t, kSwap, Writer> : widen_rows<uint32_t, kSwap, Writer>;
-    case 8: return widen_rows<int64_t, kSwap, Writer>;
+    case 1: return is_signed ? widen_rows<int8_t, kSwap, kStream> : widen_rows<uint8_t, kSwap, kStream>;
+    case 2: return is_signed ? widen_rows<int16_t, kSwap, kStream> : widen_rows<uint16_t, kSwap, kStream>;
+    case 4: return is_signed ? widen_rows<int32_t, kSwap, kStream> : widen_rows<uint32_t, kSwap, kStream>;
+    case 8: return widen_rows<int64_t, kSwap, kStream>;
     default: throw std::invalid_argument("a token has 1, 2, 4 or 8 bytes");
   }
 }
 
 std::pair<int64_t, int64_t> widen(const Files& files, Indices rows, int64_t token_bytes, bool is_signed,
                                   bool swap, Tokens inputs, Tokens targets) {
-  const auto choose = swap                              ? widener<true, PlainWriter>
-                      : worth_streaming(inputs.nbytes()) ? widener<false, StreamWriter>
-                                                         : widener<false, PlainWriter>;
+  const auto choose = swap                              ? widener<true, false>
+                      : worth_streaming(inputs.nbytes()) ? widener<false, true>
+                                                         : widener<false, false>;
   const auto kernel = choose(token_bytes, is_signed);
   const int64_t count = length(rows), seq_len = files.width() / token_bytes - 1;
   for (const Tokens* out : {&inputs, &targets}) {

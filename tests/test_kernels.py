@@ -131,7 +131,9 @@ def open_records(path, offset, count, stride, width):
 
 
 @given(
-    SEEDS, st.sampled_from(["u1", "i1", "<u2", ">u2", "<i2", "<u4", ">i4", "<i8", ">i8"]), st.sampled_from([1, 7, 1021])
+    SEEDS,
+    st.sampled_from(["u1", "i1", "<u2", ">u2", "<i2", "<u4", "<i4", ">i4", "<i8", ">i8"]),
+    st.sampled_from([1, 7, 1021]),
 )
 def test_widen_equals_astype(tmp_path, seed, dtype, length):
     generator, path = np.random.default_rng(seed), tmp_path / f"{seed}-{length}"

@@ -14,7 +14,6 @@ from stoker.columns.arrays import Array
 _LEAST_POOLED = 64 << 10
 _LEAST_MAPPED = 1 << 20
 _HUGE_PAGE = 2 << 20
-_CACHE_BYTES = 4 << 20
 _FEW = 4
 
 
@@ -86,12 +85,12 @@ class Pool:
 
     def _reuse(self, size: int) -> _Buffer:
         with self._lock:
-            # The one that this thread wrote last is in its core's cache. Another core's costs twice as much to fill.
-            writer = None if self._most_idle is None or size > _CACHE_BYTES else threading.get_ident()
+            # A small one is in the cache of the core that wrote it last, and costs another core twice as much to fill.
+            writer = None if self._most_idle is None or size >= _LEAST_MAPPED else threading.get_ident()
             for buffer in reversed(self._idle):
-                if buffer.size == size and writer in (None, buffer.writer):
+                if buffer.size in (size, 2 * size) and writer in (None, buffer.writer):
                     self._idle.remove(buffer)
-                    self._idle_bytes -= size
+                    self._idle_bytes -= buffer.size
                     return buffer
             if self._most_idle is None and self._idle:
                 self._idle_bytes -= self._idle.popleft().size

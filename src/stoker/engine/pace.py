@@ -7,9 +7,8 @@ from stoker import arguments
 
 _FEWEST_AHEAD, _MOST_AHEAD = 2, 1024
 # Handing a task between threads costs more than a small batch does, and a long one delays the first.
-_TASK_BYTES, _TASK_SECONDS, _MOST_IN_TASK = 16 << 20, 0.008, 256
-# Larger tasks need new buffers, whose page faults only a long run repays.
-_FIRST_TASK_BYTES, _REPAID = 4 << 20, 32
+# The size leaves uneven batches some room below a power of two, so that their buffers are of one class.
+_TASK_BYTES, _TASK_SECONDS, _MOST_IN_TASK = 7 << 20, 0.008, 256
 
 
 @dataclass(frozen=True)
@@ -31,7 +30,7 @@ class Pace:
 
     def __init__(self, prefetch: Prefetch, threads: int, at_first: int) -> None:
         self._prefetch, self._threads = prefetch, threads
-        self._bytes = self._seconds = self._made = 0.0
+        self._bytes = self._seconds = 0.0
         self.most_ahead = prefetch.count or max(at_first, _FEWEST_AHEAD)
         self._in_task = 1
 
@@ -45,8 +44,6 @@ class Pace:
         self._seconds = min(seconds / batches, self._seconds * 2 or seconds) + 1e-9
         if self._prefetch.count is None:
             self.most_ahead = min(max(int(self._prefetch.size / self._bytes), _FEWEST_AHEAD), _MOST_AHEAD)
-        self._made += size
-        task_bytes = min(max(self._made / _REPAID, _FIRST_TASK_BYTES), _TASK_BYTES)
         share = self.most_ahead // (2 * self._threads) if self._threads else self.most_ahead
-        limits = (task_bytes / self._bytes, _TASK_SECONDS / self._seconds, _MOST_IN_TASK, share, 4 * self._in_task)
+        limits = (_TASK_BYTES / self._bytes, _TASK_SECONDS / self._seconds, _MOST_IN_TASK, share, 16 * self._in_task)
         self._in_task = max(int(min(limits)), 1)

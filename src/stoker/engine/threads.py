@@ -13,6 +13,9 @@ log = logging.getLogger("stoker")
 _IDLE_SECONDS = 2.0
 _JOIN_SECONDS = 1.0
 _PAUSE_SECONDS = 5.0
+# A consumer that takes under a millisecond a batch leaves results lying only for want of a core. Workers then step
+# aside for a moment, as running further ahead would just fault in more buffers.
+_QUICK_SECONDS, _ASIDE_SECONDS = 0.001, 0.05
 
 
 class _Run:
@@ -21,6 +24,7 @@ class _Run:
     def __init__(self, producer: Producer) -> None:
         self.producer = producer
         self.ring: deque[Task] = deque()
+        self.quick_until = 0.0
         self.ahead = self.lent = 0  # `lent` are with the consumer, and may not all be delivered yet
         self.asked_at = -1  # the engine's `_events` when the producer last had nothing
         self.failed = False
@@ -41,7 +45,7 @@ class Threads:
         self._running: dict[threading.Thread, Task | None] = {}  # None while it asks the producer
         self._run: _Run | None = None
         self._events = self._idle = 0
-        self._not_before = 0.0
+        self._not_before = self._aside_until = 0.0
         self._producing = self._paused = self._attended = False
 
     def start(self, producer: Producer) -> None:
@@ -71,6 +75,10 @@ class Threads:
                 self._finished.wait(min((patience if timeout is None else timeout) - waited, 3600))
             task = run.ring.popleft()
             run.ahead, run.lent = run.ahead - 1, task.batches - 1
+            now = monotonic()
+            if began < run.quick_until:
+                self._aside_until = now + _ASIDE_SECONDS
+            run.quick_until = now + _QUICK_SECONDS * task.batches
             self._wake()
             return task
 
@@ -139,7 +147,7 @@ class Threads:
         me = threading.current_thread()
         with self._lock:
             while me in self._threads:
-                delay = self._not_before - monotonic()
+                delay = self._delay()
                 if delay > 0 or not self._step(me):
                     self._idle += 1
                     woken = self._work.wait(delay if delay > 0 else None if self._lasting else _IDLE_SECONDS)
@@ -149,6 +157,11 @@ class Threads:
             # A thread that was left behind may have been the one that held the others up.
             self._events += 1
             self._work.notify()
+
+    def _delay(self) -> float:
+        run = self._run
+        in_the_way = run is not None and len(run.ring) > self._count and run.ring[0].done
+        return max(self._not_before, self._aside_until * in_the_way) - monotonic()
 
     def _wanted(self) -> bool:
         run = self._run
