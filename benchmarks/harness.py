@@ -70,7 +70,7 @@ def timed(batches, count, limit=None):
     return rows / (perf_counter() - began)
 
 
-def race(fast, slow, count, rounds=7, before=lambda: None):
+def race(fast, slow, count, rounds=11, before=lambda: None):
     """Median speeds by name. The contenders take turns, and the slow ones run in only three rounds."""
     speeds = {name: [] for name in fast | slow}
     for turn in range(rounds):
@@ -95,6 +95,17 @@ def speeds_as_figures(speeds, unit="rows/s"):
 
 def require_each_once(ids, count):
     assert np.array_equal(np.sort(np.concatenate(ids)), np.arange(count)), "rows were lost or repeated"
+
+
+def check_rows(batches, x, whole):
+    """Each batch has its rows' numbers as `y`. A slow peer shows only its first."""
+    ids = []
+    for batch in batches:
+        ids.append(np.array(batch["y"]))
+        assert np.array_equal(batch["x"], x[ids[-1]])
+        if not whole:
+            return
+    require_each_once(ids, len(x))
 
 
 def in_new_process(code, *arguments):

@@ -117,7 +117,7 @@ def measure(kind, slow_peers):
         slow |= with_workers("PyTorch per row", partial(per_row, path))
     for name, batches in (fast | slow).items():
         check(batches(), x, whole=name in fast)
-    speeds = race(fast, slow, len, rounds=5)
+    speeds = race(fast, slow, len)
     if slow_peers:
         best_torch(speeds, "PyTorch per row")
     return [

@@ -12,7 +12,7 @@ import pyarrow.dataset
 import pyarrow.parquet as pq
 
 import stoker
-from benchmarks.harness import DATA, Figure, made, race, require_each_once, speeds_as_figures, warm
+from benchmarks.harness import DATA, Figure, check_rows, made, race, speeds_as_figures, warm
 from benchmarks.memory import compare
 
 ROWS, GROUP, BATCH = 500_000, 16_384, 1024
@@ -81,16 +81,6 @@ def hugging_face():
     return {"Hugging Face": shuffled, "Hugging Face, streaming": streamed}
 
 
-def check(batches, x, whole):
-    ids = []
-    for batch in batches:
-        ids.append(np.array(batch["y"]))
-        assert np.array_equal(batch["x"], x[ids[-1]])
-        if not whole:
-            return
-    require_each_once(ids, ROWS)
-
-
 def memory():
     """One row group, which is larger than the window at either size."""
 
@@ -112,8 +102,8 @@ def run():
         # A window holds 7 of the 31 row groups, and these rows are not sorted by anything that matters.
         warnings.simplefilter("ignore", stoker.StokerWarning)
         for name, batches in (fast | slow).items():
-            check(batches(), x, whole=name in fast)
-        speeds = race(fast, slow, lambda batch: len(batch["y"]), rounds=9)
+            check_rows(batches(), x, whole=name in fast)
+        speeds = race(fast, slow, lambda batch: len(batch["y"]))
     limit = max(speed for name, speed in speeds.items() if name.startswith("limit"))
     return [
         *speeds_as_figures(speeds),

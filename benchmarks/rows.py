@@ -5,7 +5,7 @@ import torch
 from torch.utils.data import BatchSampler, DataLoader, RandomSampler
 
 import stoker
-from benchmarks.harness import Figure, best_torch, made, race, require_each_once, speeds_as_figures, warm, with_workers
+from benchmarks.harness import Figure, best_torch, check_rows, made, race, speeds_as_figures, warm, with_workers
 
 ROWS, BATCH = 2_000_000, 1024
 
@@ -55,23 +55,13 @@ def batch_sampler(workers):
     )
 
 
-def check(batches, whole):
-    x, ids = Mapped().x, []
-    for batch in batches:
-        ids.append(np.array(batch["y"]))
-        assert np.array_equal(batch["x"], x[ids[-1]])
-        if not whole:
-            return
-    require_each_once(ids, ROWS)
-
-
 def run():
     warm(*files().values())
     fast = {"Stoker": with_stoker, "hand loop (take)": by_hand, "limit: unshuffled copy, one core": in_order}
     slow = with_workers("PyTorch per row", per_row) | with_workers("PyTorch BatchSampler", batch_sampler)
     for name, batches in (fast | slow).items():
-        check(batches(), whole=name in fast)
-    speeds = race(fast, slow, lambda batch: len(batch["y"]), rounds=11)
+        check_rows(batches(), Mapped().x, whole=name in fast)
+    speeds = race(fast, slow, lambda batch: len(batch["y"]))
     best_torch(speeds, "PyTorch per row")
     best_torch(speeds, "PyTorch BatchSampler")
     return [
