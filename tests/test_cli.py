@@ -1,6 +1,8 @@
 import os
+import sqlite3
 import subprocess
 import sys
+from contextlib import closing
 
 import numpy as np
 
@@ -27,6 +29,13 @@ def test_inspect_takes_a_formats_options(tmp_path):
     shown = command("inspect", path, "--format", "raw", "-o", "dtype=float32", "-o", "shape=64")
     assert "Shuffle blocks: 2 GiB of rows under 4 KiB" in shown and "32,768 blocks of about 256 rows" in shown
     assert "inputs int64[512]" in command("inspect", path, "--seq-len", 512, "-o", "dtype=uint16")
+
+
+def test_inspect_takes_a_database_url_and_says_how_to_give_options(tmp_path):
+    with closing(sqlite3.connect(tmp_path / "x.db")) as database:
+        database.executescript("CREATE TABLE a (x REAL); CREATE TABLE b (y REAL); INSERT INTO b VALUES (1)")
+    assert "-o NAME=VALUE" in command("inspect", tmp_path / "x.db", status=1)
+    assert "Rows 1 Columns y float64" in command("inspect", f"sqlite:///{tmp_path}/x.db", "-o", "table=b")
 
 
 def test_an_error_is_one_line(tmp_path):

@@ -1,4 +1,6 @@
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -62,6 +64,13 @@ def test_an_epoch_decodes_little_more_than_the_data(size, stride, ranks):
     assert sorted(windows[:, 0]) == list(range(0, 13_001 - size, stride))
     assert sum(len(np.unique(rows // 10)) for rows in source.reads) <= 1.2 * 1300
     assert 0.99 <= decode_ratio(stats) <= 1.2
+
+
+def test_reaching_into_the_next_row_group_is_paid_for_too(tmp_path):
+    pq.write_table(pa.table({"i": np.arange(200_000)}), tmp_path / "x.parquet", row_group_size=9000)
+    data = stoker.open(tmp_path / "x.parquet").sliding(50, stride=10)
+    windows, (stats,) = epoch_on_ranks(data, 1000, 1, "i", shuffle=Shuffle("400KiB"), workers=0)
+    assert sorted(windows[:, 0]) == list(range(0, 199_951, 10)) and stats.decoded_bytes <= 1.2 * 8 * 200_000
 
 
 def test_no_rows_is_warned_of_and_bad_sizes_are_refused():

@@ -3,8 +3,10 @@
 import logging
 import threading
 
+import h5py
 import numpy as np
 import pytest
+import zarr
 
 import stoker
 from stoker import DataError, Dataset, Loader, Pad, Shuffle
@@ -65,6 +67,20 @@ def test_skip_errors_loses_only_the_bad_rows_and_keeps_steps_equal(make, shuffle
         assert sorted(ids(batches[0] + batches[1])) == [row for row in range(200) if row not in bad]
         assert sum(loader.stats().skipped_rows for loader in loaders) == 3 * epoch
         assert caplog.text.count("skipped row 150 of") == epoch
+
+
+@pytest.mark.parametrize("kind", ["hdf5", "zarr"])
+def test_a_damaged_chunk_costs_only_its_own_rows_of_a_block(tmp_path, kind):
+    path, values = tmp_path / "store", np.arange(600)
+    if kind == "zarr":
+        zarr.open_group(path, mode="w").create_array("id", data=values, chunks=(20,))
+        (path / "id" / "c" / "3").write_bytes(b"xx")
+    else:
+        with h5py.File(path, "w") as file:
+            chunk = file.create_dataset("id", data=values, chunks=(20,), compression="gzip")
+            chunk.id.write_direct_chunk((60,), b"xx")
+    assert stoker.open(path)[[80, 59, 80]]["id"].tolist() == [80, 59, 80]
+    assert sorted(ids(Loader(stoker.open(path), 50, shuffle=True, skip_errors=20))) == [*range(60), *range(80, 600)]
 
 
 def test_one_bad_row_too_many_is_raised():

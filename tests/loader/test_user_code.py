@@ -7,6 +7,7 @@ import time
 from itertools import islice
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 
@@ -105,6 +106,10 @@ def test_batches_have_the_structure_of_the_rows():
 @pytest.mark.parametrize("data", [range(4), np.arange(4), torch.arange(4), [0, 1, 2, 3]])
 def test_bare_rows_make_bare_batches(data):
     assert [batch.tolist() for batch in Loader(data, 3)] == [[0, 1, 2], [3]]
+
+
+def test_a_pandas_series_is_read_by_position():
+    assert ids(Loader(pd.Series([10, 20, 30], index=[2, 0, 1]), 3), "data") == [10, 20, 30]
 
 
 def test_pytorch_datasets_work_here_and_ours_work_there():

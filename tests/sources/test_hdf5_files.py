@@ -400,3 +400,16 @@ def test_a_cache_follows_the_file_and_the_array(path, tmp_path):
         with pytest.raises(ValueError, match="key"):
             stoker.from_arrays(file).cache(tmp_path / "cache")
     assert cached("a")[700].tolist() == [1] * 8
+
+
+def test_a_contiguous_array_written_again_at_the_same_size_is_not_misread(tmp_path):
+    def write(values, time):
+        with h5py.File(tmp_path / "x.h5", "w") as file:
+            file["x"] = values
+        os.utime(tmp_path / "x.h5", (time, time))
+
+    write(np.arange(4), 1)
+    loader = stoker.Loader(stoker.open(tmp_path / "x.h5"), 4)
+    write(np.arange(4.0), 2)
+    with pytest.raises(stoker.DataError, match=r"x\.h5 has changed"):
+        list(loader)

@@ -1,6 +1,7 @@
 """`stoker inspect`: what some files hold, and how they would be shuffled."""
 
 import ast
+import re
 import warnings
 from typing import Annotated, Any
 
@@ -25,7 +26,7 @@ _ACCESS = {
 
 
 def inspect(
-    paths: Annotated[list[str], typer.Argument(metavar="PATH...", help="Files, folders or patterns.")],
+    paths: Annotated[list[str], typer.Argument(metavar="PATH...", help="Files, folders, patterns, or a database URL.")],
     format: Annotated[str | None, typer.Option(help="The format, if its content does not tell.")] = None,
     column: Annotated[list[str] | None, typer.Option("--column", "-c", help="Only this column. Repeatable.")] = None,
     option: Annotated[
@@ -39,10 +40,17 @@ def inspect(
     shuffle, options = Shuffle(memory), dict(map(_parse_option, option or ()))
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        if seq_len is None:
-            dataset = build.open(paths, format=format, columns=column or None, **options)
-        else:
-            dataset = build.tokens(paths, seq_len, **options)
+        try:
+            if seq_len is not None:
+                dataset = build.tokens(paths, seq_len, **options)
+            elif len(paths) == 1 and re.match(r"(sqlite|duckdb|postgres)[\w+]*://", paths[0]):
+                dataset = build.sql(paths[0], columns=column or None, **options)
+            else:
+                dataset = build.open(paths, format=format, columns=column or None, **options)
+        except ValueError as error:
+            if re.search(r"\b\w+=", str(error)):
+                error.add_note("Here, columns=[...] is -c NAME, format= is --format, and any other is -o NAME=VALUE.")
+            raise
     table = Table.grid(padding=(0, 2))
     table.add_column(style="bold", no_wrap=True)
     table.add_column(overflow="fold")

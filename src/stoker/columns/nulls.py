@@ -43,9 +43,9 @@ def refuse(batch: Mapping[str, Column], describe: Callable[[int], str], to_pad: 
         if type(column) is np.ndarray or isinstance(column, list) or (to_pad and type(column) is Scattered):
             continue
         if (place := first_null(column)) is not None:
+            items = " (the row, or an item of it, which only a number fills)" if isinstance(column, Ragged) else ""
             raise DataError(
-                f"column {name!r} is null in {describe(place)}, and {column.dtype} "
-                f"{'sequences have' if isinstance(column, Ragged) else 'has'} no value for that; "
+                f"column {name!r} is null in {describe(place)}{items}, and {column.dtype} has no value for that; "
                 f"choose one with fill_null({{{name!r}: ...}})"
             )
         clean[name] = unmasked(column)

@@ -215,6 +215,8 @@ def _node_for(obj: Any, batched: bool) -> Node:
         raise TypeError(f"{obj!r:.200} is not a dataset; to read files use stoker.open")
     if not batched and adapters.is_indexed_by_column(obj):
         return node_from(adapters.adapt_table(obj))
+    if not batched and adapters.is_indexed_by_label(obj):
+        return node_from(adapters.adapt_columns(obj, None))
     if not batched and is_source(obj):
         return Leaf(obj)
     if not hasattr(obj, "__len__") or not hasattr(obj, "__getitem__") or isinstance(obj, type):

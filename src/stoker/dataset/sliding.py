@@ -17,6 +17,9 @@ from stoker.order.blocks import WASTE, Blocks
 from stoker.order.keys import key
 from stoker.order.spans import Spans
 
+# The most that is decoded of a block that streams, to get its first rows.
+_STREAMED_BYTES = 8 << 20
+
 
 class Sliding(Node):
     """Each stretch of the child that has no gap gives rows of its own. Windows hold the child's rows, once each."""
@@ -94,7 +97,9 @@ class Sliding(Node):
             beyond = (
                 np.maximum(lasts + self._size - inner.edges[inner.holding(lasts) + 1], 0) * len(inner) / inner.count
             )
-            extra = np.ceil(beyond) if inner.costs.any() and not inner.streams else beyond
+            extra = np.ceil(beyond) if inner.costs.any() else beyond
+            if inner.streams:
+                extra = np.minimum(extra, beyond + _STREAMED_BYTES * len(inner) / int(inner.costs.sum()))
             joined = max(math.ceil(np.rint(extra * 1024).mean() / 1024 / WASTE), 1)
         starts = np.arange(0, len(blocks), joined)
         sizes = np.add.reduceat(blocks.sizes, starts) * self._stride + reach * (inner.total // inner.count)

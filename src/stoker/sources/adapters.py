@@ -33,6 +33,11 @@ def is_indexed_by_column(value: Any) -> bool:
     return not hasattr(type(value), "__getitems__") and is_table(value)
 
 
+def is_indexed_by_label(value: Any) -> bool:
+    """A pandas Series, in which `value[0]` may be any row."""
+    return _adapter(value) is not None and hasattr(value, "iloc")
+
+
 def adapt_table(table: Any, names: Sequence[str] | None = None) -> Opened:
     """A store's arrays may differ in length, so `names` that it has are chosen before they are put side by side."""
     if names and hasattr(table, "require_group"):

@@ -52,9 +52,32 @@ class Chunked(Builtin):
             return batch.empty({name: self.schema[name] for name in columns})
         order = None if (rows[1:] > rows[:-1]).all() else np.argsort(rows, kind="stable")
         rising = rows if order is None else rows[order]
+        spans = self._by_block(rising)
+        try:
+            return self._assemble(rising, order, spans, columns, place, meter)
+        except DataError:
+            # A block may be several chunks, and the damaged one may lie between the rows that were asked for.
+            runs = [
+                (block, first, last)
+                for block, low, high in spans
+                for first, last in pairwise([low, *(np.flatnonzero(np.diff(rising[low:high]) > 1) + low + 1), high])
+            ]
+            if len(runs) == len(spans):
+                raise
+        return self._assemble(rising, order, runs, columns, place, meter)
+
+    def _assemble(
+        self,
+        rising: Indices,
+        order: Indices | None,
+        spans: Sequence[tuple[int, int, int]],
+        columns: Sequence[str],
+        place: Place,
+        meter: Meter | None,
+    ) -> Batch:
         shapes = {name: shape for name in columns if (shape := dense_shape(self.schema[name])) is not None}
-        dense = {name: place(name, (len(rows), *shape), self.schema[name].dtype) for name, shape in shapes.items()}
-        spans, ranges, wholes = self._by_block(rising), [], []
+        dense = {name: place(name, (len(rising), *shape), self.schema[name].dtype) for name, shape in shapes.items()}
+        ranges, wholes = [], []
         for block, low, high in spans:
             start, stop = int(rising[low]), int(rising[high - 1]) + 1
             wholes.append(order is None and stop - start == high - low)

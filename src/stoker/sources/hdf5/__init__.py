@@ -23,7 +23,7 @@ def open_hdf5(paths: Sequence[str], columns: Sequence[str] | None, *, encoding: 
     flush_writers()
     forget_handles()
     try:
-        return open_pieces([pieces_in(OnDisk(File.opened(path)), columns) for path in paths], encoding)
+        return open_pieces([pieces_in(OnDisk(File.at(path)), columns) for path in paths], encoding)
     finally:
         forget_handles()
 

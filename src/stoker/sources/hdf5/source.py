@@ -8,10 +8,12 @@ import numpy as np
 from stoker.arguments import listing
 from stoker.columns.arrays import offsets_of
 from stoker.columns.schema import Batch, dense_shape
+from stoker.errors import DataError
 from stoker.sources.chunked import Chunked, Range
 from stoker.sources.flat import FlatArrays
 from stoker.sources.hdf5 import values
 from stoker.sources.hdf5.access import inside
+from stoker.sources.hdf5.layout import Layout
 from stoker.sources.hdf5.piece import Piece
 from stoker.sources.hdf5.reader import Reader
 from stoker.storage.files import File
@@ -25,7 +27,20 @@ def _files(pieces: Sequence[Piece]) -> list[File]:
 class InPlace(FlatArrays):
     def __init__(self, pieces: Sequence[Piece]) -> None:
         super().__init__([stored for piece in pieces if (stored := piece.stored)], "hdf5", pieces[0].fields)
-        self._array = inside(pieces[0].holder, pieces[0].path)
+        self._array, self._pieces = inside(pieces[0].holder, pieces[0].path), pieces
+
+    def check(self) -> None:
+        """Other parts of an HDF5 file may be written to, so long as the array stays as and where it was."""
+        super().check()
+        for piece in self._pieces:
+            if piece.file and piece.file.stamp and File.at(piece.file.path) != piece.file:
+                with piece.open() as dataset:
+                    if Layout.of(dataset).offset != piece.layout.offset:
+                        raise DataError(f"{piece.holder} was written again after it was opened; open it again")
+
+    def close(self) -> None:
+        for piece in self._pieces:
+            piece.holder.close()
 
     @property
     def fingerprint(self) -> str:
