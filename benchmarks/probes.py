@@ -1,7 +1,7 @@
 """What a benchmark runs in a new process, where no earlier work can hide a cost."""
 
 import json
-from time import perf_counter
+from time import perf_counter, sleep
 
 import numpy as np
 
@@ -40,10 +40,12 @@ def first_batch(resumed):
 
 
 def peak_memory(dataset, shuffle, batch_size=1024):
-    """The most private memory during an epoch whose consumer is slow enough for the prefetch to fill."""
+    """The most private memory during an epoch whose consumer stops twenty times, so that the prefetch fills."""
     before = peak = private_megabytes()
     with stoker.Loader(dataset, batch_size, shuffle=shuffle, prefetch="32MiB") as loader:
-        for _ in loader:
-            for _ in range(10):
-                peak = max(peak, private_megabytes())
+        stride = len(loader) // 20
+        for step, _ in enumerate(loader):
+            if step % stride == 0:
+                sleep(0.2)
+            peak = max(peak, private_megabytes())
     print(json.dumps(peak - before))

@@ -1,6 +1,8 @@
-"""A training step of about 5 ms of small torch calls: fed by Stoker, and from batches already in memory."""
+"""A training step of about 5 ms of small torch calls: fed by Stoker, and from batches already in memory.
 
-import statistics
+A machine's speed drifts by more than the difference, so the two take short turns. The loader is paused between its own.
+"""
+
 from itertools import islice
 from time import perf_counter
 
@@ -9,31 +11,37 @@ import torch
 from benchmarks import rows
 from benchmarks.harness import Figure, warm
 
-# More than are prefetched, so that most are made while the loop runs.
-STEPS, ROUNDS = 1900, 3
+# A whole epoch, so the first batch and the filling of the prefetch count too.
+TURNS, STEPS = 39, 50
 
 
-def step(batch, calls):
-    state = batch["x"][:32]
-    for _ in range(calls):
-        state = torch.tanh(state) + 0.5
-
-
-def seconds_a_step(batches, calls, steps=STEPS):
+def seconds(batches, calls):
     began = perf_counter()
-    for batch in islice(batches(), steps):
-        step(batch, calls)
-    return (perf_counter() - began) / steps
+    for batch in islice(batches, STEPS):
+        state = batch["x"][:32]
+        for _ in range(calls):
+            state = torch.tanh(state) + 0.5
+    return perf_counter() - began
 
 
 def run():
     warm(*rows.files().values())
-    ready = list(islice(rows.by_hand(), STEPS))
-    calls = round(500 * 0.005 / min(seconds_a_step(lambda: ready, 500, 50) for _ in range(3)))
-    pairs = [(seconds_a_step(lambda: ready, calls), seconds_a_step(rows.with_stoker, calls)) for _ in range(ROUNDS)]
-    alone, fed = (statistics.median(times) for times in zip(*pairs, strict=True))
+    ready = list(islice(rows.by_hand(), TURNS * STEPS))
+    calls = round(500 * 0.005 * STEPS / min(seconds(ready, 500) for _ in range(3)))
+    alone = fed = 0
+    for _ in range(2):
+        with rows.with_stoker() as loader:
+            held, loaded = iter(ready), iter(loader)
+            for _ in range(TURNS):
+                alone += seconds(held, calls)
+                loader.resume()
+                fed += seconds(loaded, calls)
+                began = perf_counter()
+                loader.pause()
+                fed += perf_counter() - began
+    steps = 2 * TURNS * STEPS
     return [
-        Figure("step on batches in memory", 1000 * alone, "ms"),
-        Figure("step fed by Stoker", 1000 * fed, "ms"),
+        Figure("step on batches in memory", 1000 * alone / steps, "ms"),
+        Figure("step fed by Stoker", 1000 * fed / steps, "ms"),
         Figure("slowdown", 100 * (fed / alone - 1), "%", most=5),
     ]

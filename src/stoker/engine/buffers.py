@@ -88,7 +88,7 @@ class Pool:
             # A small one is in the cache of the core that wrote it last, and costs another core twice as much to fill.
             writer = None if self._most_idle is None or size >= _LEAST_MAPPED else threading.get_ident()
             for buffer in reversed(self._idle):
-                if buffer.size in (size, 2 * size) and writer in (None, buffer.writer):
+                if buffer.size == size and writer in (None, buffer.writer):
                     self._idle.remove(buffer)
                     self._idle_bytes -= buffer.size
                     return buffer

@@ -25,7 +25,7 @@ from stoker.order.schedule import Schedule
 
 log = logging.getLogger("stoker")
 
-_MOST_IDLE_BYTES = 128 << 20
+_LEAST_IDLE_BYTES = 16 << 20
 # A loader that is closed right after its loop should find no new work to wait for.
 _CLOSING_SECONDS = 0.02
 # Any loop mostly waits for its first batches.
@@ -58,7 +58,7 @@ class Session:
             if threads
             else Inline(watched=options.workers is None)
         )
-        self._pool, self._window_pool = Pool(_MOST_IDLE_BYTES), Pool(None)
+        self._pool, self._window_pool = Pool(max(options.prefetch.size // 2, _LEAST_IDLE_BYTES)), Pool(None)
         self._threads, self._pid = threads, os.getpid()
         self._supplies: Supplies | None = None
 
