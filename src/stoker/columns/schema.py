@@ -31,6 +31,8 @@ class Field(NamedTuple):
 
 Schema: TypeAlias = dict[str, Field]
 OBJECTS = Field(np.dtype(object))
+# What a Python object counts for, beyond its contents. Blocks, and so saved states, depend on it.
+OBJECT_BYTES = 64
 
 
 def field_of(column: Column) -> Field:

@@ -10,7 +10,7 @@ import numpy as np
 from stoker.arguments import listing, name_of
 from stoker.columns import batch
 from stoker.columns.arrays import Indices
-from stoker.columns.schema import Batch, Column, dense_bytes, dense_shape
+from stoker.columns.schema import OBJECT_BYTES, Batch, Column, dense_bytes, dense_shape
 from stoker.dataset.node import Node
 from stoker.dataset.request import Context, Request
 from stoker.errors import DataError
@@ -162,5 +162,5 @@ class BareArray(Leaf):
 def _stable_size(column: Column) -> int:
     """The order depends on it, so it may not depend on the interpreter."""
     if isinstance(column, list):
-        return sum(64 + (len(item) if isinstance(item, str | bytes) else 0) for item in column)
+        return sum(OBJECT_BYTES + (len(item) if isinstance(item, str | bytes) else 0) for item in column)
     return column.nbytes

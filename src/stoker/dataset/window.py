@@ -105,8 +105,7 @@ class Shelf:
             stores = self._stores_for(self._node.schema)
             request.out = {name: s.array[first:last] for name, s in stores.items() if isinstance(s, DenseStore)}
         try:
-            needed = meter.needed  # rows count as needed when they are taken, not also when they are loaded
-            piece, meter.needed = self._node.read(request), needed
+            piece = self._node.read(request)
         except Exception as error:
             return error
         stores = self._stores_for(schema_of(piece))

@@ -12,7 +12,7 @@ from stoker.columns import batch
 from stoker.columns.arrays import Indices, is_tensor, native
 from stoker.columns.convert import as_column, is_record, name_parts, transpose
 from stoker.columns.ragged import Ragged
-from stoker.columns.schema import Batch, Column, dense_bytes, schema_of
+from stoker.columns.schema import OBJECT_BYTES, Batch, Column, dense_bytes, schema_of
 from stoker.errors import DataError
 from stoker.sources.protocol import Builtin, Place
 
@@ -60,7 +60,7 @@ class Arrays(Builtin):
 
 
 def _bytes_of(column: Column) -> int:
-    return 64 * len(column) if isinstance(column, list) else column.nbytes
+    return OBJECT_BYTES * len(column) if isinstance(column, list) else column.nbytes
 
 
 def _sample(value: Any) -> bytes:

@@ -8,7 +8,7 @@ import numpy as np
 
 from stoker.columns import batch
 from stoker.columns.arrays import Array, Indices, is_masked, offsets_of, store
-from stoker.columns.schema import Batch, Column, Field, Schema, dense_bytes, is_ragged
+from stoker.columns.schema import OBJECT_BYTES, Batch, Column, Field, Schema, dense_bytes, is_ragged
 from stoker.errors import DataError
 from stoker.meter import Meter
 from stoker.sources.arrow.convert import ArrowArray, pa, take, to_column
@@ -17,7 +17,6 @@ from stoker.sources.chunked import Chunked, Range
 from stoker.sources.protocol import Place
 from stoker.storage.files import File
 
-_OBJECT_BYTES = 64
 # What pyarrow raises for bytes that it cannot decode.
 DAMAGE = (pa.ArrowException, OSError, UnicodeError)
 
@@ -26,7 +25,7 @@ def decoded_bytes(field: Field, rows: Indices, values: Indices, text: Indices) -
     """The memory for some rows, which hold so many innermost values, and so many bytes of strings."""
     if field.dtype.hasobject:
         objects: Indices = np.maximum(rows, values)
-        return objects * _OBJECT_BYTES + text
+        return objects * OBJECT_BYTES + text
     return rows * 8 + values * field.dtype.itemsize if is_ragged(field) else rows * dense_bytes({"": field})
 
 

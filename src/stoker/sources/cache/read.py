@@ -11,7 +11,7 @@ import numpy as np
 
 from stoker.columns import ragged
 from stoker.columns.arrays import Array, Indices
-from stoker.columns.schema import OBJECTS, Batch, Field
+from stoker.columns.schema import OBJECT_BYTES, OBJECTS, Batch, Field
 from stoker.errors import DataError
 from stoker.sources.cache.cells import MANIFEST, VERSION, from_cell
 from stoker.sources.flat import FlatArrays, Stored
@@ -32,7 +32,7 @@ class Sequences(Builtin):
         self._rows, self._tags = ragged.unchecked(_mapped(values), _mapped(offsets)), tags and _mapped(tags)
         if self._rows.offsets[-1:].tolist() != [values.shape[0]] or (tags and tags.shape != (len(self),)):
             raise DataError(f"{offsets.file.path} does not fit {values.file.path}")
-        self.mapped_bytes = values.nbytes // max(len(self), 1) + (64 if tags else 8)
+        self.mapped_bytes = values.nbytes // max(len(self), 1) + (OBJECT_BYTES if tags else 8)
 
     def __len__(self) -> int:
         return len(self._rows)

@@ -9,10 +9,8 @@ import numpy as np
 
 from stoker.columns import ragged
 from stoker.columns.arrays import Array, native, offsets_of
-from stoker.columns.schema import OBJECTS, Column, Field
+from stoker.columns.schema import OBJECT_BYTES, OBJECTS, Column, Field
 from stoker.sources.hdf5.library import h5py
-
-_OBJECT_BYTES = 64
 
 
 def plain(dtype: np.dtype[Any]) -> np.dtype[Any]:
@@ -55,9 +53,9 @@ def to_column(values: Array, dtype: np.dtype[Any], field: Field, encoding: str |
 def size_of(value: Any) -> int:
     """The bytes that something read by h5py will take. The order depends on it, so it asks no interpreter."""
     if isinstance(value, bytes):
-        return len(value) + _OBJECT_BYTES
+        return len(value) + OBJECT_BYTES
     if not value.dtype.hasobject:
-        return int(value.nbytes + value.size * _OBJECT_BYTES * _is_text(value.dtype))
+        return int(value.nbytes + value.size * OBJECT_BYTES * _is_text(value.dtype))
     return sum(map(size_of, [value[name] for name in value.dtype.names] if value.dtype.names else value.flat))
 
 

@@ -10,12 +10,10 @@ import numpy as np
 from stoker.columns import ragged
 from stoker.columns.arrays import is_masked
 from stoker.columns.ragged import Ragged
-from stoker.columns.schema import OBJECTS, Column, Field
+from stoker.columns.schema import OBJECT_BYTES, OBJECTS, Column, Field
 from stoker.errors import DataError
 from stoker.sources.arrow.convert import field_for, to_column
 from stoker.sources.sql.database import Selected, pa
-
-OBJECT_BYTES = 64
 
 
 class Projection:

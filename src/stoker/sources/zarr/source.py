@@ -11,7 +11,7 @@ import numpy as np
 from stoker.arguments import counted
 from stoker.columns import ragged
 from stoker.columns.arrays import Array, native, offsets_of
-from stoker.columns.schema import Column, Field
+from stoker.columns.schema import OBJECT_BYTES, Column, Field
 from stoker.errors import DataError
 from stoker.sources.protocol import Opened
 from stoker.sources.series import Chosen, Fields, Series, open_runs
@@ -21,7 +21,6 @@ ZarrArray: TypeAlias = Local | Foreign
 
 # These fix the blocks, and so the order that saved states depend on.
 _LEAST_BLOCK_BYTES, _MOST_BLOCKS = 64 << 10, 1 << 20
-_OBJECT_BYTES = 64
 _SAMPLED_ARRAYS = 16
 
 
@@ -92,7 +91,7 @@ def _row_bytes(array: ZarrArray) -> int:
         with suppress(DataError):  # it is raised when those rows are read
             array.fill([(first, out)])
             sizes += map(_size, out.flat)
-    return max(items * (_OBJECT_BYTES + sum(sizes) // max(len(sizes), 1)), 1)
+    return max(items * (OBJECT_BYTES + sum(sizes) // max(len(sizes), 1)), 1)
 
 
 def _size(item: object) -> int:
