@@ -10,8 +10,10 @@ nanobind_add_module(_kernels NOMINSIZE
   csrc/files.cpp
   csrc/gather.cpp
   csrc/module.cpp
+  csrc/packing.cpp
   csrc/pad.cpp
   csrc/permute.cpp
+  csrc/ranges.cpp
   csrc/spans.cpp
   csrc/tokens.cpp)
 target_compile_features(_kernels PRIVATE cxx_std_17)

@@ -112,8 +112,10 @@ class NoGil {
 
 void bind_files(nb::module_&);
 void bind_gather(nb::module_&);
+void bind_packing(nb::module_&);
 void bind_pad(nb::module_&);
 void bind_permute(nb::module_&);
+void bind_ranges(nb::module_&);
 void bind_spans(nb::module_&);
 void bind_tokens(nb::module_&);
 

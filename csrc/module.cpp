@@ -6,8 +6,10 @@ NB_MODULE(_kernels, module) {
   nanobind::set_leak_warnings(false);
   stoker::bind_files(module);
   stoker::bind_gather(module);
+  stoker::bind_packing(module);
   stoker::bind_pad(module);
   stoker::bind_permute(module);
+  stoker::bind_ranges(module);
   stoker::bind_spans(module);
   stoker::bind_tokens(module);
 }

@@ -21,6 +21,11 @@ for name in ("RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"):
 os.environ |= {"HF_HUB_OFFLINE": "1", "HF_DATASETS_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
 
 
+@pytest.fixture(scope="session", autouse=True)
+def own_cache_folder(tmp_path_factory):
+    os.environ["STOKER_CACHE"] = str(tmp_path_factory.mktemp("stoker-cache"))
+
+
 @pytest.fixture
 def our_threads():
     """A function that lists the threads that Stoker has started during the test and that still run."""

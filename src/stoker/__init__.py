@@ -41,8 +41,8 @@ __all__ = [
 
 
 def __getattr__(name: str) -> object:
-    if name == "testing":
+    if name in ("compat", "images", "testing"):
         from importlib import import_module
 
-        return import_module("stoker.testing")
+        return import_module(f"stoker.{name}")
     raise AttributeError(f"module 'stoker' has no attribute {name!r}")

@@ -42,6 +42,15 @@ def pad(
     `fill` until there are `least_rows`.
     """
 
+def best_fit(lengths: _Indices, capacity: int, out: _Indices) -> int:
+    """Puts each length in turn into the fullest row that has room for it. Writes its row, and returns the rows."""
+
+def follow(steps: _Indices, out: _Indices) -> int:
+    """Writes the places 0, `steps[0]` and so on, each `steps[at]` after the one before. Returns how many."""
+
+def read_ranges(descriptor: int, offsets: _Indices, sizes: _Indices, out: NDArray[Any]) -> bool:
+    """Lays ranges of a file's bytes end to end in `out`, which they fill. False if one could not be read whole."""
+
 def widen(
     files: Files, rows: _Indices, token_bytes: int, signed: bool, swap: bool, inputs: _Indices, targets: _Indices
 ) -> tuple[int, int]:

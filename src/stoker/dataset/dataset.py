@@ -18,7 +18,7 @@ from stoker.dataset.opened import node_from
 from stoker.dataset.request import Context, Request, Turns
 from stoker.dataset.scan import scan
 from stoker.dataset.sliding import Sliding
-from stoker.dataset.user_code import BatchObject, Map, MapRows, RowObject, Transform
+from stoker.dataset.user_code import BatchObject, Map, MapRows, RowObject, Step, Transform
 from stoker.sources import adapters
 from stoker.sources.arrays import Arrays
 from stoker.sources.foreign import is_source
@@ -168,8 +168,10 @@ class Dataset:
             )
         return Dataset(node)
 
-    def map(self, fn: Callable[..., Mapping[str, Any]], *, random: bool = False) -> "Dataset":
+    def map(self, fn: Callable[..., Mapping[str, Any]] | Step, *, random: bool = False) -> "Dataset":
         """`fn` turns each batch into the new one. With `random=True` it also gets a `numpy.random.Generator`."""
+        if isinstance(fn, Step):
+            return Dataset(fn.after(self._node))
         arguments.function("fn", fn)
         return Dataset(Map(self._node, fn, random))
 

@@ -1,5 +1,6 @@
 """Nodes that run the user's code: their objects, and their functions."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
@@ -152,6 +153,13 @@ class Transform(UserCode):
         context = request.context
         draw = key("draw", context.seed, context.epoch, request.path, self._salt, row_id)
         return np.random.Generator(np.random.PCG64(draw))
+
+
+class Step(ABC):
+    """One of Stoker's own transforms, which is given to `map` like a function. It is thread-safe."""
+
+    @abstractmethod
+    def after(self, child: Node) -> Node: ...
 
 
 class Map(Transform):

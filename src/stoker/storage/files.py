@@ -5,9 +5,13 @@ import stat
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from hashlib import blake2b
-from typing import Any
+from typing import Any, BinaryIO
 from zlib import crc32
 
+import numpy as np
+from numpy.typing import NDArray
+
+from stoker import _kernels
 from stoker.errors import DataError
 
 _SAMPLED_FILES = 16
@@ -42,6 +46,18 @@ class File:
             stream.seek(offset)
             return stream.read(count)
 
+    def stream(self) -> BinaryIO:
+        """A buffered stream that can seek, for one thread. The caller closes it."""
+        return open(self.path, "rb")
+
+    def read_ranges(self, offsets: NDArray[np.int64], sizes: NDArray[np.int64], out: NDArray[Any]) -> None:
+        """Lays ranges of bytes end to end in `out`, which they fill. They may be in any order, and may overlap."""
+        with open(self.path, "rb", buffering=0) as stream:
+            whole = _kernels.read_ranges(stream.fileno(), offsets, sizes, out)
+        if not whole:
+            self.check()
+            raise DataError(f"{self.path} is cut short, or its disk failed; copy or write it again")
+
     def check(self) -> None:
         """Raises if the file has gone, changed size or been replaced."""
         now = File.at(self.path)
@@ -65,6 +81,10 @@ class File:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return File, (self.path, self.size, None, self.ends)
+
+
+def exists(path: str) -> bool:
+    return os.path.exists(path)
 
 
 def version(paths: Iterable[str]) -> str:

@@ -1,0 +1,5 @@
+"""Placeholder."""
+
+
+def is_tfrecord(path: str, head: bytes) -> bool:
+    return False
