@@ -1,0 +1,1 @@
+"""Tables and lines in text files."""
