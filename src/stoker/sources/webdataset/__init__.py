@@ -1,0 +1,125 @@
+"""WebDataset shards: tar files in which consecutive members with one key are a row, with a column an extension."""
+
+import zlib
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import suppress
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from stoker.arguments import one_of, require_columns, warn
+from stoker.columns.arrays import Indices, offsets_of
+from stoker.columns.schema import OBJECT_BYTES, OBJECTS, Batch, Column, Field
+from stoker.errors import DataError
+from stoker.sources.protocol import Builtin, Place
+from stoker.sources.webdataset.index import KEY
+from stoker.sources.webdataset.shard import Shard
+from stoker.sources.webdataset.values import is_integer, steps_for
+
+_INTEGERS = Field(np.dtype(np.int64))
+
+
+class WebDataset(Builtin):
+    format = "webdataset"
+
+    def __init__(self, shards: Sequence[Shard], columns: Sequence[str] | None, decode: bool) -> None:
+        self._shards, self._decode = shards, decode
+        self.files = [shard.file for shard in shards]
+        self._starts = offsets_of(np.array([shard.summary.count for shard in shards], np.int64))
+        self._totals = Counter[str]()
+        for shard in shards:
+            self._totals.update(shard.summary.totals)
+        # The extensions that may supply each column, best first.
+        self._choices = {name: [name] for name in self._totals}
+        for name in columns or ():
+            if name not in self._choices:
+                self._choices[name] = [choice for choice in name.split(";") if choice in self._totals]
+                require_columns(self._choices[name] or [name], self._totals)
+        self.schema = {
+            name: _INTEGERS if decode and all(map(is_integer, choices)) else OBJECTS
+            for name, choices in self._choices.items()
+        }
+        self.mapped_bytes = sum(shard.plain_size for shard in shards) // max(len(self), 1)
+
+    def __len__(self) -> int:
+        return int(self._starts[-1])
+
+    def row_bytes(self, columns: Sequence[str]) -> int:
+        stored = sum(self._totals[choice] for name in columns for choice in self._choices[name])
+        return stored // max(len(self), 1) + OBJECT_BYTES * len(columns)
+
+    def version(self, columns: Sequence[str]) -> str:
+        return self.files_version(list(columns), self._decode)
+
+    def locate(self, row: int) -> str:
+        number = int(self._starts.searchsorted(row, "right")) - 1
+        where = f"row {row - self._starts[number]} of {self.files[number].path}"
+        with suppress(OSError, DataError):
+            where += f" (key {_key(self._members(np.array([row]), [KEY])[KEY][0])!r:.200})"
+        return where
+
+    def fetch(self, rows: Indices, columns: Sequence[str], place: Place) -> Batch:
+        members = self._members(rows, [choice for name in columns for choice in self._choices[name]])
+        return {name: self._column(name, members, rows) for name in columns}
+
+    def _members(self, rows: Indices, extensions: Sequence[str]) -> dict[str, list[Any]]:
+        order = np.argsort(rows, kind="stable")
+        rising = rows[order]
+        owners = self._starts.searchsorted(rising, "right") - 1
+        found: dict[str, list[Any]] = {extension: [] for extension in extensions}
+        for low, high in pairwise([*np.flatnonzero(np.diff(owners, prepend=-1)).tolist(), len(rows)]):
+            read = self._shards[owners[low]].read(rising[low:high] - self._starts[owners[low]], extensions)
+            for extension, values in found.items():
+                values += read.get(extension) or [None] * (high - low)
+        back = np.argsort(order).tolist()
+        return {extension: list(map(values.__getitem__, back)) for extension, values in found.items()}
+
+    def _column(self, name: str, members: dict[str, list[Any]], rows: Indices) -> Column:
+        if name == KEY:
+            return list(map(_key, members[KEY]))
+        first, *others = self._choices[name]
+        values = self._parsed(first, members[first], rows)
+        for other in others:
+            spare = [data if value is None else None for value, data in zip(values, members[other], strict=True)]
+            pairs = zip(values, self._parsed(other, spare, rows), strict=True)
+            values = [fallback if value is None else value for value, fallback in pairs]
+        if self.schema[name] != _INTEGERS:
+            return values
+        if None not in values:
+            return np.array(values, np.int64)
+        return np.ma.MaskedArray([value or 0 for value in values], [value is None for value in values], np.int64)
+
+    def _parsed(self, extension: str, values: list[Any], rows: Indices) -> list[Any]:
+        for step in steps_for(extension) if self._decode else ():
+            given, values = values, []
+            try:
+                for data in given:
+                    values.append(None if data is None else step(data))
+            except (ValueError, RecursionError, OSError, EOFError, zlib.error) as error:
+                raise DataError(
+                    f"the .{extension} member in {self.locate(int(rows[len(values)]))} is not what its extension says "
+                    f"({error!s:.200}); mend it, or pass decode=False to read every member as bytes"
+                ) from None
+        return values
+
+
+def _key(stored: bytes) -> str:
+    return stored.decode(errors="surrogateescape")
+
+
+def open_webdataset(paths: Sequence[str], columns: Sequence[str] | None, *, decode: bool = True) -> WebDataset:
+    one_of("decode", decode, (False, True))
+    shards = list(map(Shard, paths))
+    if shard := next((shard for shard in shards if shard.summary.stray), None):
+        warn(
+            f"in {shard.file.path}, {shard.summary.stray!r:.200} lies apart from the other members with its key, so "
+            "they are separate rows; write the shards with tar --sort=name"
+        )
+    if shard := next((shard for shard in shards if shard.summary.link), None):
+        warn(
+            f"in {shard.file.path}, {shard.summary.link!r:.200} is a link, and links are left out; write the shards "
+            "with tar --dereference --hard-dereference"
+        )
+    return WebDataset(shards, columns, bool(decode))
