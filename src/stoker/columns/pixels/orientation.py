@@ -1,0 +1,68 @@
+"""How a camera was held: EXIF's eight ways from the stored pixels to the upright picture."""
+
+import re
+import struct
+from contextlib import suppress
+from typing import NamedTuple
+
+EXIF_TAG = 0x0112
+_APP1, _START_OF_SCAN = 0xE1, 0xDA
+_EXIF, _XMP = b"Exif\0\0", b"http://ns.adobe.com/xap/1.0/\0"
+_XMP_TAG = re.compile(rb'tiff:Orientation(?:="|>)([0-9])')
+
+
+class Turn(NamedTuple):
+    """Reverses the stored rows, or the stored columns, and then swaps the two axes."""
+
+    rows: bool = False
+    columns: bool = False
+    swap: bool = False
+
+    def flipped(self) -> "Turn":
+        """With the result's left and right exchanged too."""
+        return Turn(self.rows != self.swap, self.columns == self.swap, self.swap)
+
+
+_TURNS: dict[object, Turn] = {
+    2: Turn(columns=True),
+    3: Turn(rows=True, columns=True),
+    4: Turn(rows=True),
+    5: Turn(swap=True),
+    6: Turn(rows=True, swap=True),
+    7: Turn(rows=True, columns=True, swap=True),
+    8: Turn(columns=True, swap=True),
+}
+UPRIGHT = Turn()
+
+
+def turn_for(orientation: object) -> Turn:
+    return _TURNS.get(orientation, UPRIGHT)
+
+
+def jpeg_turn(data: bytes) -> Turn:
+    """From EXIF, or else from XMP. Metadata that cannot be read says nothing."""
+    at, fallback = 2, None
+    while at + 4 <= len(data) and data[at] == 0xFF and (marker := data[at + 1]) != _START_OF_SCAN:
+        if marker == 0xFF:  # padding
+            at += 1
+            continue
+        start, at = at + 4, at + 2 + (data[at + 2] << 8 | data[at + 3])
+        if marker != _APP1:
+            continue
+        if data.startswith(_EXIF, start) and (found := _exif_orientation(data[start + len(_EXIF) : at])) is not None:
+            return turn_for(found)
+        if data.startswith(_XMP, start) and (match := _XMP_TAG.search(data, start, at)):
+            fallback = int(match[1])
+    return turn_for(fallback)
+
+
+def _exif_orientation(tiff: bytes) -> int | None:
+    order = "<" if tiff.startswith(b"II") else ">"
+    with suppress(struct.error):
+        (directory,) = struct.unpack_from(f"{order}I", tiff, 4)
+        (count,) = struct.unpack_from(f"{order}H", tiff, directory)
+        for entry in range(directory + 2, directory + 2 + 12 * count, 12):
+            tag, kind = struct.unpack_from(f"{order}HH", tiff, entry)
+            if tag == EXIF_TAG:  # a short by the standard, and a long from some writers
+                return int(struct.unpack_from(order + ("I" if kind in (4, 9) else "H"), tiff, entry + 8)[0])
+    return None
