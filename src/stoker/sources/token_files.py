@@ -1,14 +1,18 @@
 """Finding the tokens in a file, and making sure of their width."""
 
 import os
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
+from stoker.arguments import warn
 from stoker.errors import DataError
 from stoker.sources import npy
+from stoker.sources.documents import datatrove, manifest, megatron
 from stoker.sources.flat import Stored
 from stoker.storage.files import File
+from stoker.storage.paths import PathLike, Paths, expand
 
 _EXTENSIONS = (".bin", ".npy", ".ds", ".tok", ".tokens", ".dat", ".raw")
 # llm.c: 256 int32, of which the first is a magic number and the third counts the tokens.
@@ -17,12 +21,33 @@ _LLMC_DTYPES = {(20240520).to_bytes(4, "little"): "<u2", (20240801).to_bytes(4, 
 _SAMPLED_TOKENS = 4096
 
 
-def choose_in_folder(folder: str, paths: list[str]) -> list[str]:
-    return [path for path in paths if os.path.splitext(path)[1].lower() in _EXTENSIONS] or paths
+def token_paths(paths: Paths) -> list[str]:
+    """The files that hold the tokens, whichever of a format's files were named."""
+    given = list(paths) if isinstance(paths, Iterable) and not isinstance(paths, str | bytes) else [paths]
+    try:
+        found = expand(given, _choose_in_folder)
+    except FileNotFoundError:
+        found = expand(map(_completed, given), _choose_in_folder)
+    return megatron.token_paths(datatrove.token_paths(found))
+
+
+def _completed(path: PathLike) -> PathLike:
+    """Megatron names a dataset by the prefix of its two files."""
+    index = f"{os.path.expanduser(os.fsdecode(path))}.idx"
+    return index if megatron.is_index(index) else path
+
+
+def _choose_in_folder(folder: str, paths: list[str]) -> list[str]:
+    chosen = [path for path in paths if os.path.splitext(path)[1].lower() in _EXTENSIONS or manifest.is_manifest(path)]
+    present = set(paths)
+    lone = (path for path in paths if f"{path.removesuffix('.idx')}.bin" not in present and megatron.is_index(path))
+    if chosen and not any(map(manifest.is_manifest, chosen)) and (index := next(lone, None)):
+        warn(f"{index} has no .bin beside it, so its tokens are left out; copy that too")
+    return chosen or paths
 
 
 def find_tokens(file: File, dtype: np.dtype[Any] | None, check_width: bool) -> Stored:
-    head = file.read(0, 12)
+    head, witness = file.read(0, 12), f"the header of {file.path}"
     if head.startswith(npy.MAGIC):
         tokens = npy.read_header(file)
         if tokens.dtype.kind not in "iu" or len(tokens.shape) != 1:
@@ -38,10 +63,15 @@ def find_tokens(file: File, dtype: np.dtype[Any] | None, check_width: bool) -> S
                 f"{file.path} has an llm.c header for {count:,} tokens, which need "
                 f"{tokens.offset + tokens.nbytes:,} bytes, and it has {file.size:,}; copy or write it again"
             )
+    elif megatron.has_index(file.path):
+        index = megatron.read_index(file)
+        tokens, witness = index.tokens, index.file.path
+    elif file.path.endswith(".ds") and (described := datatrove.find_tokens(file)):
+        tokens, witness = described, f"what datatrove wrote beside {file.path}"
     else:
         return _bare_tokens(file, dtype, check_width)
     if dtype is not None and dtype.itemsize != tokens.dtype.itemsize:
-        raise DataError(f"the header of {file.path} says {tokens.dtype}, and dtype says {dtype}; leave dtype out")
+        raise DataError(f"{witness} says {tokens.dtype}, and dtype says {dtype}; leave dtype out")
     return tokens
 
 

@@ -12,9 +12,9 @@ from stoker.columns.schema import Batch, Field
 from stoker.errors import DataError
 from stoker.sources.flat import Stored
 from stoker.sources.protocol import Builtin, Chain, Opened, Place
-from stoker.sources.token_files import choose_in_folder, find_tokens
+from stoker.sources.token_files import find_tokens, token_paths
 from stoker.storage.files import File
-from stoker.storage.paths import Paths, expand
+from stoker.storage.paths import Paths
 from stoker.storage.records import Records, Stretch
 
 _INT64 = np.dtype(np.int64)
@@ -86,7 +86,7 @@ def open_tokens(
     given = None if dtype is None else np.dtype(dtype)
     if given is not None and given.kind not in "iu":
         raise ValueError(f'tokens are integers, so dtype cannot be {given}; use one such as "uint16"')
-    arrays = [find_tokens(File.opened(path), given, check_width) for path in expand(paths, choose_in_folder)]
+    arrays = [find_tokens(File.opened(path), given, check_width) for path in token_paths(paths)]
     if vocab_size is not None:
         vocab_size = arguments.integer("vocab_size", vocab_size, 1)
         for array in arrays:

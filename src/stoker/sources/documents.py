@@ -1,5 +1,0 @@
-"""Placeholder."""
-
-
-def is_megatron(path: str, head: bytes) -> bool:
-    return False
