@@ -6,6 +6,7 @@ import typer
 
 from stoker.cli.demo import demo
 from stoker.cli.inspect import inspect
+from stoker.cli.tokenize import tokenize
 from stoker.errors import StokerError
 
 app = typer.Typer(
@@ -16,6 +17,7 @@ app = typer.Typer(
 )
 app.command()(demo)
 app.command()(inspect)
+app.command()(tokenize)
 
 
 def main() -> None:

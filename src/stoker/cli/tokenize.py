@@ -1,0 +1,124 @@
+"""`stoker tokenize`: text to shards of tokens."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
+
+from stoker.arguments import counted
+from stoker.cli.inspect import _parse_option
+from stoker.dataset import build
+from stoker.storage.paths import expand
+from stoker.tokenizing import inputs, run
+from stoker.tokenizing.tokenizer import Tokenizer
+
+_TABLE = re.compile(
+    r"\.(jsonl?|ndjson|csv|tsv|parquet|arrow|feather|sqlite3?|db|duckdb)(\.(gz|bz2|xz|zstd?|lz4))?$", re.I
+)
+_URL = re.compile(r"[a-zA-Z][\w+]+://")
+
+
+def tokenize(
+    paths: Annotated[list[str], typer.Argument(metavar="PATH...", help="Files, folders, patterns, or a database URL.")],
+    tokenizer: Annotated[
+        str, typer.Option("--tokenizer", "-t", help="A name on the Hugging Face hub, a tokenizer.json, or its folder.")
+    ],
+    output: Annotated[str, typer.Option(metavar="FOLDER", help="A new or empty folder, or that of a stopped run.")],
+    document: Annotated[
+        str | None, typer.Option(help="What a document is in text files: file (the default), line or paragraph.")
+    ] = None,
+    column: Annotated[
+        str | None, typer.Option("--column", "-c", help="Read a table or a store, with a document in each row of this.")
+    ] = None,
+    format: Annotated[str | None, typer.Option(help="The format, if its content does not tell.")] = None,
+    option: Annotated[
+        list[str] | None,
+        typer.Option("--option", "-o", metavar="NAME=VALUE", help="An option of the format, such as encoding=cp1251."),
+    ] = None,
+    eod: Annotated[
+        str | None, typer.Option(help="The token that ends each document, or its id. By default the tokenizer's own.")
+    ] = None,
+    no_eod: Annotated[bool, typer.Option("--no-eod", help="End documents with no token.")] = False,
+    add_special_tokens: Annotated[
+        bool, typer.Option("--add-special-tokens", help="Add the tokenizer's own marks, such as <s> or CLS.")
+    ] = False,
+    dtype: Annotated[
+        str | None, typer.Option(help="uint8, uint16, int32 or int64. By default uint16 if it fits, and else int32.")
+    ] = None,
+    shard_tokens: Annotated[int, typer.Option(min=1, help="Start a new shard after this many.")] = run.SHARD_TOKENS,
+) -> None:
+    """Turn text into token shards in Megatron's format. If it is stopped, run it again to go on."""
+    if eod is not None and no_eod:
+        raise ValueError("--eod and --no-eod contradict each other; pass one")
+    folder = _output_folder(output, paths)
+    with _opened(paths, document, column, format, dict(map(_parse_option, option or ()))) as source:
+        loaded = Tokenizer(tokenizer, not no_eod if eod is None else eod, add_special_tokens)
+        columns = BarColumn(), TaskProgressColumn(), TextColumn("{task.fields[tokens]:,} tokens"), TimeRemainingColumn()
+        with Progress(TextColumn("Tokenizing"), *columns, console=Console(stderr=True), refresh_per_second=4) as bar:
+            task = bar.add_task("", total=source.total, tokens=0)
+            made = run.tokenize(
+                source, loaded, folder, dtype, shard_tokens, lambda done, n: bar.update(task, completed=done, tokens=n)
+            )
+            documents, tokens = (sum(shard[key] for shard in made["shards"]) for key in ("documents", "tokens"))
+            bar.update(task, completed=source.total, tokens=tokens)
+    print(
+        f"{output} has {counted(documents, 'document')} and {counted(tokens, 'token')} of {made['options']['dtype']} "
+        f"in {counted(len(made['shards']), 'shard')}."
+    )
+    if loaded.eod is not None:
+        print(f"Each document ends with {loaded.inner.id_to_token(loaded.eod)!r}, which is {loaded.eod}.")
+
+
+def _output_folder(output: str, paths: list[str]) -> Path:
+    if _URL.match(output):
+        raise ValueError("--output must be a local folder; copy it to the store once it is finished")
+    folder = Path(output).expanduser()
+    for path in paths:
+        if not _URL.match(path) and folder.resolve().is_relative_to(Path(path).expanduser().resolve()):
+            raise ValueError(f"{output} is inside the input {path}; give --output a folder elsewhere, or use a pattern")
+    return folder
+
+
+@contextmanager
+def _opened(
+    paths: list[str], document: str | None, column: str | None, format: str | None, options: dict[str, Any]
+) -> Iterator[inputs.Inputs]:
+    database = bool(re.match(r"(sqlite|duckdb|postgres)[\w+]*://", paths[0]))
+    try:
+        if column is None:
+            if database or format not in (None, "text"):
+                raise ValueError("pass --column NAME to say which column has the text; stoker inspect lists them")
+            yield _text_files(paths, document or "file", format == "text", options)
+            return
+        if document is not None:
+            raise ValueError("with --column each row is a document; leave --document out")
+        if database and len(paths) > 1:
+            raise ValueError("give one database URL, and no other path")
+        with (
+            build.sql(paths[0], columns=column, **options)
+            if database
+            else build.open(paths, format=format, columns=column, **options)
+        ) as dataset:
+            yield inputs.TextColumn(dataset, column, (format, sorted(options.items())))
+    except ValueError as error:
+        if re.search(r"\b\w+=", str(error)):
+            error.add_note("Here, format= is --format, and any other is -o NAME=VALUE.")
+        raise
+
+
+def _text_files(paths: list[str], document: str, forced: bool, options: dict[str, Any]) -> inputs.TextFiles:
+    if unknown := options.keys() - {"encoding"}:
+        raise ValueError(f"text files have no option {min(unknown)!r}, only encoding; for a table pass --column")
+    found = expand(paths, lambda folder, below: below)
+    if not forced and (table := next(filter(_TABLE.search, found), None)):
+        raise ValueError(
+            f"{table} is a table by its name; pass --column NAME for the text in it, --format text to take it as "
+            "it stands, or a pattern that leaves it out"
+        )
+    encoding = options.get("encoding")
+    return inputs.TextFiles(found, document, None if encoding is None else str(encoding))
