@@ -23,6 +23,8 @@ PART, CONTEXT, _TRIES = 1 << 15, 128, 8
 MOST_UNCUT = 1 << 23
 # What a piece costs the tokenizer beyond its text, in characters.
 _PIECE_COST = 32
+# For no more than this, a list is quicker than an array.
+_FEW_TOKENS = 64
 _WORD_END = re.compile(r"(?<=\S)\s|(?<=\w)\W")
 
 
@@ -73,19 +75,21 @@ def batches(
 
 
 def encode(tokenizer: Tokenizer, pieces: list[str]) -> Encoded:
-    tokens, ends, head, tail = array("I"), [], tokenizer.head, tokenizer.tail
-    add = tokens.fromlist
-    for piece, encoding in zip(pieces, tokenizer.encode(pieces), strict=True):
-        if type(piece) is Part:
-            add(head * piece.first + encoding.ids[piece.skip :] + tail * piece.last)
-            if not piece.last:
-                continue
+    encodings, tokens, ends = tokenizer.encode(pieces), array("q"), []
+    # From tokenizers 1.0 on, ids can be had as an array. A list of them takes as long to make as they did to find.
+    exports = hasattr(encodings[0], "ids_dlpack")
+    for piece, encoding in zip(pieces, encodings, strict=True):
+        skip, first, last = (piece.skip, piece.first, piece.last) if type(piece) is Part else (0, True, True)
+        if first:
+            tokens.fromlist(tokenizer.head)
+        if exports and len(encoding) > _FEW_TOKENS:
+            tokens.frombytes(np.from_dlpack(encoding.ids_dlpack)[skip:].data.cast("B"))
         else:
-            add(head)
-            add(encoding.ids)
-            add(tail)
-        ends.append(len(tokens))
-    return Encoded(np.frombuffer(tokens, np.uintc), np.array(ends, np.int64))
+            tokens.fromlist(encoding.ids[skip:] if skip else encoding.ids)
+        if last:
+            tokens.fromlist(tokenizer.tail)
+            ends.append(len(tokens))
+    return Encoded(np.frombuffer(tokens, np.int64), np.array(ends, np.int64))
 
 
 class _Cutter:
