@@ -6,7 +6,9 @@ find_package(nanobind CONFIG REQUIRED)
 
 nanobind_add_module(_kernels NOMINSIZE
   csrc/bus_guard.cpp
+  csrc/crc32c.cpp
   csrc/direct.cpp
+  csrc/examples.cpp
   csrc/files.cpp
   csrc/gather.cpp
   csrc/module.cpp
@@ -15,6 +17,7 @@ nanobind_add_module(_kernels NOMINSIZE
   csrc/permute.cpp
   csrc/ranges.cpp
   csrc/spans.cpp
+  csrc/tfrecord.cpp
   csrc/tokens.cpp)
 target_compile_features(_kernels PRIVATE cxx_std_17)
 target_compile_options(_kernels PRIVATE -Wall -Wextra)

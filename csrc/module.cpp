@@ -11,5 +11,6 @@ NB_MODULE(_kernels, module) {
   stoker::bind_permute(module);
   stoker::bind_ranges(module);
   stoker::bind_spans(module);
+  stoker::bind_tfrecord(module);
   stoker::bind_tokens(module);
 }

@@ -78,3 +78,45 @@ class Files:
     def gather(self, rows: _Indices, out: NDArray[Any]) -> None: ...
     def touched(self) -> list[int]:
         """The files that have been opened."""
+
+def crc32c(data: NDArray[np.uint8], portable: bool = False) -> int:
+    """The Castagnoli checksum, by the CPU's own instruction if it has one, unless `portable`."""
+
+def record_length(header: bytes) -> int | None:
+    """The length of the TFRecord payload that these bytes announce. None if they are too few or fail their checksum."""
+
+def frame_records(data: NDArray[np.uint8], limit: int) -> _Indices:
+    """The sizes, with their frames, of the records at the start of `data`.
+
+    It stops at one that is not all there, has a bad header or has a payload of over `limit` bytes.
+    """
+
+def parse_records(
+    data: NDArray[np.uint8],
+    starts: _Indices,
+    sizes: _Indices,
+    wanted: list[tuple[bytes, int, int, int, int]],
+    outs: list[NDArray[Any] | None],
+) -> list[Any]:
+    """Verifies framed records, and reads a column from them for each `(key, sections, kind, count, step)`.
+
+    Those are as in `Column` of csrc/examples.h. A column with an out gives its missing rows, or None if there are
+    none. Any other gives its values, the offsets of its rows, and the offsets of its steps if `step` is 0.
+    """
+
+class RecordFault(Exception):
+    """Its args are the record's place, the column's or -1, a `Reason` of csrc/examples.h, and what was found."""
+
+class Survey:
+    """What records hold under each key. For one thread."""
+
+    parsed: int
+    malformed: int
+    first_malformed: int
+    overflowed: bool
+
+    def add(self, data: NDArray[np.uint8], sizes: _Indices) -> None:
+        """Looks at framed records that lie end to end."""
+
+    def tallies(self) -> list[tuple[bytes, int, int, int, int, int, int, int, tuple[int, int, int]]]:
+        """Each key and its section; then least, most, values, bytes, steps, empty and first of its `Tally`."""

@@ -1,0 +1,203 @@
+#include "examples.h"
+
+#include <algorithm>
+#include <limits>
+#include <utility>
+
+#include "crc32c.h"
+
+namespace stoker::tfrecord {
+namespace {
+
+// TFRecord stores a checksum after the bytes that it covers, rotated and offset.
+bool sums_right(Span covered) {
+  const uint32_t crc = crc32c(covered.begin, covered.size());
+  return ((crc >> 15) | (crc << 17)) + 0xA282EAD8 == load<uint32_t>(covered.end);
+}
+
+Span payload_of(Span record) { return {record.begin + kHeaderBytes, record.end - 4}; }
+
+template <class T>
+void put(const Feature& feature, void* out, int64_t at, std::vector<T>& values) {
+  if (out) return feature.copy(static_cast<T*>(out) + at);
+  values.resize(values.size() + feature.count);
+  feature.copy(values.data() + values.size() - feature.count);
+}
+
+int64_t values_in(const Column& column) {
+  return column.strings.size() + column.floats.size() + column.integers.size();
+}
+
+// `filled` values of this row have been written already.
+void append(Column& column, const Feature& feature, int64_t row, int64_t filled) {
+  if (feature.count) {
+    if (feature.kind != column.kind) throw Fault{kOtherKind, feature.kind};
+    if (column.count && feature.count > column.count - filled) throw Fault{kOtherCount, filled + feature.count};
+    const int64_t at = row * column.count + filled;
+    if (column.kind == kFloat) put(feature, column.out, at, column.floats);
+    else if (column.kind == kInt64) put(feature, column.out, at, column.integers);
+    else put(feature, nullptr, at, column.strings);
+  }
+  if (!column.step) column.steps.push_back(values_in(column));
+}
+
+}  // namespace
+
+std::optional<uint64_t> declared_length(const uint8_t* header) {
+  if (!sums_right({header, header + 8})) return std::nullopt;
+  return load<uint64_t>(header);
+}
+
+std::vector<int64_t> frame(Span data, uint64_t limit) {
+  std::vector<int64_t> sizes;
+  while (data.size() >= kFrameBytes) {
+    const auto length = declared_length(data.begin);
+    if (!length || *length > limit || *length > data.size() - kFrameBytes) break;
+    data.begin += sizes.emplace_back(*length + kFrameBytes);
+  }
+  return sizes;
+}
+
+std::optional<Reason> damage(Span record) {
+  if (record.size() < kFrameBytes) return kOtherSize;
+  const auto length = declared_length(record.begin);
+  if (!length) return kBadHeader;
+  if (*length != record.size() - kFrameBytes) return kOtherSize;
+  if (!sums_right(payload_of(record))) return kBadChecksum;
+  return std::nullopt;
+}
+
+int64_t Keys::find(Section section, std::string_view name) {
+  Key* key = last_ ? last_->next : nullptr;
+  if (!key || key->section != section || key->name != name) {
+    const auto& known = by_name_[section - 1];
+    const auto found = known.find(name);
+    if (found == known.end()) return -1;
+    key = found->second;
+    if (last_) last_->next = key;
+  }
+  return (last_ = key)->number;
+}
+
+int64_t Keys::add(Section section, std::string_view name) {
+  Key& key = keys_.emplace_back(Key{section, std::string(name), nullptr, int64_t(keys_.size())});
+  by_name_[section - 1][key.name] = &key;
+  return key.number;
+}
+
+Parser::Parser(std::vector<Column> wanted) : columns(std::move(wanted)) {
+  for (const Column& column : columns) {
+    const auto number = [&](Section section) -> int64_t {
+      if (!(column.sections & section)) return -1;
+      if (const int64_t known = keys_.find(section, column.key); known >= 0) return known;
+      found_.emplace_back();
+      return keys_.add(section, column.key);
+    };
+    own_.push_back({number(kFeatures), number(kFeatureLists)});
+  }
+}
+
+void Parser::add(Span record) {
+  int64_t at = -1;
+  try {
+    if (const auto reason = damage(record)) throw Fault{*reason};
+    if (!found_.empty())
+      each_entry(payload_of(record), joined_, [&](Section section, std::string_view key, Span value) {
+        if (const int64_t number = keys_.find(section, key); number >= 0) found_[number] = {value, record_};
+      });
+    const auto here = [&](int64_t key) { return key >= 0 && found_[key].record == record_ ? &found_[key] : nullptr; };
+    for (Column& column : columns) {
+      ++at;
+      if (column.kind == kNoKind) column.strings.push_back(payload_of(record));
+      else add_row(column, here(own_[at].first), here(own_[at].second));
+      if (!column.out) column.offsets.push_back(column.step ? values_in(column) : column.steps.size() - 1);
+    }
+  } catch (const Malformed&) {
+    throw Fault{kMalformed, 0, at, record_};
+  } catch (const Fault& fault) {
+    throw Fault{fault.reason, fault.found, at, record_};
+  }
+  ++record_;
+}
+
+void Parser::add_row(Column& column, const Found* feature, const Found* list) {
+  int64_t filled = 0;
+  if (feature) {
+    if (const Feature values(feature->value); values.kind != kNoKind) {
+      append(column, values, record_, 0);
+      if (column.count ? values.count != column.count : column.step > 1 && values.count % column.step)
+        throw Fault{kOtherCount, values.count};
+      return;
+    }
+  } else if (list) {
+    each_item(list->value, [&](const Field& item) {
+      const Feature values(item.as(kDelimited));
+      if (column.step && values.count != column.step) throw Fault{kOtherStep, values.count};
+      append(column, values, record_, filled);
+      filled += values.count;
+    });
+    if (column.count && filled != column.count) throw Fault{kOtherCount, filled};
+    return;
+  }
+  if (!column.out) return;
+  column.missing.push_back(record_);
+  const int64_t at = record_ * column.count;
+  if (column.kind == kInt64) std::fill_n(static_cast<int64_t*>(column.out) + at, column.count, 0);
+  else std::fill_n(static_cast<float*>(column.out) + at, column.count, std::numeric_limits<float>::quiet_NaN());
+}
+
+void Survey::add(Span record) {
+  if (!damage(record)) {
+    Joined joined;
+    const bool whole = find_entries(payload_of(record), joined);
+    bool sound = whole;
+    for (const int64_t key : present_) {
+      const Span value = *std::exchange(latest_[key], std::nullopt);
+      if (!whole) continue;
+      // The features beside a malformed one can still be read, so they count.
+      try {
+        if (keys.section(key) == kFeatures) count(tallies[key], Feature(value), false);
+        else each_item(value, [&](const Field& item) { count(tallies[key], Feature(item.as(kDelimited)), true); });
+      } catch (const Malformed&) {
+        sound = false;
+      }
+    }
+    if (sound) ++parsed;
+    else if (!malformed++) first_malformed = records;
+  }
+  ++records;
+}
+
+// Of entries with one key, only the last counts.
+bool Survey::find_entries(Span payload, Joined& joined) {
+  present_.clear();
+  try {
+    each_entry(payload, joined, [&](Section section, std::string_view key, Span value) {
+      int64_t number = keys.find(section, key);
+      if (number < 0) {
+        overflowed |= tallies.size() == kMostKeys || (key_bytes_ += key.size()) > kMostKeyBytes;
+        if (overflowed) return;
+        number = keys.add(section, key);
+        tallies.emplace_back();
+        latest_.emplace_back();
+      }
+      if (!std::exchange(latest_[number], value)) present_.push_back(number);
+    });
+  } catch (const Malformed&) {
+    return false;
+  }
+  return true;
+}
+
+void Survey::count(Tally& tally, const Feature& feature, bool is_step) {
+  if (feature.kind == kNoKind && !is_step) return;
+  tally.least = std::min(tally.least, feature.count);
+  tally.most = std::max(tally.most, feature.count);
+  tally.values += feature.count;
+  tally.bytes += feature.bytes;
+  tally.steps += is_step;
+  if (feature.count && tally.first[feature.kind - 1] < 0) tally.first[feature.kind - 1] = records;
+  if (!feature.count && tally.empty == kNoKind) tally.empty = feature.kind;
+}
+
+}  // namespace stoker::tfrecord
