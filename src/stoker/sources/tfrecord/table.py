@@ -1,0 +1,53 @@
+"""The records of many files, by number."""
+
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+
+import numpy as np
+
+from stoker.columns.arrays import Array, Indices, offsets_of
+from stoker.sources.tfrecord.framing import Shard
+
+# Records are read this much at a time, as the features that are not wanted may be nearly all of them.
+_PIECE_BYTES = 4 << 20
+
+
+class Table:
+    """Record i is the bytes `edges[i]:edges[i + 1]` of all the files laid end to end. Thread-safe."""
+
+    def __init__(self, shards: Sequence[Shard], sizes: Sequence[Array]) -> None:
+        self.shards = shards
+        self.starts = offsets_of(np.array(list(map(len, sizes))))
+        self.edges = np.zeros(self.starts[-1] + 1, np.int64)
+        np.concatenate(sizes, out=self.edges[1:])
+        np.cumsum(self.edges, out=self.edges)
+
+    def __len__(self) -> int:
+        return len(self.edges) - 1
+
+    def pieces(self, rows: Indices) -> Iterator[tuple[slice, Array, Indices, Indices]]:
+        """For each stretch of the rows: its place among them, some bytes, and each record's start and size in those."""
+        sizes = self.edges[1:].take(rows) - self.edges.take(rows)
+        ends = offsets_of(sizes)
+        cuts = ends.searchsorted(np.arange(0, ends[-1], _PIECE_BYTES)).tolist()
+        for low, high in pairwise(dict.fromkeys([*cuts, len(rows)])):
+            yield slice(low, high), *self._read(rows[low:high], sizes[low:high]), sizes[low:high]
+
+    def _read(self, rows: Indices, sizes: Indices) -> tuple[Array, Indices]:
+        order: Indices | slice = slice(None)
+        if not (rows[1:] > rows[:-1]).all():
+            rows, firsts, order = np.unique(rows, return_index=True, return_inverse=True)
+            sizes = sizes[firsts]
+        ends, offsets = offsets_of(sizes), self.edges.take(rows)
+        data = np.empty(ends[-1], np.uint8)
+        bounds = rows.searchsorted(self.starts)
+        for number in np.flatnonzero(np.diff(bounds)).tolist():
+            low, high = bounds[number : number + 2]
+            within = offsets[low:high] - self.edges[self.starts[number]]
+            self.shards[number].read(within, sizes[low:high], data[ends[low] : ends[high]])
+        return data, ends[:-1][order]
+
+    def locate(self, row: int) -> tuple[Shard, str]:
+        number = int(self.starts[1:-1].searchsorted(row, "right"))
+        shard, first = self.shards[number], int(self.starts[number])
+        return shard, shard.place(row - first, int(self.edges[row] - self.edges[first]))
