@@ -54,6 +54,29 @@ def expected(rows):
     return {"id": rows, "run": run, "text": [f"row {row}" for row in rows]}
 
 
+class Documents:
+    """Document i has the tokens from `1000 * (first + i) + 1` on. With `block`, so many of them are a block."""
+
+    def __init__(self, lengths, block=None, first=0):
+        self.sizes, self.first, self.reads = np.array(lengths, np.int64), first, []
+        self.schema = {"id": Field(np.dtype(np.int64)), "tokens": Field(np.dtype(np.int64), (None,))}
+        if block:
+            self.block_starts = np.arange(0, max(len(lengths), 1), block)
+            self.block_bytes = 100 * block
+
+    def __len__(self):
+        return len(self.sizes)
+
+    def tokens(self, document):
+        return [1000 * document + 1 + at for at in range(self.sizes[document - self.first])]
+
+    def read(self, rows, columns):
+        self.reads.append(rows.copy())
+        numbers = rows + self.first
+        batch = {"id": numbers, "tokens": Ragged.from_rows(map(self.tokens, numbers), np.int64)}
+        return {name: batch[name] for name in columns or batch}
+
+
 class Items:
     """A map-style object that notes which threads called it."""
 

@@ -1,10 +1,12 @@
 """What many tests need."""
 
+import json
 import subprocess
 import sys
 import textwrap
 import warnings
 from contextlib import contextmanager
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -39,6 +41,21 @@ def epoch_on_ranks(dataset, batch_size, world_size, column, **options):
             values += [batch[column] for batch in loader]
             stats.append(loader.stats())
     return np.concatenate(values), stats
+
+
+def on_ranks(data, batch_size, world_size, state=None, steps=None, **options):
+    """Each rank's batches, and the state after them."""
+    batches, states = [], []
+    for rank in range(world_size):
+        with stoker.Loader(data, batch_size, rank=rank, world_size=world_size, **options) as loader:
+            if state is not None:
+                loader.load_state_dict(json.loads(json.dumps(state)))
+            batches.append(list(islice(loader, steps)))
+            states.append(loader.state_dict())
+            assert state or steps is not None or len(batches[-1]) == len(loader) * options.get("epochs", 1)
+    assert all(state == states[0] for state in states)
+    assert len(set(map(len, batches))) == 1
+    return batches, states[0]
 
 
 def decode_ratio(stats):

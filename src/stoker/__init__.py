@@ -3,6 +3,7 @@
 The public API is the names here and `stoker.testing`. Every other module is private.
 """
 
+from stoker.collate.grouping import ByLength, Packed
 from stoker.collate.pad import Pad
 from stoker.columns.ragged import Ragged
 from stoker.columns.schema import Batch, Field
@@ -10,21 +11,25 @@ from stoker.dataset.build import concat, from_arrays, sql, tokens
 from stoker.dataset.build import open as open
 from stoker.dataset.build import zip as zip
 from stoker.dataset.dataset import Dataset
+from stoker.dataset.draws import mix
 from stoker.engine.stats import Stats
 from stoker.errors import DataError, StateError, StokerError, StokerWarning
 from stoker.loader import Loader
 from stoker.order.schedule import Shuffle
 from stoker.sources.protocol import Source
+from stoker.token_reader import TokenReader
 
 __version__ = "0.1.0"
 
 # `open` and `zip` are left out, so that `from stoker import *` cannot hide the built-ins.
 __all__ = [
     "Batch",
+    "ByLength",
     "DataError",
     "Dataset",
     "Field",
     "Loader",
+    "Packed",
     "Pad",
     "Ragged",
     "Shuffle",
@@ -33,8 +38,10 @@ __all__ = [
     "Stats",
     "StokerError",
     "StokerWarning",
+    "TokenReader",
     "concat",
     "from_arrays",
+    "mix",
     "sql",
     "tokens",
 ]

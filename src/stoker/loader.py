@@ -7,10 +7,11 @@ from itertools import repeat
 from typing import Any, Self
 
 from stoker import arguments
+from stoker.collate.grouping import ByLength, Packed
 from stoker.columns.convert import name_parts
 from stoker.dataset.dataset import Dataset, node_of
 from stoker.dataset.layout import poor_mixing
-from stoker.delivery.tensors import delivery_for
+from stoker.delivery.choice import delivery_for
 from stoker.engine.pace import Prefetch
 from stoker.engine.stats import Stats
 from stoker.feed.maker import Maker
@@ -20,20 +21,22 @@ from stoker.feed.session import Session
 from stoker.order import state as states
 from stoker.order.cursor import Cursor
 from stoker.order.schedule import MOST_LANES, Schedule, Shuffle
+from stoker.order.state import Position
 
 
 class Loader:
     """Batches of a dataset, in an order that depends only on the data, the seed and the epoch.
 
     Each `for` runs `epochs` epochs, or for ever with None, and the next `for` runs the ones after.
-    `batch_size` is the rows of each rank. `workers` is 0 to work inline, or a number of threads, which declares
-    the user's code thread-safe; None is always safe. `prefetch` is a size or a count of batches.
+    `batch_size` is the rows of each rank, or a `ByLength` or a `Packed`. `workers` is 0 to work inline, a number of
+    threads, which declares the user's code thread-safe, or `Processes(n)`; None is always safe. `prefetch` is a size
+    or a count of batches.
     """
 
     def __init__(
         self,
         dataset: Any,
-        batch_size: int,
+        batch_size: int | ByLength | Packed,
         *,
         shuffle: bool | Shuffle = False,
         seed: int = 0,
@@ -50,10 +53,8 @@ class Loader:
         skip_errors: int = 0,
     ) -> None:
         self._dataset = dataset if isinstance(dataset, Dataset) else Dataset(dataset)
-        batch_size = arguments.integer("batch_size", batch_size, 1)
         self._options = Options(
             Maker(node_of(self._dataset), batch_size, collate_fn, delivery_for(output, device)),
-            batch_size,
             checked_shuffle(shuffle),
             arguments.integer("seed", seed),
             bool(drop_last),
@@ -62,6 +63,8 @@ class Loader:
             given_ranks(rank, world_size),
             checked_timeout(timeout),
             arguments.integer("skip_errors", skip_errors, 0),
+            output,
+            device,
         )
         self._cursor = Cursor(None if epochs is None else arguments.integer("epochs", epochs, 1))
         self._lanes = self._options.shuffle and self._options.shuffle.lanes
@@ -79,8 +82,8 @@ class Loader:
         return self._dataset
 
     @property
-    def batch_size(self) -> int:
-        return self._options.batch_size
+    def batch_size(self) -> int | ByLength | Packed:
+        return self._options.maker.batch_size
 
     @property
     def rank(self) -> int:
@@ -97,7 +100,7 @@ class Loader:
 
     def __len__(self) -> int:
         """The batches that each rank gets in a whole epoch."""
-        return self._schedule().steps(len(self._dataset)).count
+        return self._session.planner.steps(self._schedule(), Position(self.epoch))
 
     def __iter__(self) -> Iterator[Any]:
         return _Loop(self)
@@ -118,11 +121,14 @@ class Loader:
     def state_dict(self) -> dict[str, Any]:
         """The place just after the last batch that was delivered, as JSON. It is the same on every rank."""
         lanes = self._schedule().lanes if self._options.order.mode == "blocks" else None
-        return states.encode(self._cursor.state(lanes), self._options.identity)
+        return states.encode(self._cursor.state(lanes), self._session.planner.identity)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Goes on from a state, on any number of ranks. Raises `StateError` if it is from another order."""
-        loaded = states.decode(state, self._options.identity, MOST_LANES)
+        planner = self._session.planner
+        loaded = states.decode(
+            state, planner.identity, MOST_LANES, lambda state: planner.count(self._schedule(), state.position)
+        )
         self._cursor.load(loaded)
         self._lanes = loaded.lanes or self._lanes
         self._jumped()
@@ -163,9 +169,7 @@ class Loader:
     def _schedule(self) -> Schedule:
         options = self._options
         rank, world_size = self._ranks or found_ranks()
-        return Schedule(
-            options.seed, options.batch_size, options.drop_last, rank, world_size, self._lanes or world_size
-        )
+        return Schedule(options.maker.positions, options.drop_last, rank, world_size, self._lanes or world_size)
 
     def _jumped(self) -> None:
         self._loop = None
@@ -175,18 +179,18 @@ class Loader:
         """Starts a loop. Returns what stands for it, and the epoch before which it ends."""
         if not self._finalizer.alive:
             raise RuntimeError("the loader is closed; make a new one, and give it this one's state_dict() to go on")
-        cursor, schedule, count = self._cursor, self._schedule(), len(self._dataset)
+        cursor, schedule, planner = self._cursor, self._schedule(), self._session.planner
         self._ranks, self._lanes = (schedule.rank, schedule.world_size), schedule.lanes
         if not self._warned and (warning := poor_mixing(self._options.order, schedule.lanes)):
             arguments.warn(warning)
         self._warned = True
         before, end = cursor.position, cursor.begin_loop()
-        if cursor.row and not schedule.steps(count, cursor.row).count and cursor.epoch != end:
+        if cursor.row and not planner.steps(schedule, cursor.position) and cursor.epoch != end:
             cursor.start_epoch(cursor.epoch + 1)
-        if not schedule.steps(count).count:
+        if not planner.steps(schedule, cursor.position):
             if end is None:
                 raise ValueError(
-                    f"epochs=None would wait for ever: {count} rows make no batch of {schedule.batch_size} on "
+                    f"epochs=None would wait for ever: {len(self._dataset)} rows make no batch of {self.batch_size} on "
                     f"{arguments.counted(schedule.world_size, 'rank')}; use a smaller batch_size or drop_last=False"
                 )
             cursor.start_epoch(max(end, cursor.epoch))

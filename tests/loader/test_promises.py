@@ -1,8 +1,5 @@
 """The promises about order and resume, over random data, layouts, batch sizes, ranks, workers and cuts."""
 
-import json
-from itertools import islice
-
 import numpy as np
 import pytest
 from hypothesis import given
@@ -11,6 +8,7 @@ from hypothesis import strategies as st
 import stoker
 from stoker import Loader, Shuffle
 from tests.doubles import Blocks, Numbers, expected, ids, plain
+from tests.support import on_ranks
 
 pytestmark = pytest.mark.filterwarnings("ignore:a shuffle window")
 
@@ -51,21 +49,6 @@ def datasets(draw, random=False):
     return data.map(jitter, random=True) if random and len(held) else data, held
 
 
-def run(data, batch_size, world_size, state=None, steps=None, **options):
-    """Each rank's batches, and the state after them."""
-    batches, states = [], []
-    for rank in range(world_size):
-        with Loader(data, batch_size, rank=rank, world_size=world_size, **options) as loader:
-            if state is not None:
-                loader.load_state_dict(json.loads(json.dumps(state)))
-            batches.append(list(islice(loader, steps)))
-            states.append(loader.state_dict())
-            assert state or steps is not None or len(batches[-1]) == len(loader) * options.get("epochs", 1)
-    assert all(state == states[0] for state in states)
-    assert len(set(map(len, batches))) == 1
-    return batches, states[0]
-
-
 def check_values(batch):
     want = expected(batch["id"])
     assert batch["text"] == want["text"]
@@ -75,7 +58,7 @@ def check_values(batch):
 @given(datasets(), OPTIONS, st.integers(1, 12), st.integers(1, 5), st.booleans(), WORKERS)
 def test_each_row_comes_once_in_equal_steps(made, options, batch_size, world_size, drop_last, workers):
     data, held = made
-    batches, _ = run(data.with_index(), batch_size, world_size, drop_last=drop_last, workers=workers, **options)
+    batches, _ = on_ranks(data.with_index(), batch_size, world_size, drop_last=drop_last, workers=workers, **options)
     seen = [row for rank in batches for row in ids(rank, "index")]
     assert len(set(seen)) == len(seen) == len(held) - (len(held) % (batch_size * world_size) if drop_last else 0)
     for batch in (batch for rank in batches for batch in rank):
@@ -89,8 +72,8 @@ def test_each_row_comes_once_in_equal_steps(made, options, batch_size, world_siz
 
 @given(datasets(random=True), OPTIONS, st.integers(1, 12), WORKERS, st.sampled_from([1, 3, "1KiB", "256MiB"]))
 def test_batches_do_not_depend_on_workers_or_prefetch(made, options, batch_size, workers, prefetch):
-    (inline,), _ = run(made[0], batch_size, 1, epochs=2, workers=0, **options)
-    (other,), _ = run(made[0], batch_size, 1, epochs=2, workers=workers, prefetch=prefetch, **options)
+    (inline,), _ = on_ranks(made[0], batch_size, 1, epochs=2, workers=0, **options)
+    (other,), _ = on_ranks(made[0], batch_size, 1, epochs=2, workers=workers, prefetch=prefetch, **options)
     assert plain(other) == plain(inline)
 
 
@@ -117,14 +100,14 @@ def test_resuming_at_any_cut_gives_the_rest_byte_for_byte(made, options, batch_s
 def test_no_change_of_world_size_loses_or_repeats_a_row(made, options, stages, workers):
     data, seen, state = made[0].with_index(), [], None
     for batch_size, world_size, steps in [*stages, (4, 3, None)]:
-        batches, state = run(data, batch_size, world_size, state, steps, workers=workers, **options)
+        batches, state = on_ranks(data, batch_size, world_size, state, steps, workers=workers, **options)
         seen += [row for rank in batches for row in ids(rank, "index")]
         for batch in batches[-1]:
             check_values(batch)
         if state["epoch"]:
             break
     assert sorted(seen) == list(range(len(data)))
-    batches, _ = run(data, 5, 2, state, workers=0, **options)
+    batches, _ = on_ranks(data, 5, 2, state, workers=0, **options)
     assert sorted(row for rank in batches for row in ids(rank, "index")) == list(range(len(data)))
 
 
@@ -136,18 +119,18 @@ def test_the_global_batch_is_the_same_on_any_world_size_that_fits(lengths, shuff
         return [sorted(ids(step)) for step in zip(*batches, strict=True)]
 
     data = Blocks([100, *lengths, 50])
-    whole, _ = run(data, 6, 4, shuffle=shuffle, workers=0)
-    _, state = run(data, 6, 4, steps=cut, shuffle=shuffle, workers=0)
-    rest, _ = run(data, 24 // world_size, world_size, state, shuffle=shuffle, workers=0)
+    whole, _ = on_ranks(data, 6, 4, shuffle=shuffle, workers=0)
+    _, state = on_ranks(data, 6, 4, steps=cut, shuffle=shuffle, workers=0)
+    rest, _ = on_ranks(data, 24 // world_size, world_size, state, shuffle=shuffle, workers=0)
     assert global_batches(rest)[:-2] == global_batches(whole)[cut:-2]
 
 
 @pytest.mark.parametrize("shuffle", [False, True, Shuffle(30_000)])
 def test_resuming_reads_at_most_one_window_before_the_first_batch(shuffle):
     make = (lambda: Numbers(20_000)) if shuffle is True else lambda: Blocks([10] * 2000)
-    _, state = run(make(), 10, 1, steps=1234, shuffle=shuffle)
+    _, state = on_ranks(make(), 10, 1, steps=1234, shuffle=shuffle)
     source = make()
-    run(source, 10, 1, state, steps=1, shuffle=shuffle, workers=0)
+    on_ranks(source, 10, 1, state, steps=1, shuffle=shuffle, workers=0)
     assert source.rows_read <= (7660 if not shuffle else 10 if shuffle is True else 300)
 
 

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from stoker.order.blocks import Blocks, side_by_side
-from stoker.order.schedule import Order, Schedule
+from stoker.order.schedule import Drawing, Order, Schedule
 from stoker.order.spans import Spans
 from stoker.order.state import Position
 from stoker.order.windows import window_edges
@@ -67,5 +67,8 @@ def test_sorted_labels_come_out_nearly_as_mixed_as_by_a_true_shuffle(ranks):
         return -(shares * np.log(shares, where=shares > 0, out=np.zeros_like(shares))).sum(axis=1).mean()
 
     order = Order(320_000, "blocks", "", chunks(320_000, 64, 1), memory=250 * 64)
-    plan = Schedule(0, 256, False, ranks - 1, ranks, ranks).plan(order, Position())
+    schedule, start = Schedule(256, False, ranks - 1, ranks, ranks), Position(cuts=((0, ranks),))
+    plan = schedule.plan(
+        order.arranged(None, Drawing().in_lanes(order.count, ranks)), start, schedule.steps(order.count)
+    )
     assert entropy(plan.rows(0, plan.steps.count)[0]) > 0.985 * entropy(np.random.default_rng(0).permutation(320_000))

@@ -16,6 +16,7 @@ from stoker.dataset.leaf import BareArray, Leaf
 from stoker.dataset.node import Node
 from stoker.dataset.opened import node_from
 from stoker.dataset.request import Context, Request, Turns
+from stoker.dataset.resample import Resample, checked_weights
 from stoker.dataset.scan import scan
 from stoker.dataset.sliding import Sliding
 from stoker.dataset.user_code import BatchObject, Map, MapRows, RowObject, Step, Transform
@@ -68,6 +69,10 @@ class Dataset:
         """Lets PyTorch's DataLoader fetch a batch of rows in one read."""
         if any(isinstance(node, Transform) and node.random for node in self._node.walk()):
             arguments.warn("outside a stoker.Loader there are no epochs, so a random map draws the same in every pass")
+        if self._node.varies:
+            arguments.warn(
+                "outside a stoker.Loader there are no epochs, so mix and resample draw the same rows in each"
+            )
         return list(self._node.read_rows(_request(as_rows(rows, len(self)))))
 
     def __iter__(self) -> Iterator[Any]:
@@ -106,7 +111,9 @@ class Dataset:
 
     def distinct(self, column: str) -> list[Any]:
         """The different values of a column, sorted, without nulls. It scans the column now."""
-        return encode.distinct(self._node, *arguments.column_names("column", [column]))
+        return encode.distinct(
+            self._fixed("distinct, or encode without values,"), *arguments.column_names("column", [column])
+        )
 
     def encode(
         self, column: str, values: Iterable[Any] | None = None, *, unknown: int | str | None = None
@@ -137,12 +144,14 @@ class Dataset:
 
     def split(self, sizes: Sequence[float], *, seed: int = 0, shuffle: bool = True) -> list["Dataset"]:
         """Disjoint parts, given as fractions or as counts. Each keeps its rows in their stored order."""
+        node = self._fixed("split")
         counts, seed = subsets.split_counts(sizes, len(self)), arguments.integer("seed", seed)
-        return [Dataset(subsets.take(self._node, rows)) for rows in subsets.split(counts, seed if shuffle else None)]
+        return [Dataset(subsets.take(node, rows)) for rows in subsets.split(counts, seed if shuffle else None)]
 
     def where(self, predicate: Callable[[Batch], Any], columns: str | Iterable[str]) -> "Dataset":
         """The rows for which `predicate`, given a batch of just `columns`, is true. It scans them now, once."""
         arguments.function("predicate", predicate)
+        node = self._fixed("where")
         kept: list[Array] = [np.empty(0, subsets.narrowest(len(self)))]
         start = 0
         for batch in self.select(columns).batches():
@@ -156,17 +165,24 @@ class Dataset:
                 )
             kept.append((np.flatnonzero(mask) + start).astype(kept[0].dtype))
             start += count
-        return Dataset(subsets.take(self._node, np.concatenate(kept)))
+        return Dataset(subsets.take(node, np.concatenate(kept)))
 
     def sliding(self, size: int, *, stride: int = 1) -> "Dataset":
         """Row i is the `size` consecutive rows from `i * stride`. No row spans a gap in a subset."""
-        node = Sliding(self._node, arguments.integer("size", size, 1), arguments.integer("stride", stride, 1))
+        size, stride = arguments.integer("size", size, 1), arguments.integer("stride", stride, 1)
+        node = Sliding(self._fixed("sliding"), size, stride)
         if not node.count:
             arguments.warn(
                 f"sliding({size}) gives no rows, as these {len(self):,} hold no {size} that are consecutive; "
                 "use a smaller size, and split by time with shuffle=False"
             )
         return Dataset(node)
+
+    def resample(self, weights: Sequence[float] | Array, *, length: int | None = None) -> "Dataset":
+        """Each epoch draws `length` rows, by default as many as there are, in proportion to their weights."""
+        checked = checked_weights(weights, len(self), "row")
+        length = len(self) if length is None else arguments.integer("length", length, 1)
+        return Dataset(Resample(self._fixed("resample"), checked, length))
 
     def map(self, fn: Callable[..., Mapping[str, Any]] | Step, *, random: bool = False) -> "Dataset":
         """`fn` turns each batch into the new one. With `random=True` it also gets a `numpy.random.Generator`."""
@@ -189,13 +205,19 @@ class Dataset:
 
         if not isinstance(key, str | int | None):
             raise TypeError(f'key must be a string such as "v1", not {key!r:.80}')
-        return Dataset(cached(self._node, folder, key))
+        return Dataset(cached(self._fixed("cache"), folder, key))
 
     def close(self) -> None:
         """Closes the sources, which every view of them shares. Repeatable."""
         for source in {id(leaf.source): leaf.source for leaf in leaves(self._node)}.values():
             if hasattr(source, "close"):
                 source.close()
+
+    def _fixed(self, method: str) -> Node:
+        """For what needs each row to be the same in every epoch."""
+        if self._node.varies:
+            raise ValueError(f"mix and resample draw other rows in each epoch, so {method} must come before them")
+        return self._node
 
     def __enter__(self) -> "Dataset":
         return self

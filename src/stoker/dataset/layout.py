@@ -1,9 +1,16 @@
 """Choosing how to order a dataset from its layout alone, never from the machine."""
 
+import math
+from abc import abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
 from stoker.arguments import counted, size_text
+from stoker.columns.arrays import Indices
 from stoker.dataset.leaf import Leaf
 from stoker.dataset.node import Node
-from stoker.order.schedule import Order, Shuffle
+from stoker.order.arrangements import Arrangement, Hold
+from stoker.order.schedule import Drawing, Order, Shuffle
 from stoker.order.windows import blocks_in_window
 from stoker.storage.records import SMALL_BYTES
 
@@ -16,7 +23,60 @@ def leaves(root: Node) -> list[Leaf]:
     return [node for node in root.walk() if isinstance(node, Leaf)]
 
 
+class SelfOrdered(Node):
+    """A node that shuffles its own rows, and knows which windows they need."""
+
+    @abstractmethod
+    def order(self, shuffle: Shuffle | None) -> Order: ...
+
+    @abstractmethod
+    def holds(self, start: int, stop: int) -> Iterator[Hold]: ...
+
+
+class _AsItComes(Arrangement):
+    def __init__(self, root: Node, leader: SelfOrdered, windows: int) -> None:
+        super().__init__(root, root.count)
+        self._leader, self.windows = leader, max(windows, 1)
+
+    def rows(self, places: Indices) -> Indices:
+        return places
+
+    def holds(self, start: int, stop: int) -> Iterator[Hold]:
+        return self._leader.holds(start, stop)
+
+
+def _leader(node: Node) -> Node:
+    """The highest node that numbers its own rows."""
+    return _leader(node.children[0]) if node.keeps_rows else node
+
+
+def arrange(root: Node, order: Order, drawing: Drawing) -> Arrangement:
+    """One epoch of an order that was chosen for this root."""
+    node = root.in_epoch(drawing if order.parts else replace(drawing, cuts=()))
+    if isinstance(leader := _leader(node), SelfOrdered):
+        return _AsItComes(node, leader, order.windows)
+    if root.varies and order.blocks is not None:
+        order = replace(order, blocks=node.blocks)
+    return order.arranged(node, drawing, lasting=not root.varies)
+
+
+def order_of_parts(count: int, parts: Sequence[Node], shuffle: Shuffle | None) -> Order:
+    """The parts that need windows share the memory equally, but for what the small ones leave."""
+    orders = [choose_order(part, shuffle) for part in parts]
+    if shuffle is None:
+        return Order(count, "none", "shuffle is off", parts=tuple(orders))
+    sizes = {at: order.blocks.total if order.blocks else math.inf for at, order in enumerate(orders) if order.windows}
+    memory = shuffle.memory
+    for done, at in enumerate(sorted(sizes, key=sizes.__getitem__)):
+        share = max(int(min(memory // (len(sizes) - done), sizes[at])), 1)
+        orders[at], memory = choose_order(parts[at], Shuffle(share, mode=shuffle.mode)), memory - share
+    leading = max(orders, key=lambda order: order.mode == "blocks")
+    return Order(count, leading.mode, leading.reason, None, shuffle.memory, tuple(orders))
+
+
 def choose_order(root: Node, shuffle: Shuffle | None) -> Order:
+    if isinstance(leader := _leader(root), SelfOrdered):
+        return leader.order(shuffle)
     count, sources = root.count, leaves(root)
     chunked = any(leaf.access == "chunked" for leaf in sources)
     if shuffle is None:
@@ -42,15 +102,17 @@ def choose_order(root: Node, shuffle: Shuffle | None) -> Order:
     return Order(count, "blocks", reason, root.blocks, shuffle.memory) if wants_blocks else Order(count, "full", reason)
 
 
-def poor_mixing(order: Order, lanes: int) -> str | None:
-    """A warning, if the windows hold too few blocks to mix sorted data."""
+def poor_mixing(order: Order, lanes: int, sharing: int = 1) -> str | None:
+    """A warning, if the windows hold too few blocks to mix sorted data. So many parts of a mix share the memory."""
+    if order.parts:
+        return next(filter(None, (poor_mixing(part, lanes, sharing * order.windows) for part in order.parts)), None)
     if order.mode != "blocks" or order.blocks is None:
         return None
     blocks = order.blocks
     held = blocks_in_window(blocks, order.memory, lanes)
     if held * lanes >= min(_FEW_BLOCKS, len(blocks)) and len(blocks) > 1:
         return None
-    enough = min(blocks.total, blocks.total * -(-_ENOUGH_BLOCKS // lanes) // len(blocks))
+    enough = sharing * min(blocks.total, blocks.total * -(-_ENOUGH_BLOCKS // lanes) // len(blocks))
     return (
         f"a shuffle window of {size_text(order.memory)} holds only {held} of the {counted(len(blocks), 'block')}, "
         "so batches will be poorly mixed if the data is sorted; "

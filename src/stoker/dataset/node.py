@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, Self, TypeVar
 
 import numpy as np
 
@@ -15,10 +15,12 @@ from stoker.columns.schema import Batch, Schema, dense_bytes
 from stoker.dataset.request import Held, Request
 from stoker.order.blocks import Blocks
 from stoker.order.keys import key
+from stoker.order.schedule import Drawing
 from stoker.order.spans import Spans
 
 T = TypeVar("T")
 Form = Literal["columns", "rows", "finished"]
+_FROM_CHILDREN = ("blocks", "gaps", "holdable", "varies", "fingerprint")
 
 
 class Node(ABC):
@@ -30,6 +32,8 @@ class Node(ABC):
     schema: Schema | None = None
     # The arguments that its rows depend on, with a repr that is complete and the same in every process.
     recipe: Any = None
+    # Whether it has one child, whose rows it has under the same numbers.
+    keeps_rows = False
 
     def __init__(self, count: int, children: Sequence["Node"] = ()) -> None:
         self.count, self.children = count, tuple(children)
@@ -78,6 +82,30 @@ class Node(ABC):
     def below(self, spans: Spans) -> Iterator[tuple["Node", Spans]]:
         """The rows of each child that these rows are made from. Both are merged spans."""
         return ((child, spans) for child in self.children)
+
+    @cached_property
+    def varies(self) -> bool:
+        """Whether its rows are drawn afresh in each epoch."""
+        return any(child.varies for child in self.children)
+
+    def in_epoch(self, drawing: Drawing) -> "Node":
+        """The node that has one epoch's rows. What does not vary is shared with this one."""
+        return self.over([child.in_epoch(drawing) for child in self.children]) if self.varies else self
+
+    def over(self, children: Sequence["Node"]) -> Self:
+        """The same view of other children, which have the same columns, and as many rows unless it `keeps_rows`."""
+        node = object.__new__(type(self))
+        state = {name: value for name, value in vars(self).items() if name not in _FROM_CHILDREN}
+        state |= {"children": tuple(children), "original": self.original}
+        state |= {"child": children[0]} if "child" in state else {}
+        vars(node).update(state | {"count": children[0].count} if self.keeps_rows else state)
+        return node
+
+    @property
+    def original(self) -> "Node":
+        """The node that `over` made this one from, or else this one."""
+        original: Node = vars(self).get("original", self)
+        return original
 
     def walk(self) -> Iterator["Node"]:
         yield self

@@ -36,12 +36,12 @@ class Take(Node):
             index if isinstance(index, range) else index.astype(narrowest(child.count), copy=False)
         )
 
-    def _source_rows(self, rows: Indices) -> Indices:
+    def source_rows(self, rows: Indices) -> Indices:
         index = self._index
         return rows * index.step + index.start if isinstance(index, range) else index.take(rows).astype(np.int64)
 
     def _inner(self, request: Request) -> Request:
-        return request.moved(self._source_rows(request.rows))
+        return request.moved(self.source_rows(request.rows))
 
     def _read(self, request: Request) -> Batch:
         return self.child.read(self._inner(request))
@@ -62,7 +62,7 @@ class Take(Node):
         if isinstance(self._index, range) and self._index.step == 1:
             yield self.child, spans.shifted(self._index.start)
         else:
-            yield self.child, Spans.of_rows(self._source_rows(spans.rows()))
+            yield self.child, Spans.of_rows(self.source_rows(spans.rows()))
 
     @cached_property
     def blocks(self) -> Blocks:
@@ -79,7 +79,7 @@ class Take(Node):
         if isinstance(index, range) and index.step == 1:
             jumps = inner[(inner > first) & (inner < end)] - first
         else:
-            rows = self._source_rows(np.arange(self.count))
+            rows = self.source_rows(np.arange(self.count))
             jumps = np.flatnonzero((np.diff(rows) != 1) | np.isin(rows[1:], inner)) + 1
         return np.union1d(jumps, np.array(ends, np.int64))
 

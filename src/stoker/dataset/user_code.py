@@ -130,6 +130,8 @@ class BatchObject(UserObject):
 
 
 class Transform(UserCode):
+    keeps_rows = True
+
     def __init__(self, child: Node, function: Callable[..., Any], random: bool) -> None:
         super().__init__(child.count, [child])
         self.child, self._function, self.random = child, function, random

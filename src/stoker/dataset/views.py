@@ -19,6 +19,8 @@ from stoker.errors import DataError
 class View(Node):
     """Its columns are checked when it is built if the child's schema is known, and else in every batch."""
 
+    keeps_rows = True
+
     def __init__(self, child: Node) -> None:
         super().__init__(child.count, [child])
         self.child = child

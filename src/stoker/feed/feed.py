@@ -3,7 +3,7 @@
 import threading
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import islice
 
 from stoker.dataset.request import Context
@@ -28,7 +28,8 @@ class Supplies:
     most_bad: int
     reads_ahead: bool
     window_pool: Pool
-    lasting: Filling | None = None
+    scratch_pool: Pool
+    lasting: dict[object, Filling] = field(default_factory=dict)
 
 
 class Feed:
@@ -88,16 +89,16 @@ class Feed:
 
     def _has_memory(self) -> bool:
         held = {filling for *_, filling in self._open}.union(*(task.fillings for task in self._running))
-        return len(held) < 2 * self._plans[0].lanes
+        return len(held) < 2 * self._plans[0].windows
 
     def _open_next(self) -> None:
         supplies, (plan, stay) = self._supplies, self._waiting.popleft()
-        filling = supplies.lasting if stay.lasting else None
+        filling = supplies.lasting.get(stay.subject) if stay.lasting else None
         if filling is None:
-            root, allocate = supplies.maker.root, supplies.window_pool.allocate
-            filling = Filling(Window(root, stay.contents(), allocate, supplies.context.allocate))
+            allocate = supplies.window_pool.allocate
+            filling = Filling(Window(stay.subject, stay.contents(), allocate, supplies.scratch_pool.allocate))
         if stay.lasting:
-            supplies.lasting = filling
+            supplies.lasting[stay.subject] = filling
         self._open.append((plan, stay, filling))
 
     def _load_ahead(self) -> Task | None:
@@ -121,7 +122,13 @@ class Feed:
         last = min(first + size, plan.steps.count, *(step for step in later if step > first))
         fillings = [filling for _, filling in needed]
         task = Batches(
-            supplies.maker, plan, range(first, last), fillings, self._context, supplies.pace, supplies.most_bad
+            supplies.maker.over(plan.subject),
+            plan,
+            range(first, last),
+            fillings,
+            self._context,
+            supplies.pace,
+            supplies.most_bad,
         )
         for filling in fillings:
             # The first task to use a window bears its cost, and any failure that would not happen again.

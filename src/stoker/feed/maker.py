@@ -1,25 +1,28 @@
 """Rows to finished batches: read, transform, collate, deliver."""
 
 from collections.abc import Callable, Mapping, Sequence
-from itertools import repeat
 from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from stoker import arguments
+from stoker.collate.fitting import Fitting
+from stoker.collate.grouping import ByLength, Packed
+from stoker.collate.packing import pack_columns, packed_rows
 from stoker.collate.pad import Pad, padding_of
 from stoker.collate.padding import VALID, Padding, Setting, pad_batch, pad_columns
 from stoker.collate.structure import is_nested, pad_rows
-from stoker.columns.arrays import Indices
+from stoker.columns.arrays import Array, Indices
 from stoker.columns.batch import size_of, to_rows
 from stoker.columns.convert import as_column
 from stoker.columns.ragged import Ragged
+from stoker.columns.schema import Batch
 from stoker.dataset.functions import Portable
 from stoker.dataset.node import Node
 from stoker.dataset.request import Context, Request
 from stoker.dataset.user_code import Transform, UserObject
-from stoker.delivery.tensors import Delivery
+from stoker.delivery.base import Delivery
 
 _NBYTES = attrgetter("nbytes")
 
@@ -33,11 +36,16 @@ def is_skippable(error: BaseException) -> bool:
     return isinstance(error, Exception) and not isinstance(error, MemoryError)
 
 
+def numbers_of(rows: Array) -> Indices:
+    """A plan gives row numbers, or pieces of rows."""
+    return rows["row"].copy() if rows.dtype.names else rows
+
+
 class Maker:
     """Thread-safe, and holds nothing that changes."""
 
-    def __init__(self, root: Node, batch_size: int, collate_fn: Any, delivery: Delivery) -> None:
-        self.root, self._batch_size, self._delivery = root, batch_size, delivery
+    def __init__(self, root: Node, batch_size: Any, collate_fn: Any, delivery: Delivery) -> None:
+        self.root, self.delivery = root, delivery
         self._padding: Padding | None = None
         self.collate_fn: Callable[[Any], Any] | None = None
         if collate_fn is None:
@@ -49,8 +57,18 @@ class Maker:
         else:
             arguments.function("collate_fn", collate_fn)
             self.collate_fn = collate_fn
+        self.fitting: Fitting | None = None
+        self._packed = batch_size if isinstance(batch_size, Packed) else None
+        if isinstance(batch_size, ByLength | Packed):
+            self.batch_size: int | ByLength | Packed = batch_size
+            self.fitting = Fitting(batch_size, self._padding or Padding())
+            self.fitting.check(root.schema)
+        else:
+            self.batch_size = arguments.integer("batch_size", batch_size, 1)
         if self._padding is not None and root.schema is not None:
             self._padding.check(root.schema)
+        # Batches by length are cut from columns, unless the user's collate_fn wants the user's own rows.
+        self._form = "columns" if self._packed or (self.fitting and root.form == "finished") else root.form
         self.has_object = any(isinstance(node, UserObject) for node in root.walk())
         self.has_transform = any(isinstance(node, Transform) for node in root.walk())
         # Whether several batches can be read as one, which no code of the user's could tell.
@@ -61,42 +79,56 @@ class Maker:
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"collate_fn": Portable(self.collate_fn)}
 
+    @property
+    def positions(self) -> int:
+        """That a full batch takes."""
+        size = self.batch_size
+        return size.rows if isinstance(size, Packed) else 1 if isinstance(size, ByLength) else size
+
+    def over(self, root: Node) -> "Maker":
+        """For one epoch's tree."""
+        if root is self.root:
+            return self
+        maker = object.__new__(Maker)
+        vars(maker).update(vars(self), root=root)
+        return maker
+
     def check_columns(self, names: Sequence[str]) -> None:
         """Raises now if it is already known that batches will not have these."""
-        if self._padding is not None and self.root.schema is not None:
+        if self._padding is not None and self.root.schema is not None and self._packed is None:
             extras = (extra for name in self.root.schema for extra in self._padding.extras(name) if extra)
             arguments.require_columns(names, [*self.root.schema, *extras, *[VALID] * bool(self._padding.fill_batch)])
 
-    def make(self, rows: Indices, context: Context) -> Any:
-        request = Request.of(rows, context)
-        batch = self._collated(self._read(request), request)
+    def make(self, rows: Array, context: Context) -> tuple[Any, int]:
+        """A batch and its size."""
+        request = Request.of(numbers_of(rows), context)
+        batch = self._collated(self._read(request, rows), request, rows)
         context.meter.enter("deliver", "the framework")
-        return self._delivery.batch(batch)
+        return self.delivery.batch(batch), size_of(batch)
 
-    def make_many(self, rows: Indices, bounds: Sequence[int], context: Context) -> tuple[list[Any], list[int]]:
+    def make_many(self, rows: Array, bounds: Sequence[int], context: Context) -> tuple[list[Any], list[int]]:
         """If it `reads_many`: a batch for each pair of bounds, and their sizes. No Python runs for each batch."""
-        assert self._padding is not None
-        request = Request.of(rows, context)
-        read = self.root.read_whole(request, to_pad=True)
-        columns = pad_columns(self._padding, read, bounds, self._setting(request))
+        request = Request.of(numbers_of(rows), context)
+        read = self._read(request, rows)
+        columns = self._padded(read, request, rows, bounds)
         context.meter.enter("deliver", "the framework")
         sizes = [
-            map(size_of if isinstance(read.get(name), list) else _NBYTES, parts) for name, parts in columns.items()
+            map(size_of if self._packed or isinstance(read.get(name), list) else _NBYTES, parts)
+            for name, parts in columns.items()
         ]
-        values = zip(*map(self._delivery.column, columns.values()), strict=True)
-        return list(map(dict, map(zip, repeat(columns), values))), list(map(sum, zip(*sizes, strict=True)))
+        return self.delivery.batches(columns), list(map(sum, zip(*sizes, strict=True)))
 
-    def salvage(self, rows: Indices, context: Context, most: int) -> tuple[Any, list[BadRow]]:
+    def salvage(self, rows: Array, context: Context, most: int) -> tuple[Any, int, list[BadRow]]:
         """The batch without the rows that fail, or None once more than `most` have."""
         bad: dict[int, BadRow] = {}
         suspects = [np.arange(len(rows))]
         while suspects and len(bad) <= most:
             places = suspects.pop()
-            request = Request.of(rows[places], context)
+            request = Request.of(numbers_of(rows[places]), context)
             try:
-                read = self._read(request)
+                read = self._read(request, rows[places])
                 if self.collate_fn is None:
-                    self._collated(read, request)
+                    self._collated(read, request, rows[places])
             except Exception as error:
                 if not is_skippable(error):
                     raise
@@ -105,43 +137,62 @@ class Maker:
                 else:
                     bad[int(places[0])] = BadRow(self.root.locate(int(request.rows[0])), error)
         if len(bad) > most:
-            return None, list(bad.values())
+            return None, 0, list(bad.values())
         good = np.delete(rows, list(bad))
-        return self.make(good, context), list(bad.values())
+        return *self.make(good, context), list(bad.values())
 
-    def _read(self, request: Request) -> Any:
+    def _read(self, request: Request, pieces: Array) -> Any:
         if not len(request.rows) and self.collate_fn is not None:
             return None
-        if self.root.form == "columns" and self.collate_fn is None:
-            return self.root.read_whole(request, to_pad=True)
-        read = self.root.read_finished if self.root.form == "finished" else self.root.read_rows
-        return read(request) if len(request.rows) else self.root.stand_in(read, request)
+        if self._packed or (self._form == "columns" and self.collate_fn is None):
+            read = self.root.read_whole(request, to_pad=True)
+        else:
+            reader = self.root.read_finished if self._form == "finished" else self.root.read_rows
+            read = reader(request) if len(request.rows) else self.root.stand_in(reader, request)
+        return read if self.fitting is None else self.fitting.fitted(read, pieces, self._describe(request))
 
-    def _collated(self, read: Any, request: Request) -> Any:
+    def _collated(self, read: Any, request: Request, pieces: Array) -> Any:
         context, rows = request.context, request.rows
+        if self.collate_fn is not None and not len(rows):
+            return None
+        if self._packed:
+            read = {name: parts[0] for name, parts in self._padded(read, request, pieces, [0, len(rows)]).items()}
+            if self.collate_fn is None:
+                return read
+            read = packed_rows(read)
         if self._padding is None:
             assert self.collate_fn is not None
-            if not len(rows):
-                return None
             with context.calling("collate", self.collate_fn):
                 try:
-                    return self.collate_fn(read if self.root.form == "finished" else list(read))
+                    return self.collate_fn(read if self._form == "finished" else list(read))
                 except Exception as error:
                     error.add_note(f"in collate_fn, on the batch that starts with {self.root.locate(int(rows[0]))}")
                     raise
         setting = self._setting(request)
-        if self.root.form == "columns":
+        if self._form == "columns":
             if any(is_nested(read.get(name)) for name in request.stacked):
                 return pad_rows(self._padding, to_rows(read), setting)
             return pad_batch(self._padding, read, len(rows), setting)
-        if self.root.form == "rows":
+        if self._form == "rows":
             return pad_rows(self._padding, read, setting, keep=None if len(rows) else 0)
         return self._finish(read if len(rows) else _emptied(read), self._padding, len(rows), setting)
 
+    def _padded(
+        self, read: Batch, request: Request, pieces: Array, bounds: Sequence[int]
+    ) -> Mapping[str, Sequence[Any]]:
+        padding, setting = self._padding or Padding(), self._setting(request)
+        if self._packed:
+            return pack_columns(self._packed, padding, read, pieces, bounds, setting)
+        return pad_columns(padding, read, bounds, setting)
+
+    def _describe(self, request: Request) -> Callable[[int], str]:
+        return lambda place: self.root.locate(int(request.rows[place]))
+
     def _setting(self, request: Request) -> Setting:
-        context, describe = request.context, lambda place: self.root.locate(int(request.rows[place]))
+        context = request.context
         context.meter.enter("collate", "Pad")
-        return Setting(describe, self._batch_size, context.allocate, context.meter, request.stacked)
+        rows = self.batch_size.max_rows or 0 if isinstance(self.batch_size, ByLength) else self.positions
+        return Setting(self._describe(request), rows, context.allocate, context.meter, request.stacked)
 
     def _finish(self, batch: Any, padding: Padding, count: int, setting: Setting) -> Any:
         """The user's finished batch is left alone, unless it holds a `Ragged` or `Pad` was given options."""

@@ -9,7 +9,6 @@ from typing import Any
 from stoker.dataset.layout import choose_order, leaves
 from stoker.engine.pace import Prefetch
 from stoker.feed.maker import Maker
-from stoker.order.keys import digest
 from stoker.order.schedule import Order, Shuffle
 from stoker.sources.protocol import Builtin
 
@@ -17,7 +16,6 @@ from stoker.sources.protocol import Builtin
 @dataclass(frozen=True)
 class Options:
     maker: Maker
-    batch_size: int
     shuffle: Shuffle | None
     seed: int
     drop_last: bool
@@ -26,6 +24,8 @@ class Options:
     ranks: tuple[int, int] | None
     timeout: float | None
     skip_errors: int
+    output: str
+    device: Any
 
     @cached_property
     def order(self) -> Order:
@@ -35,21 +35,6 @@ class Options:
     def builtins(self) -> list[Builtin]:
         sources = (leaf.source for leaf in leaves(self.maker.root))
         return list(dict.fromkeys(source for source in sources if isinstance(source, Builtin)))
-
-    @cached_property
-    def identity(self) -> dict[str, Any]:
-        """What the order depends on, for a state to be checked against."""
-        order = self.order
-        blocks = order.blocks if order.mode == "blocks" else None
-        return {
-            "rows": order.count,
-            "files": len({file.path for source in self.builtins for file in source.files}),
-            "data": f"{self.maker.root.fingerprint:016x}",
-            "seed": self.seed,
-            "shuffle": order.mode,
-            "memory": None if blocks is None else order.memory,
-            "blocks": None if blocks is None else f"{digest(blocks.edges, blocks.sizes):016x}",
-        }
 
     def advice(self) -> dict[str, str]:
         """For each stage, the setting that would speed it up."""

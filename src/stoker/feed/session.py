@@ -18,6 +18,7 @@ from stoker.engine.threads import Threads
 from stoker.feed.feed import Feed, Supplies
 from stoker.feed.maker import BadRow
 from stoker.feed.options import Options
+from stoker.feed.planner import planner_for
 from stoker.feed.tasks import Batches, Made
 from stoker.meter import STAGES, Meter
 from stoker.order.cursor import Cursor
@@ -44,6 +45,7 @@ class Session:
         self._error: BaseException | None = None  # due after them
         self._end: int | None = None
         self._meter = Meter()
+        self._arrive = options.maker.delivery.arrive if options.maker.delivery.travels else None
         self._rows = self._batches = self._bytes = self._skipped = self._skipped_in_epoch = 0
         self._waited = self._elapsed = self._clock = 0.0
         self._equip()
@@ -59,6 +61,7 @@ class Session:
             else Inline(watched=options.workers is None)
         )
         self._pool, self._window_pool = Pool(max(options.prefetch.size // 2, _LEAST_IDLE_BYTES)), Pool(None)
+        self.planner = planner_for(options)
         self._threads, self._pid = threads, os.getpid()
         self._supplies: Supplies | None = None
 
@@ -74,6 +77,11 @@ class Session:
             self.stop()
             self._supplies = None
         self._schedule, self._end, self._clock = schedule, end, perf_counter()
+
+    def start(self) -> None:
+        """Starts on the loop's batches before any is asked for."""
+        self._prepare()
+        self._engine.rest()
 
     def next(self) -> Any:
         batch, rows, size, position, bad_rows = (self._made or self._refill()).popleft()
@@ -91,7 +99,7 @@ class Session:
         self._rows += rows
         self._bytes += size
         self._batches += 1
-        return batch
+        return batch if self._arrive is None else self._arrive(batch)
 
     def _refill(self) -> deque[Made]:
         began, timed_out = perf_counter(), False
@@ -139,12 +147,15 @@ class Session:
         options, threads = self._options, self._threads
         assert self._schedule is not None
         turns = Turns() if options.workers is None else None
-        context = Context(options.seed, allocate=self._pool.allocate, turns=turns, explains=not options.skip_errors)
+        allocate = options.maker.delivery.allocator(self._pool.allocate)
+        context = Context(options.seed, allocate=allocate, turns=turns, explains=not options.skip_errors)
         # Inline, the user's code is called for each batch only when that batch is wanted.
         prefetch = options.prefetch if threads or options.maker.reads_many else Prefetch(count=1)
         pace = Pace(prefetch, threads, at_first=options.workers or 0)
-        plan = partial(self._schedule.plan, options.order)
-        return Supplies(options.maker, plan, context, pace, options.skip_errors, threads > 0, self._window_pool)
+        plan = partial(self.planner.plan, self._schedule)
+        return Supplies(
+            options.maker, plan, context, pace, options.skip_errors, threads > 0, self._window_pool, self._pool
+        )
 
     def _skip(self, rows: Sequence[BadRow]) -> None:
         allowed = self._options.skip_errors - self._skipped_in_epoch
@@ -201,6 +212,7 @@ class Session:
 
     def close(self) -> None:
         self._abandon(for_good=True)
+        self._options.maker.delivery.close()
         self._pool.close()
         self._window_pool.close()
 

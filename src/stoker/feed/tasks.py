@@ -7,13 +7,12 @@ from itertools import pairwise, repeat
 from operator import itemgetter, sub
 from typing import Any, TypeAlias
 
-from stoker.columns.arrays import Indices
-from stoker.columns.batch import size_of
+from stoker.columns.arrays import Array
 from stoker.dataset.request import Context
 from stoker.dataset.window import Window, by_node
 from stoker.engine.pace import Pace
 from stoker.engine.tasks import Task
-from stoker.feed.maker import BadRow, Maker
+from stoker.feed.maker import BadRow, Maker, numbers_of
 from stoker.meter import Meter
 from stoker.order.plans import Plan
 
@@ -92,7 +91,7 @@ class Batches(Task):
         finally:
             context.windows, self.fillings = {}, ()
 
-    def _make_together(self, rows: Indices, bounds: list[int], positions: list[int | None]) -> None:
+    def _make_together(self, rows: Array, bounds: list[int], positions: list[int | None]) -> None:
         try:
             batches, sizes = self._maker.make_many(rows, bounds, replace(self._context, explains=False))
         except Exception as error:
@@ -104,20 +103,20 @@ class Batches(Task):
         self._make_each(rows, bounds, positions)
         if not self._most_bad:
             self.made.clear()
-            failure.add_note(f"reading the batches from {self._maker.root.locate(int(rows[0]))}")
+            failure.add_note(f"reading the batches from {self._maker.root.locate(int(numbers_of(rows)[0]))}")
             raise failure
 
-    def _make_each(self, rows: Indices, bounds: list[int], positions: list[int | None]) -> None:
+    def _make_each(self, rows: Array, bounds: list[int], positions: list[int | None]) -> None:
         context = self._context
         for (low, high), position in zip(pairwise(bounds), positions, strict=True):
             context.check()
             bad_rows: list[BadRow] = []
             try:
-                batch = self._maker.make(rows[low:high], context)
+                batch, size = self._maker.make(rows[low:high], context)
             except Exception:
                 if not self._most_bad or low == high:
                     raise
-                batch, bad_rows = self._maker.salvage(rows[low:high], context, self._most_bad)
-            self.made.append((batch, high - low - len(bad_rows), size_of(batch), position, bad_rows))
+                batch, size, bad_rows = self._maker.salvage(rows[low:high], context, self._most_bad)
+            self.made.append((batch, high - low - len(bad_rows), size, position, bad_rows))
             if len(bad_rows) > self._most_bad:
                 return

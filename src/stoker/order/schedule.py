@@ -1,15 +1,16 @@
 """From the data's layout and the loader's options to a plan for any epoch and rank."""
 
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Any, Literal
 
 from stoker import arguments
+from stoker.order.arrangements import Arrangement, InOrder, Permuted
 from stoker.order.blocks import Blocks
-from stoker.order.keys import key
-from stoker.order.plans import BlockPlan, FullPlan, Plan
+from stoker.order.keys import digest, key
+from stoker.order.plans import BlockPlan, FullPlan, PlacePlan
 from stoker.order.state import Position
 from stoker.order.steps import Steps
-from stoker.order.windows import Deck, window_edges
+from stoker.order.windows import Deck, lane_edge, window_edges
 
 MOST_LANES = 1 << 20
 # Unshuffled windows only keep a block from being decoded twice, and small ones start sooner.
@@ -41,21 +42,64 @@ class Shuffle:
 
 
 @dataclass(frozen=True)
+class Drawing:
+    """What one epoch's order is drawn from. No window spans one of the places in `cuts`."""
+
+    seed: int = 0
+    epoch: int = 0
+    shuffle: Shuffle | None = None
+    cuts: tuple[int, ...] = ()
+    lanes: int = 1
+
+    @property
+    def key(self) -> int:
+        return key(self.seed, self.epoch)
+
+    def in_lanes(self, count: int, lanes: int) -> "Drawing":
+        return replace(self, cuts=tuple(lane_edge(count, lanes, lane) for lane in range(1, lanes)), lanes=lanes)
+
+
+@dataclass(frozen=True)
 class Order:
-    """The order of a dataset's rows. `blocks` is None where rows are read as they are needed."""
+    """The order of a dataset's rows. `blocks` is None where rows are read as they are needed, and in a mix."""
 
     count: int
     mode: Literal["none", "full", "blocks"]
     reason: str
     blocks: Blocks | None = None
     memory: int = Shuffle().memory
+    parts: tuple["Order", ...] = ()  # of a mix
+
+    @property
+    def windows(self) -> int:
+        """How many are in use at once, in one lane."""
+        return sum(part.windows for part in self.parts) + (self.blocks is not None)
+
+    @property
+    def fits(self) -> bool:
+        """Whether one window holds it all."""
+        room = {"none": _UNSHUFFLED_BYTES, "full": self.memory, "blocks": -1}[self.mode]
+        return self.blocks is not None and self.blocks.total <= room
+
+    @property
+    def digest(self) -> int:
+        """Of the blocks."""
+        if self.blocks is None:
+            return key(*(part.digest for part in self.parts))
+        return digest(self.blocks.edges, self.blocks.sizes)
+
+    def arranged(self, subject: Any, drawing: Drawing, lasting: bool = True) -> Arrangement:
+        if self.mode == "none":
+            return InOrder(subject, self.count, () if self.blocks is None else unshuffled_windows(self.blocks))
+        if self.mode == "full" or self.blocks is None:
+            return Permuted(subject, self.count, drawing.key, self.blocks is not None, lasting)
+        return Deck(subject, self.blocks, self.memory, drawing.lanes, drawing.cuts, drawing.key)
 
 
 @dataclass(frozen=True)
 class Schedule:
     """One rank's share of an order."""
 
-    seed: int
     batch_size: int
     drop_last: bool
     rank: int
@@ -65,27 +109,18 @@ class Schedule:
     def steps(self, count: int, start: int = 0) -> Steps:
         return Steps(count, start, self.batch_size, self.world_size, self.drop_last)
 
-    def plan(self, order: Order, start: Position) -> Plan:
-        steps, epoch_key = self.steps(order.count, start.row), key(self.seed, start.epoch)
-        if order.mode == "blocks":
-            assert order.blocks is not None
-            start = self._fitted(start)
-            deck = Deck(order.blocks, order.memory, start.cuts[0][1], epoch_key)
-            return BlockPlan(start, steps, self.rank, order.count, deck)
-        plan = FullPlan(start, steps, self.rank, order.count, epoch_key if order.mode == "full" else None)
-        if order.blocks is not None and steps.count:
-            if order.mode == "full":
-                plan.hold_everything()
-            else:
-                plan.hold_in_turn(unshuffled_windows(order.blocks))
-        return plan
-
-    def _fitted(self, start: Position) -> Position:
-        """Cuts what is left again, one lane a rank, if the ranks cannot share the lanes."""
+    def fitted(self, order: Order, start: Position) -> Position:
+        """In block mode, cuts what is left again, one lane a rank, if the ranks cannot share the lanes."""
+        if order.mode != "blocks":
+            return start
         cuts = start.cuts or ((0, self.lanes),)
         if cuts[-1][1] % self.world_size:
             cuts = (*(cut for cut in cuts if cut[0] < start.row), (start.row, self.world_size))
         return replace(start, cuts=cuts)
+
+    def plan(self, arrangement: Arrangement, start: Position, steps: Steps) -> PlacePlan:
+        """From a position that has been fitted."""
+        return (BlockPlan if start.cuts else FullPlan)(arrangement, start, steps, self.rank)
 
 
 def unshuffled_windows(blocks: Blocks) -> list[int]:

@@ -1,6 +1,6 @@
 """Where a loader is, and that place as JSON."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
@@ -19,9 +19,18 @@ _IDENTITY = {
     "shuffle": "the state has the shuffle mode {saved!r}, and this loader has {now!r}",
     "memory": "the state has Shuffle(memory={saved}), and this loader has Shuffle(memory={now})",
     "blocks": "the data's blocks have changed, by other chunks or other columns",
+    # A state has these only if it counts batches by length or packed rows.
+    "batching": "the state has the batching {saved}, and this loader has {now}",
+    "lengths": "the sequences' lengths or the data's blocks have changed",
 }
+_OPTIONAL = {"batching": "of so many rows", "lengths": None}
 # A difference that follows from another is not news.
-_CAUSES = {"data": ("rows", "files"), "memory": ("shuffle",), "blocks": ("rows", "files", "data", "shuffle")}
+_CAUSES = {
+    "data": ("rows", "files"),
+    "memory": ("shuffle",),
+    "blocks": ("rows", "files", "data", "shuffle"),
+    "lengths": ("rows", "files", "data", "shuffle", "memory", "blocks", "batching"),
+}
 
 
 @dataclass(frozen=True)
@@ -52,12 +61,14 @@ def encode(state: State, identity: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def decode(saved: Any, identity: Mapping[str, Any], most_lanes: int) -> State:
+def decode(saved: Any, identity: Mapping[str, Any], most_lanes: int, count: Callable[[State], int]) -> State:
+    """`count` gives the positions in a state's epoch."""
     if not isinstance(saved, Mapping) or "version" not in saved:
         raise StateError(f"{saved!r:.80} is not a loader's state; pass what Loader.state_dict() returned")
     if saved["version"] != VERSION:
         raise StateError(f"the state has version {saved['version']!r}, and this Stoker reads {VERSION}; upgrade it")
     damaged = StateError("the state is damaged; pass what Loader.state_dict() returned, unchanged")
+    saved, identity = {**_OPTIONAL, **saved}, {**_OPTIONAL, **identity}
     try:
         cuts = tuple((_whole(row), _whole(lanes)) for row, lanes in saved["cuts"])
         position = Position(_whole(saved["epoch"]), _whole(saved["position"]), cuts)
@@ -74,11 +85,11 @@ def decode(saved: Any, identity: Mapping[str, Any], most_lanes: int) -> State:
         )
     rows = [*(row for row, _ in cuts), position.row]
     if (
-        position.row > identity["rows"]
-        or bool(cuts) != (identity["shuffle"] == "blocks" and position.row > 0)
+        bool(cuts) != (identity["shuffle"] == "blocks" and position.row > 0)
         or (cuts and rows[0] != 0)
         or any(before >= after for before, after in pairwise(rows))
-        or not all(1 <= count <= most_lanes for count in (*(count for _, count in cuts), 1 if lanes is None else lanes))
+        or not all(1 <= many <= most_lanes for many in (*(many for _, many in cuts), 1 if lanes is None else lanes))
+        or (position.row and position.row > count(State(position, lanes, loop)))
     ):
         raise damaged
     return State(position, lanes, loop)

@@ -1,5 +1,8 @@
 """How many rows each step takes."""
 
+from bisect import bisect_right
+from copy import copy
+
 import numpy as np
 
 from stoker.order.keys import Indices
@@ -18,21 +21,28 @@ class Steps:
         whole, tail = divmod(total - start, self._size)
         self.count = whole + (tail > 0 and not drop_last)
         self.stop = total - tail if drop_last else total
-        # Where the last step begins. It borrows if it would leave a rank with no row.
-        self._last = start + (self.count - 1) * self._size
+        # Where the last step begins, or each of the last few. It borrows if it would leave a rank with no row.
+        self.tail = [start + (self.count - 1) * self._size]
         if not drop_last and whole and batch_size > 1 and 0 < tail < world_size:
-            self._last = total - world_size
+            self.tail = [total - world_size]
+
+    def ending(self, tail: list[int]) -> "Steps":
+        steps = copy(self)
+        steps.tail = tail
+        return steps
 
     def edges(self, first: int, last: int) -> list[int]:
         """Where each of the steps from `first` to `last` begins, and where they end."""
         edges = list(range(self.start + first * self._size, self.start + last * self._size + 1, self._size))
-        for step, edge in ((self.count - 1, self._last), (self.count, self.stop)):
+        for step, edge in enumerate([*self.tail, self.stop], self.count - len(self.tail)):
             if first <= step <= last:
                 edges[step - first] = edge
         return edges
 
     def taking(self, position: int) -> int:
-        return self.count - 1 if position >= self._last else (position - self.start) // self._size
+        if position < self.tail[0]:
+            return (position - self.start) // self._size
+        return self.count - len(self.tail) + bisect_right(self.tail, position) - 1
 
     def slices(self, first: int, last: int, rank: int) -> tuple[Spans, Indices]:
         """A rank's positions when each step is cut into consecutive parts, and how many a step gives it."""

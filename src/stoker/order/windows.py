@@ -2,11 +2,14 @@
 
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 
 from stoker import _kernels
+from stoker.order.arrangements import Arrangement, Hold
 from stoker.order.blocks import Blocks
 from stoker.order.keys import Indices, key, permuted
 from stoker.order.spans import Spans
@@ -56,40 +59,56 @@ def deal(count: int, strata: int, dealing: int) -> Indices:
     return mixed[np.argsort(turn * strata + permuted(0, strata, strata, key(dealing, "strata"))[stretch])]
 
 
-class Deck:
-    """One epoch in block mode: a row for each place from 0 to the number of rows.
+class Deck(Arrangement):
+    """One epoch in block mode.
 
-    The blocks are dealt, that sequence is cut into lanes and each lane into windows, and the rows of each
-    window are permuted.
+    The blocks are dealt for so many `lanes`, that sequence is cut at `cuts` and each stretch into windows, and the
+    rows of each window are permuted.
     """
 
-    def __init__(self, blocks: Blocks, memory: int, lanes: int, epoch_key: int) -> None:
+    def __init__(
+        self, subject: Any, blocks: Blocks, memory: int, lanes: int, cuts: Sequence[int], epoch_key: int
+    ) -> None:
+        super().__init__(subject, blocks.count)
         order = deal(len(blocks), blocks_in_window(blocks, memory, lanes), epoch_key)
         self._spans = Spans(blocks.edges[order], blocks.edges[order + 1])
         self._dealt = Blocks(self._spans.offsets, blocks.sizes[order], blocks.costs[order], None, blocks.streams)
         self._rows, self._memory, self._key = blocks.rows, memory, epoch_key
-        self._lanes = [lane_edge(blocks.count, lanes, lane) for lane in range(lanes + 1)]
+        self._cuts = [0, *cuts, blocks.count]
         self._windows: dict[int, list[int]] = {}
 
-    def windows(self, start: int, stop: int) -> Iterator[tuple[range, range]]:
-        """Each window that these places touch, and its share of them."""
+    def _window(self, place: int) -> range:
+        stretch = bisect_right(self._cuts, place) - 1
+        if stretch not in self._windows:
+            start, stop = self._cuts[stretch : stretch + 2]
+            self._windows[stretch] = window_edges(self._dealt, start, stop, self._memory)
+        edges = self._windows[stretch]
+        at = bisect_right(edges, place)
+        return range(edges[at - 1], edges[at])
+
+    def holds(self, start: int, stop: int) -> Iterator[Hold]:
         while start < stop:
-            lane = bisect_right(self._lanes, start) - 1
-            if lane not in self._windows:
-                self._windows[lane] = window_edges(self._dealt, self._lanes[lane], self._lanes[lane + 1], self._memory)
-            edges = self._windows[lane]
-            at = bisect_right(edges, start)
-            yield range(edges[at - 1], edges[at]), range(start, min(stop, edges[at]))
-            start = edges[at]
+            window = self._window(start)
+            yield Hold(range(start, min(stop, window.stop)), self.subject, partial(self._contents, window))
+            start = window.stop
 
-    def rows(self, window: range, places: range) -> Indices:
-        positions = np.arange(places.start - window.start, places.stop - window.start, dtype=np.int64)
-        _kernels.permute(positions, len(window), key(self._key, "window", window.start))
-        positions += window.start
-        self._spans.rows_at(positions, window.start, window.stop)
-        return positions if self._rows is None else self._rows[positions]
+    def rows(self, places: Indices) -> Indices:
+        left = places
+        while len(left):
+            window = self._window(int(left[0]))
+            count = left.searchsorted(window.stop)
+            inside, left = left[:count], left[count:]
+            inside -= window.start
+            _kernels.permute(inside, len(window), key(self._key, "window", window.start))
+            inside += window.start
+            self._spans.rows_at(inside, window.start, window.stop)
+        return places if self._rows is None else self._rows[places]
 
-    def contents(self, window: range) -> Spans:
+    def dealt_rows(self) -> Indices:
+        """As they lie before any window is permuted, which does not depend on the cuts."""
+        return self._spans.rows() if self._rows is None else self._rows[self._spans.rows()]
+
+    def _contents(self, window: range) -> Spans:
         spans = self._spans.cut(window.start, window.stop)
         return spans.merged() if self._rows is None else Spans.of_rows(self._rows[spans.rows()])
 

@@ -1,0 +1,93 @@
+"""`ByLength` and `Packed`: what a batch is, when it is not a number of rows."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from itertools import pairwise
+
+from stoker import arguments
+
+_LONGEST_ROW = 1 << 26
+
+
+@dataclass(frozen=True, init=False)
+class ByLength:
+    """Batches of rows whose sequences in `column` are of like length.
+
+    `max_tokens` caps a batch's rows times its padded length, and `max_rows` its rows. With `boundaries`, a batch is
+    any rows of one bucket, and each boundary is the first length of the next. A row that is over `max_tokens` by
+    itself is an error, unless `truncate` cuts its end.
+    """
+
+    column: str
+    max_tokens: int | None
+    max_rows: int | None
+    boundaries: tuple[int, ...] | None
+    truncate: bool
+
+    def __init__(
+        self,
+        column: str,
+        *,
+        max_tokens: int | None = None,
+        max_rows: int | None = None,
+        boundaries: Iterable[int] | None = None,
+        truncate: bool = False,
+    ) -> None:
+        if max_tokens is None and max_rows is None:
+            raise ValueError("ByLength needs a size for its batches; pass max_tokens=, max_rows= or both")
+        if boundaries is not None:
+            if not isinstance(boundaries, Iterable):
+                raise TypeError(f"boundaries must be a list of lengths, such as [32, 128], not {boundaries!r}")
+            boundaries = tuple(arguments.integer("a boundary", boundary, 1) for boundary in boundaries)
+            if not boundaries or any(low >= high for low, high in pairwise(boundaries)):
+                raise ValueError(f"boundaries must be one or more lengths that rise, not {list(boundaries)}")
+        vars(self).update(
+            column=arguments.column_names("column", [column])[0],
+            max_tokens=None if max_tokens is None else arguments.integer("max_tokens", max_tokens, 1),
+            max_rows=None if max_rows is None else arguments.integer("max_rows", max_rows, 1),
+            boundaries=boundaries,
+            truncate=bool(truncate),
+        )
+
+
+@dataclass(frozen=True, init=False)
+class Packed:
+    """Batches of `rows` rows of `seq_len`, each filled with several of the documents in `column`.
+
+    Documents stay whole, and a longer one is an error unless `truncate` cuts its end. With `split` they run on from
+    row to row. `cu_seqlens` adds the boundaries that variable-length attention takes, and `hugging_face` gives the
+    batch that a causal model of that library takes.
+    """
+
+    column: str
+    seq_len: int
+    rows: int
+    split: bool
+    truncate: bool
+    cu_seqlens: bool
+    hugging_face: bool
+
+    def __init__(
+        self,
+        column: str,
+        seq_len: int,
+        rows: int,
+        *,
+        split: bool = False,
+        truncate: bool = False,
+        cu_seqlens: bool = False,
+        hugging_face: bool = False,
+    ) -> None:
+        if arguments.integer("seq_len", seq_len, 1) > _LONGEST_ROW:
+            raise ValueError(f"seq_len must be at most {_LONGEST_ROW:,}, not {seq_len:,}")
+        if split and truncate:
+            raise ValueError("split=True keeps all of a long document and truncate=True cuts it; pass only one")
+        vars(self).update(
+            column=arguments.column_names("column", [column])[0],
+            seq_len=int(seq_len),
+            rows=arguments.integer("rows", rows, 1),
+            split=bool(split),
+            truncate=bool(truncate),
+            cu_seqlens=bool(cu_seqlens),
+            hugging_face=bool(hugging_face),
+        )

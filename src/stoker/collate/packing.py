@@ -1,0 +1,125 @@
+"""Laying documents side by side in rows of one length."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from stoker.arguments import listing
+from stoker.collate.grouping import Packed
+from stoker.collate.padding import Padding, Setting, pad_columns
+from stoker.columns import ragged
+from stoker.columns.arrays import Array, Indices, offsets_of
+from stoker.columns.batch import to_rows
+from stoker.columns.ragged import Ragged, Scattered
+from stoker.columns.schema import Batch, Column
+from stoker.errors import DataError
+
+POSITIONS, SEGMENTS, LABELS = "position_ids", "segment_ids", "labels"
+# The label that PyTorch's and Hugging Face's losses skip.
+IGNORED = -100
+
+
+def pack_columns(
+    packed: Packed, padding: Padding, batch: Batch, pieces: Array, bounds: Sequence[int], setting: Setting
+) -> dict[str, Sequence[Any]]:
+    """Each column, as it is in the batch that the pieces between each pair of bounds make."""
+    if taken := batch.keys() & {POSITIONS, SEGMENTS}:
+        raise ValueError(f"Packed adds the column {min(taken)!r}, and there already is one; leave that out with select")
+    sizes, starts = np.minimum(pieces["size"], packed.seq_len), pieces["start"]
+    begins = np.diff(pieces["group"], prepend=-1) != 0
+    firsts = np.flatnonzero(begins)
+    offsets = offsets_of(sizes)[np.append(firsts, len(sizes))]
+    row_bounds = firsts.searchsorted(bounds).tolist()
+
+    def joined(values: Array, at: Indices) -> Ragged:
+        return ragged.unchecked(Scattered(values, at, sizes, setting.allocate).values, offsets)
+
+    sequences = _sequences(packed.column, batch, pieces["length"], setting)
+    rows: Batch = {name: joined(*_lying(column, starts)) for name, column in sequences.items()}
+    columns = pad_columns(_padding_for(packed, padding, sequences), rows, row_bounds, setting)
+    numbers = np.arange(1, len(sizes) + 1) - firsts[np.cumsum(begins) - 1]
+    marks: Batch = {
+        POSITIONS: joined(np.arange(packed.seq_len), np.zeros_like(sizes)),
+        SEGMENTS: ragged.unchecked(np.repeat(numbers, sizes), offsets),
+    }
+    plain = Padding(length=packed.seq_len, side=padding.side, fill_batch=padding.fill_batch)
+    columns = (
+        pad_columns(plain, marks, row_bounds, Setting(batch_size=packed.rows, allocate=setting.allocate)) | columns
+    )
+    others = {
+        name: [] if name in rows else [column[low:high] for low, high in pairwise(bounds)]
+        for name, column in batch.items()
+    }
+    result: dict[str, Sequence[Any]] = others | columns
+    if packed.cu_seqlens:
+        result["cu_seqlens"] = edges = list(map(_boundaries, result[SEGMENTS]))
+        result["max_seqlen"] = [int(np.diff(part).max(initial=0)) for part in edges]
+    return _for_hugging_face(packed.column, result) if packed.hugging_face else result
+
+
+def packed_rows(batch: dict[str, Any]) -> list[dict[str, Any]]:
+    """For a `collate_fn`: each packed row, without the columns that have a value for each document."""
+    shape = batch[POSITIONS].shape
+    return to_rows({name: column for name, column in batch.items() if getattr(column, "shape", ())[:2] == shape})
+
+
+def _sequences(name: str, batch: Batch, lengths: Indices, setting: Setting) -> dict[str, Ragged]:
+    """The column, and those that go with it token by token."""
+    main, found = batch[name], {}
+    if isinstance(main, list):
+        raise DataError(f"Packed needs sequences of numbers, and column {name!r} has others; tokenize it with map")
+    # Beside uneven documents, a stored column of one size is something else, whatever this batch holds.
+    uneven = isinstance(main, Ragged) or name in setting.stacked
+    for other, column in batch.items():
+        if isinstance(column, Ragged):
+            if len(odd := np.flatnonzero(column.lengths != lengths)):
+                raise DataError(
+                    f"column {other!r} has {column.lengths[odd[0]]} items in {setting.describe(int(odd[0]))} and "
+                    f"{name!r} has {lengths[odd[0]]}, so they cannot be packed together; leave it out with select"
+                )
+            found[other] = column
+        elif isinstance(column, np.ndarray) and column.ndim > 1 and (lengths == column.shape[1]).all():
+            by_token = other in setting.stacked or other == name or not uneven
+            found |= {other: ragged.from_even(column)} if by_token else {}
+    return found
+
+
+def _lying(column: Ragged, starts: Indices) -> tuple[Array, Indices]:
+    if isinstance(column, Scattered):
+        return column.source, column.starts + starts
+    return np.ascontiguousarray(column.values), column.offsets[:-1] + starts
+
+
+def _padding_for(packed: Packed, padding: Padding, sequences: dict[str, Ragged]) -> Padding:
+    given = padding.value
+    values = dict(given) if isinstance(given, dict) else {name: given for name in sequences if name != LABELS}
+    if LABELS in sequences and sequences[LABELS].dtype.kind in "if":
+        values.setdefault(LABELS, IGNORED)
+    if padding.columns is not None and (left_out := sequences.keys() - set(padding.columns)):
+        raise ValueError(f"Packed pads {listing(map(repr, sorted(left_out)))} too; leave columns= out of Pad")
+    return replace(padding, value=values, length=packed.seq_len)
+
+
+def _boundaries(segments: Array) -> Array:
+    """In the batch laid flat. A row's padding counts as a sequence, so that they cover all of it."""
+    begins = np.diff(segments, axis=1, prepend=-1) != 0
+    return np.append(np.flatnonzero(begins), segments.size).astype(np.int32)
+
+
+def _for_hugging_face(name: str, columns: dict[str, Sequence[Any]]) -> dict[str, Sequence[Column | bool]]:
+    """The model finds the documents from their positions, but only if it is given no mask and keeps no cache."""
+    positions = columns[POSITIONS]
+    pairs = zip(positions, columns.get(LABELS, columns[name]), strict=True)
+    result: dict[str, Sequence[Any]] = {
+        "input_ids": [part.astype(np.int64, copy=False) for part in columns[name]],
+        # The model shifts the labels, so a document's first would be predicted from the document before it.
+        LABELS: [np.where(at == 0, IGNORED, labels.astype(np.int64, copy=False)) for at, labels in pairs],
+        POSITIONS: positions,
+        "use_cache": [False] * len(positions),
+    }
+    for ours, theirs in (("cu_seqlens", "cu_seq_lens"), ("max_seqlen", "max_length")):
+        result |= {f"{theirs}_{side}": columns[ours] for side in "qk" if ours in columns}
+    return result

@@ -1,0 +1,94 @@
+"""Batches as JAX arrays, on a device or a sharding."""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from stoker import arguments
+from stoker.columns.arrays import BFLOAT16, Array, is_tensor, native, tensor_to_array
+from stoker.columns.ragged import Ragged
+from stoker.delivery.base import Delivery, changed
+from stoker.errors import DataError
+
+
+def _jax() -> Any:
+    return arguments.need("jax", "jax", "jax")
+
+
+class JaxDelivery(Delivery):
+    """JAX starts each transfer and returns, and holds the host's array until it has ended."""
+
+    def __init__(self, device: Any) -> None:
+        self._given, self._target = device, _existing(device)
+        self._sharded = isinstance(self._target, _jax().sharding.Sharding)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return JaxDelivery, (self._given,)
+
+    def batch(self, batch: Any, name: str = "the batch") -> Any:
+        if type(batch) is dict:
+            return {key: self.batch(part, f"column {key!r}") for key, part in batch.items()}
+        return changed(batch, partial(self._placed, name), lambda value: isinstance(value, Ragged))
+
+    def _placed(self, name: str, value: Any, whole: bool = False) -> Any:
+        if isinstance(value, Ragged):
+            return changed(value, partial(self._placed, name, whole=True))
+        array = tensor_to_array(value) if is_tensor(value) else value
+        if not isinstance(array, np.ndarray) or not (array.dtype.kind in "biufc" or array.dtype == BFLOAT16):
+            return value
+        jax, array = _jax(), _as_jax_holds(name, array)
+        if not self._sharded:
+            return jax.device_put(array, self._target)
+        sharding = self._target
+        if isinstance(sharding, jax.sharding.NamedSharding):
+            axes = tuple(sharding.spec)[: 0 if whole else array.ndim]
+            sharding = jax.sharding.NamedSharding(
+                sharding.mesh, jax.sharding.PartitionSpec(*axes), memory_kind=sharding.memory_kind
+            )
+        try:
+            if sharding.is_fully_addressable:
+                return jax.device_put(array, sharding)
+            return jax.make_array_from_process_local_data(sharding, array)
+        except Exception as error:
+            error.add_note(
+                f"sharding {name}, of shape {array.shape}; choose a batch_size that the devices divide, with "
+                "drop_last=True or Pad(fill_batch=True) for the last batch"
+            )
+            raise
+
+
+def _existing(device: Any) -> Any:
+    jax = _jax()
+    if device is None or isinstance(device, jax.Device | jax.sharding.Sharding):
+        return device
+    if not isinstance(device, str) or device == "pinned":
+        raise ValueError(
+            f'with output="jax", device is a JAX device, a sharding or a name such as "gpu", not {device!r}'
+        )
+    platform, _, index = device.partition(":")
+    try:
+        return jax.local_devices(backend=platform)[int(index or 0)]
+    except (RuntimeError, ValueError, IndexError):
+        raise ValueError(
+            f"device={device!r} does not exist: JAX finds {arguments.listing(jax.local_devices())}; pass one of those"
+        ) from None
+
+
+def _as_jax_holds(name: str, array: Array) -> Array:
+    """JAX makes 32 bits of 64 unless it is told not to, and lets what does not fit wrap round."""
+    jax = _jax()
+    if array.dtype == BFLOAT16:
+        return np.asarray(array.view(jax.numpy.bfloat16))
+    dtype = np.dtype(jax.dtypes.canonicalize_dtype(native(array.dtype)))
+    if dtype == array.dtype:
+        return array
+    with np.errstate(all="ignore"):
+        narrow: Array = array.astype(dtype)
+    wrong = narrow != array if dtype.kind in "iu" else np.isfinite(narrow) != np.isfinite(array)
+    if wrong.any():
+        raise DataError(
+            f"{name} holds {array[wrong][0]}, which JAX would turn into {narrow[wrong][0]} as {dtype}; call "
+            'jax.config.update("jax_enable_x64", True) first, or change the column with map'
+        )
+    return narrow

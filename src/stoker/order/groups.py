@@ -1,0 +1,151 @@
+"""An epoch as a sequence of groups: batches by length, or packed rows.
+
+The places of an arrangement are cut into pools, each inside one window and one lane, and groups are made within a
+pool. Their shapes are fixed once, so their number is the same in every epoch. An epoch permutes the pools of each
+lane, the groups of each pool, and the sequences of each class.
+"""
+
+import threading
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stoker.order.arrangements import Arrangement, Hold
+from stoker.order.keys import Indices, key, permuted
+from stoker.order.rules import Rule, Shape, divided, narrowed
+from stoker.order.spans import Spans
+
+# `size` items from `start`, of a row that was found to have `length`. `group` tells neighbouring groups apart.
+PIECE = np.dtype([(name, np.int64) for name in ("row", "length", "start", "size", "group")])
+
+
+class _Pool(NamedTuple):
+    rows: NDArray[Any]
+    shape: Shape
+    holds: list[Hold]
+
+
+class Groups:
+    """`lengths` are by row, and `cuts` are the places at which lanes begin, after the first."""
+
+    def __init__(self, arrangement: Arrangement, lengths: NDArray[Any], rule: Rule, cuts: Sequence[int]) -> None:
+        self.subject, self.windows, self.lengths, self.rule = arrangement.subject, arrangement.windows, lengths, rule
+        self.lanes = [list(self._pools(arrangement, *lane)) for lane in pairwise([0, *cuts, arrangement.count])]
+        # With as many groups in each, lanes end where pools do, and no window is decoded for two.
+        most = max(map(_groups_in, self.lanes))
+        for pools in self.lanes:
+            for at, pool in enumerate(pools):
+                more = -((_groups_in(pools) - most) // (len(pools) - at))
+                pools[at] = pool._replace(shape=pool.shape._replace(bounds=divided(pool.shape.bounds, more)))
+        self.count = sum(map(_groups_in, self.lanes))
+
+    def _pools(self, arrangement: Arrangement, start: int, stop: int) -> Iterator[_Pool]:
+        holds = list(arrangement.holds(start, stop))
+        edges = sorted({start, stop, *(hold.places.start for hold in holds if not hold.lasting)})
+        needs: list[list[Hold]] = [[] for _ in edges[1:]]
+        for hold in holds:
+            for need in needs[bisect_right(edges, hold.places.start) - 1 : bisect_left(edges, hold.places.stop)]:
+                need.append(hold)
+        for (low, high), need in zip(pairwise(edges), needs, strict=True):
+            rows = arrangement.rows(np.arange(low, high, dtype=np.int64))
+            lengths = self.lengths[rows].astype(np.int64)
+            if not self.rule.keeps_empty and not lengths.all():
+                rows, lengths = rows[lengths > 0], lengths[lengths > 0]
+            if len(rows):
+                yield _Pool(narrowed(rows), self.rule.shape(lengths), need)
+
+
+def _groups_in(pools: Sequence[_Pool]) -> int:
+    return sum(len(pool.shape.bounds) - 1 for pool in pools)
+
+
+def even_cuts(costs: NDArray[Any], lanes: int) -> list[int]:
+    """The places that cut these costs into lanes of equal work."""
+    ends = np.cumsum(costs, dtype=np.float64)
+    cuts: list[int] = ends.searchsorted(np.arange(1, lanes) * ends[-1] / lanes, "right").tolist()
+    return cuts
+
+
+class _Filled(NamedTuple):
+    rows: NDArray[Any]  # by slot, or in their turn if slots are tokens
+    offsets: Indices | None  # of those rows' tokens
+    groups: Indices  # in their turn
+
+
+class GroupOrder(Arrangement):
+    """One epoch. Its rows are its places, which `pieces` explains. Without a key, groups follow the data's order."""
+
+    def __init__(self, groups: Groups, epoch_key: int | None, moves_pools: bool) -> None:
+        super().__init__(groups.subject, groups.count)
+        self.windows, self._groups, self._key = groups.windows, groups, epoch_key
+        self._pools: list[_Pool] = []
+        for lane, pools in enumerate(groups.lanes):
+            if moves_pools and epoch_key is not None and pools:
+                pools = [pools[at] for at in permuted(0, len(pools), len(pools), key(epoch_key, "pools", lane))]
+            self._pools += pools
+        self._starts = np.cumsum([0, *(_groups_in([pool]) for pool in self._pools)])
+        self._filled: dict[int, _Filled] = {}
+        self._lock = threading.Lock()
+
+    def rows(self, places: Indices) -> Indices:
+        return places
+
+    def holds(self, start: int, stop: int) -> Iterator[Hold]:
+        found: dict[int, Hold] = {}
+        first, last = int(self._starts.searchsorted(start, "right")) - 1, int(self._starts.searchsorted(stop))
+        for at in range(first, last if start < stop else first):
+            low, high = max(int(self._starts[at]), start), min(int(self._starts[at + 1]), stop)
+            for hold in self._pools[at].holds:
+                begun = found.get(id(hold))
+                found[id(hold)] = hold._replace(places=range(low if begun is None else begun.places.start, high))
+        yield from found.values()
+
+    def pieces(self, places: Indices) -> tuple[NDArray[Any], Indices]:
+        """What the groups at these places hold, and where each begins among that."""
+        owners, parts = self._starts.searchsorted(places, "right") - 1, [np.empty(0, PIECE)]
+        for at in np.unique(owners).tolist():
+            chosen = np.flatnonzero(owners == at)
+            parts.append(self._pieces(at, places[chosen] - self._starts[at], chosen))
+        pieces = np.concatenate(parts)
+        ties = () if self._groups.rule.cuts else (pieces["row"],)
+        pieces = pieces[np.lexsort((*ties, pieces["group"]))]
+        return pieces, pieces["group"].searchsorted(np.arange(len(places) + 1))
+
+    def _pieces(self, at: int, turns: Indices, labels: Indices) -> NDArray[Any]:
+        rows, offsets, groups = self._fill(at)
+        bounds = self._pools[at].shape.bounds
+        lows, highs = firsts, ends = bounds[groups[turns]], bounds[groups[turns] + 1]
+        if offsets is not None:
+            firsts, ends = offsets.searchsorted(lows, "right") - 1, offsets.searchsorted(highs)
+        slots, counts = Spans(firsts, ends).rows(), ends - firsts
+        pieces = np.zeros(len(slots), PIECE)
+        pieces["row"], pieces["group"] = rows[slots], np.repeat(labels, counts)
+        pieces["length"] = pieces["size"] = self._groups.lengths[pieces["row"]]
+        if offsets is not None:
+            pieces["start"] = np.maximum(np.repeat(lows, counts) - offsets[slots], 0)
+            pieces["size"] = np.minimum(np.repeat(highs, counts) - offsets[slots], pieces["length"]) - pieces["start"]
+        return pieces
+
+    def _fill(self, at: int) -> _Filled:
+        with self._lock:
+            if at not in self._filled:
+                self._filled[at] = self._filling(at)
+            return self._filled[at]
+
+    def _filling(self, at: int) -> _Filled:
+        rows, (bounds, takes), _ = self._pools[at]
+        rule, lengths, count = self._groups.rule, self._groups.lengths, len(bounds) - 1
+        if self._key is not None:
+            rows = rows[permuted(0, len(rows), len(rows), key(self._key, "ties", at))]
+        classes = rule.classes(lengths[rows].astype(np.int64))
+        rows = rows[np.argsort(narrowed(classes.max() - classes), kind="stable")]
+        rows = rows if takes is None else rows[takes]
+        offsets = np.append(0, np.cumsum(lengths[rows], dtype=np.int64)) if rule.cuts else None
+        if self._key is not None:
+            return _Filled(rows, offsets, permuted(0, count, count, key(self._key, "groups", at)))
+        firsts = bounds[:-1] if rule.cuts else np.minimum.reduceat(rows, bounds[:-1])
+        return _Filled(rows, offsets, np.argsort(firsts, kind="stable"))

@@ -1,0 +1,62 @@
+"""Taking turns among parts, in exact proportion to their weights."""
+
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+from fractions import Fraction
+from itertools import accumulate
+from typing import TypeVar
+
+import numpy as np
+
+from stoker.order.keys import Indices
+
+Count = TypeVar("Count", int, Indices)
+
+# The product of two numbers below this fits 64 bits.
+_FINEST = 1 << 31
+
+
+class Shares:
+    """An endless sequence of parts, of which any beginning holds each part's share to within a draw or two.
+
+    The parts are split into two halves again and again, and each pair of halves takes turns as evenly as it can.
+    """
+
+    def __init__(self, weights: Sequence[float], first: int = 0) -> None:
+        self._first = first
+        self._halves: tuple[Shares, Shares] | None = None
+        if len(weights) > 1:
+            sums = list(accumulate(map(Fraction, weights)))
+            middle = min(range(1, len(weights)), key=lambda at: abs(2 * sums[at - 1] - sums[-1]))
+            # Also turns 0.7, as a float has it, back into 7/10.
+            self._ratio = (sums[middle - 1] / sums[-1]).limit_denominator(_FINEST).as_integer_ratio()
+            self._halves = Shares(weights[:middle], first), Shares(weights[middle:], first + middle)
+
+    def _left(self, turns: Count) -> Count:
+        """How many of so many turns go to the first half."""
+        share, whole = self._ratio
+        return turns // whole * share + (turns % whole * share + whole // 2) // whole
+
+    def drawn(self, part: int, turns: int) -> int:
+        """How many of the first turns are a part's."""
+        if self._halves is None:
+            return turns
+        left, right = self._halves
+        taken = self._left(turns)
+        return left.drawn(part, taken) if part < right._first else right.drawn(part, turns - taken)
+
+    def turn_of(self, part: int, draw: int, among: range) -> int:
+        return among.start + bisect_right(among, draw, key=lambda turn: self.drawn(part, turn + 1))
+
+    def draws(self, turns: Indices, places: Indices) -> Iterator[tuple[int, Indices, Indices]]:
+        """Each part that has some of the turns, their `places`, and which of its draws they are."""
+        if not len(turns):
+            return
+        if self._halves is None:
+            yield self._first, places, turns
+            return
+        taken = self._left(turns)
+        left = self._left(turns + 1) > taken
+        for half, chosen, inner in zip(self._halves, (left, ~left), (taken, turns - taken), strict=True):
+            at = np.flatnonzero(chosen)
+            yield from half.draws(inner[at], places[at])
