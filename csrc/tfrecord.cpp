@@ -17,6 +17,9 @@ using tfrecord::Span;
 using Bytes = nb::ndarray<const uint8_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
 using Wanted = std::tuple<nb::bytes, int, int, int64_t, int64_t>;
 
+constexpr int64_t kAhead = 4;
+constexpr size_t kPrefetchBytes = 512;
+
 PyObject* fault_type;
 
 Span span_of(const Bytes& data) { return {data.data(), data.data() + data.size()}; }
@@ -81,7 +84,13 @@ nb::list parse_records(Bytes data, Indices starts, Indices sizes, const std::vec
   tfrecord::Parser parser(std::move(columns));
   try {
     const NoGil released(count * 8, length(data));
-    for (int64_t i = 0; i < count; ++i) parser.add(record_at(data, starts.data()[i], sizes.data()[i]));
+    for (int64_t i = 0; i < count; ++i) {
+      if (const int64_t later = i + kAhead; later < count) {
+        const Span next = record_at(data, starts.data()[later], sizes.data()[later]);
+        for (size_t at = 0; at < std::min(next.size(), kPrefetchBytes); at += 64) __builtin_prefetch(next.begin + at);
+      }
+      parser.add(record_at(data, starts.data()[i], sizes.data()[i]));
+    }
   } catch (const tfrecord::Fault& fault) {
     PyErr_SetObject(fault_type, nb::make_tuple(fault.record, fault.column, int(fault.reason), fault.found).ptr());
     throw nb::python_error();

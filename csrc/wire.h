@@ -52,7 +52,7 @@ struct Field {
   }
 };
 
-STOKER_WIRE Field take_field(Span& rest) {
+__attribute__((noinline)) inline Field first_field(Span rest) {
   const uint64_t tag = take_varint(rest), wire = tag & 7;
   if (tag < 8 || tag > UINT32_MAX) throw Malformed{};
   if (wire == kVarint) {
@@ -65,8 +65,24 @@ STOKER_WIRE Field take_field(Span& rest) {
                         : wire == kEightBytes ? 8
                                               : UINT64_MAX;
   if (size > rest.size()) throw Malformed{};
-  rest.begin += size;
-  return {tag >> 3, wire, {rest.begin - size, rest.begin}};
+  return {tag >> 3, wire, {rest.begin, rest.begin + size}};
+}
+
+// Nearly every field is delimited, with a tag of one byte and a length of one or two.
+STOKER_WIRE Field take_field(Span& rest) {
+  if (const uint8_t* at = rest.begin; __builtin_expect(rest.size() >= 3 && (at[0] & 0x87) == kDelimited, 1)) {
+    const uint64_t number = at[0] >> 3;
+    size_t size = at[1];
+    at += 2;
+    if (size >= 0x80) size = *at < 0x80 ? (size & 0x7F) | size_t{*at++} << 7 : SIZE_MAX;
+    if (__builtin_expect(number && size <= size_t(rest.end - at), 1)) {
+      rest.begin = at + size;
+      return {number, kDelimited, {at, at + size}};
+    }
+  }
+  const Field field = first_field(rest);
+  rest.begin = field.value.end;
+  return {field.number, field.wire, {field.value.begin, field.value.end}};
 }
 
 // Every repeated field of these messages has the number 1.
@@ -86,7 +102,7 @@ class Feature {
   int64_t count = 0, bytes = 0;  // `bytes` are those of its byte strings
 
   // As in protobuf, a list of another kind replaces those before it, and one of the same kind adds to them.
-  explicit Feature(Span message) {
+  explicit STOKER_WIRE Feature(Span message) {
     for (Span rest = message; rest.size();) {
       const Span from = rest;
       const Field field = take_field(rest);
@@ -115,7 +131,9 @@ class Feature {
   }
 
  private:
-  void measure(const Field& item) {
+  static constexpr uint64_t kEachByte = 0x0101010101010101;
+
+  STOKER_WIRE void measure(const Field& item) {
     const Wire unpacked = kind == kFloat ? kFourBytes : kind == kInt64 ? kVarint : kDelimited;
     const Span run = item.wire == kDelimited ? item.value : item.as(unpacked);
     last_ = run, ++runs_;
@@ -127,7 +145,9 @@ class Feature {
     } else {
       if (run.size() && run.end[-1] >= 0x80) throw Malformed{};
       int64_t ends = 0;
-      for (const uint8_t* at = run.begin; at != run.end; ++at) ends += *at < 0x80;
+      const uint8_t* at = run.begin;
+      for (; run.end - at >= 8; at += 8) ends += (~load<uint64_t>(at) >> 7 & kEachByte) * kEachByte >> 56;
+      for (; at != run.end; ++at) ends += *at < 0x80;
       count += ends;
     }
   }
@@ -144,7 +164,7 @@ class Feature {
   // The lengths of token ids cannot be predicted, so this does not branch on them.
   static STOKER_WIRE uint64_t take_from_word(Span& run) {
     uint64_t word = load<uint64_t>(run.begin);
-    const uint64_t ends = ~word & 0x8080808080808080;
+    const uint64_t ends = ~word & kEachByte << 7;
     if (!ends) return take_varint(run);
     run.begin += __builtin_ctzll(ends) / 8 + 1;
     word &= ends ^ (ends - 1);

@@ -107,6 +107,11 @@ def test_integers_of_every_width_are_read_at_every_place_in_a_run():
     assert compiled_steps([example({"a": row}) for row in rows], 1, b"a", INT64) == [[row] for row in rows]
 
 
+def test_lengths_of_every_width_are_read():
+    rows = [[bytes([size % 251]) * size] for size in (0, 1, 127, 128, 129, 16_383, 16_384, 16_385)]
+    assert compiled_steps([example({"a": row}) for row in rows], 1, b"a", BYTES) == [[row] for row in rows]
+
+
 def message(*parts):
     """Any of these fields in any order, with unknown ones of each wire type among them."""
     unknown = st.sampled_from([b"\x28\x96\x01", b"\x31" + bytes(8), field(1000, b"\x0a\x05"), b"\x3d" + bytes(4)])

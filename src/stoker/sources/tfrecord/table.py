@@ -8,7 +8,7 @@ import numpy as np
 from stoker.columns.arrays import Array, Indices, offsets_of
 from stoker.sources.tfrecord.framing import Shard
 
-# Records are read this much at a time, as the features that are not wanted may be nearly all of them.
+# Records are read about this much at a time, as the features that are not wanted may be nearly all of them.
 _PIECE_BYTES = 4 << 20
 
 
@@ -29,7 +29,8 @@ class Table:
         """For each stretch of the rows: its place among them, some bytes, and each record's start and size in those."""
         sizes = self.edges[1:].take(rows) - self.edges.take(rows)
         ends = offsets_of(sizes)
-        cuts = ends.searchsorted(np.arange(0, ends[-1], _PIECE_BYTES)).tolist()
+        count = -(-ends[-1] // _PIECE_BYTES)
+        cuts = ends.searchsorted(np.arange(count) * (ends[-1] // max(count, 1))).tolist()
         for low, high in pairwise(dict.fromkeys([*cuts, len(rows)])):
             yield slice(low, high), *self._read(rows[low:high], sizes[low:high]), sizes[low:high]
 

@@ -1,0 +1,114 @@
+"""200k Examples of 64 floats and an integer in 4 TFRecord files, verified, parsed and shuffled.
+
+TensorFlow runs in an environment of its own: the folder in STOKER_BENCH_TENSORFLOW, or one that is made on first use.
+"""
+
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+from contextlib import contextmanager
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+
+import stoker
+from benchmarks.harness import DATA, Figure, check_rows, in_new_process, made, speeds_as_figures, timed, warm
+from benchmarks.memory import compare
+
+ROWS, FILES, BATCH, ROUNDS = 200_000, 4, 1024, 3
+PEERS = ["tensorflow-cpu" if sys.platform == "linux" and os.uname().machine == "x86_64" else "tensorflow"]
+
+
+def values():
+    return np.random.default_rng(0).random((ROWS, 64), np.float32)
+
+
+def peer_command(*arguments):
+    folder = Path(os.environ.get("STOKER_BENCH_TENSORFLOW") or DATA / "tensorflow")
+    if "STOKER_BENCH_TENSORFLOW" not in os.environ and not (folder / "ready").exists():
+        subprocess.run([sys.executable, "-m", "venv", "--clear", folder], check=True)
+        subprocess.run([folder / "bin" / "python", "-m", "pip", "install", "--quiet", *PEERS], check=True)
+        (folder / "ready").touch()
+    # -P keeps this folder, whose modules have the names of libraries, off the peer's path.
+    return [folder / "bin" / "python", "-P", Path(__file__).with_name("tfrecord_peer.py"), *map(str, arguments)]
+
+
+def files():
+    def write(folder):
+        folder.mkdir(exist_ok=True)
+        subprocess.run(peer_command("write", source, folder, FILES), check=True)
+
+    source = made("tfrecord.npy", lambda path: np.save(path, values()))
+    return source, made("tfrecord", write)
+
+
+@contextmanager
+def tensorflow(source, folder):
+    """Gives its ways by name. Each runs an epoch in the other process, and returns its speed."""
+    command = peer_command("read", source, folder, BATCH)
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as peer:
+
+        def epoch(name):
+            print(name, file=peer.stdin, flush=True)
+            return float(peer.stdout.readline())
+
+        names = peer.stdout.readline().strip().split(";")
+        yield {name: lambda name=name: epoch(name) for name in names}
+
+
+def memory(folder):
+    def write(path):
+        path.mkdir(exist_ok=True)
+        for shard in folder.iterdir():
+            (path / shard.name).write_bytes(shard.read_bytes() * 10)
+
+    large = made("tfrecord-large", write)
+    figures = compare("memory beyond the index", "stoker.open(path), stoker.Shuffle('8MiB')", folder, large)
+    code = """
+import sys, tracemalloc, stoker
+stoker.open(sys.argv[1])
+tracemalloc.start()
+data = stoker.open(sys.argv[2])
+print(tracemalloc.get_traced_memory()[0] / len(data))
+"""
+    return [*figures, Figure("memory of the index", in_new_process(code, folder, large), "B/record", most=10)]
+
+
+def run():
+    source, folder = files()
+    warm(*folder.iterdir())
+
+    def loader(shuffle=True):
+        return stoker.Loader(stoker.open(folder / "train.tfrecord-*"), BATCH, shuffle=shuffle, output="torch")
+
+    def speed(batches):
+        return timed(batches, lambda batch: len(batch["y"]))
+
+    def first_time():
+        with tempfile.TemporaryDirectory(dir=DATA) as empty, mock.patch.dict(os.environ, STOKER_CACHE=empty):
+            return speed(loader)
+
+    ours = {
+        "Stoker": lambda: speed(loader),
+        "Stoker, 16 MiB windows": lambda: speed(lambda: loader(stoker.Shuffle("16MiB"))),
+        "Stoker, with the indexing pass": first_time,
+    }
+    with mock.patch.dict(os.environ, STOKER_CACHE=str(DATA / "cache"), TF_CPP_MIN_LOG_LEVEL="3"):
+        for shuffle in (True, stoker.Shuffle("16MiB")):
+            check_rows(loader(shuffle), values(), whole=True)
+        with tensorflow(source, folder) as theirs:
+            runs = {name: [] for name in ours | theirs}
+            for _ in range(ROUNDS):
+                for name, epoch in (ours | theirs).items():
+                    runs[name] += [epoch() for _ in range(3 if name in ours else 1)]
+        speeds = {name: statistics.median(found) for name, found in runs.items()}
+        best = max(speeds[name] for name in theirs)
+        return [
+            *speeds_as_figures(speeds),
+            Figure("Stoker / the best tf.data", speeds["Stoker"] / best, "×", least=10),
+            Figure("Stoker in windows / the best tf.data", speeds["Stoker, 16 MiB windows"] / best, "×", least=10),
+            *memory(folder),
+        ]
