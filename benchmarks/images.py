@@ -20,7 +20,7 @@ from benchmarks.harness import Figure, best_torch, made, race, speeds_as_figures
 from stoker.columns.pixels import crops
 from stoker.images import Decode
 
-IMAGES, CLASSES, BATCH, SIDE = 2560, 40, 64, 224
+IMAGES, CLASSES, BATCH, SIDE = 1280, 40, 64, 224
 SIZES = [(500, 375), (500, 375), (500, 333), (375, 500), (333, 500), (640, 480), (400, 300), (500, 400)]
 TRAINING = {"size": SIDE, "crop": "random", "flip": True}
 
@@ -142,7 +142,7 @@ def run():
     for name, batches in ways.items():
         check(name, batches())
     slow = {name: ways.pop(name) for name in ["PyTorch with Pillow, 0 workers"]}
-    speeds = race(ways, slow, lambda batch: len(batch["image"]), rounds=5)
+    speeds = race(ways, slow, lambda batch: len(batch["image"]), rounds=3)
     best_torch(speeds, "PyTorch with Pillow")
     figures = speeds_as_figures(speeds, "images/s")
     figures.append(Figure("Stoker / PyTorch", speeds["Stoker"] / speeds["PyTorch with Pillow"], "×", least=1.5))
