@@ -13,6 +13,7 @@ import stoker
 from stoker.columns.pixels.picture import Picture
 from stoker.dataset.dataset import node_of
 from stoker.images import Decode
+from tests import tfrecords
 from tests.images.support import dataset_of, encoded, noise
 from tests.support import few_blocks
 
@@ -120,6 +121,19 @@ def test_parquet_windows_hold_the_encoded_bytes(tmp_path, as_struct):
     assert_array_equal(by_label(data.map(Decode(size=12)), 4, shuffle=stoker.Shuffle(6000)), PIXELS)
     assert_array_equal(by_label(data.map(Decode()).take(range(1, 30, 2)), 4, shuffle=True), PIXELS[1::2])
     assert node_of(data.map(Decode(size=500))).blocks.total == node_of(data).blocks.total
+
+
+def test_a_tfrecord_feature(tmp_path):
+    records = [tfrecords.example({"image": [data], "label": [at]}) for at, data in enumerate(FILES)]
+    tfrecords.write(tmp_path / "a.tfrecord", records)
+    assert_array_equal(by_label(stoker.open(tmp_path / "a.tfrecord").map(Decode(size=12)), 4, shuffle=True), PIXELS)
+
+
+def test_a_row_that_a_mix_or_resample_repeats_draws_afresh():
+    one = labelled(FILES[:1])
+    for data in (stoker.mix([one.map(AUGMENT)] * 2, [1, 1], length=10), one.resample([1], length=10).map(AUGMENT)):
+        (batch,) = stoker.Loader(data, 10, shuffle=True)
+        assert len(np.unique(batch["image"], axis=0)) == 10
 
 
 def test_a_hugging_face_image_column():

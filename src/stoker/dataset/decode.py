@@ -96,22 +96,20 @@ class Decoded(Transform):
         return given | {name: self._decode(given[name], request)}
 
     def _decode(self, encoded: Column, request: Request) -> Column:
-        """One array while the images are of one size, and a list once they are not."""
-        decoder, out, images = self._decoder, None, list[Array]()
+        """A list, if the images keep their own sizes and those differ."""
+        decoder, count, images = self._decoder, len(encoded), list[Array]()
+        out = None if decoder.size is None else request.place(decoder.column, (count, *decoder.size, 3), _UINT8)
         for at, (value, row_id) in enumerate(zip(encoded, request.ids.tolist(), strict=True)):
             request.context.check()
             try:
                 picture = Picture(_contents(value), decoder.max_pixels)
-                shape = (*(decoder.size or picture.size), 3)
-                if not at:
-                    out = request.place(decoder.column, (len(encoded), *shape), _UINT8)
-                elif out is not None and out.shape[1:] != shape:
-                    out, images = None, [image.copy() for image in images]
-                images.append(np.empty(shape, _UINT8) if out is None else out[at])
+                images.append(np.empty((*picture.size, 3), _UINT8) if out is None else out[at])
                 decoder(picture, self._generator(request, row_id) if self.random else None, images[-1])
             except BadImage as error:
                 where = self.locate(int(request.rows[at]))
                 raise DataError(f"column {decoder.column!r} of {where} {error}") from error.__cause__
+        if out is None and len({image.shape for image in images}) == 1:
+            return np.stack(images, out=request.place(decoder.column, (count, *images[0].shape), _UINT8))
         return images if out is None else out
 
 
