@@ -2,7 +2,7 @@
 
 import zlib
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import pairwise
 from typing import Any
@@ -64,15 +64,18 @@ class WebDataset(Builtin):
         members = self._members(rows, [choice for name in columns for choice in self._choices[name]])
         return {name: self._column(name, members, rows) for name in columns}
 
+    def _by_shard(self, rising: Indices) -> Iterator[tuple[Shard, Indices]]:
+        owners = self._starts.searchsorted(rising, "right") - 1
+        for low, high in pairwise([*np.flatnonzero(np.diff(owners, prepend=-1)).tolist(), len(rising)]):
+            yield self._shards[owners[low]], rising[low:high] - self._starts[owners[low]]
+
     def _members(self, rows: Indices, extensions: Sequence[str]) -> dict[str, list[Any]]:
         order = np.argsort(rows, kind="stable")
-        rising = rows[order]
-        owners = self._starts.searchsorted(rising, "right") - 1
         found: dict[str, list[Any]] = {extension: [] for extension in extensions}
-        for low, high in pairwise([*np.flatnonzero(np.diff(owners, prepend=-1)).tolist(), len(rows)]):
-            read = self._shards[owners[low]].read(rising[low:high] - self._starts[owners[low]], extensions)
+        for shard, own in self._by_shard(rows[order]):
+            read = shard.read(own, extensions)
             for extension, values in found.items():
-                values += read.get(extension) or [None] * (high - low)
+                values += read.get(extension) or [None] * len(own)
         back = np.argsort(order).tolist()
         return {extension: list(map(values.__getitem__, back)) for extension, values in found.items()}
 
