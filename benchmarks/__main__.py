@@ -28,6 +28,7 @@ WORKLOADS = [
     "lengths",
     "dropin",
     "mindspore",
+    "dlio",
     "mixing",
     "stores",
 ]

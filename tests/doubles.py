@@ -94,6 +94,14 @@ class Items:
         return {"id": row}
 
 
+def rows(total, index=0, shards=1):
+    return ({"id": row, "run": [row] * (row % 3 + 1)} for row in range(index, total, shards))
+
+
+def noisy(row, generator):
+    return row | {"noise": generator.random()}
+
+
 def ids(batches, column="id"):
     return [row for batch in batches for row in batch[column].tolist()]
 

@@ -1,6 +1,6 @@
 """Shuffled, padded batches for training loops, read in place at the speed of the storage.
 
-The public API is the names here and `stoker.testing`. Every other module is private.
+The public API is the names here, `stoker.compat`, `stoker.images` and `stoker.testing`. The rest is private.
 """
 
 from stoker.collate.grouping import ByLength, Packed
@@ -11,9 +11,10 @@ from stoker.dataset.build import concat, from_arrays, sql, tokens
 from stoker.dataset.build import open as open
 from stoker.dataset.build import zip as zip
 from stoker.dataset.dataset import Dataset
-from stoker.dataset.draws import mix
+from stoker.dataset.draws import from_iterable, mix
 from stoker.engine.stats import Stats
-from stoker.errors import DataError, StateError, StokerError, StokerWarning
+from stoker.errors import DataError, StateError, StokerError, StokerWarning, WorkerError
+from stoker.feed.options import Processes
 from stoker.loader import Loader
 from stoker.order.schedule import Shuffle
 from stoker.sources.protocol import Source
@@ -31,6 +32,7 @@ __all__ = [
     "Loader",
     "Packed",
     "Pad",
+    "Processes",
     "Ragged",
     "Shuffle",
     "Source",
@@ -39,8 +41,10 @@ __all__ = [
     "StokerError",
     "StokerWarning",
     "TokenReader",
+    "WorkerError",
     "concat",
     "from_arrays",
+    "from_iterable",
     "mix",
     "sql",
     "tokens",
@@ -48,7 +52,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> object:
-    if name in ("compat", "images", "testing"):
+    if name in ("compat", "images", "ray", "readers", "testing", "trainers"):
         from importlib import import_module
 
         return import_module(f"stoker.{name}")

@@ -13,5 +13,9 @@ class StateError(StokerError, ValueError):
     """A saved state does not fit this loader."""
 
 
+class WorkerError(StokerError, RuntimeError):
+    """A worker process has died."""
+
+
 class StokerWarning(UserWarning):
     """The result is right, but probably not what was wanted."""

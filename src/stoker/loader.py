@@ -11,17 +11,17 @@ from stoker.collate.grouping import ByLength, Packed
 from stoker.columns.convert import name_parts
 from stoker.dataset.dataset import Dataset, node_of
 from stoker.dataset.layout import poor_mixing
+from stoker.dataset.stream import stream_in
 from stoker.delivery.choice import delivery_for
 from stoker.engine.pace import Prefetch
 from stoker.engine.stats import Stats
 from stoker.feed.maker import Maker
-from stoker.feed.options import Options, checked_shuffle, checked_timeout
-from stoker.feed.ranks import found_ranks, given_ranks
-from stoker.feed.session import Session
-from stoker.order import state as states
+from stoker.feed.options import Options, Processes, checked_shuffle, checked_timeout, checked_workers
+from stoker.feed.ranks import agreement, found_ranks, given_ranks
+from stoker.feed.session import EpochEnded, Session
+from stoker.feed.streams import StreamSession
 from stoker.order.cursor import Cursor
-from stoker.order.schedule import MOST_LANES, Schedule, Shuffle
-from stoker.order.state import Position
+from stoker.order.schedule import Schedule, Shuffle
 
 
 class Loader:
@@ -45,7 +45,7 @@ class Loader:
         collate_fn: Callable[[Any], Any] | None = None,
         output: str = "numpy",
         device: Any = None,
-        workers: int | None = None,
+        workers: int | Processes | None = None,
         prefetch: int | str = "256MiB",
         rank: int | None = None,
         world_size: int | None = None,
@@ -58,7 +58,7 @@ class Loader:
             checked_shuffle(shuffle),
             arguments.integer("seed", seed),
             bool(drop_last),
-            None if workers is None else arguments.integer("workers", workers, 0),
+            checked_workers(workers),
             Prefetch.of(prefetch),
             given_ranks(rank, world_size),
             checked_timeout(timeout),
@@ -74,7 +74,7 @@ class Loader:
         self._ranks = self._options.ranks  # fixed by the first loop
         self._loop: object | None = None  # stands for the running one
         self._warned = False
-        self._session = Session(self._options, self._cursor)
+        self._session = (StreamSession if stream_in(self._options.maker.root) else Session)(self._options, self._cursor)
         self._finalizer = weakref.finalize(self, self._session.close)
 
     @property
@@ -100,7 +100,7 @@ class Loader:
 
     def __len__(self) -> int:
         """The batches that each rank gets in a whole epoch."""
-        return self._session.planner.steps(self._schedule(), Position(self.epoch))
+        return self._session.planner.length(self._schedule(), self.epoch)
 
     def __iter__(self) -> Iterator[Any]:
         return _Loop(self)
@@ -111,6 +111,19 @@ class Loader:
         self._options.maker.check_columns(names)
         return _Tuples(self, names)
 
+    def together(self, agree: Callable[[bool], bool] | None = None) -> Iterator[Any]:
+        """The same loop, ended on every rank as soon as one has no batch: for a stream that splits itself.
+
+        Before each step, `agree` is told whether this rank has a batch, and says whether all have. By default it is
+        an all-reduce through `torch.distributed`.
+        """
+        agree = agree or agreement(self.world_size)
+        for batch in self:
+            if not agree(True):
+                return
+            yield batch
+        agree(False)
+
     def set_epoch(self, epoch: int) -> None:
         """Makes the next `for` run this epoch. A loaded state that is in it keeps its position."""
         before = self._cursor.position
@@ -120,15 +133,13 @@ class Loader:
 
     def state_dict(self) -> dict[str, Any]:
         """The place just after the last batch that was delivered, as JSON. It is the same on every rank."""
-        lanes = self._schedule().lanes if self._options.order.mode == "blocks" else None
-        return states.encode(self._cursor.state(lanes), self._session.planner.identity)
+        schedule = self._schedule()
+        lanes = schedule.lanes if self._options.order.mode == "blocks" else None
+        return self._session.planner.encode(self._cursor.state(lanes), schedule)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Goes on from a state, on any number of ranks. Raises `StateError` if it is from another order."""
-        planner = self._session.planner
-        loaded = states.decode(
-            state, planner.identity, MOST_LANES, lambda state: planner.count(self._schedule(), state.position)
-        )
+        loaded = self._session.planner.decode(state, self._schedule())
         self._cursor.load(loaded)
         self._lanes = loaded.lanes or self._lanes
         self._jumped()
@@ -219,7 +230,11 @@ class _Loop:
             self._cursor.end_loop()
             self._leave()
             raise StopIteration
-        return self._next()
+        try:
+            return self._next()
+        except EpochEnded:
+            pass
+        return next(self)
 
     def _claim(self) -> None:
         loader = self._loader

@@ -8,13 +8,13 @@ STAGES = ("read", "transform", "collate", "deliver")
 class Meter:
     """Belongs to the thread that runs the task. Others only look at `stage` and `subject`."""
 
-    __slots__ = ("_since", "cells", "decoded", "needed", "padding", "seconds", "stage", "subject")
+    __slots__ = ("_since", "cells", "cpu", "decoded", "needed", "padding", "seconds", "stage", "subject")
 
     def __init__(self) -> None:
         self.seconds: dict[str, float] = {}
         self.stage = "start"
         self.subject: object = "the loader"
-        self.decoded = self.needed = 0.0
+        self.decoded = self.needed = self.cpu = 0.0
         self.padding = self.cells = 0
         self._since = perf_counter()
 
@@ -29,5 +29,6 @@ class Meter:
             self.seconds[stage] = self.seconds.get(stage, 0.0) + seconds
         self.decoded += other.decoded
         self.needed += other.needed
+        self.cpu += other.cpu
         self.padding += other.padding
         self.cells += other.cells

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import stoker
 from stoker import Loader, Shuffle
-from tests.doubles import Blocks, Documents, Items, Numbers, ids, plain
+from tests.doubles import Blocks, Documents, Items, Numbers, ids, noisy, plain
 from tests.support import decode_ratio, epoch_on_ranks, on_ranks
 
 pytestmark = pytest.mark.filterwarnings("ignore:a shuffle window")
@@ -62,10 +62,6 @@ def test_no_change_of_world_size_loses_or_repeats_a_row_of_a_mix(parts, shuffle,
         check_passes(seen, parts, in_order=False)
 
 
-def with_noise(row, generator):
-    return row | {"noise": generator.random()}
-
-
 @st.composite
 def drawn(draw):
     parts = draw(PARTS)
@@ -82,7 +78,7 @@ def drawn(draw):
             ]
         )
     )
-    return data.map_rows(with_noise, random=True)
+    return data.map_rows(noisy, random=True)
 
 
 @given(drawn(), SHUFFLES, st.integers(5, 20), st.integers(1, 3), st.data())

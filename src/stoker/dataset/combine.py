@@ -13,6 +13,7 @@ from stoker.columns.arrays import Indices, offsets_of
 from stoker.columns.schema import Batch, Schema, common_field
 from stoker.dataset.node import Node
 from stoker.dataset.request import Request
+from stoker.dataset.stream import require_length
 from stoker.dataset.views import select
 from stoker.errors import DataError
 from stoker.order.blocks import Blocks, one_after_another, side_by_side
@@ -25,6 +26,8 @@ class Concat(Node):
     """`labels` name the parts in errors."""
 
     def __init__(self, parts: Sequence[Node], labels: Sequence[str], advice: str) -> None:
+        for part in parts:
+            require_length(part, "concat or mix")
         # A part with no rows often has a made-up schema.
         kept = [at for at, part in enumerate(parts) if part.count] or [0]
         parts, self._labels, self._advice = [parts[at] for at in kept], [labels[at] for at in kept], advice
@@ -112,6 +115,8 @@ class Concat(Node):
 
 class Zip(Node):
     def __init__(self, parts: Sequence[Node], labels: Sequence[str], advice: str) -> None:
+        for part in parts:
+            require_length(part, "zip")
         require_equal_lengths({label: part.count for label, part in zip(labels, parts, strict=True)}, advice)
         super().__init__(parts[0].count, parts)
         self._labels, self._advice = labels, advice

@@ -19,6 +19,7 @@ from stoker.dataset.request import Context, Request, Turns
 from stoker.dataset.resample import Resample, checked_weights
 from stoker.dataset.scan import scan
 from stoker.dataset.sliding import Sliding
+from stoker.dataset.stream import Stream, is_iterable_dataset, require_length, stream_in
 from stoker.dataset.user_code import BatchObject, Map, MapRows, RowObject, Step, Transform
 from stoker.sources import adapters
 from stoker.sources.arrays import Arrays
@@ -30,8 +31,8 @@ _PROBED_ROWS = 8
 class Dataset:
     """Named columns of rows. Immutable, lazy and picklable.
 
-    `obj` is a `Source`, or any object with `__len__` and `__getitem__`. With `batched=True`, `obj[rows]` is
-    called once a batch, with an int64 array.
+    `obj` is a `Source`, any object with `__len__` and `__getitem__`, or a PyTorch `IterableDataset`. With
+    `batched=True`, `obj[rows]` is called once a batch, with an int64 array.
     """
 
     def __init__(self, obj: Any, *, batched: bool = False) -> None:
@@ -39,14 +40,20 @@ class Dataset:
         self._probed: Schema | None = None
 
     def __len__(self) -> int:
+        require_length(self._node, "this")
         return self._node.count
 
     @property
     def schema(self) -> Schema:
         """The dtype and shape of each column. If the user's code makes them, it is run on the first rows."""
         if self._node.schema is None and self._probed is None:
-            self._probed = schema_of(self._node.read(_request(np.arange(min(len(self), _PROBED_ROWS)))))
+            self._probed = schema_of(self._first_rows())
         return dict(self._node.schema or self._probed or {})
+
+    def _first_rows(self) -> Batch:
+        if stream_in(self._node) is None:
+            return self._node.read(_request(np.arange(min(len(self), _PROBED_ROWS))))
+        return next(scan(self._node, _PROBED_ROWS, lambda node, request: [node.read(request)]), {})
 
     @property
     def columns(self) -> list[str]:
@@ -55,7 +62,8 @@ class Dataset:
     def __repr__(self) -> str:
         schema = self._node.schema or self._probed
         columns = arguments.listing((f"{name}: {field}" for name, field in (schema or {}).items()), 20)
-        return f"Dataset({arguments.counted(len(self), 'row')}; {columns or 'columns known once it is read'})"
+        rows = "a stream" if stream_in(self._node) else arguments.counted(len(self), "row")
+        return f"Dataset({rows}; {columns or 'columns known once it is read'})"
 
     def __getitem__(self, key: Any) -> Any:
         """One row for an integer. For a slice, a mask or indices, a dict of columns in the order asked."""
@@ -215,6 +223,7 @@ class Dataset:
 
     def _fixed(self, method: str) -> Node:
         """For what needs each row to be the same in every epoch."""
+        require_length(self._node, method)
         if self._node.varies:
             raise ValueError(f"mix and resample draw other rows in each epoch, so {method} must come before them")
         return self._node
@@ -237,6 +246,8 @@ def _node_for(obj: Any, batched: bool) -> Node:
         return obj._node
     if isinstance(obj, str | bytes | os.PathLike):
         raise TypeError(f"{obj!r:.200} is not a dataset; to read files use stoker.open")
+    if not batched and is_iterable_dataset(obj):
+        return Stream(obj)
     if not batched and adapters.is_indexed_by_column(obj):
         return node_from(adapters.adapt_table(obj))
     if not batched and adapters.is_indexed_by_label(obj):
@@ -246,11 +257,7 @@ def _node_for(obj: Any, batched: bool) -> Node:
     if not hasattr(obj, "__len__") or not hasattr(obj, "__getitem__") or isinstance(obj, type):
         raise TypeError(
             f"{arguments.name_of(obj)} is not a dataset; give an object with __len__ and __getitem__, "
-            "or a Source with __len__ and read"
-        )
-    if any(kind.__name__ == "IterableDataset" for kind in type(obj).__mro__):
-        raise TypeError(
-            f"{arguments.name_of(obj)} is a stream, and rows are read by number; give it __getitem__ instead"
+            "or a Source with __len__ and read, or use from_iterable"
         )
     if batched:
         return BatchObject(obj)

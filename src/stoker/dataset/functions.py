@@ -12,12 +12,12 @@ class Portable:
     """Is unpickled as the function itself, even a lambda or one from a notebook."""
 
     def __init__(self, function: object) -> None:
-        self._function = function
+        self.function = function
 
     def __reduce__(self) -> tuple[Any, ...]:
         import cloudpickle
 
-        return pickle.loads, (cloudpickle.dumps(self._function),)
+        return pickle.loads, (cloudpickle.dumps(self.function),)
 
 
 def outline(value: Any) -> object:

@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from functools import cached_property, lru_cache, partial
 from itertools import pairwise
-from typing import Any
 
 import numpy as np
 
@@ -30,11 +29,11 @@ class Mix(Concat, SelfOrdered):
     """Row i of epoch e is turn `e * count + i` of the parts' shares. Its rows are shuffled already."""
 
     varies, holdable = True, False
+    _drawn = ("_passes",)
 
     def __init__(self, parts: Sequence[Node], labels: Sequence[str], weights: Sequence[float], length: int) -> None:
         super().__init__(parts, labels, "make them agree with select, rename or cast")
         self.count, self._weights, self._shares_of_turns = length, list(weights), Shares(weights)
-        self._drawing = Drawing()
         self._orders: dict[Shuffle | None, Order] = {}
 
     def order(self, shuffle: Shuffle | None) -> Order:
@@ -42,43 +41,40 @@ class Mix(Concat, SelfOrdered):
             self._orders[shuffle] = order_of_parts(self.count, self.children, shuffle)
         return self._orders[shuffle]
 
-    def in_epoch(self, drawing: Drawing) -> Node:
-        node = self.over(self.children)
-        node._drawing = drawing
-        return node
+    def shuffles(self, shuffle: Shuffle | None) -> list[Shuffle | None]:
+        """For each part. A mix within this one has only its share of the memory."""
+        orders = self.order(shuffle).parts
+        return [Shuffle(order.memory, mode=shuffle.mode) if shuffle and order.parts else shuffle for order in orders]
 
-    def over(self, children: Sequence[Node]) -> "Mix":
-        node = super().over(children)
-        vars(node).pop("_passes", None)
-        return node
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in super().__getstate__().items() if name != "_passes"}
+    def _children_in(self, drawing: Drawing) -> Sequence[Node]:
+        """Their passes are not the mix's epochs."""
+        return self.children
 
     @cached_property
     def _passes(self) -> list["_Passes"]:
-        drawing, first = self._drawing, self._drawing.epoch * self.count
+        drawing, first = self.drawing, self.drawing.epoch * self.count
         edges = [first + cut for cut in (0, *drawing.cuts, self.count)]
+        parts = zip(self.children, self.order(drawing.shuffle).parts, self.shuffles(drawing.shuffle), strict=True)
         return [
             _Passes(
                 part,
                 order,
-                Drawing(key(drawing.seed, "part", at), 0, drawing.shuffle),
+                Drawing(key(drawing.seed, "part", at), 0, shuffle),
                 [self._shares_of_turns.drawn(at, edge) for edge in edges],
             )
-            for at, (part, order) in enumerate(zip(self.children, self.order(drawing.shuffle).parts, strict=True))
+            for at, (part, order, shuffle) in enumerate(parts)
         ]
 
     def origins(self, rows: Indices) -> Iterator[tuple[Node, Indices, Indices]]:
         """Each node that has some of the rows, their places, and their numbers there."""
         order = np.argsort(rows, kind="stable")
-        turns = rows[order] + self._drawing.epoch * self.count
+        turns = rows[order] + self.drawing.epoch * self.count
         for part, places, draws in self._shares_of_turns.draws(turns, order):
             for node, span, inner in self._passes[part].rows(draws):
                 yield node, places[span], inner
 
     def holds(self, start: int, stop: int) -> Iterator[Hold]:
-        shares, first = self._shares_of_turns, self._drawing.epoch * self.count
+        shares, first = self._shares_of_turns, self.drawing.epoch * self.count
         turns = range(first + start, first + stop)
         for part, passes in enumerate(self._passes):
             for hold in passes.holds(shares.drawn(part, turns.start), shares.drawn(part, turns.stop)):

@@ -34,6 +34,10 @@ class Node(ABC):
     recipe: Any = None
     # Whether it has one child, whose rows it has under the same numbers.
     keeps_rows = False
+    # The epoch whose rows it has, if it `varies`.
+    drawing = Drawing()
+    # Its cached attributes that follow from that.
+    _drawn: tuple[str, ...] = ()
 
     def __init__(self, count: int, children: Sequence["Node"] = ()) -> None:
         self.count, self.children = count, tuple(children)
@@ -90,12 +94,19 @@ class Node(ABC):
 
     def in_epoch(self, drawing: Drawing) -> "Node":
         """The node that has one epoch's rows. What does not vary is shared with this one."""
-        return self.over([child.in_epoch(drawing) for child in self.children]) if self.varies else self
+        if not self.varies:
+            return self
+        node = self.over(self._children_in(drawing))
+        node.drawing = drawing
+        return node
+
+    def _children_in(self, drawing: Drawing) -> Sequence["Node"]:
+        return [child.in_epoch(drawing) for child in self.children]
 
     def over(self, children: Sequence["Node"]) -> Self:
         """The same view of other children, which have the same columns, and as many rows unless it `keeps_rows`."""
         node = object.__new__(type(self))
-        state = {name: value for name, value in vars(self).items() if name not in _FROM_CHILDREN}
+        state = {name: value for name, value in vars(self).items() if name not in (*_FROM_CHILDREN, *self._drawn)}
         state |= {"children": tuple(children), "original": self.original}
         state |= {"child": children[0]} if "child" in state else {}
         vars(node).update(state | {"count": children[0].count} if self.keeps_rows else state)
@@ -148,4 +159,4 @@ class Node(ABC):
         return attempt(last)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "blocks"}
+        return {name: value for name, value in vars(self).items() if name not in ("blocks", "original", *self._drawn)}

@@ -63,6 +63,10 @@ class Context:
     stopped: Callable[[], bool] = bool
     # Whether a source that fails should be read again to find the row at fault.
     explains: bool = True
+    # How many bad rows a batch may lose.
+    most_bad: int = 0
+    # Rows that were pulled from a stream, by their numbers.
+    given: dict[int, Any] = field(default_factory=dict)
 
     def check(self) -> None:
         if self.stopped():

@@ -11,7 +11,6 @@ from stoker.dataset.node import Node
 from stoker.dataset.subsets import Take, narrowest
 from stoker.order.blocks import Blocks
 from stoker.order.keys import digest, key
-from stoker.order.schedule import Drawing
 from stoker.order.weights import draw_counts
 
 
@@ -19,21 +18,16 @@ class Resample(Take):
     """Its rows keep their stored order, so they keep to blocks. Windows hold the child's rows, once each."""
 
     varies, holdable = True, False
+    _drawn = ("_index",)
 
     def __init__(self, child: Node, weights: Array, length: int) -> None:
         Node.__init__(self, length, [child])
         self.child, self.form, self.schema = child, child.form, child.schema
-        self._weights, self._drawing = weights, Drawing()
-
-    def in_epoch(self, drawing: Drawing) -> Node:
-        node = self.over([self.child.in_epoch(drawing)])
-        node._drawing = drawing
-        vars(node).pop("_index", None)
-        return node
+        self._weights = weights
 
     @cached_property
     def _index(self) -> Array:  # type: ignore[override]
-        counts = draw_counts(self._weights, self.count, key(self._drawing.key, "resample"))
+        counts = draw_counts(self._weights, self.count, key(self.drawing.key, "resample"))
         return np.repeat(np.arange(len(counts), dtype=narrowest(len(counts))), counts)
 
     def pruned(self, wanted: frozenset[str]) -> Node:

@@ -141,6 +141,10 @@ class Transform(UserCode):
     def __str__(self) -> str:
         return f"the function {name_of(self._function)}"
 
+    @property
+    def function(self) -> Callable[..., Any]:
+        return self._function
+
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_function": Portable(self._function)}
 

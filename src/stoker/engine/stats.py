@@ -24,6 +24,8 @@ class Stats:
     skipped_rows: int
     # For each stage, what would speed it up in this loader.
     _advice: dict[str, str] = field(repr=False, compare=False)
+    # Whether the loop waits for code of the user's that keeps one core busy and no more.
+    gil_bound: bool = False
 
     @property
     def rows_per_second(self) -> float:
@@ -63,5 +65,6 @@ class Stats:
         if self.bottleneck == "read" and self.decode_ratio > 2:
             return "Chunks are decoded many times over: use shuffle=True, or a larger Shuffle(memory=...)."
         if self.bottleneck == "collate" and self.padding > 0.5:
-            return "Most of each batch is padding: cap it with Pad(length=..., truncate=True)."
-        return self._advice[self.bottleneck]
+            return "Most of each batch is padding: batch with ByLength, or cap it with Pad(length=..., truncate=True)."
+        bound = "Your code keeps just one core busy, as it does if it holds the GIL: try workers=Processes(n). "
+        return bound * self.gil_bound + self._advice[self.bottleneck]

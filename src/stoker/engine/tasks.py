@@ -1,6 +1,7 @@
 """What the engine runs, and where that comes from."""
 
 from abc import ABC, abstractmethod
+from time import thread_time
 from typing import Protocol
 
 from stoker.meter import Meter
@@ -20,11 +21,13 @@ class Task(ABC):
 
     def run(self) -> None:
         """Keeps a failure for whoever wants the result."""
+        began = thread_time()
         try:
             self.work()
         except BaseException as error:
             self.error = error
         self.meter.enter("done", "nothing")
+        self.meter.cpu += thread_time() - began
 
 
 class Failed(Task):

@@ -36,8 +36,8 @@ class Threads:
     With `lasting`, they stay until `close`, for objects that belong to the thread that first used them.
     """
 
-    def __init__(self, count: int, lasting: bool) -> None:
-        self._count, self._lasting = count, lasting
+    def __init__(self, count: int, lasting: bool, in_order: bool = True) -> None:
+        self._count, self._lasting, self._in_order = count, lasting, in_order
         # Reentrant, as the collector may close a loader from inside any thread.
         self._lock = threading.RLock()
         self._work, self._finished = threading.Condition(self._lock), threading.Condition(self._lock)
@@ -81,6 +81,11 @@ class Threads:
             run.quick_until = now + _QUICK_SECONDS * task.batches
             self._wake()
             return task
+
+    def nudge(self) -> None:
+        """The producer has been given more to do."""
+        with self._lock:
+            self._wake()
 
     def rest(self, delay: float = 0) -> None:
         """Nobody is iterating. What has been made ahead is kept, and more is made after `delay` seconds."""
@@ -193,6 +198,8 @@ class Threads:
             task.run()
             self._lock.acquire()
             task.done = True
+            if not self._in_order and task in run.ring:
+                run.ring = deque(sorted(run.ring, key=lambda other: not other.done))
             run.failed |= bool(task.batches) and task.error is not None
             self._events += 1
         del self._running[me]

@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from itertools import islice
+from typing import TYPE_CHECKING
 
 from stoker.dataset.request import Context
 from stoker.dataset.window import Window
@@ -12,9 +13,12 @@ from stoker.engine.buffers import Pool
 from stoker.engine.pace import Pace
 from stoker.engine.tasks import Failed, Task
 from stoker.feed.maker import Maker, is_skippable
-from stoker.feed.tasks import Batches, Filling
+from stoker.feed.tasks import Batches, Filling, Run
 from stoker.order.plans import Plan, Stay
 from stoker.order.state import Position
+
+if TYPE_CHECKING:
+    from stoker.feed.remote import Remote
 
 
 @dataclass
@@ -25,11 +29,15 @@ class Supplies:
     plan: Callable[[Position], Plan]
     context: Context
     pace: Pace
-    most_bad: int
     reads_ahead: bool
     window_pool: Pool
     scratch_pool: Pool
+    remote: "Remote | None"
     lasting: dict[object, Filling] = field(default_factory=dict)
+
+    @property
+    def run(self) -> Run:
+        return Maker.run if self.remote is None else self.remote.run
 
 
 class Feed:
@@ -121,19 +129,12 @@ class Feed:
         later += [stay.stop for stay, _ in needed]
         last = min(first + size, plan.steps.count, *(step for step in later if step > first))
         fillings = [filling for _, filling in needed]
-        task = Batches(
-            supplies.maker.over(plan.subject),
-            plan,
-            range(first, last),
-            fillings,
-            self._context,
-            supplies.pace,
-            supplies.most_bad,
-        )
+        maker = supplies.maker.over(plan.subject)
+        task = Batches(supplies.run, maker, plan, range(first, last), fillings, self._context, supplies.pace)
         for filling in fillings:
             # The first task to use a window bears its cost, and any failure that would not happen again.
             for load in filling.loads:
-                if load.error and not (supplies.most_bad and is_skippable(load.error)):
+                if load.error and not (self._context.most_bad and is_skippable(load.error)):
                     return Failed(load.error)
                 task.inherited.add(load.meter)
             filling.loads = []

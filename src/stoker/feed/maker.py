@@ -1,8 +1,10 @@
 """Rows to finished batches: read, transform, collate, deliver."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from itertools import pairwise, repeat
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -19,17 +21,33 @@ from stoker.columns.convert import as_column
 from stoker.columns.ragged import Ragged
 from stoker.columns.schema import Batch
 from stoker.dataset.functions import Portable
+from stoker.dataset.leaf import Leaf
 from stoker.dataset.node import Node
 from stoker.dataset.request import Context, Request
-from stoker.dataset.user_code import Transform, UserObject
+from stoker.dataset.stream import Stream, require_length
+from stoker.dataset.user_code import Transform, UserCode, UserObject
 from stoker.delivery.base import Delivery
+from stoker.sources.protocol import Builtin
 
 _NBYTES = attrgetter("nbytes")
 
 
 class BadRow(NamedTuple):
     where: str
-    error: Exception
+    error: BaseException
+
+
+# A batch, its bytes, and the rows that it has lost.
+Result: TypeAlias = tuple[Any, int, Sequence[BadRow]]
+
+
+def runs_user_code(root: Node) -> bool:
+    """A source of the user's counts, unless windows are filled from it."""
+    return any(isinstance(node, UserCode) or _is_users_source(node) for node in root.walk())
+
+
+def _is_users_source(node: Node) -> bool:
+    return isinstance(node, Leaf) and node.access == "direct" and not isinstance(node.source, Builtin)
 
 
 def is_skippable(error: BaseException) -> bool:
@@ -61,6 +79,7 @@ class Maker:
         self._packed = batch_size if isinstance(batch_size, Packed) else None
         if isinstance(batch_size, ByLength | Packed):
             self.batch_size: int | ByLength | Packed = batch_size
+            require_length(root, type(batch_size).__name__)
             self.fitting = Fitting(batch_size, self._padding or Padding())
             self.fitting.check(root.schema)
         else:
@@ -69,7 +88,7 @@ class Maker:
             self._padding.check(root.schema)
         # Batches by length are cut from columns, unless the user's collate_fn wants the user's own rows.
         self._form = "columns" if self._packed or (self.fitting and root.form == "finished") else root.form
-        self.has_object = any(isinstance(node, UserObject) for node in root.walk())
+        self.has_object = any(isinstance(node, UserObject | Stream) for node in root.walk())
         self.has_transform = any(isinstance(node, Transform) for node in root.walk())
         # Whether several batches can be read as one, which no code of the user's could tell.
         self.reads_many = (
@@ -93,20 +112,62 @@ class Maker:
         vars(maker).update(vars(self), root=root)
         return maker
 
+    def for_worker(self, root: Node) -> "Maker":
+        """For another process, which leaves delivery to this one."""
+        maker = object.__new__(Maker)
+        vars(maker).update(vars(self), root=root, delivery=Delivery())
+        return maker
+
+    @property
+    def user_stages(self) -> set[str]:
+        """In which code of the user's runs."""
+        reads = self.has_object or any(map(_is_users_source, self.root.walk()))
+        stages = {"read": reads, "transform": self.has_transform, "collate": self.collate_fn is not None}
+        return {stage for stage, runs in stages.items() if runs}
+
     def check_columns(self, names: Sequence[str]) -> None:
         """Raises now if it is already known that batches will not have these."""
         if self._padding is not None and self.root.schema is not None and self._packed is None:
             extras = (extra for name in self.root.schema for extra in self._padding.extras(name) if extra)
             arguments.require_columns(names, [*self.root.schema, *extras, *[VALID] * bool(self._padding.fill_batch)])
 
-    def make(self, rows: Array, context: Context) -> tuple[Any, int]:
+    def run(self, rows: Array, bounds: list[int], context: Context, results: list[Result]) -> None:
+        """Adds a result for each pair of bounds. Those before a failure are still added."""
+        if not self.reads_many or len(bounds) < 3:
+            return self._run_each(rows, bounds, context, results)
+        try:
+            batches, sizes = self._make_many(rows, bounds, replace(context, explains=False))
+        except Exception as error:
+            failure = error
+        else:
+            return results.extend(zip(batches, sizes, repeat(())))
+        self._run_each(rows, bounds, context, results)
+        if not context.most_bad:
+            results.clear()
+            failure.add_note(f"reading the batches from {self.root.locate(int(numbers_of(rows)[0]))}")
+            raise failure
+        return None
+
+    def _run_each(self, rows: Array, bounds: list[int], context: Context, results: list[Result]) -> None:
+        for low, high in pairwise(bounds):
+            context.check()
+            try:
+                results.append((*self._make(rows[low:high], context), ()))
+            except Exception:
+                if not context.most_bad or low == high:
+                    raise
+                results.append(self._salvage(rows[low:high], context, context.most_bad))
+            if len(results[-1][2]) > context.most_bad:
+                return
+
+    def _make(self, rows: Array, context: Context) -> tuple[Any, int]:
         """A batch and its size."""
         request = Request.of(numbers_of(rows), context)
         batch = self._collated(self._read(request, rows), request, rows)
         context.meter.enter("deliver", "the framework")
         return self.delivery.batch(batch), size_of(batch)
 
-    def make_many(self, rows: Array, bounds: Sequence[int], context: Context) -> tuple[list[Any], list[int]]:
+    def _make_many(self, rows: Array, bounds: Sequence[int], context: Context) -> tuple[list[Any], list[int]]:
         """If it `reads_many`: a batch for each pair of bounds, and their sizes. No Python runs for each batch."""
         request = Request.of(numbers_of(rows), context)
         read = self._read(request, rows)
@@ -118,7 +179,7 @@ class Maker:
         ]
         return self.delivery.batches(columns), list(map(sum, zip(*sizes, strict=True)))
 
-    def salvage(self, rows: Array, context: Context, most: int) -> tuple[Any, int, list[BadRow]]:
+    def _salvage(self, rows: Array, context: Context, most: int) -> tuple[Any, int, list[BadRow]]:
         """The batch without the rows that fail, or None once more than `most` have."""
         bad: dict[int, BadRow] = {}
         suspects = [np.arange(len(rows))]
@@ -139,7 +200,7 @@ class Maker:
         if len(bad) > most:
             return None, 0, list(bad.values())
         good = np.delete(rows, list(bad))
-        return *self.make(good, context), list(bad.values())
+        return *self._make(good, context), list(bad.values())
 
     def _read(self, request: Request, pieces: Array) -> Any:
         if not len(request.rows) and self.collate_fn is not None:

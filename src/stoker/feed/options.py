@@ -6,6 +6,7 @@ from functools import cached_property
 from numbers import Real
 from typing import Any
 
+from stoker import arguments
 from stoker.dataset.layout import choose_order, leaves
 from stoker.engine.pace import Prefetch
 from stoker.feed.maker import Maker
@@ -14,18 +15,39 @@ from stoker.sources.protocol import Builtin
 
 
 @dataclass(frozen=True)
+class Processes:
+    """So many worker processes, for Python code that holds the GIL. They last until the loader is closed."""
+
+    count: int
+
+    def __post_init__(self) -> None:
+        arguments.integer("the number of processes", self.count, 1)
+
+
+@dataclass(frozen=True)
 class Options:
     maker: Maker
     shuffle: Shuffle | None
     seed: int
     drop_last: bool
-    workers: int | None
+    workers: int | Processes | None
     prefetch: Prefetch
     ranks: tuple[int, int] | None
     timeout: float | None
     skip_errors: int
     output: str
     device: Any
+
+    @property
+    def processes(self) -> int:
+        """There are none unless there is code of the user's for them to run."""
+        wanted = self.workers.count if isinstance(self.workers, Processes) else 0
+        return wanted if wanted and self.maker.user_stages else 0
+
+    @property
+    def threads(self) -> int | None:
+        """Two wait on each process, so that it has its next job as it ends one."""
+        return self.workers.count + self.processes if isinstance(self.workers, Processes) else self.workers
 
     @cached_property
     def order(self) -> Order:
@@ -65,6 +87,10 @@ def checked_shuffle(shuffle: Any) -> Shuffle | None:
     if shuffle not in (True, False, None):
         raise TypeError(f"shuffle must be True, False or a Shuffle(...), not {shuffle!r}")
     return Shuffle() if shuffle else None
+
+
+def checked_workers(workers: Any) -> int | Processes | None:
+    return workers if isinstance(workers, Processes | None) else arguments.integer("workers", workers, 0)
 
 
 def checked_timeout(timeout: Any) -> float | None:

@@ -1,6 +1,7 @@
 """From a loader's options to the plan of any epoch."""
 
 import threading
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
@@ -9,12 +10,13 @@ from stoker.dataset.layout import arrange
 from stoker.dataset.lengths import Lengths
 from stoker.dataset.node import Node
 from stoker.feed.options import Options
+from stoker.order import state as states
 from stoker.order.group_plans import GroupPlan
 from stoker.order.groups import GroupOrder, Groups, even_cuts
 from stoker.order.keys import digest, key
 from stoker.order.plans import Plan
-from stoker.order.schedule import Drawing, Schedule
-from stoker.order.state import Position
+from stoker.order.schedule import MOST_LANES, Drawing, Schedule
+from stoker.order.state import Position, State
 from stoker.order.windows import Deck
 
 _KEPT_EPOCHS = 2
@@ -33,6 +35,15 @@ class Planner:
     def steps(self, schedule: Schedule, start: Position) -> int:
         """That are left of an epoch."""
         return schedule.steps(self.count(schedule, start), start.row).count
+
+    def length(self, schedule: Schedule, epoch: int) -> int:
+        return self.steps(schedule, Position(epoch))
+
+    def encode(self, state: State, schedule: Schedule) -> dict[str, Any]:
+        return states.encode(state, self.identity)
+
+    def decode(self, saved: Mapping[str, Any], schedule: Schedule) -> State:
+        return states.decode(saved, self.identity, MOST_LANES, lambda state: self.count(schedule, state.position))
 
     def plan(self, schedule: Schedule, start: Position) -> Plan:
         order = self._options.order
@@ -112,7 +123,3 @@ class GroupPlanner(Planner):
             "batching": self._fitting.summary,
             "lengths": f"{key(lengths, order.digest):016x}",
         }
-
-
-def planner_for(options: Options) -> Planner:
-    return (Planner if options.maker.fitting is None else GroupPlanner)(options)

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections.abc import Callable
 from typing import Any
 
 from stoker import arguments
@@ -18,9 +19,29 @@ def given_ranks(rank: Any, world_size: Any) -> tuple[int, int] | None:
     return rank, int(world_size)
 
 
+def _distributed() -> Any:
+    module = sys.modules.get("torch.distributed")
+    return module if module is not None and module.is_available() and module.is_initialized() else None
+
+
+def agreement(world_size: int) -> Callable[[bool], bool]:
+    """A function that every rank calls, and that says whether all have passed True."""
+    if world_size == 1:
+        return bool
+    if (distributed := _distributed()) is None:
+        raise RuntimeError("the ranks cannot ask each other; call init_process_group first, or pass agree=")
+
+    def agree(mine: bool) -> bool:
+        device = "cuda" if distributed.get_backend() == "nccl" else "cpu"
+        flag = sys.modules["torch"].tensor([int(mine)], device=device)
+        distributed.all_reduce(flag, distributed.ReduceOp.MIN)
+        return bool(flag.item())
+
+    return agree
+
+
 def found_ranks() -> tuple[int, int]:
-    distributed = sys.modules.get("torch.distributed")
-    if distributed is not None and distributed.is_available() and distributed.is_initialized():
+    if (distributed := _distributed()) is not None:
         return distributed.get_rank(), distributed.get_world_size()
     rank, world_size = os.environ.get("RANK") or None, os.environ.get("WORLD_SIZE") or None
     try:

@@ -4,9 +4,10 @@ import logging
 import os
 from collections import deque
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from time import perf_counter
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from stoker.dataset.request import Context, Turns
 from stoker.engine.buffers import Pool
@@ -14,15 +15,19 @@ from stoker.engine.cpus import usable_cpus
 from stoker.engine.inline import Inline
 from stoker.engine.pace import Pace, Prefetch
 from stoker.engine.stats import Stats
+from stoker.engine.tasks import Task
 from stoker.engine.threads import Threads
 from stoker.feed.feed import Feed, Supplies
 from stoker.feed.maker import BadRow
 from stoker.feed.options import Options
-from stoker.feed.planner import planner_for
+from stoker.feed.planner import GroupPlanner, Planner
 from stoker.feed.tasks import Batches, Made
 from stoker.meter import STAGES, Meter
 from stoker.order.cursor import Cursor
 from stoker.order.schedule import Schedule
+
+if TYPE_CHECKING:
+    from stoker.feed.remote import Remote
 
 log = logging.getLogger("stoker")
 
@@ -31,6 +36,12 @@ _LEAST_IDLE_BYTES = 16 << 20
 _CLOSING_SECONDS = 0.02
 # Any loop mostly waits for its first batches.
 _WARM_UP = 32
+# Code that uses less than this is waiting for something, and code that uses more is not held back by the GIL.
+_ONE_CORE = 0.3, 1.3
+
+
+class EpochEnded(Exception):
+    """With no batch, as a stream's may."""
 
 
 class Session:
@@ -54,16 +65,28 @@ class Session:
         options, maker = self._options, self._options.maker
         # Unless the user says that their object is thread-safe, it stays in one thread.
         confined = options.workers == 0 or (options.workers is None and maker.has_object)
-        threads = int(options.timeout is not None) if confined else options.workers or usable_cpus()
+        threads = int(options.timeout is not None) if confined else options.threads or usable_cpus()
         self._engine = (
             Threads(threads, lasting=confined and maker.has_object)
             if threads
             else Inline(watched=options.workers is None)
         )
         self._pool, self._window_pool = Pool(max(options.prefetch.size // 2, _LEAST_IDLE_BYTES)), Pool(None)
-        self.planner = planner_for(options)
+        self.planner = self._new_planner()
         self._threads, self._pid = threads, os.getpid()
         self._supplies: Supplies | None = None
+        self._remote: Remote | None = None
+
+    def _new_planner(self) -> Planner:
+        return (Planner if self._options.maker.fitting is None else GroupPlanner)(self._options)
+
+    def _new_feed(self, supplies: Supplies, schedule: Schedule) -> Feed:
+        return Feed(supplies, self._cursor.position)
+
+    def _receive(self, task: Task) -> None:
+        if isinstance(task, Batches):
+            self._made, self._cuts = task.made, task.start.cuts
+            self._meter.add(task.inherited)
 
     def _own(self) -> None:
         """A forked child has none of the threads, and may have locks that will never be released."""
@@ -111,10 +134,8 @@ class Session:
                 timed_out = True
                 task = self._engine.take(self._options.timeout)
                 timed_out, self._error = False, task.error
-                if isinstance(task, Batches):
-                    self._made, self._cuts = task.made, task.start.cuts
-                    self._meter.add(task.meter)
-                    self._meter.add(task.inherited)
+                self._meter.add(task.meter)
+                self._receive(task)
         except BaseException as error:
             # After a timeout the work goes on, so that asking again waits for the same batch.
             if not (timed_out and isinstance(error, TimeoutError)):
@@ -136,7 +157,8 @@ class Session:
                 source.check()
         if self._feed is None:
             self._supplies = self._supplies or self._new_supplies()
-            self._feed = Feed(self._supplies, cursor.position)
+            assert self._schedule is not None
+            self._feed = self._new_feed(self._supplies, self._schedule)
             self._engine.start(self._feed)
         # A loop that mostly waits leaves no time to spare for an epoch that may never be asked for.
         stays_in_loop = options.maker.has_object or (self._batches > _WARM_UP and 2 * self._waited > self._elapsed)
@@ -148,14 +170,17 @@ class Session:
         assert self._schedule is not None
         turns = Turns() if options.workers is None else None
         allocate = options.maker.delivery.allocator(self._pool.allocate)
-        context = Context(options.seed, allocate=allocate, turns=turns, explains=not options.skip_errors)
+        most_bad = options.skip_errors
+        context = Context(options.seed, allocate=allocate, turns=turns, explains=not most_bad, most_bad=most_bad)
+        if options.processes and self._remote is None:
+            from stoker.feed.remote import Remote
+
+            self._remote = Remote(options, options.processes)
         # Inline, the user's code is called for each batch only when that batch is wanted.
         prefetch = options.prefetch if threads or options.maker.reads_many else Prefetch(count=1)
-        pace = Pace(prefetch, threads, at_first=options.workers or 0)
+        pace = Pace(prefetch, threads, at_first=options.threads or 0)
         plan = partial(self.planner.plan, self._schedule)
-        return Supplies(
-            options.maker, plan, context, pace, options.skip_errors, threads > 0, self._window_pool, self._pool
-        )
+        return Supplies(options.maker, plan, context, pace, threads > 0, self._window_pool, self._pool, self._remote)
 
     def _skip(self, rows: Sequence[BadRow]) -> None:
         allowed = self._options.skip_errors - self._skipped_in_epoch
@@ -176,12 +201,16 @@ class Session:
         self._own()
         self._elapsed += perf_counter() - self._clock
         self._clock = perf_counter()
-        if keep and self._feed is not None and not self._options.maker.has_object:
+        if keep and self._feed is not None and self._keeps_ahead:
             held_back = self._feed.horizon < self._cursor.epoch
             self._feed.horizon = max(self._feed.horizon, self._cursor.epoch)
             self._engine.rest(_CLOSING_SECONDS * held_back)
         else:
             self.stop()
+
+    @property
+    def _keeps_ahead(self) -> bool:
+        return not self._options.maker.has_object
 
     def moved(self) -> None:
         """The cursor has jumped."""
@@ -194,8 +223,12 @@ class Session:
 
     def _abandon(self, for_good: bool = False) -> None:
         self._drop()
-        self._supplies = None
-        self._engine.dismiss(for_good)
+        remote, self._remote, self._supplies = self._remote, None, None
+        if remote is None:
+            self._engine.dismiss(for_good)
+        else:
+            self._engine.stop(wait=False)
+            remote.close(then=partial(self._engine.dismiss, for_good))
 
     def _drop(self) -> None:
         self._own()
@@ -217,8 +250,8 @@ class Session:
         self._window_pool.close()
 
     def stats(self) -> Stats:
-        meter = self._meter
-        return Stats(
+        meter, options = self._meter, self._options
+        stats = Stats(
             rows=self._rows,
             batches=self._batches,
             bytes=self._bytes,
@@ -229,5 +262,8 @@ class Session:
             needed_bytes=round(meter.needed),
             padding=meter.padding / meter.cells if meter.cells else 0.0,
             skipped_rows=self._skipped,
-            _advice=self._options.advice(),
+            _advice=options.advice(),
         )
+        cores = meter.cpu / (stats.elapsed_seconds or 1)
+        on_one_core = not options.processes and _ONE_CORE[0] < cores < _ONE_CORE[1]
+        return replace(stats, gil_bound=on_one_core and stats.bottleneck in options.maker.user_stages)

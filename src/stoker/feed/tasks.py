@@ -3,8 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import pairwise, repeat
-from operator import itemgetter, sub
+from operator import sub
 from typing import Any, TypeAlias
 
 from stoker.columns.arrays import Array
@@ -12,7 +11,7 @@ from stoker.dataset.request import Context
 from stoker.dataset.window import Window, by_node
 from stoker.engine.pace import Pace
 from stoker.engine.tasks import Task
-from stoker.feed.maker import BadRow, Maker, numbers_of
+from stoker.feed.maker import BadRow, Maker, Result
 from stoker.meter import Meter
 from stoker.order.plans import Plan
 
@@ -52,71 +51,46 @@ class Filling:
 Made: TypeAlias = tuple[Any, int, int, int | None, Sequence[BadRow]]
 
 
+# Adds a result for each pair of bounds, here or in another process.
+Run: TypeAlias = Callable[[Maker, Array, list[int], Context, list[Result]], None]
+
+
 class Batches(Task):
-    """Makes the steps from `first` on. What it made before a failure is still delivered."""
+    """Makes some steps. What it made before a failure is still delivered."""
 
     def __init__(
         self,
+        run: Run,
         maker: Maker,
         plan: Plan,
         steps: range,
         fillings: Sequence[Filling],
         context: Context,
         pace: Pace,
-        most_bad: int,
     ) -> None:
         super().__init__(len(steps))
         self.start, self.fillings = plan.start, fillings
         self.made: deque[Made] = deque()
         self.inherited = Meter()  # the cost of loading its windows
-        self._maker, self._plan, self._steps, self._pace, self._most_bad = maker, plan, steps, pace, most_bad
+        self._run, self._maker, self._plan, self._steps, self._pace = run, maker, plan, steps, pace
         self._context = replace(context, epoch=plan.start.epoch, meter=self.meter)
 
     def work(self) -> None:
         context, first, last = self._context, self._steps.start, self._steps.stop
+        context.meter.enter("read", "the order")
+        rows, bounds = self._plan.rows(first, last)
+        positions: list[int | None] = [*self._plan.steps.edges(first + 1, last)]
+        if last == self._plan.steps.count:
+            positions[-1] = None
+        results: list[Result] = []
         context.windows = by_node(filling.window for filling in self.fillings)
         try:
-            context.meter.enter("read", "the order")
-            rows, bounds = self._plan.rows(first, last)
-            positions: list[int | None] = [*self._plan.steps.edges(first + 1, last)]
-            if last == self._plan.steps.count:
-                positions[-1] = None
-            if self._maker.reads_many and self.batches > 1:
-                self._make_together(rows, bounds, positions)
-            else:
-                self._make_each(rows, bounds, positions)
-            size = sum(map(itemgetter(2), self.made))
-            self.meter.enter("done", "nothing")
-            self._pace.record(len(self.made), size, sum(self.meter.seconds.values()))
+            self._run(self._maker, rows, bounds, context, results)
         finally:
             context.windows, self.fillings = {}, ()
-
-    def _make_together(self, rows: Array, bounds: list[int], positions: list[int | None]) -> None:
-        try:
-            batches, sizes = self._maker.make_many(rows, bounds, replace(self._context, explains=False))
-        except Exception as error:
-            failure = error
-        else:
-            self.made.extend(zip(batches, map(sub, bounds[1:], bounds), sizes, positions, repeat(())))
-            return
-        # The batches before the one at fault are still due.
-        self._make_each(rows, bounds, positions)
-        if not self._most_bad:
-            self.made.clear()
-            failure.add_note(f"reading the batches from {self._maker.root.locate(int(numbers_of(rows)[0]))}")
-            raise failure
-
-    def _make_each(self, rows: Array, bounds: list[int], positions: list[int | None]) -> None:
-        context = self._context
-        for (low, high), position in zip(pairwise(bounds), positions, strict=True):
-            context.check()
-            bad_rows: list[BadRow] = []
-            try:
-                batch, size = self._maker.make(rows[low:high], context)
-            except Exception:
-                if not self._most_bad or low == high:
-                    raise
-                batch, size, bad_rows = self._maker.salvage(rows[low:high], context, self._most_bad)
-            self.made.append((batch, high - low - len(bad_rows), size, position, bad_rows))
-            if len(bad_rows) > self._most_bad:
-                return
+            if results:
+                batches, sizes, bad_rows = zip(*results, strict=True)
+                counts = map(sub, map(sub, bounds[1:], bounds), map(len, bad_rows))
+                self.made.extend(zip(batches, counts, sizes, positions, bad_rows, strict=False))
+        self.meter.enter("done", "nothing")
+        self._pace.record(len(results), sum(sizes), sum(self.meter.seconds.values()))

@@ -1,5 +1,7 @@
 """Which epochs each `for` runs through."""
 
+from typing import Any
+
 from stoker.order.state import Position, State
 
 
@@ -10,19 +12,21 @@ class Cursor:
         self.epochs = epochs
         self.epoch = self.row = 0
         self.cuts: tuple[tuple[int, int], ...] = ()
+        self.strands: Any = None
         self._loop: int | None = None
         self._loaded = False  # and not yet iterated
         self._owes_empty_pass = False
 
     @property
     def position(self) -> Position:
-        return Position(self.epoch, self.row, self.cuts)
+        return Position(self.epoch, self.row, self.cuts, self.strands)
 
     def state(self, lanes: int | None) -> State:
         return State(self.position, lanes, self._loop)
 
     def load(self, state: State) -> None:
         self.epoch, self.row, self.cuts = state.position.epoch, state.position.row, state.position.cuts
+        self.strands = state.position.strands
         self._loop, self._loaded, self._owes_empty_pass = state.loop, True, False
 
     def set_epoch(self, epoch: int) -> None:
@@ -33,7 +37,7 @@ class Cursor:
             self._loop, self._loaded = None, False
 
     def start_epoch(self, epoch: int) -> None:
-        self.epoch, self.row, self.cuts = epoch, 0, ()
+        self.epoch, self.row, self.cuts, self.strands = epoch, 0, (), None
 
     def begin_loop(self) -> int | None:
         """Moves to where a new `for` starts, and returns the epoch before which it ends."""

@@ -22,12 +22,15 @@ _IDENTITY = {
     # A state has these only if it counts batches by length or packed rows.
     "batching": "the state has the batching {saved}, and this loader has {now}",
     "lengths": "the sequences' lengths or the data's blocks have changed",
+    # And this only if it is a stream's.
+    "buffer": "the state is from a stream with buffer={saved}, and this one has buffer={now}",
 }
-_OPTIONAL = {"batching": "of so many rows", "lengths": None}
+_OPTIONAL = {"batching": "of so many rows", "lengths": None, "buffer": None}
 # A difference that follows from another is not news.
 _CAUSES = {
     "data": ("rows", "files"),
     "memory": ("shuffle",),
+    "buffer": ("rows", "shuffle"),
     "blocks": ("rows", "files", "data", "shuffle"),
     "lengths": ("rows", "files", "data", "shuffle", "memory", "blocks", "batching"),
 }
@@ -40,6 +43,7 @@ class Position:
     epoch: int = 0
     row: int = 0
     cuts: tuple[tuple[int, int], ...] = ()
+    strands: Any = None  # where the readers of a stream are
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,1 @@
+"""The interfaces of other loaders, as thin layers on the same engine."""

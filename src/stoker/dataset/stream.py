@@ -1,0 +1,90 @@
+"""Rows that come from an iterator, in a number that is not known."""
+
+import os
+import sys
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+from typing import Any
+
+from stoker.arguments import name_of
+from stoker.dataset.functions import Portable
+from stoker.dataset.node import Node
+from stoker.dataset.request import Request
+from stoker.dataset.user_code import UserCode
+
+BUFFER_ROWS = 10_000
+
+
+def is_iterable_dataset(thing: Any) -> bool:
+    return any(kind.__name__ == "IterableDataset" for kind in type(thing).__mro__)
+
+
+class Stream(UserCode):
+    """Whoever pulls rows from it hands them down in the context.
+
+    Its count is one, so that any of them can stand in for none. If it is `sharded`, each rank reads its own rows.
+    """
+
+    form = "rows"
+
+    def __init__(self, thing: Any, buffer: int = BUFFER_ROWS, sharded: bool = False) -> None:
+        super().__init__(1)
+        self._is_factory = callable(thing) and (isinstance(thing, type) or not isinstance(thing, Iterable))
+        if isinstance(thing, Iterator) and not is_iterable_dataset(thing):
+            raise TypeError("an iterator can be read only once; give a function that makes it, as in lambda: rows()")
+        if isinstance(thing, str | bytes | os.PathLike) or not (self._is_factory or isinstance(thing, Iterable)):
+            raise TypeError(f"from_iterable needs a function that returns an iterable of rows, not {thing!r:.80}")
+        if sharded and not (self._is_factory or is_iterable_dataset(thing)):
+            raise TypeError("with sharded=True, give a function of (index, count) that returns that share of the rows")
+        self.thing, self.buffer = thing, buffer
+        # Hugging Face's `split_dataset_by_node` leaves this mark.
+        self.sharded = sharded or getattr(thing, "_distributed", None) is not None
+        self.splits_among_workers = self.sharded or is_iterable_dataset(thing)
+
+    def __str__(self) -> str:
+        return name_of(self.thing)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"thing": Portable(self.thing)}
+
+    def iterable(self, epoch: int, index: int, count: int) -> Iterable[Any]:
+        """One share of an epoch's rows."""
+        rows = self.thing
+        if self._is_factory:
+            rows = rows(index, count) if self.sharded else rows()
+            if not isinstance(rows, Iterable):
+                raise TypeError(f"{self} returned {rows!r:.80}; it must return an iterable of rows, or yield them")
+        if hasattr(rows, "set_epoch"):
+            rows.set_epoch(epoch)
+        assert isinstance(rows, Iterable)
+        return rows
+
+    def become_worker(self, number: int, count: int, seed: int) -> None:
+        """Tells PyTorch's `get_worker_info` which of a rank's workers this process is."""
+        if not self._is_factory and (worker := sys.modules.get("torch.utils.data._utils.worker")):
+            info = worker.WorkerInfo(id=number, num_workers=count, seed=seed, dataset=self.thing)
+            vars(worker)["_worker_info"] = info
+
+    def read_rows(self, request: Request) -> list[Any]:
+        given = request.context.given
+        spare = next(iter(given.values()))
+        return [given.get(row, spare) for row in request.rows.tolist()]
+
+    def locate(self, row: int) -> str:
+        return f"row {row} of the stream {self}"
+
+    @cached_property
+    def fingerprint(self) -> int:
+        return 0
+
+
+def stream_in(node: Node) -> Stream | None:
+    return stream_in(node.children[0]) if node.keeps_rows else node if isinstance(node, Stream) else None
+
+
+def require_length(node: Node, what: str) -> None:
+    if (stream := stream_in(node)) is not None:
+        raise TypeError(
+            f"{what} needs to know the rows, and {stream} is a stream of unknown length; "
+            "do that in the stream's own code, or save the rows and open them"
+        )

@@ -1,0 +1,205 @@
+"""Making batches in worker processes.
+
+Only the user's code goes to them. Stoker's own sources stay in the loader's process, with their windows and their
+data in memory, and a worker asks for the rows that it needs.
+"""
+
+import threading
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cached_property, lru_cache, partial
+from typing import Any
+
+from stoker.arguments import listing, name_of
+from stoker.columns import ragged
+from stoker.columns.arrays import Array
+from stoker.columns.schema import Batch
+from stoker.dataset.leaf import Leaf
+from stoker.dataset.mix import Mix
+from stoker.dataset.node import Node
+from stoker.dataset.request import Context, Request
+from stoker.dataset.strand import Mark, Share, Strand
+from stoker.dataset.stream import stream_in
+from stoker.dataset.user_code import Transform, UserCode
+from stoker.feed.maker import BadRow, Maker, Result, runs_user_code
+from stoker.feed.options import Options
+from stoker.order.blocks import Blocks
+from stoker.order.keys import key
+from stoker.order.schedule import Drawing, Shuffle
+from stoker.processes.crew import Worker
+from stoker.processes.launch import start_crew
+from stoker.processes.serving import Server
+
+
+class Remote:
+    """The loader's side. Thread-safe."""
+
+    def __init__(self, options: Options, count: int) -> None:
+        self._maker = maker = options.maker
+        self._kept: list[Node] = []
+        _choose_orders(maker.root, options.shuffle)
+        service = _Service(maker.for_worker(self._sent(maker.root)), options.seed, options.skip_errors)
+        suspects = {
+            name_of(code): code for code in (*map(_code_of, maker.root.walk()), maker.collate_fn) if code is not None
+        }
+        self._names = listing(suspects)
+        self._crew = start_crew(count, service.serving, suspects)
+        self.close, self._workers = self._crew.close, list(self._crew.workers)
+        self._busy = Counter(dict.fromkeys(self._workers, 0))
+        self._lock = threading.Lock()
+
+    def _sent(self, node: Node) -> Node:
+        if node.varies or runs_user_code(node):
+            return node.over([self._sent(child) for child in node.children]) if node.children else node
+        self._kept.append(node)
+        return _Kept(node, len(self._kept) - 1)
+
+    def run(self, maker: Maker, rows: Array, bounds: list[int], context: Context, results: list[Result]) -> None:
+        """As `Maker.run`, on the worker that has least to do."""
+        with self._lock:
+            worker = min(self._busy, key=self._busy.__getitem__)
+            self._busy[worker] += 1
+        try:
+            job = _Service.make, context.epoch, maker.root.drawing, rows, bounds, context.given
+            self._collect(worker, worker.give(job, partial(self._answer, context)), context, results)
+        finally:
+            with self._lock:
+                self._busy[worker] -= 1
+
+    def pull(self, number: int, start: tuple[Share, Mark] | None) -> Callable[[Context, list[Result]], Any]:
+        """Asks a worker for the next batch of its own strand, or the first of a new one. Returns what waits for it."""
+        worker = self._workers[number]
+        return partial(self._collect, worker, worker.give((_Service.pull, number, len(self._workers), start)))
+
+    def _collect(self, worker: Worker, ticket: Any, context: Context, results: list[Result]) -> Any:
+        meter = context.meter
+        meter.enter("worker", f"{self._names} in process {worker.process.pid}")
+        made, error, theirs, value = worker.result(ticket)
+        meter.enter("deliver", "the framework")
+        # The worker's clock ran while it waited for its answers too.
+        meter.seconds = dict(theirs.seconds)
+        meter.padding, meter.cells = theirs.padding, theirs.cells
+        results += [(self._maker.delivery.batch(batch), size, bad_rows) for batch, size, bad_rows in made]
+        if error is not None:
+            raise error
+        return value
+
+    def _answer(self, context: Context, question: tuple[int, str, Any]) -> Any:
+        number, what, rows = question
+        node, (stage, subject) = self._kept[number], (context.meter.stage, context.meter.subject)
+        if what == "locate":
+            return node.locate(rows)
+        if what == "blocks":
+            return node.blocks
+        request = Request.of(rows, replace(context, stopped=bool))
+        try:
+            return node.read_rows(request) if what == "rows" else (_gathered(node.read(request)), request.stacked)
+        finally:
+            context.meter.enter(stage, subject)
+
+
+def _choose_orders(node: Node, shuffle: Shuffle | None) -> None:
+    """A mix keeps the orders that it has chosen, which a worker could not, as it has no sources."""
+    shuffles = node.shuffles(shuffle) if isinstance(node, Mix) else [shuffle] * len(node.children)
+    for child, inner in zip(node.children, shuffles, strict=True):
+        _choose_orders(child, inner)
+
+
+def _code_of(node: Node) -> Any:
+    if isinstance(node, UserCode):
+        return node.function if isinstance(node, Transform) else getattr(node, "thing", None)
+    return node.source if isinstance(node, Leaf) and runs_user_code(node) else None
+
+
+def _gathered(batch: Batch) -> Batch:
+    """A `Scattered` would take all of its source along."""
+    lazy = {name: column for name, column in batch.items() if isinstance(column, ragged.Scattered)}
+    return batch | {name: ragged.unchecked(column.values, column.offsets) for name, column in lazy.items()}
+
+
+class _Kept(Node):
+    """In a worker, stands for a node that the loader's process has kept."""
+
+    ask: Callable[[Any], Any]
+
+    def __init__(self, node: Node, number: int) -> None:
+        super().__init__(node.count)
+        self.form, self.schema, self._number = node.form, node.schema, number
+
+    def _read(self, request: Request) -> Batch:
+        request.context.meter.enter("read", "the loader's process")
+        batch, stacked = self.ask((self._number, "columns", request.rows))
+        request.stacked |= stacked
+        return dict(batch)
+
+    def read_rows(self, request: Request) -> Any:
+        return self.ask((self._number, "rows", request.rows)) if self.form == "rows" else super().read_rows(request)
+
+    def locate(self, row: int) -> str:
+        return str(self.ask((self._number, "locate", row)))
+
+    @cached_property
+    def blocks(self) -> Blocks:
+        blocks: Blocks = self.ask((self._number, "blocks", None))
+        return blocks
+
+
+class _Service:
+    """A worker's side."""
+
+    def __init__(self, maker: Maker, seed: int, most_bad: int) -> None:
+        self._maker, self._seed, self._most_bad = maker, seed, most_bad
+
+    def serving(self, server: Server) -> Callable[[Any], Any]:
+        for node in self._maker.root.walk():
+            if isinstance(node, _Kept):
+                node.ask = server.ask
+        self._server = server
+        self._maker_for = lru_cache(2)(lambda drawing: self._maker.over(self._maker.root.in_epoch(drawing)))
+        return self._do
+
+    def _do(self, job: tuple[Any, ...]) -> Any:
+        """What was made before a failure is still delivered."""
+        server, results, value, error = self._server, list[Result](), None, None
+        most_bad = self._most_bad
+        context = Context(self._seed, allocate=server.channel.allocate, explains=not most_bad, most_bad=most_bad)
+        try:
+            value = job[0](self, context, results, *job[1:])
+        except Exception as failure:
+            error = server.portable(failure)
+        context.meter.enter("done", "nothing")
+        sent = [
+            (batch, size, [BadRow(where, server.portable(bad)) for where, bad in bad_rows])
+            for batch, size, bad_rows in results
+        ]
+        return sent, error, context.meter, value
+
+    def make(
+        self,
+        context: Context,
+        results: list[Result],
+        epoch: int,
+        drawing: Drawing,
+        rows: Array,
+        bounds: list[int],
+        given: dict[int, Any],
+    ) -> None:
+        context.epoch, context.given = epoch, given
+        self._maker_for(drawing).run(rows, bounds, context, results)
+
+    def pull(
+        self, context: Context, results: list[Result], number: int, count: int, start: tuple[Share, Mark] | None
+    ) -> tuple[int, Mark] | None:
+        stream = stream_in(self._maker.root)
+        assert stream is not None
+        if start is not None:
+            share = start[0]
+            stream.become_worker(number, count, key(self._seed, share.epoch, share.number) >> 1)
+            self._strand, self._epoch = Strand(stream, *start), share.epoch
+        context.meter.enter("read", stream)
+        if (pulled := self._strand.pull()) is None:
+            return None
+        context.epoch, context.given = self._epoch, pulled.given
+        self._maker.run(pulled.numbers, [0, len(pulled.numbers)], context, results)
+        return len(pulled.numbers), pulled.mark

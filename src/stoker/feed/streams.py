@@ -1,0 +1,210 @@
+"""Loading a stream: its tasks, its state, and epochs whose end is known only when it comes."""
+
+import threading
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+from stoker import arguments
+from stoker.dataset.request import Context
+from stoker.dataset.strand import Mark, Share, Strand
+from stoker.dataset.stream import Stream, stream_in
+from stoker.engine.tasks import Task
+from stoker.errors import StateError
+from stoker.feed.feed import Supplies
+from stoker.feed.maker import Result
+from stoker.feed.options import Options
+from stoker.feed.planner import Planner
+from stoker.feed.session import EpochEnded, Session
+from stoker.order.keys import key
+from stoker.order.schedule import Schedule
+from stoker.order.state import Position, State
+
+_NOTHING = object()
+
+
+class _Place(NamedTuple):
+    """Within an epoch: where each strand is, and whose turn is next. It takes the place of a position's cuts."""
+
+    turn: int
+    marks: tuple[Mark, ...]
+
+
+def _stream_of(options: Options) -> Stream:
+    stream = stream_in(options.maker.root)
+    assert stream is not None
+    return stream
+
+
+def _strands(options: Options) -> int:
+    """On each rank."""
+    return options.processes if options.processes and _stream_of(options).splits_among_workers else 1
+
+
+def _place_of(position: Position, options: Options) -> _Place:
+    return position.strands or _Place(0, (Mark(),) * _strands(options))
+
+
+class StreamPlanner(Planner):
+    def length(self, schedule: Schedule, epoch: int) -> int:
+        raise TypeError(f"{_stream_of(self._options)} is a stream, so the number of its batches is not known")
+
+    def count(self, schedule: Schedule, start: Position) -> int:
+        """There may always be more."""
+        return start.row + schedule.batch_size * schedule.world_size
+
+    def _identify(self) -> dict[str, Any]:
+        buffer = self._options.shuffle and _stream_of(self._options).buffer
+        return super()._identify() | {"rows": "uncounted", "shuffle": "buffer" if buffer else "none", "buffer": buffer}
+
+    def _share(self, schedule: Schedule) -> list[int] | None:
+        return [schedule.rank, schedule.world_size] if _stream_of(self._options).sharded else None
+
+    def encode(self, state: State, schedule: Schedule) -> dict[str, Any]:
+        place, strands = state.position.strands, None
+        if place:
+            strands = {"rank": self._share(schedule), "turn": place.turn, "marks": list(map(list, place.marks))}
+        return super().encode(state, schedule) | {"strands": strands}
+
+    def decode(self, saved: Mapping[str, Any], schedule: Schedule) -> State:
+        state = super().decode(saved, schedule)
+        if not state.position.row:
+            return state
+        try:
+            strands, whole = saved["strands"], partial(arguments.integer, "each number of a state", least=0)
+            marks = tuple(Mark(whole(rows), whole(at), own, bool(ended)) for rows, at, own, ended in strands["marks"])
+            place, share = _Place(whole(strands["turn"]) % len(marks), marks), strands["rank"]
+            if all(mark.ended for mark in marks) or any(mark.anchor > mark.rows for mark in marks):
+                raise ValueError
+        except (KeyError, TypeError, ValueError, ZeroDivisionError) as error:
+            raise StateError("the state is damaged; pass what Loader.state_dict() returned, unchanged") from error
+        if (share, len(marks)) != (now := (self._share(schedule), _strands(self._options))):
+            raise StateError(
+                f"this stream splits itself, and the state is from {_readers(share, len(marks))} where this loader is "
+                f"{_readers(*now)}. Give each rank its own state and the same workers, or go on from the next epoch "
+                f"with set_epoch({state.position.epoch + 1})"
+            )
+        return replace(state, position=replace(state.position, strands=place))
+
+
+def _readers(share: Any, count: int) -> str:
+    return arguments.counted(count, "reader") + (f" on rank {share[0]} of {share[1]}" if share else "")
+
+
+class _Pull(Task):
+    """The next batch of one strand, if it has one. `fetch` gives its rows and the mark after it."""
+
+    def __init__(self, strand: int, fetch: Callable[[Context, list[Result]], Any], feed: "StreamFeed") -> None:
+        super().__init__(1)
+        self.strand, self._fetch, self._feed = strand, fetch, feed
+        self.results: list[Result] = []
+        self.outcome: tuple[int, Mark] | None = None
+
+    def work(self) -> None:
+        feed = self._feed
+        self.outcome = self._fetch(replace(feed.context, meter=self.meter), self.results)
+        if self.outcome is None or self.outcome[1].ended:
+            feed.ended.add(self.strand)
+        if self.results:
+            feed.pace.record(1, self.results[0][1], 1)
+
+
+class StreamFeed:
+    """Asks the strands for a batch in turn, to the end of one epoch."""
+
+    def __init__(self, supplies: Supplies, options: Options, schedule: Schedule, start: Position) -> None:
+        self.horizon, self.pace, self._supplies = start.epoch, supplies.pace, supplies
+        self._stopped = threading.Event()
+        self.context = replace(supplies.context, epoch=start.epoch, stopped=self._stopped.is_set)
+        self._turn, marks = _place_of(start, options)
+        self.ended = {number for number, mark in enumerate(marks) if mark.ended}
+        self._stream, self._count = _stream_of(options), len(marks)
+        first, total = 0, len(marks)
+        if self._stream.sharded:
+            first, total = schedule.rank * total, schedule.world_size * total
+            schedule = replace(schedule, rank=0, world_size=1)
+        shuffle = None if options.shuffle is None else key(options.seed, start.epoch)
+        self._starts = {
+            number: (Share(start.epoch, first + number, total, schedule, shuffle), mark)
+            for number, mark in enumerate(marks)
+        }
+        in_workers = supplies.remote is not None and self._stream.splits_among_workers
+        self._here = None if in_workers else Strand(self._stream, *self._starts[0])
+        self._free = threading.Event()  # once the latest task has pulled its rows
+        self._free.set()
+
+    def stop(self) -> None:
+        self._stopped.set()
+
+    def next_task(self, ahead: int) -> Task | None:
+        turns = ((self._turn + step) % self._count for step in range(self._count))
+        number = next((number for number in turns if number not in self.ended), None)
+        if number is None or ahead >= self.pace.most_ahead:
+            return None
+        self._turn = number + 1
+        if self._here is None:
+            assert self._supplies.remote is not None
+            return _Pull(number, self._supplies.remote.pull(number, self._starts.pop(number, None)), self)
+        before, self._free = self._free, threading.Event()
+        return _Pull(number, partial(self._fetch, self._here, before, self._free), self)
+
+    def _fetch(
+        self, strand: Strand, before: threading.Event, after: threading.Event, context: Context, results: list[Result]
+    ) -> tuple[int, Mark] | None:
+        """Tasks pull in turn, and then make their batches at once."""
+        try:
+            context.meter.enter("queue", self._stream)
+            before.wait()
+            context.check()
+            context.meter.enter("read", self._stream)
+            pulled = strand.pull()
+        finally:
+            after.set()
+        if pulled is None:
+            return None
+        context.given = pulled.given
+        self._supplies.run(self._supplies.maker, pulled.numbers, [0, len(pulled.numbers)], context, results)
+        return len(pulled.numbers), pulled.mark
+
+
+class StreamSession(Session):
+    def _new_planner(self) -> Planner:
+        return StreamPlanner(self._options)
+
+    def _new_feed(self, supplies: Supplies, schedule: Schedule) -> Any:
+        self._place = _place_of(self._cursor.position, self._options)
+        return StreamFeed(supplies, self._options, schedule, self._cursor.position)
+
+    @property
+    def _keeps_ahead(self) -> bool:
+        """To get back to where it is could mean reading the stream again from its start."""
+        return True
+
+    def _receive(self, task: Task) -> None:
+        if not isinstance(task, _Pull) or task.error is not None:
+            return
+        marks, (rows, mark) = list(self._place.marks), task.outcome or (0, None)
+        marks[task.strand] = mark or marks[task.strand]._replace(ended=True)
+        self._place = _Place((task.strand + 1) % len(marks), tuple(marks))
+        position = None if all(mark.ended for mark in marks) else sum(mark.rows for mark in marks)
+        for batch, size, bad_rows in task.results:
+            self._made.append((batch, rows - len(bad_rows), size, position, bad_rows))
+        if position is None and not task.results:
+            self._made.append((_NOTHING, 0, 0, None, ()))
+
+    def next(self) -> Any:
+        cursor = self._cursor
+        if (self._made or self._refill())[0][0] is _NOTHING:
+            if not cursor.row and self._end is None:
+                self.stop()
+                raise ValueError(f"epochs=None would wait for ever: {_stream_of(self._options)} makes no batch")
+            cursor.start_epoch(cursor.epoch + 1)
+            self.moved()
+            raise EpochEnded
+        batch = super().next()
+        if cursor.row:
+            cursor.strands = self._place
+        else:
+            self.stop()
+        return batch

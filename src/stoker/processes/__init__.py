@@ -1,0 +1,1 @@
+"""Worker processes: starting them, talking to them, and the memory that they share with the loader."""
