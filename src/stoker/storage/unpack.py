@@ -5,7 +5,7 @@ import shutil
 import zlib
 from collections.abc import Iterator
 from importlib import import_module
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from stoker.arguments import need, size_text
 from stoker.errors import DataError
@@ -16,10 +16,13 @@ _MAGICS = {
     "gzip": (b"\x1f\x8b\x08",),
     "bz2": tuple(b"BZh%d%s" % (level, block) for level in range(1, 10) for block in (b"1AY&SY", b"\x17rE8P\x90")),
     "lzma": (b"\xfd7zXZ\0",),
-    "zstd": (b"\x28\xb5\x2f\xfd",),
+    # pzstd begins with a frame that holds only the size of the next.
+    "zstd": (b"\x28\xb5\x2f\xfd", b"\x50\x2a\x4d\x18\x04\0\0\0"),
     "lz4": (b"\x04\x22\x4d\x18",),
 }
 _PIECE_BYTES = 1 << 20
+# What is left of a read is copied after each stream, and a file may have a stream for every row.
+_READ_BYTES = 128 << 10
 _SPARE_BYTES = 256 << 20
 
 
@@ -29,32 +32,55 @@ def packing_of(head: bytes) -> str | None:
 
 
 def pieces(file: File, packing: str) -> Iterator[bytes]:
-    """The unpacked bytes, a little at a time."""
+    """The unpacked bytes, a little at a time. Streams that follow one another are read as one."""
     with file.stream() as stream:
         try:
-            if packing == "zlib":
-                yield from _inflate(stream)
-            else:
-                if packing in ("zstd", "lz4"):
-                    reader = need("pyarrow", "arrow", "pyarrow").CompressedInputStream(stream, packing)
-                else:
-                    reader = import_module(packing).open(stream)
-                yield from iter(lambda: reader.read(_PIECE_BYTES), b"")
-        except Exception as error:
-            if isinstance(error, ImportError | MemoryError) or getattr(error, "errno", None):
-                raise
+            yield from (_through_arrow if packing in ("zstd", "lz4") else _members)(stream, packing)
+        except _Damage as error:
             raise DataError(f"{file.path} is damaged or cut short ({packing}: {error}); copy it again") from error
 
 
-def _inflate(stream: BinaryIO) -> Iterator[bytes]:
-    while given := stream.read(_PIECE_BYTES):
-        inflater = zlib.decompressobj()
-        while not inflater.eof:
-            if not (piece := inflater.decompress(given, _PIECE_BYTES)) and not given:
-                raise EOFError("it ends inside the stream")
-            yield piece
-            given = inflater.unconsumed_tail or (b"" if inflater.eof else stream.read(_PIECE_BYTES))
-        stream.seek(-len(inflater.unused_data), os.SEEK_CUR)
+class _Damage(Exception):
+    """Tells the decoder's failures from those of the disk or the network."""
+
+
+def _through_arrow(stream: BinaryIO, packing: str) -> Iterator[bytes]:
+    reader = need("pyarrow", "arrow", "pyarrow").CompressedInputStream(stream, packing)
+    try:
+        yield from iter(lambda: reader.read(_PIECE_BYTES), b"")
+    except OSError as error:
+        if type(error) is not OSError or error.errno:
+            raise
+        raise _Damage(error) from error
+
+
+def _members(stream: BinaryIO, packing: str) -> Iterator[bytes]:
+    """Python's own readers of bz2 and xz take a damaged second stream for the end of the file."""
+    given = stream.read(_READ_BYTES)
+    while given:
+        decoder = _decoder(packing)
+        while not decoder.eof:
+            try:
+                piece = decoder.decompress(given, _PIECE_BYTES)
+            except MemoryError:
+                raise
+            except Exception as error:
+                raise _Damage(error) from error
+            given = getattr(decoder, "unconsumed_tail", b"")
+            if piece:
+                yield piece
+            elif not (decoder.eof or given or (given := stream.read(_READ_BYTES))):
+                raise _Damage("it ends inside the stream")
+        # Tapes and xz pad a stream with zeros.
+        given = decoder.unused_data.lstrip(b"\0")
+        while not given and (more := stream.read(_READ_BYTES)):
+            given = more.lstrip(b"\0")
+
+
+def _decoder(packing: str) -> Any:
+    if packing in ("gzip", "zlib"):
+        return zlib.decompressobj(zlib.MAX_WBITS + 16 * (packing == "gzip"))
+    return import_module("bz2").BZ2Decompressor() if packing == "bz2" else import_module("lzma").LZMADecompressor()
 
 
 def unpacked(file: File, packing: str) -> File:
@@ -74,5 +100,6 @@ def rewritten(file: File, recipe: object, contents: Iterator[bytes]) -> File:
                         "nearly full; set STOKER_CACHE to a folder with more room"
                     )
                 out.write(piece)
+        file.check()
 
     return derived(file, "unpacked", (1, recipe), lambda folder: File.opened(os.path.join(folder, "data")), fill)

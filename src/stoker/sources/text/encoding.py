@@ -3,7 +3,7 @@
 import codecs
 import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from itertools import chain
 
 from stoker.errors import DataError
@@ -42,9 +42,14 @@ def declared(head: bytes) -> str | None:
             if zeros.count(0) > 0.9 * len(zeros) and letters.count(0) < 0.1 * len(letters):
                 return name
         for name, zeros, letters in (("utf-16-le", head[1::2], head[::2]), ("utf-16-be", head[::2], head[1::2])):
-            if zeros.count(0) > 0.2 * len(zeros) and letters.count(0) < 0.1 * zeros.count(0):
+            if zeros.count(0) > max(0.2 * len(zeros), 1) and letters.count(0) < 0.1 * zeros.count(0):
                 return name
     return None
+
+
+def is_binary(head: bytes) -> bool:
+    """Text may have a stray zero, and codes from 1 up may be its delimiters."""
+    return b"\0" in head[:1024] and len(re.findall(rb"[\0-\x08]", head[:1024])) > 8
 
 
 def is_utf8(data: bytes) -> bool:
@@ -63,7 +68,7 @@ def stored_pieces(file: File) -> Iterator[bytes]:
             yield from iter(lambda: stream.read(_PIECE_BYTES), b"")
 
 
-def utf8_pieces(file: File, encoding: str | None = None) -> Iterator[bytes]:
+def utf8_pieces(file: File, encoding: str | None = None) -> Generator[bytes, None, None]:
     """The text of a plain or compressed file as valid UTF-8, in one pass and in pieces of whole characters.
 
     A byte-order mark is dropped and line ends are kept. Without `encoding`, the file may be in UTF-8, UTF-16, UTF-32
@@ -74,8 +79,8 @@ def utf8_pieces(file: File, encoding: str | None = None) -> Iterator[bytes]:
     shown = declared(first)
     if encoding is None or (shown and shown.startswith(encoding)):
         encoding = shown
-        if encoding is None and b"\0" in first[:1024]:
-            raise DataError(f"{file.path} holds zero bytes, so it is not text; check the format, or {_ADVICE}")
+        if encoding is None and is_binary(first):
+            raise DataError(f"{file.path} is not text, as it is full of control codes; check the format, or {_ADVICE}")
     if encoding in _MARKS:
         first = first.removeprefix(_MARKS[encoding])
     pieces, lines = chain([first], pieces), 0

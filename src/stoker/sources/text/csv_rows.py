@@ -1,0 +1,94 @@
+"""Where the rows of a delimited file begin and end."""
+
+import re
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from stoker.columns.arrays import Array, Indices
+from stoker.sources.text.index import Split, line_breaks, split_at
+from stoker.sources.text.plain import Misread
+
+QUOTE_ADVICE = "double the quotes inside a quoted cell, or pass quote=None if quotes in this file are only text"
+
+
+@dataclass(frozen=True)
+class Dialect:
+    delimiter: str
+    quote: str | None
+    # Whether spaces around a cell are only layout, as in `1, "a"`.
+    spaced: bool = False
+    width: int = 1
+    fill_rows: bool = False
+
+    @cached_property
+    def _quoted(self) -> re.Pattern[bytes]:
+        """A quote opens a cell only at its start. Elsewhere, as in `5" nails`, it is text."""
+        delimiter, quote = re.escape(self.delimiter), re.escape(self.quote or "")
+        spaces = " *+" if self.spaced else ""
+        inside = f"(?:[^{quote}]++|{quote}{quote})*+"
+        return re.compile(f"(?<![^{delimiter}\r\n]){spaces}({quote}{inside}(?:{quote}|\\Z()))".encode())
+
+    @cached_property
+    def _empty(self) -> re.Pattern[bytes]:
+        """In a file of one column, a pair of quotes is how writers spell an empty cell."""
+        pair = f"|{re.escape(self.quote * 2)}(?!{re.escape(self.quote)})" if self.quote and self.width > 1 else ""
+        return re.compile(f"(?:[ \t{re.escape(self.delimiter)}]{pair})*+".encode())
+
+    def split(self, data: bytes, final: bool) -> Split:
+        """Leaves out empty rows."""
+        breaks = self._outside(line_breaks(data), self._quotes(data, final))
+        starts, ends, used = split_at(breaks, len(data), final)
+        starts, ends, codes = starts[ends > starts], ends[ends > starts], np.frombuffer(data, np.uint8)
+        blank, suspects = _among(f" \t{self.delimiter}{self.quote or ''}"), np.arange(len(starts))
+        for places in (starts, ends - 1, np.minimum(starts + 1, ends - 1), (starts + ends) // 2):
+            suspects = suspects[blank[codes[places[suspects]]]]
+        empty = [row for row in suspects.tolist() if self._empty.fullmatch(data, starts[row], ends[row])]
+        return np.delete(starts, empty), np.delete(ends, empty), used
+
+    def _quotes(self, data: bytes, final: bool) -> Indices:
+        """Places that open and close quoted text in turn."""
+        if self.quote is None or self.quote.encode() not in data:
+            return np.zeros(0, np.int64)
+        codes, edge = np.frombuffer(b"\n%s\n" % data, np.uint8), _among(f"\r\n{self.delimiter}{self.quote}")
+        places = np.flatnonzero(codes == ord(self.quote)) - 1
+        if not edge[codes[places[::2]]].all():
+            cells = [(found.start(1), found.end(1) - 1, found[2]) for found in self._quoted.finditer(data)]
+            places = np.array([place for cell in cells for place in cell[: 2 if cell[2] is None else 1]], np.int64)
+        after = re.compile(f" *+(?:[\r\n{re.escape(self.delimiter)}]|\\Z)".encode())
+        for pair in np.flatnonzero(~edge[codes[places[1::2] + 2]]).tolist():
+            if not after.match(data, int(places[2 * pair + 1]) + 1):
+                raise Misread(int(places[2 * pair]), f"has a quoted cell with text after its end; {QUOTE_ADVICE}")
+        if final and len(places) % 2:
+            raise Misread(
+                int(places[-1]), f"opens a quote that is never closed; the file is cut short, or {QUOTE_ADVICE}"
+            )
+        return places
+
+    @staticmethod
+    def _outside(places: Indices, quotes: Indices) -> Indices:
+        return places[quotes.searchsorted(places) % 2 == 0] if len(quotes) else places
+
+    def widths(self, data: bytes, starts: Indices, ends: Indices) -> Indices:
+        delimiters = np.flatnonzero(np.frombuffer(data, np.uint8) == ord(self.delimiter))
+        delimiters = self._outside(delimiters, self._quotes(data, True))
+        return delimiters.searchsorted(ends) - delimiters.searchsorted(starts) + 1
+
+    def tidy(self, data: bytes, starts: Indices, ends: Indices) -> bytes:
+        """Only these rows, and with `fill_rows` all at full width."""
+        lacking = self.width - self.widths(data, starts, ends) if self.fill_rows else np.zeros(len(starts), np.int64)
+        rows, delimiter = zip(starts.tolist(), ends.tolist(), lacking.tolist(), strict=True), self.delimiter.encode()
+        return b"\n".join([data[start:end] + delimiter * more for start, end, more in rows])
+
+    def unspaced(self, data: bytes) -> bytes:
+        """Arrow sees a quote only as a cell's first byte."""
+        if self.spaced and self.quote and f" {self.quote}".encode() in data:
+            return self._quoted.sub(rb"\1", data)
+        return data
+
+
+def _among(characters: str) -> Array:
+    table = np.zeros(256, bool)
+    table[list(characters.encode())] = True
+    return table

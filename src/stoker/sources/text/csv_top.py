@@ -1,0 +1,202 @@
+"""From the first rows of a delimited file: its delimiter, where its table begins, and the names of its columns."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from stoker.arguments import counted
+from stoker.errors import DataError
+from stoker.sources.text.csv_options import Options
+from stoker.sources.text.csv_rows import Dialect
+from stoker.sources.text.csv_sample import LEAST_ROWS, Row, is_header, is_second_header, is_value, names_values, sample
+from stoker.sources.text.index import MOST_COLUMNS
+
+_DELIMITERS = "\t;|,"
+_LINE = re.compile(r"[^\r\n]*+(?:\r\n?|\n)")
+# Excel's way to state the delimiter.
+_STATED = re.compile(r'"?sep=([^\r\n\x80-\xff])"?[,;\t]*(?:\r\n?|\n)', re.IGNORECASE)
+_MOST_TITLE_ROWS = 12
+
+
+class Top(NamedTuple):
+    dialect: Dialect
+    names: list[str]  # as they are written, so some may be empty or the same
+    start: int
+
+
+def read_top(path: str, head: bytes, whole: bool, options: Options) -> Top | None:
+    """None if more than `head` is needed, which is the `whole` file or its start."""
+    text, start, delimiter = head.decode("latin-1"), 0, options.delimiter
+    if stated := _STATED.match(text):
+        start, delimiter = stated.end(), delimiter or stated[1]
+    for _ in range((options.skip_rows or 0) - bool(stated)):
+        if not (line := _LINE.match(text, start)):
+            start = len(text)
+            break
+        start = line.end()
+    extensions = path.lower().rpartition("/")[2].split(".")[1:]
+    usual = "\t" if {"tsv", "tab"} & set(extensions) else "|" if "psv" in extensions else ","
+    choices = delimiter or [choice for choice in _DELIMITERS if choice in text or choice == usual]
+    tables = [
+        _Table(path, text, choice, sample(text, start, whole, choice, options.quote), options) for choice in choices
+    ]
+    if any(table.width > MOST_COLUMNS for table in tables):
+        raise DataError(f"{path} has over {MOST_COLUMNS:,} columns, which is the limit; save it as an array")
+    if not whole and min(len(table.rows) for table in tables) < LEAST_ROWS:
+        return None
+    table = _likeliest(path, tables, usual)
+    if not table.rows:
+        return Top(Dialect(table.delimiter, options.quote), list(options.names or ()), len(head))
+    return table.top()
+
+
+def _likeliest(path: str, tables: Sequence["_Table"], usual: str) -> "_Table":
+    fits = [table.fit() for table in tables]
+    best = [table for table, fit in zip(tables, fits, strict=True) if fit == max(fits)]
+    if len(best) == 1:
+        return best[0]
+    for table in best:
+        if table.delimiter == (usual if table.width == 1 or usual != "," else "\t"):
+            return table
+    first, second = (table.delimiter for table in best[:2])
+    raise DataError(f"the cells of {path} may be parted by {first!r} or by {second!r}; choose with delimiter=")
+
+
+class _Table:
+    """The first rows, as one delimiter would have them."""
+
+    def __init__(self, path: str, text: str, delimiter: str, rows: list[Row], options: Options) -> None:
+        self._path, self._text, self.delimiter, self.rows, self._options = path, text, delimiter, rows, options
+        rows = [row for row in rows if not row.is_comment] or rows
+        counts = Counter(len(row.cells) for row in rows)
+        self.width = max(counts, key=lambda width: (counts[width], width), default=1)
+        if rows and self.width < rows[0].filled == max(counts) and (self.width > 1 or options.fill_rows):
+            self.width = max(counts)  # a header above short rows
+
+    def fit(self) -> tuple[float, int, float]:
+        """Higher is better: the share of rows of the table's width, few titles, and the share of values."""
+        if self.width == 1:
+            return 0, 0, 0
+        first = next(at for at, row in enumerate(self.rows) if len(row.cells) == self.width)
+        body, last = self.rows[first:], self.rows[first:][-LEAST_ROWS:]
+        even = sum(len(row.cells) == self.width for row in body) / len(body)
+        return even, -first, sum(row.values for row in last) / sum(len(row.cells) for row in last)
+
+    def top(self) -> Top:
+        options = self._options
+        at = self._below_title() if options.skip_rows is None else 0
+        row, body = self.rows[at], self.rows[at + 1 :]
+        header, names = options.header, self._padded(row, body)
+        if header is None:
+            header = self._is_header(row, body)
+            if not header and not all(above.is_comment for above in self.rows[:at]):
+                raise self._unsure(self.rows[0], row, "has no header below it")
+        if header and names[0].startswith("# "):  # as NumPy writes it
+            names = [names[0][2:], *names[1:]]
+        width = len(names) if header else max(len(names), self.width * options.fill_rows)
+        spaced = self.delimiter != " " and row.spaced == set().union(*(one.spaced for one in body)) == {True}
+        dialect = Dialect(self.delimiter, options.quote, spaced, width, options.fill_rows)
+        return Top(dialect, list(map(_decoded, names)) if header else [""] * width, row.end if header else row.start)
+
+    def _padded(self, row: Row, body: Sequence[Row]) -> list[str]:
+        """The first row's cells, and empty ones if the rows below it end in delimiters."""
+        width = len(row.cells)
+        if width >= self.width or self._options.header is False:
+            return row.cells
+        if not any(any(below.cells[width:]) for below in body):
+            return row.cells + [""] * (self.width - width)
+        if len(body) > 1 and all(len(below.cells) == self.width for below in body):
+            raise self._unsure(row, body[0], f"has {counted(width, 'cell')} where the rows below have {self.width}")
+        return row.cells
+
+    def _is_header(self, row: Row, body: Sequence[Row]) -> bool:
+        names, missing = self._options.names, self._options.null_values or ()
+        if names is not None and list(map(_decoded, row.cells)) == list(names):
+            return True
+        if body and body[0].cells != row.cells and is_second_header(body[0], body[1:], missing):
+            raise DataError(
+                f"{self._path} has two rows of words above its numbers, {self._shown(row)} and {self._shown(body[0])}; "
+                f"pass skip_rows={self._lines_above(body[0])} if the second is the header, skip_rows="
+                f"{self._lines_above(body[1])} with names=[...] if it holds units, or header=True if it is data"
+            )
+        verdict = is_header(row, [below for below in body if below.cells != row.cells], missing, names is None)
+        if verdict is None:
+            raise DataError(
+                f"the first row of {self._path}, {self._shown(row)}, may be names or values; pass header=True or "
+                "header=False"
+            )
+        return verdict
+
+    def _below_title(self) -> int:
+        """The first row that is neither a comment nor a title. In doubt it is the first of all, so none is lost."""
+        rows, last = self.rows, len(self.rows) - 1
+        at = next((at for at, row in enumerate(rows) if not row.is_comment or self._is_commented_row(at)), 0)
+        if self._options.header is False:
+            return at
+        below = next((below for below in range(at, last) if not self._is_title(rows[below])), last)
+        if below > at and self._is_under_title(rows[at:below], below):
+            return below
+        # Notes may be as wide as the table. Then only an empty line sets them apart.
+        gaps = [below for below in range(at + 1, min(at + _MOST_TITLE_ROWS, last)) if rows[below].after_gap]
+        for below in gaps if len(gaps) < 4 else ():
+            above = rows[at:below]
+            is_table = len(above) > 2 and all(len(row.cells) == self.width == row.filled for row in above)
+            is_table |= self._may_head(at)
+            if self._names_values(below) and len(rows[below].cells) == self.width and not is_table:
+                return below
+        return at
+
+    def _is_commented_row(self, at: int) -> bool:
+        """A header or a value may begin with # too."""
+        if len(self.rows[at].cells) != self.width:
+            return False
+        if self.width == 1:
+            return not self.rows[at].cells[0].startswith("# ") or not any(row.values for row in self.rows)
+        below = self.rows[at + 1 : at + 2]
+        return not below or not (self._names_values(at + 1) or (below[0].is_comment and " " in below[0].cells[0]))
+
+    def _names_values(self, at: int) -> int:
+        return names_values(self.rows[at], self.rows[at + 1 :], self._options.null_values or ())
+
+    def _may_head(self, at: int) -> bool:
+        cells = self.rows[at].cells
+        return len(cells) == self.width and ":" not in cells[0] and self._names_values(at) > 0
+
+    def _is_title(self, row: Row) -> bool:
+        """A spreadsheet pads a title to the width of the table."""
+        if len(row.cells) != self.width:
+            return len(row.cells) < self.width or row.is_comment
+        sparse = row.filled == 1 < self.width or (row.filled == 2 < self.width and bool(row.cells[1]))
+        return sparse and bool(row.cells[0]) and not is_value(row.cells[0])
+
+    def _is_under_title(self, title: Sequence[Row], at: int) -> bool:
+        row = self.rows[at]
+        if self._is_title(row):
+            return False
+        if any(above.filled > 1 for above in title) and not row.after_gap:
+            # These may also be the first rows of a table whose last columns are mostly empty.
+            first = at - len(title)
+            return self._names_values(at) > (self._names_values(first) if self._may_head(first) else 0)
+        if self._names_values(at):
+            return True
+        # A lone word is as likely to be the header of one column whose cells hold the delimiter.
+        prose = len(title) > 1 or " " in title[0].cells[0] or row.after_gap
+        return prose and (not row.values or len(title[0].cells) < self.width)
+
+    def _unsure(self, row: Row, below: Row, cause: str) -> DataError:
+        return DataError(
+            f"the first row of {self._path}, {self._shown(row)}, {cause}; pass skip_rows={self._lines_above(below)} if "
+            "it is a title, with names=[...] if it is a header that lacks a name, or delimiter= if the cells are not "
+            f"parted by {self.delimiter!r}"
+        )
+
+    def _lines_above(self, row: Row) -> int:
+        return len(_LINE.findall(self._text, 0, row.start))
+
+    def _shown(self, row: Row) -> str:
+        return repr(_decoded(self._text[row.start : min(row.end, row.start + 60)]))
+
+
+def _decoded(cell: str) -> str:
+    return cell.encode("latin-1").decode(errors="replace").strip()

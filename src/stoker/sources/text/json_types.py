@@ -1,0 +1,101 @@
+"""What the values of a JSON column are. Arrow's parser and Python's give the same answers here.
+
+A kind is a word after a `[` for each list around the value: `[int` is an integer in a list.
+"""
+
+from collections.abc import Collection
+from typing import Any
+
+import numpy as np
+
+from stoker.columns.arrays import Array, Indices, offsets_of
+from stoker.columns.schema import OBJECT_BYTES, OBJECTS, Field
+from stoker.sources.arrow.convert import ArrowArray, ArrowType, pa, to_column
+from stoker.sources.text.integers import EXACT, integer_dtype, integer_kinds, kinds_of_integers
+from stoker.sources.text.parsers import offsets, present
+
+DEEPEST = 64
+_NUMBER_BYTES, _DICT_BYTES, _MEMBER_BYTES = 8, 192, 32
+# Arrow takes some short strings for times, and then their length is lost.
+_SHORT_TEXT = 32
+
+
+class Unsure(Exception):
+    """Arrow may have rounded an integer."""
+
+
+def describe_array(array: ArrowArray, kinds: set[str] | None, lists: str = "", depth: int = 2) -> Indices:
+    """Adds the kinds of the values, and gives the memory for each. What is inside an object has no kind."""
+    type, valid, found = array.type, present(array), []
+    sizes: Indices | int = _NUMBER_BYTES
+    if array.null_count == len(array):
+        return np.zeros(len(array), np.int64)
+    if pa.types.is_nested(type) and depth > DEEPEST:
+        raise Unsure
+    if pa.types.is_list(type):
+        edges = offsets(array)
+        items = array.values[int(edges[0]) : int(edges[-1])]
+        inner = offsets_of(describe_array(items, kinds, lists + "[", depth + 1))
+        found, sizes = ["list"], _NUMBER_BYTES + np.diff(inner[edges - edges[0]])
+    elif pa.types.is_struct(type):
+        members = (describe_array(member, None, "", depth + 1) for member in array.flatten())
+        found, sizes = ["dict"], _DICT_BYTES + sum(member + _MEMBER_BYTES * (member > 0) for member in members)
+    elif pa.types.is_string(type) or pa.types.is_timestamp(type):
+        lengths = np.diff(offsets(array)).astype(np.int64) if pa.types.is_string(type) else 0
+        found, sizes = ["str"], OBJECT_BYTES + np.maximum(lengths, _SHORT_TEXT)
+    elif pa.types.is_boolean(type):
+        found = ["bool"]
+    elif kinds is not None:
+        found = _kinds_of_numbers(array, valid)
+    if kinds is not None:
+        kinds.update(lists + kind for kind in found)
+    return np.asarray(valid * sizes, np.int64)
+
+
+def _kinds_of_numbers(array: ArrowArray, valid: Array) -> list[str]:
+    whole = pa.types.is_integer(array.type)
+    values = np.asarray(to_column(array, Field(np.dtype(np.int64 if whole else np.float64))))
+    values = values[valid] if array.null_count else values
+    if whole:
+        return kinds_of_integers(values)
+    if (np.abs(values) >= EXACT).any():
+        raise Unsure
+    return ["float"]
+
+
+def describe_value(value: Any, kinds: set[str], lists: str = "") -> int:
+    """As `describe_array`, for one of Python's values."""
+    if value is None:
+        return 0
+    kind = type(value)
+    kinds.update(lists + word for word in (integer_kinds(value) if kind is int else [kind.__name__]))
+    if kind is str:
+        return OBJECT_BYTES + max(len(value.encode(errors="surrogatepass")), _SHORT_TEXT)
+    if kind is list:
+        return _NUMBER_BYTES + sum(describe_value(item, kinds, lists + "[") for item in value)
+    if kind is dict:
+        members = (member for member in value.values() if member is not None)
+        return _DICT_BYTES + sum(_MEMBER_BYTES + describe_value(member, set()) for member in members)
+    return _NUMBER_BYTES
+
+
+def settle(kinds: Collection[str]) -> tuple[Field, ArrowType | None]:
+    """A column's field, and the type that Arrow reads it as. That is None where only Python gives its values."""
+    outer, inner = {kind for kind in kinds if kind[0] != "["}, {kind[1:] for kind in kinds if kind[0] == "["}
+    if outer <= {"str"}:
+        return OBJECTS, pa.string()
+    listed = outer == {"list"}
+    if (dtype := _dtype(inner if listed else outer)) is None:
+        return OBJECTS, None
+    type = pa.from_numpy_dtype(dtype)
+    return (Field(dtype, (None,)), pa.list_(type)) if listed else (Field(dtype), type)
+
+
+def _dtype(kinds: set[str]) -> np.dtype[Any] | None:
+    if kinds == {"bool"}:
+        return np.dtype(bool)
+    if kinds & {"bool", "str", "list", "dict"}:
+        return None
+    if "float" in kinds:
+        return None if "inexact" in kinds else np.dtype(np.float64)
+    return integer_dtype(kinds)
