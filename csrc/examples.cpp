@@ -17,28 +17,20 @@ bool sums_right(Span covered) {
 
 Span payload_of(Span record) { return {record.begin + kHeaderBytes, record.end - 4}; }
 
-template <class T>
-void put(const Feature& feature, void* out, int64_t at, std::vector<T>& values) {
-  if (out) return feature.copy(static_cast<T*>(out) + at);
-  values.resize(values.size() + feature.count);
-  feature.copy(values.data() + values.size() - feature.count);
-}
-
-int64_t values_in(const Column& column) {
-  return column.strings.size() + column.floats.size() + column.integers.size();
-}
-
 // `filled` values of this row have been written already.
 void append(Column& column, const Feature& feature, int64_t row, int64_t filled) {
   if (feature.count) {
     if (feature.kind != column.kind) throw Fault{kOtherKind, feature.kind};
     if (column.count && feature.count > column.count - filled) throw Fault{kOtherCount, filled + feature.count};
-    const int64_t at = row * column.count + filled;
-    if (column.kind == kFloat) put(feature, column.out, at, column.floats);
-    else if (column.kind == kInt64) put(feature, column.out, at, column.integers);
-    else put(feature, nullptr, at, column.strings);
+    if (column.out) {
+      uint8_t* out = column.out + (row * column.count + filled) * number_bytes(column.kind);
+      feature.each_run([&](Span run) { out = unpack(column.kind, run, out); });
+    } else {
+      feature.each_run([&](Span run) { column.runs.push_back(run); });
+      column.values += feature.count;
+    }
   }
-  if (!column.step) column.steps.push_back(values_in(column));
+  if (!column.step) column.steps.push_back(column.values);
 }
 
 }  // namespace
@@ -108,9 +100,9 @@ void Parser::add(Span record) {
     const auto here = [&](int64_t key) { return key >= 0 && found_[key].record == record_ ? &found_[key] : nullptr; };
     for (Column& column : columns) {
       ++at;
-      if (column.kind == kNoKind) column.strings.push_back(payload_of(record));
+      if (column.kind == kNoKind) column.runs.push_back(payload_of(record)), ++column.values;
       else add_row(column, here(own_[at].first), here(own_[at].second));
-      if (!column.out) column.offsets.push_back(column.step ? values_in(column) : column.steps.size() - 1);
+      if (!column.out) column.offsets.push_back(column.step ? column.values : column.steps.size() - 1);
     }
   } catch (const Malformed&) {
     throw Fault{kMalformed, 0, at, record_};
@@ -142,8 +134,23 @@ void Parser::add_row(Column& column, const Found* feature, const Found* list) {
   if (!column.out) return;
   column.missing.push_back(record_);
   const int64_t at = record_ * column.count;
-  if (column.kind == kInt64) std::fill_n(static_cast<int64_t*>(column.out) + at, column.count, 0);
-  else std::fill_n(static_cast<float*>(column.out) + at, column.count, std::numeric_limits<float>::quiet_NaN());
+  if (column.kind == kInt64) std::fill_n(reinterpret_cast<int64_t*>(column.out) + at, column.count, 0);
+  else std::fill_n(reinterpret_cast<float*>(column.out) + at, column.count, std::numeric_limits<float>::quiet_NaN());
+}
+
+void Parser::write(size_t at, uint8_t* out) const {
+  const Column& column = columns[at];
+  uint8_t* end = out;
+  try {
+    for (const Span run : column.runs) end = unpack(column.kind, run, end);
+  } catch (const Malformed&) {
+    const auto holding = [](const std::vector<int64_t>& ends, int64_t item) {
+      return std::upper_bound(ends.begin(), ends.end(), item) - ends.begin() - 1;
+    };
+    const int64_t value = (end - out) / number_bytes(column.kind);
+    const int64_t record = holding(column.offsets, column.step ? value : holding(column.steps, value));
+    throw Fault{kMalformed, 0, int64_t(at), record};
+  }
 }
 
 void Survey::add(Span record) {

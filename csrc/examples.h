@@ -58,12 +58,11 @@ struct Column {
   Kind kind;      // kNoKind takes the whole record as one byte string
   int64_t count;  // the values of a row that is not missing, or 0 for any number
   int64_t step;   // the values of each step, which also divides those of a row; or 0 to keep `steps`
-  // Room for `count` numbers a row, if they are not to go into the vectors. Those of a missing row are NaN or 0.
-  void* out = nullptr;
+  // Room for `count` numbers a row, if they are to be written at once. Those of a missing row are NaN or 0.
+  uint8_t* out = nullptr;
 
-  std::vector<Span> strings{};
-  std::vector<float> floats{};
-  std::vector<int64_t> integers{};
+  int64_t values = 0;               // without `out`: how many `runs` hold
+  std::vector<Span> runs{};         // byte strings, or numbers that are still packed
   std::vector<int64_t> offsets{0};  // without `out`: where each row ends, among the values or else the steps
   std::vector<int64_t> steps{0};    // where each step ends among the values
   std::vector<int64_t> missing{};   // with `out`: the rows that have no such feature
@@ -72,8 +71,10 @@ struct Column {
 class Parser {
  public:
   explicit Parser(std::vector<Column> wanted);
-  // Adds a row to each column, from a record with its frame, which must outlive `strings`. Throws `Fault`.
+  // Adds a row to each column, from a record with its frame, which must outlive `runs`. Throws `Fault`.
   void add(Span record);
+  // Unpacks a column's runs of numbers, now that their count is known. Throws `Fault`.
+  void write(size_t column, uint8_t* out) const;
 
   std::vector<Column> columns;
 

@@ -29,12 +29,11 @@ Span record_at(const Bytes& data, int64_t start, int64_t size) {
   return {data.data() + start, data.data() + start + size};
 }
 
-template <class T>
-nb::object to_array(std::vector<T>& values) {
+nb::object to_array(std::vector<int64_t>& values) {
   values.reserve(1);  // NumPy needs an address
-  auto* kept = new std::vector<T>(std::move(values));
-  const nb::capsule owner(kept, [](void* held) noexcept { delete static_cast<std::vector<T>*>(held); });
-  return nb::cast(nb::ndarray<nb::numpy, T, nb::ndim<1>>(kept->data(), {kept->size()}, owner));
+  auto* kept = new std::vector<int64_t>(std::move(values));
+  const nb::capsule owner(kept, [](void* held) noexcept { delete static_cast<std::vector<int64_t>*>(held); });
+  return nb::cast(nb::ndarray<nb::numpy, int64_t, nb::ndim<1>>(kept->data(), {kept->size()}, owner));
 }
 
 // The objects are made with the GIL, and filled without it.
@@ -55,15 +54,37 @@ nb::object to_list(const std::vector<Span>& strings) {
   return list;
 }
 
-nb::object to_python(Column& column) {
+// Numbers are unpacked into memory of their exact size, which `allocate` may take from a pool.
+nb::object to_numbers(const tfrecord::Parser& parser, size_t at, nb::handle allocate) {
+  const Column& column = parser.columns[at];
+  const nb::object array = allocate(at, column.values);
+  const Rows out(array, Rows::kWritable);
+  require(out.count == column.values && out.width == number_bytes(column.kind), "allocate gave the wrong size");
+  const NoGil released(0, out.count * out.width);
+  parser.write(at, reinterpret_cast<uint8_t*>(out.data));
+  return array;
+}
+
+nb::object to_python(tfrecord::Parser& parser, size_t at, nb::handle allocate) {
+  Column& column = parser.columns[at];
   if (column.out) return column.missing.empty() ? nb::none() : to_array(column.missing);
-  const nb::object values = column.kind == tfrecord::kFloat   ? to_array(column.floats)
-                            : column.kind == tfrecord::kInt64 ? to_array(column.integers)
-                                                              : to_list(column.strings);
+  const nb::object values = column.kind >= tfrecord::kFloat ? to_numbers(parser, at, allocate) : to_list(column.runs);
   return nb::make_tuple(values, to_array(column.offsets), column.step ? nb::none() : to_array(column.steps));
 }
 
-nb::list parse_records(Bytes data, Indices starts, Indices sizes, const std::vector<Wanted>& wanted, nb::list outs) {
+void add_all(tfrecord::Parser& parser, const Bytes& data, const int64_t* starts, const int64_t* sizes, int64_t count) {
+  const NoGil released(count * 8, length(data));
+  for (int64_t i = 0; i < count; ++i) {
+    if (const int64_t later = i + kAhead; later < count) {
+      const Span next = record_at(data, starts[later], sizes[later]);
+      for (size_t at = 0; at < std::min(next.size(), kPrefetchBytes); at += 64) __builtin_prefetch(next.begin + at);
+    }
+    parser.add(record_at(data, starts[i], sizes[i]));
+  }
+}
+
+nb::list parse_records(Bytes data, Indices starts, Indices sizes, const std::vector<Wanted>& wanted, nb::list outs,
+                       nb::handle allocate) {
   const int64_t count = length(starts);
   require(length(sizes) == count, "starts and sizes differ in length");
   require(outs.size() == wanted.size(), "each column needs an out, or None");
@@ -75,29 +96,22 @@ nb::list parse_records(Bytes data, Indices starts, Indices sizes, const std::vec
     columns.push_back({std::string(key.c_str(), key.size()), sections, tfrecord::Kind(kind), width, step});
     if (out.is_none()) continue;
     const Rows& rows = *held.emplace_back(std::make_unique<Rows>(out, Rows::kWritable));
-    const int64_t item = kind == tfrecord::kFloat ? 4 : 8;
+    const int64_t item = number_bytes(columns.back().kind);
     require(kind >= tfrecord::kFloat && width > 0 && step > 0, "only even numbers can have an out");
     require(rows.count == count && rows.width == __int128{width} * item, "out does not fit the records");
     require(reinterpret_cast<uintptr_t>(rows.data) % item == 0, "out is not aligned");
-    columns.back().out = rows.data;
+    columns.back().out = reinterpret_cast<uint8_t*>(rows.data);
   }
   tfrecord::Parser parser(std::move(columns));
   try {
-    const NoGil released(count * 8, length(data));
-    for (int64_t i = 0; i < count; ++i) {
-      if (const int64_t later = i + kAhead; later < count) {
-        const Span next = record_at(data, starts.data()[later], sizes.data()[later]);
-        for (size_t at = 0; at < std::min(next.size(), kPrefetchBytes); at += 64) __builtin_prefetch(next.begin + at);
-      }
-      parser.add(record_at(data, starts.data()[i], sizes.data()[i]));
-    }
+    add_all(parser, data, starts.data(), sizes.data(), count);
+    nb::list results;
+    for (size_t at = 0; at < wanted.size(); ++at) results.append(to_python(parser, at, allocate));
+    return results;
   } catch (const tfrecord::Fault& fault) {
     PyErr_SetObject(fault_type, nb::make_tuple(fault.record, fault.column, int(fault.reason), fault.found).ptr());
     throw nb::python_error();
   }
-  nb::list results;
-  for (Column& column : parser.columns) results.append(to_python(column));
-  return results;
 }
 
 nb::object frame_records(Bytes data, uint64_t limit) {
@@ -146,7 +160,7 @@ void bind_tfrecord(nb::module_& module) {
   module.def("record_length", record_length, nb::arg("header"));
   module.def("frame_records", frame_records, nb::arg("data"), nb::arg("limit"));
   module.def("parse_records", parse_records, nb::arg("data"), nb::arg("starts"), nb::arg("sizes"),
-             nb::arg("wanted"), nb::arg("outs"));
+             nb::arg("wanted"), nb::arg("outs"), nb::arg("allocate"));
   using tfrecord::Survey;
   nb::class_<Survey>(module, "Survey")
       .def(nb::init<>())

@@ -1,6 +1,7 @@
 // The protobuf encoding of tf.train.Example and SequenceExample. Nothing here reads outside the span it is given.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <cstring>
 #include <forward_list>
@@ -10,6 +11,8 @@
 namespace stoker::tfrecord {
 
 struct Malformed {};
+
+constexpr uint64_t kEachByte = 0x0101010101010101;
 
 struct Span {
   const uint8_t *begin = nullptr, *end = nullptr;
@@ -112,27 +115,16 @@ class Feature {
     }
   }
 
-  // Each writes `count` values, and is only for a feature of its kind.
-  void copy(Span* out) const {
-    each_run([&](Span run) { *out++ = run; });
-  }
-
-  void copy(float* out) const {
-    each_run([&](Span run) {
-      if (run.size()) std::memcpy(out, run.begin, run.size());
-      out += run.size() / 4;
-    });
-  }
-
-  void copy(int64_t* out) const {
-    each_run([&](Span run) {
-      while (run.size()) *out++ = run.size() >= 8 ? take_from_word(run) : take_varint(run);
-    });
+  // A run is a byte string, some packed numbers, or one unpacked number, which has the same bytes as a packed one.
+  template <class Visit>
+  void each_run(Visit visit) const {
+    if (runs_ == 1) return visit(last_);
+    for (Span rest = lists_; rest.size();)
+      if (const Field field = take_field(rest); field.number == uint64_t(kind))
+        each_item(field.value, [&](const Field& item) { visit(item.value); });
   }
 
  private:
-  static constexpr uint64_t kEachByte = 0x0101010101010101;
-
   STOKER_WIRE void measure(const Field& item) {
     const Wire unpacked = kind == kFloat ? kFourBytes : kind == kInt64 ? kVarint : kDelimited;
     const Span run = item.wire == kDelimited ? item.value : item.as(unpacked);
@@ -152,30 +144,33 @@ class Feature {
     }
   }
 
-  // A run is a byte string, some packed numbers, or one unpacked number, which has the same bytes as a packed one.
-  template <class Visit>
-  void each_run(Visit visit) const {
-    if (runs_ == 1) return visit(last_);
-    for (Span rest = lists_; rest.size();)
-      if (const Field field = take_field(rest); field.number == uint64_t(kind))
-        each_item(field.value, [&](const Field& item) { visit(item.value); });
-  }
-
-  // The lengths of token ids cannot be predicted, so this does not branch on them.
-  static STOKER_WIRE uint64_t take_from_word(Span& run) {
-    uint64_t word = load<uint64_t>(run.begin);
-    const uint64_t ends = ~word & kEachByte << 7;
-    if (!ends) return take_varint(run);
-    run.begin += __builtin_ctzll(ends) / 8 + 1;
-    word &= ends ^ (ends - 1);
-    word = (word & 0x007F007F007F007F) | (word & 0x7F007F007F007F00) >> 1;
-    word = (word & 0x00003FFF00003FFF) | (word & 0x3FFF00003FFF0000) >> 2;
-    return (word & 0x000000000FFFFFFF) | (word & 0x0FFFFFFF00000000) >> 4;
-  }
-
   Span lists_, last_;
   int64_t runs_ = 0;
 };
+
+// The lengths of token ids cannot be predicted, so this does not branch on them.
+STOKER_WIRE uint64_t take_integer(Span& run) {
+  uint64_t word = run.size() >= 8 ? load<uint64_t>(run.begin) : UINT64_MAX;
+  const uint64_t ends = ~word & kEachByte << 7;
+  if (!ends) return take_varint(run);
+  run.begin += __builtin_ctzll(ends) / 8 + 1;
+  word &= ends ^ (ends - 1);
+  word = (word & 0x007F007F007F007F) | (word & 0x7F007F007F007F00) >> 1;
+  word = (word & 0x00003FFF00003FFF) | (word & 0x3FFF00003FFF0000) >> 2;
+  return (word & 0x000000000FFFFFFF) | (word & 0x0FFFFFFF00000000) >> 4;
+}
+
+// Writes as many numbers as a Feature counted in this run, and returns their end.
+inline uint8_t* unpack(Kind kind, Span run, uint8_t* out) {
+  if (kind == kFloat) return std::copy(run.begin, run.end, out);
+  for (; run.size(); out += 8) {
+    const uint64_t value = take_integer(run);
+    std::memcpy(out, &value, 8);
+  }
+  return out;
+}
+
+constexpr int64_t number_bytes(Kind kind) { return kind == kFloat ? 4 : 8; }
 
 // The numbers of a SequenceExample's fields. An Example has only the first.
 enum Section { kFeatures = 1, kFeatureLists = 2 };

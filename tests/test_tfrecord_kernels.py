@@ -26,9 +26,16 @@ def laid_out(payloads):
     return as_array(b"".join(map(framed, payloads))), np.cumsum(sizes) - sizes, sizes
 
 
+def parse(data, starts, sizes, wanted, outs):
+    def allocate(column, count):
+        return np.empty(count, np.float32 if wanted[column][2] == FLOAT else np.int64)
+
+    return _kernels.parse_records(data, starts, sizes, wanted, outs, allocate)
+
+
 def compiled_steps(payloads, section, key, kind):
     try:
-        [(values, rows, steps)] = _kernels.parse_records(*laid_out(payloads), [(key, section, kind, 0, 0)], [None])
+        [(values, rows, steps)] = parse(*laid_out(payloads), [(key, section, kind, 0, 0)], [None])
     except _kernels.RecordFault as fault:
         return fault.args[0]
     if kind != BYTES:
@@ -96,7 +103,7 @@ def test_any_flipped_bit_is_a_fault():
         flipped = data.copy()
         flipped[bit // 8] ^= 1 << bit % 8
         with pytest.raises(_kernels.RecordFault) as caught:
-            _kernels.parse_records(flipped, starts, sizes, [(b"", 0, 0, 1, 1)], [None])
+            parse(flipped, starts, sizes, [(b"", 0, 0, 1, 1)], [None])
         assert caught.value.args[2] == (0 if bit < 96 else 2)
 
 
@@ -110,6 +117,13 @@ def test_integers_of_every_width_are_read_at_every_place_in_a_run():
 def test_lengths_of_every_width_are_read():
     rows = [[bytes([size % 251]) * size] for size in (0, 1, 127, 128, 129, 16_383, 16_384, 16_385)]
     assert compiled_steps([example({"a": row}) for row in rows], 1, b"a", BYTES) == [[row] for row in rows]
+
+
+def test_an_integer_of_over_ten_bytes_names_its_record():
+    overlong = field(INT64, field(1, b"\x01" + b"\x80" * 10 + b"\x01"))
+    good = [example({"a": [1, 2]}, {"a": [[1], [], [2, 3]]}), example({})]
+    assert compiled_steps([*good, field(1, twin.entry("a", overlong)), *good], 1, b"a", INT64) == 2
+    assert compiled_steps([*good, field(2, twin.entry("a", field(1, overlong))), *good], 2, b"a", INT64) == 2
 
 
 def message(*parts):
@@ -182,10 +196,12 @@ def test_the_parser_checks_its_bounds():
         (data, starts, sizes, [(b"a", 1, 9, 2, 1)], [None]),
     ]:
         with pytest.raises(ValueError):
-            _kernels.parse_records(*arguments)
+            parse(*arguments)
+    with pytest.raises(ValueError):
+        _kernels.parse_records(data, starts, sizes, [(b"a", 1, INT64, 0, 1)], [None], lambda *_: np.empty(2, np.int64))
     with pytest.raises(ValueError):
         _kernels.Survey().add(data, sizes + 1)
     out = np.zeros((2, 2), np.int64)
     with pytest.raises(_kernels.RecordFault):
-        _kernels.parse_records(data, starts, sizes, wanted, [out[:1]])
+        parse(data, starts, sizes, wanted, [out[:1]])
     assert not out[1].any()

@@ -1,5 +1,6 @@
 """The compiled kernels. Each checks its bounds, and releases the GIL unless the work is tiny."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -97,11 +98,13 @@ def parse_records(
     sizes: _Indices,
     wanted: list[tuple[bytes, int, int, int, int]],
     outs: list[NDArray[Any] | None],
+    allocate: Callable[[int, int], NDArray[Any]],
 ) -> list[Any]:
     """Verifies framed records, and reads a column from them for each `(key, sections, kind, count, step)`.
 
     Those are as in `Column` of csrc/examples.h. A column with an out gives its missing rows, or None if there are
-    none. Any other gives its values, the offsets of its rows, and the offsets of its steps if `step` is 0.
+    none. Any other gives its values, the offsets of its rows, and the offsets of its steps if `step` is 0. Its
+    numbers go into the flat array that `allocate(column, count)` gives.
     """
 
 class RecordFault(Exception):

@@ -30,18 +30,16 @@ Bytes framed(const Bytes& payload) {
   return record;
 }
 
-template <class T>
-void copy_out(const Feature& feature) {
-  std::vector<T> values(feature.count);
-  feature.copy(values.data());
-}
-
 // In a record the checksum follows the payload, and would hide a short overrun.
 void read_bare(const Bytes& payload) {
   const auto read = [](Span message) {
     const Bytes alone(message.begin, message.end);
     const Feature feature(span_of(alone));
-    (feature.kind == kFloat ? copy_out<float> : feature.kind == kInt64 ? copy_out<int64_t> : copy_out<Span>)(feature);
+    if (feature.kind < kFloat) return;
+    Bytes out(feature.count * number_bytes(feature.kind));
+    uint8_t* end = out.data();
+    feature.each_run([&](Span run) { end = unpack(feature.kind, run, end); });
+    EXPECT(end == out.data() + out.size());
   };
   try {
     Joined joined;
@@ -56,20 +54,22 @@ void read_bare(const Bytes& payload) {
 // Gives the fault, if there is one.
 std::optional<Reason> parse(const std::vector<Bytes>& records, Column wanted) {
   const bool plain = wanted.kind >= kFloat && wanted.count && wanted.step;
-  Bytes out(plain ? records.size() * wanted.count * (wanted.kind == kFloat ? 4 : 8) : 0);
+  Bytes out(plain ? records.size() * wanted.count * number_bytes(wanted.kind) : 0);
   wanted.out = out.data();
   Parser parser({wanted});
+  const Column& column = parser.columns[0];
   try {
     for (const Bytes& record : records) parser.add(span_of(record));
+    if (wanted.kind >= kFloat) parser.write(0, Bytes(column.values * number_bytes(wanted.kind)).data());
   } catch (const Fault& fault) {
+    EXPECT(0 <= fault.record && size_t(fault.record) < records.size());
     return fault.reason;
   }
-  const Column& column = parser.columns[0];
-  const int64_t values = column.strings.size() + column.floats.size() + column.integers.size();
-  for (const Span& string : column.strings) EXPECT(crc32c(string.begin, string.size()) + 1ull);
+  if (wanted.kind < kFloat) EXPECT(size_t(column.values) == column.runs.size());
+  for (const Span run : column.runs) EXPECT(crc32c(run.begin, run.size()) == crc32c_portable(run.begin, run.size()));
   if (!plain) {
     EXPECT(column.offsets.size() == records.size() + 1);
-    EXPECT((column.step ? column.offsets.back() : column.steps.at(column.offsets.back())) == values);
+    EXPECT((column.step ? column.offsets.back() : column.steps.at(column.offsets.back())) == column.values);
   }
   return std::nullopt;
 }

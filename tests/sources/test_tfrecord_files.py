@@ -116,6 +116,17 @@ def test_numbered_shards_are_found_among_notes_and_a_damaged_one_is_not_passed_o
         stoker.open(tmp_path)
 
 
+def test_the_splits_of_tensorflow_datasets_are_not_mixed(tmp_path):
+    (folder := tmp_path / "1.0.0").mkdir()
+    write(folder / "mnist-train.tfrecord-00000-of-00001", ROWS[:3])
+    write(folder / "mnist-test.tfrecord-00000-of-00001", ROWS[3:5])
+    assert labels(tmp_path, split="test") == [3, 4]
+    assert labels(folder / "mnist-*") == [3, 4, 0, 1, 2]
+    for options in ({}, {"split": "dev"}):
+        with pytest.raises(ValueError, match="choose with split=, one of 'test', 'train'"):
+            stoker.open(tmp_path, **options)
+
+
 @pytest.mark.parametrize("pack", [bytes, gzip.compress])
 def test_a_file_of_no_records_needs_a_schema(path, pack):
     write(path, [], pack)

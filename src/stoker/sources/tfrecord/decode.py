@@ -10,10 +10,15 @@ from stoker.arguments import counted
 from stoker.columns import ragged
 from stoker.columns.arrays import Array, Indices
 from stoker.columns.schema import Batch, Column
+from stoker.sources.protocol import Place
 from stoker.sources.tfrecord.features import INT64, KIND_NAMES, Feature
 
 # The parser's reasons.
 _BAD_HEADER, _OTHER_SIZE, _BAD_CHECKSUM, _MALFORMED, _OTHER_KIND, _OTHER_COUNT, _OTHER_STEP = range(7)
+
+
+def fresh(name: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+    return np.empty(shape, dtype)
 
 
 class BadRecord(Exception):
@@ -24,16 +29,25 @@ class BadRecord(Exception):
 
 
 def decode(
-    data: Array, starts: Indices, sizes: Indices, features: Mapping[str, Feature], outs: Mapping[str, Array]
+    data: Array,
+    starts: Indices,
+    sizes: Indices,
+    features: Mapping[str, Feature],
+    outs: Mapping[str, Array],
+    place: Place,
 ) -> Batch:
     """`outs` has the memory for each plain column, which is that same array in the result unless it has nulls."""
-    wanted = [feature.wanted for feature in features.values()]
+    names, wanted = list(features), [feature.wanted for feature in features.values()]
+
+    def allocate(column: int, count: int) -> Array:
+        return place(names[column], (count,), np.dtype(KIND_NAMES[features[names[column]].kind]))
+
     try:
-        results = _kernels.parse_records(data, starts, sizes, wanted, [outs.get(name) for name in features])
+        results = _kernels.parse_records(data, starts, sizes, wanted, [outs.get(name) for name in names], allocate)
     except _kernels.RecordFault as fault:
-        place, column, reason, found = fault.args
-        problem = _problem(reason, found, list(features.values())[column] if column >= 0 else None)
-        raise BadRecord(place, problem, reason in (_BAD_HEADER, _OTHER_SIZE)) from None
+        record, column, reason, found = fault.args
+        problem = _problem(reason, found, features[names[column]] if column >= 0 else None)
+        raise BadRecord(record, problem, reason in (_BAD_HEADER, _OTHER_SIZE)) from None
     return {
         name: _plain(feature, outs[name], result) if name in outs else _uneven(feature, *result)
         for (name, feature), result in zip(features.items(), results, strict=True)

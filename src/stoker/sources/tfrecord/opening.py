@@ -1,6 +1,7 @@
 """From paths and options to a source."""
 
 import os
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -14,7 +15,7 @@ from stoker.columns.arrays import Indices
 from stoker.columns.schema import OBJECT_BYTES, dense_shape
 from stoker.errors import DataError
 from stoker.sources.protocol import Opened
-from stoker.sources.tfrecord.decode import BadRecord, decode
+from stoker.sources.tfrecord.decode import BadRecord, decode, fresh
 from stoker.sources.tfrecord.features import BYTES, FEATURE_LISTS, FEATURES, RAW, Feature, declared
 from stoker.sources.tfrecord.framing import MOST_RECORD_BYTES, Shard
 from stoker.sources.tfrecord.index import INDEX_EXTENSIONS, Index, index_of
@@ -26,6 +27,22 @@ from stoker.storage.paths import PathLike
 _THREADS = 8
 # The sample that a given schema is tried on. Block sizes, and so saved states, depend on it.
 _SAMPLE_RUNS, _SAMPLE_RUN_RECORDS, _SAMPLE_RUN_BYTES = 16, 64, 256 << 10
+
+
+def choose_files(paths: Sequence[str], folders: Sequence[str], split: str | None) -> Sequence[str]:
+    """TensorFlow Datasets keeps all splits in one folder, and they must not be read as one by accident."""
+    # A pattern such as "train*" also matches the indexes that lie beside the files.
+    paths = [path for path in paths if not path.endswith(INDEX_EXTENSIONS)] or paths
+    named = {path: found[1] for path in paths if (found := re.search(r"-(\w+)\.tfrecord-\d+-of-\d+$", path))}
+    splits = sorted(set(named.values()))
+    choice = f"choose with split=, one of {listing(map(repr, splits), 30)}" if splits else "leave out split="
+    if split is None:
+        if len(splits) > 1 and folders:
+            raise ValueError(f"{folders[0]} holds splits; {choice}, or give a pattern")
+        return paths
+    if split not in splits:
+        raise ValueError(f"{os.path.dirname(paths[0])} has no split {split!r}; {choice}")
+    return [path for path in named if named[path] == split]
 
 
 def open_records(
@@ -45,8 +62,6 @@ def open_records(
     if given and columns:
         require_columns(columns, given)
         given = {name: given[name] for name in columns}
-    # A pattern such as "train-*" also matches the indexes that lie beside the files.
-    paths = [path for path in paths if not path.endswith(INDEX_EXTENSIONS)] or paths
     indexes = None if index is None else os.path.expanduser(os.fsdecode(index))
     census, shards, sizes = Census(), [], []
     for shard, found in _indexed(paths, limit, not raw and given is None, indexes):
@@ -121,7 +136,7 @@ def _require_examples(table: Table, row: int) -> None:
     """Raises what reading this record would, if it is damaged or is no Example."""
     for _, data, starts, sizes in table.pieces(np.array([row])):
         try:
-            decode(data, starts, sizes, {"": Feature("", FEATURES, BYTES, (None,))}, {})
+            decode(data, starts, sizes, {"": Feature("", FEATURES, BYTES, (None,))}, {}, fresh)
         except BadRecord as bad:
             raise DataError(f"{table.locate(row)[1]} {bad.problem}") from None
 

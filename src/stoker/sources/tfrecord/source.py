@@ -1,6 +1,7 @@
 """Indexed records as a source."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 
 import numpy as np
 
@@ -11,7 +12,7 @@ from stoker.errors import DataError
 from stoker.meter import Meter
 from stoker.sources.chunked import Chunked, Range
 from stoker.sources.protocol import Builtin, Place
-from stoker.sources.tfrecord.decode import BadRecord, decode
+from stoker.sources.tfrecord.decode import BadRecord, decode, fresh
 from stoker.sources.tfrecord.features import Feature
 from stoker.sources.tfrecord.table import Table
 
@@ -54,7 +55,8 @@ class TFRecords(Builtin):
         parts: dict[str, list[Column]] = {name: [] for name in columns}
         for span, data, starts, sizes in self._table.pieces(rows):
             try:
-                piece = decode(data, starts, sizes, features, {name: out[span] for name, out in plain.items()})
+                outs = {name: out[span] for name, out in plain.items()}
+                piece = decode(data, starts, sizes, features, outs, place)
             except BadRecord as bad:
                 raise self._explain(bad, int(rows[span][bad.place])) from None
             for name, column in piece.items():
@@ -64,7 +66,7 @@ class TFRecords(Builtin):
             if name in plain and all(type(part) is np.ndarray for part in own):
                 result[name] = plain[name]
             else:
-                result[name] = own[0] if len(own) == 1 else batch.join(own)
+                result[name] = own[0] if len(own) == 1 else batch.join(own, partial(place, name))
         return result
 
     def _explain(self, bad: BadRecord, row: int) -> DataError:
@@ -102,7 +104,7 @@ class Blocked(TFRecords, Chunked):
 
     def read_ranges(self, ranges: Sequence[Range], columns: Sequence[str]) -> Iterator[Batch]:
         for asked in ranges:
-            yield self.fetch(np.arange(asked.start, asked.stop), columns, lambda _, *form: np.empty(*form))
+            yield self.fetch(np.arange(asked.start, asked.stop), columns, fresh)
 
 
 class _BlockBytes(Mapping[str, Indices]):
