@@ -108,6 +108,7 @@ def run():
         best = max(speeds[name] for name in theirs)
         return [
             *speeds_as_figures(speeds),
+            Figure("Stoker / tf.data with a shuffle buffer", speeds["Stoker"] / speeds[next(iter(theirs))], "×"),
             Figure("Stoker / the best tf.data", speeds["Stoker"] / best, "×", least=10),
             Figure("Stoker in windows / the best tf.data", speeds["Stoker, 16 MiB windows"] / best, "×", least=10),
             *memory(folder),
