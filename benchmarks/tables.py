@@ -60,11 +60,11 @@ def hugging_face(kind, path):
     seconds = perf_counter() - began
 
     def shuffled():
-        return converted.shuffle(0, keep_in_memory=True).with_format("numpy", dtype=np.float64).iter(BATCH)
+        return converted.shuffle(0, keep_in_memory=True).with_format("numpy").iter(BATCH)
 
     def streamed():
         stream = getattr(datasets.IterableDataset, maker)(str(path)).shuffle(0, buffer_size=(32 << 20) // 136)
-        return stream.with_format("numpy", dtype=np.float64).iter(BATCH)
+        return stream.with_format("numpy").iter(BATCH)
 
     return {"Hugging Face": shuffled, "Hugging Face, streaming": streamed}, seconds
 
@@ -107,8 +107,12 @@ def memory(small, large):
 
 
 def stacked(batches):
+    """As float32, which is what Hugging Face gives."""
     for batch in batches:
-        yield {"x": np.column_stack([batch[name] for name in FEATURES]), "y": np.asarray(batch["y"]).astype(np.int64)}
+        yield {
+            "x": np.column_stack([batch[name] for name in FEATURES]).astype(np.float32),
+            "y": np.asarray(batch["y"]).astype(np.int64),
+        }
 
 
 def figures(kind):
@@ -121,7 +125,7 @@ def figures(kind):
     }
     (slow, conversion), x = hugging_face(kind, path), values()
     for name, batches in (fast | slow).items():
-        check_rows(stacked(batches()), x, whole=name in fast)
+        check_rows(stacked(batches()), x.astype(np.float32), whole=name in fast)
     speeds = race(fast, slow, lambda batch: len(batch["y"]), rounds=5)
     limit = max(speed for name, speed in speeds.items() if name.startswith("limit"))
     first, later = openings(path)

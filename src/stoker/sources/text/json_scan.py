@@ -95,8 +95,7 @@ def _survey(bare: bool, inner: Sequence[str], data: bytes, starts: Indices, ends
     long = np.flatnonzero(ends - starts > _SAFE_BYTES)
     for start, end in zip(starts[long].tolist(), ends[long].tolist(), strict=True):
         _check_depth(data, start, end)
-    # Old versions of Arrow crash on a first row that is not an object.
-    if (bare or data[starts[0] : ends[0]].lstrip().startswith(b"{")) and not _has_scattered_keys(data, starts, ends):
+    if (bare or _are_objects(data, starts, ends)) and not _has_scattered_keys(data, starts, ends):
         with suppress(pa.ArrowInvalid, pa.ArrowNotImplementedError, UnicodeError, Unsure):
             table = parse(wrapped(data) if bare else data)
             if table.num_rows == len(starts) and table.num_columns <= (1 if bare else _MOST_KEYS):
@@ -109,6 +108,13 @@ def _check_depth(data: bytes, start: int, end: int) -> None:
     openings = data.count(b"[", start, end) + data.count(b"{", start, end)
     if openings > DEEPEST and marks_of(data[start:end]).depths.max(initial=0) > DEEPEST:
         raise Misread(start, f"is nested over {DEEPEST} deep, which is the limit; flatten it")
+
+
+def _are_objects(data: bytes, starts: Indices, ends: Indices) -> bool:
+    """Old versions of Arrow take `null` for a row, or crash on it."""
+    codes = np.frombuffer(data, np.uint8)
+    others = np.flatnonzero((codes[starts] != ord("{")) & (codes[ends - 1] != ord("}"))).tolist()
+    return all(data[starts[row] : ends[row]].lstrip().startswith(b"{") for row in others)
 
 
 def _has_scattered_keys(data: bytes, starts: Indices, ends: Indices) -> bool:
