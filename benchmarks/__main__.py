@@ -29,6 +29,7 @@ WORKLOADS = [
     "dropin",
     "mindspore",
     "dlio",
+    "trainers",
     "mixing",
     "stores",
 ]

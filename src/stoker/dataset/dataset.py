@@ -75,12 +75,7 @@ class Dataset:
 
     def __getitems__(self, rows: Sequence[int]) -> list[Any]:
         """Lets PyTorch's DataLoader fetch a batch of rows in one read."""
-        if any(isinstance(node, Transform) and node.random for node in self._node.walk()):
-            arguments.warn("outside a stoker.Loader there are no epochs, so a random map draws the same in every pass")
-        if self._node.varies:
-            arguments.warn(
-                "outside a stoker.Loader there are no epochs, so mix and resample draw the same rows in each"
-            )
+        warn_if_drawn(self._node)
         return list(self._node.read_rows(_request(as_rows(rows, len(self)))))
 
     def __iter__(self) -> Iterator[Any]:
@@ -233,6 +228,13 @@ class Dataset:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def warn_if_drawn(root: Node) -> None:
+    if any(isinstance(node, Transform) and node.random for node in root.walk()):
+        arguments.warn("outside a stoker.Loader there are no epochs, so a random map draws the same in every pass")
+    if root.varies:
+        arguments.warn("outside a stoker.Loader there are no epochs, so mix and resample draw the same rows in each")
 
 
 def node_of(dataset: Any) -> Node:

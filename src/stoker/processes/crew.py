@@ -137,7 +137,9 @@ class Crew:
 
     def close(self, then: Callable[[], None] = lambda: None) -> None:
         """Ends the processes. `then` is to end the threads that wait on them. Repeatable."""
-        workers, self.workers = self.workers if self._pid == os.getpid() else [], []
+        if self._pid != os.getpid():
+            return
+        workers, self.workers = self.workers, []
         for worker in workers:
             worker.channel.hang_up()
         deadline = monotonic() + _LEAVING_SECONDS

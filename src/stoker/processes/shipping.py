@@ -3,7 +3,7 @@
 import io
 import mmap
 import pickle
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -57,7 +57,7 @@ def pack(value: Any, descriptor: int, suspects: Mapping[str, Any]) -> list[type]
         # The list has been filled by the time that it is reached.
         packer.dump((value, known))
     except Exception as error:
-        where = next(filter(None, (_fault(name, part, 0) for name, part in suspects.items())), "the dataset")
+        where = fault_among(suspects, _try_packing) or "the dataset"
         raise TypeError(
             f"{where} cannot be sent to a worker process ({error}); make it on first use and not before, "
             "leave it out in __getstate__, or use threads"
@@ -84,16 +84,21 @@ def unpack(descriptor: int) -> tuple[Any, list[type]]:
     return value, known
 
 
-def _fault(name: str, value: Any, depth: int) -> str | None:
-    """The innermost part that cannot be pickled."""
+def fault_among(suspects: Mapping[str, Any], attempt: Callable[[Any], object], depth: int = 0) -> str | None:
+    """In words, the innermost part of them for which an attempt to pickle fails."""
+    for name, value in suspects.items():
+        try:
+            attempt(value)
+        except Exception:
+            parts = {name + step: part for step, part in (_parts(value) if depth < _DEEPEST else ())}
+            return fault_among(parts, attempt, depth + 1) or f"{name}, which is a {type(value).__name__},"
+    return None
+
+
+def _try_packing(value: Any) -> None:
     packer = _Packer(io.BytesIO(), 5, buffer_callback=lambda buffer: False)
     packer.known = []
-    try:
-        packer.dump(value)
-    except Exception:
-        faults = (_fault(name + step, part, depth + 1) for step, part in (_parts(value) if depth < _DEEPEST else ()))
-        return next(filter(None, faults), f"{name}, which is a {type(value).__name__},")
-    return None
+    packer.dump(value)
 
 
 def _parts(value: Any) -> Iterator[tuple[str, Any]]:

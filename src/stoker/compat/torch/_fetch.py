@@ -1,0 +1,137 @@
+"""From what a sampler gives to a batch, in the caller or in a worker."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from time import perf_counter
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch.utils.data import IterableDataset, Subset, TensorDataset, default_collate
+
+from stoker.arguments import listing, name_of
+from stoker.collate.padding import Padding, Setting, pad_batch
+from stoker.columns.arrays import Allocate, Indices, gather, tensor_to_array
+from stoker.columns.batch import to_rows
+from stoker.columns.schema import Batch
+from stoker.compat.torch._collate import Collate
+from stoker.dataset.dataset import Dataset, node_of, warn_if_drawn
+from stoker.delivery.tensors import tensor_of
+
+
+class Recipe(NamedTuple):
+    dataset: Any
+    batches: bool  # whether the sampler gives lists
+    collate_fn: Callable[[Any], Any]
+    drop_last: bool
+
+
+class Fetcher:
+    """For one epoch. After each call, `read` and `collated` are its seconds, and `rows` what it has delivered."""
+
+    def __init__(self, recipe: Recipe, allocate: Allocate = np.empty) -> None:
+        self._dataset, self._batches, self._collate_fn, self._drop_last = recipe
+        self.read = self.collated = 0.0
+        self.rows = 1
+        self._stream = iter(self._dataset) if isinstance(self._dataset, IterableDataset) else None
+        self._gather: Callable[[Indices], Any] | None = None
+        self._ended = False
+        if self._batches and self._collate_fn is default_collate:
+            self._collate_fn = Collate()
+            self._gather = None if self._stream is not None else _gatherer(self._dataset, allocate, self._collate_fn)
+
+    def __call__(self, index: Any) -> Any:
+        began = perf_counter()
+        if self._gather is not None and (batch := self._gathered(index)) is not None:
+            self.read, self.collated, self.rows = perf_counter() - began, 0.0, len(index)
+            return batch
+        data = self._indexed(index) if self._stream is None else self._pulled(index)
+        read = perf_counter()
+        batch = self._collate_fn(data)
+        self.read, self.collated = read - began, perf_counter() - read
+        return batch
+
+    def _gathered(self, index: Any) -> Any:
+        """None for indices that are not plain rows. The dataset's own answer to those is the right one."""
+        assert self._gather is not None
+        with suppress(TypeError, ValueError, IndexError, OverflowError):
+            rows = np.array(index)
+            if rows.dtype == np.int64 and rows.ndim == 1 and len(rows):
+                return self._gather(rows)
+        return None
+
+    def _indexed(self, index: Any) -> Any:
+        dataset, at = self._dataset, index
+        try:
+            if not self._batches:
+                return dataset[index]
+            self.rows = len(index) if hasattr(index, "__len__") else 1
+            if getattr(dataset, "__getitems__", None):
+                return dataset.__getitems__(index)
+            rows = []
+            for at in index:
+                rows.append(dataset[at])
+            return rows
+        except Exception as error:
+            which = f"rows {listing(at)}" if isinstance(at, list) else f"row {at!r:.80}"
+            error.add_note(f"reading {which} of {name_of(dataset)}")
+            raise
+
+    def _pulled(self, index: Any) -> Any:
+        assert self._stream is not None
+        if self._ended:
+            raise StopIteration
+        if not self._batches:
+            return next(self._stream)
+        rows = [row for _, row in zip(index, self._stream, strict=False)]
+        self._ended, self.rows = len(rows) < len(index), len(rows)
+        if not rows or (self._ended and self._drop_last):
+            raise StopIteration
+        return rows
+
+
+def _behaves_as(dataset: Any, kind: type) -> bool:
+    """A subclass that reads in its own way is never bypassed."""
+    same = (getattr(type(dataset), name, None) is getattr(kind, name, None) for name in ("__getitem__", "__getitems__"))
+    return isinstance(dataset, kind) and all(same) and "__getitems__" not in vars(dataset)
+
+
+def _gatherer(dataset: Any, allocate: Allocate, collate: Collate) -> Callable[[Indices], Any] | None:
+    """A function that gives what collating the rows one by one would, if there is one."""
+    if _behaves_as(dataset, Subset):
+        inner = _gatherer(dataset.dataset, allocate, collate)
+        if inner is None or (indices := np.asarray(dataset.indices)).dtype.kind != "i" or indices.ndim != 1:
+            return None
+        return lambda rows: inner(indices[rows].astype(np.int64, copy=False))
+    if _behaves_as(dataset, TensorDataset) and all(
+        type(t) is torch.Tensor and t.layout == torch.strided for t in dataset.tensors
+    ):
+        takers = [_taker(tensor, allocate) for tensor in dataset.tensors]
+        return lambda rows: [take(rows) for take in takers]
+    if _behaves_as(dataset, Dataset) and node_of(dataset).form == "columns":
+        warn_if_drawn(node_of(dataset))
+        return lambda rows: _collated(dataset[rows], len(rows), collate)
+    return None
+
+
+def _taker(tensor: Any, allocate: Allocate) -> Callable[[Indices], Any]:
+    if tensor.is_cpu and not (tensor.requires_grad or tensor.is_conj() or tensor.is_neg()):
+        with suppress(TypeError):  # NumPy has no such dtype
+            return partial(_taken, tensor_to_array(tensor), allocate)
+    return lambda rows: tensor[torch.from_numpy(rows)].contiguous()
+
+
+def _taken(array: Any, allocate: Allocate, rows: Indices) -> Any:
+    return tensor_of(gather(array, rows, allocate((len(rows), *array.shape[1:]), array.dtype)))
+
+
+def _collated(columns: Batch, count: int, collate: Collate) -> Any:
+    numeric: Batch = {
+        name: column
+        for name, column in columns.items()
+        if not isinstance(column, list) and column.dtype.kind in "biufc"
+    }
+    others = {name: column for name, column in columns.items() if name not in numeric}
+    tensors = {name: tensor_of(column) for name, column in pad_batch(Padding(), numeric, count, Setting()).items()}
+    return {**columns, **tensors, **(collate(to_rows(others)) if others else {})}

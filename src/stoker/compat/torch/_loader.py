@@ -1,0 +1,48 @@
+"""The class that users see."""
+
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any, TypeVar
+
+import torch
+
+from stoker.compat.torch._iterators import InProcess, InWorkers
+from stoker.compat.torch._progress import Progress
+from stoker.engine.stats import Stats
+
+T = TypeVar("T", covariant=True)
+
+
+class DataLoader(torch.utils.data.DataLoader[T]):  # type: ignore[misc]
+    """Takes what PyTorch's takes, and gives the same batches in the same order.
+
+    It also pads uneven sequences, saves and restores its place, and keeps statistics.
+    """
+
+    @cached_property
+    def _progress(self) -> Progress:
+        return Progress()
+
+    def _get_iterator(self) -> Any:
+        if not self.num_workers:
+            return InProcess(self, self._progress)
+        self.check_worker_number_rationality()
+        return InWorkers(self, self._progress)
+
+    def __iter__(self) -> Any:
+        if self._iterator is not None and self._iterator.closed:  # type: ignore[has-type]
+            self._iterator = None
+        return super().__iter__()
+
+    def state_dict(self) -> dict[str, Any]:
+        """The place just after the last batch that was delivered, as JSON."""
+        return self._progress.encode(self)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Makes the next `for` go on from a state. Raises `StateError` if it is from another kind of loader."""
+        self._progress.load(state, self)
+        if self._iterator is not None:
+            self._iterator.close()
+
+    def stats(self) -> Stats:
+        return self._progress.stats()

@@ -1,0 +1,233 @@
+"""How far a loader has got, and getting back there.
+
+Any sampler can be resumed: the random generators that it may use are noted as its epoch starts, and it is run again
+from there without reading a row.
+"""
+
+import base64
+import random
+import zlib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from copy import deepcopy
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+
+from stoker.engine.stats import Stats
+from stoker.errors import StateError
+from stoker.meter import STAGES
+
+VERSION = 1
+_ADVICE = {
+    "read": "More num_workers may help, or a __getitems__ that reads a whole batch at once.",
+    "collate": "More num_workers may help, or a dataset that returns whole batches.",
+    "deliver": "A larger batch_size spreads the cost of each batch.",
+}
+
+
+def _samplers(loader: Any) -> list[Any]:
+    found = (loader.batch_sampler, getattr(loader.batch_sampler, "sampler", None), loader.sampler)
+    return list({id(sampler): sampler for sampler in found if sampler is not None}.values())
+
+
+def _generators(loader: Any) -> list[Any]:
+    owners = (loader, *_samplers(loader))
+    return [own for owner in owners if isinstance(own := getattr(owner, "generator", None), torch.Generator)]
+
+
+def _is_stateful(sampler: Any) -> bool:
+    return hasattr(sampler, "state_dict") and hasattr(sampler, "load_state_dict")
+
+
+@dataclass
+class Dice:
+    """What a sampler's next draws depend on: the process's generators, and those of the loader and its samplers."""
+
+    shared: tuple[Any, Any, Any] | None
+    generators: list[Any]
+    samplers: list[Any]
+
+    @staticmethod
+    def now(loader: Any) -> "Dice":
+        return Dice(
+            (torch.get_rng_state(), np.random.get_state(), random.getstate()),
+            [generator.get_state() for generator in _generators(loader)],
+            [deepcopy(sampler.state_dict()) for sampler in filter(_is_stateful, _samplers(loader))],
+        )
+
+    def restore(self, loader: Any) -> None:
+        self.restore_shared()
+        for generator, state in zip(_generators(loader), self.generators, strict=True):
+            generator.set_state(state)
+        for sampler, state in zip(filter(_is_stateful, _samplers(loader)), self.samplers, strict=True):
+            sampler.load_state_dict(deepcopy(state))
+
+    def restore_shared(self) -> None:
+        if self.shared is not None:
+            torch.set_rng_state(self.shared[0])
+            np.random.set_state(self.shared[1])
+            random.setstate(self.shared[2])
+
+    def encode(self) -> dict[str, Any]:
+        shared = None
+        if self.shared is not None:
+            torchs, (name, words, *numpys), (version, pythons, gauss) = self.shared
+            shared = [_text(torchs), [name, _text(words), *numpys], [version, _text(np.uint32(pythons)), gauss]]
+        return {"shared": shared, "generators": list(map(_text, self.generators)), "samplers": deepcopy(self.samplers)}
+
+    @staticmethod
+    def decode(saved: Mapping[str, Any]) -> "Dice":
+        shared = None
+        if saved["shared"] is not None:
+            torchs, (name, words, *numpys), (version, pythons, gauss) = saved["shared"]
+            words, pythons = _array(words, "<u4"), tuple(_array(pythons, "<u4").tolist())
+            shared = torch.from_numpy(_array(torchs, "u1")), (name, words, *numpys), (version, pythons, gauss)
+        generators = [torch.from_numpy(_array(state, "u1")) for state in saved["generators"]]
+        return Dice(shared, generators, deepcopy(list(saved["samplers"])))
+
+
+def _text(array: Any) -> str:
+    return base64.b64encode(zlib.compress(np.asarray(array).tobytes())).decode()
+
+
+def _array(text: str, dtype: str) -> Any:
+    return np.frombuffer(zlib.decompress(base64.b64decode(text)), dtype).copy()
+
+
+def checksum(index: Any) -> int | None:
+    """Of what a sampler gave, if that is numbers or strings."""
+    try:
+        values = np.asarray(index)
+    except (TypeError, ValueError):
+        return None
+    return None if values.dtype.hasobject else zlib.crc32(repr(values.tolist()).encode())
+
+
+@dataclass
+class Epoch:
+    """The first `done` batches have been delivered, and out of order those in `beyond`."""
+
+    before_iter: Dice
+    before_next: Dice | None = None
+    sampler_epochs: list[int | None] = field(default_factory=list)
+    done: int = 0
+    beyond: set[int] = field(default_factory=set)
+    # The number and the index of the latest batch. In a loaded state, the index's checksum.
+    latest: tuple[int, Any] = (-1, None)
+
+    def deliver(self, number: int, index: Any) -> None:
+        self.latest = number, index
+        self.beyond.add(number)
+        while self.done in self.beyond:
+            self.beyond.remove(self.done)
+            self.done += 1
+
+
+def sampler_epochs(loader: Any) -> list[int | None]:
+    epochs = (
+        getattr(sampler, "epoch", None) if hasattr(sampler, "set_epoch") else None for sampler in _samplers(loader)
+    )
+    return [epoch if isinstance(epoch, int) else None for epoch in epochs]
+
+
+def set_sampler_epochs(loader: Any, epochs: list[int | None]) -> None:
+    for sampler, epoch in zip(_samplers(loader), epochs, strict=True):
+        if epoch is not None:
+            sampler.set_epoch(epoch)
+
+
+@contextmanager
+def shared_dice_kept(loader: Any) -> Iterator[None]:
+    dice = Dice.now(loader)
+    try:
+        yield
+    finally:
+        dice.restore_shared()
+
+
+class Progress:
+    """Outlives the loader's iterators, and holds none of them."""
+
+    def __init__(self) -> None:
+        self.epoch: Epoch | None = None  # that is under way
+        self.base_seed: int | None = None
+        # A loaded state is kept until a batch has come after it, as a trainer may make an iterator and drop it.
+        self.loaded: Mapping[str, Any] | None = None
+        self.rows = self.batches = self.bytes = 0
+        self.elapsed = self.waited = self.read = self.collated = 0.0
+
+    def encode(self, loader: Any) -> dict[str, Any]:
+        if self.loaded is not None:
+            return deepcopy(dict(self.loaded))
+        state = {"version": VERSION, **_identity(loader), "base_seed": self.base_seed, "batches": 0}
+        epoch = self.epoch
+        if epoch is None or epoch.before_next is None:
+            dice = Dice.now(loader) if epoch is None else epoch.before_iter
+            return state | {"dice": [Dice(None, dice.generators, dice.samplers).encode()]}
+        if _is_stream(loader) and loader.num_workers > 1 and not loader.in_order:
+            raise StateError(
+                "with in_order=False, a stream's batches never come the same way twice; pass in_order=True"
+            )
+        return state | {
+            "batches": epoch.done,
+            "beyond": sorted(epoch.beyond),
+            "latest": [epoch.latest[0], checksum(epoch.latest[1])],
+            "sampler_epochs": epoch.sampler_epochs,
+            "dice": [epoch.before_iter.encode(), epoch.before_next.encode()],
+        }
+
+    def load(self, state: Mapping[str, Any], loader: Any) -> None:
+        if not isinstance(state, Mapping) or "dice" not in state:
+            raise StateError(f"{state!r:.80} is not a DataLoader's state; pass what its state_dict() returned")
+        if state.get("version") != VERSION:
+            raise StateError(
+                f"the state has version {state.get('version')!r}, and this Stoker reads {VERSION}; upgrade it"
+            )
+        try:
+            dice, epoch = Dice.decode(state["dice"][0]), decode(state)
+            for name, now in _identity(loader).items():
+                if state[name] != now and (epoch is not None or name == "generators"):
+                    raise StateError(
+                        f"the state has {name}={state[name]!r}, and this loader has {name}={now!r}; build the loader "
+                        "as it was, or skip load_state_dict and start the next epoch"
+                    )
+        except (KeyError, TypeError, IndexError, ValueError, zlib.error) as error:
+            if isinstance(error, StateError):
+                raise
+            raise StateError("the state is damaged; pass what state_dict() returned, unchanged") from error
+        self.epoch, self.base_seed, self.loaded = None, state["base_seed"], deepcopy(dict(state))
+        if epoch is None:
+            dice.restore(loader)
+
+    def stats(self) -> Stats:
+        stages = dict.fromkeys(STAGES, 0.0) | {"read": self.read, "collate": self.collated}
+        elapsed = max(self.elapsed, self.waited)
+        return Stats(self.rows, self.batches, self.bytes, elapsed, self.waited, stages, 0, 0, 0.0, 0, _ADVICE)
+
+
+def decode(state: Mapping[str, Any]) -> Epoch | None:
+    """The epoch that a state is inside, if it is."""
+    if len(state["dice"]) < 2:
+        return None
+    before_iter, before_next = map(Dice.decode, state["dice"])
+    number, index = state["latest"]
+    epochs, beyond = list(state["sampler_epochs"]), set(map(int, state["beyond"]))
+    return Epoch(before_iter, before_next, epochs, int(state["batches"]), beyond, (number, index))
+
+
+def _is_stream(loader: Any) -> bool:
+    return isinstance(loader.dataset, torch.utils.data.IterableDataset)
+
+
+def _identity(loader: Any) -> dict[str, Any]:
+    sized = not _is_stream(loader) and hasattr(loader.dataset, "__len__")
+    return {
+        "rows": len(loader.dataset) if sized else None,
+        "batch_size": loader.batch_size,
+        "sampler": " of ".join(type(sampler).__name__ for sampler in _samplers(loader)),
+        "generators": [len(_generators(loader)), sum(map(_is_stateful, _samplers(loader)))],
+        "num_workers": loader.num_workers if _is_stream(loader) else None,
+    }
