@@ -3,6 +3,8 @@
 The public API is the names here, `stoker.compat`, `stoker.images` and `stoker.testing`. The rest is private.
 """
 
+from typing import TYPE_CHECKING
+
 from stoker.collate.grouping import ByLength, Packed
 from stoker.collate.pad import Pad
 from stoker.columns.ragged import Ragged
@@ -20,6 +22,9 @@ from stoker.order.schedule import Shuffle
 from stoker.sources.protocol import Source
 from stoker.token_reader import TokenReader
 
+if TYPE_CHECKING:
+    from stoker.dataset.plugins.reader import FormatReader
+
 __version__ = "0.1.0"
 
 # `open` and `zip` are left out, so that `from stoker import *` cannot hide the built-ins.
@@ -29,6 +34,7 @@ __all__ = [
     "DataError",
     "Dataset",
     "Field",
+    "FormatReader",
     "Loader",
     "Packed",
     "Pad",
@@ -56,4 +62,8 @@ def __getattr__(name: str) -> object:
         from importlib import import_module
 
         return import_module(f"stoker.{name}")
+    if name == "FormatReader":
+        from stoker.dataset.plugins.reader import FormatReader
+
+        return FormatReader
     raise AttributeError(f"module 'stoker' has no attribute {name!r}")

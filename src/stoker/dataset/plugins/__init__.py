@@ -1,0 +1,1 @@
+"""Datasets that are read by a `FormatReader` of the user's."""

@@ -1,0 +1,104 @@
+"""The rows that a reader gives."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from stoker.arguments import listing, name_of
+from stoker.dataset.functions import Portable, outline
+from stoker.dataset.leaf import Leaf
+from stoker.dataset.node import Node
+from stoker.dataset.plugins.classes import reads_many
+from stoker.dataset.plugins.roster import Roster
+from stoker.dataset.plugins.samples import Samples
+from stoker.dataset.plugins.shift import Shift
+from stoker.dataset.request import Context, Request
+from stoker.dataset.user_code import UserObject
+from stoker.errors import DataError
+from stoker.order.blocks import Blocks
+
+
+class Plugin(UserObject):
+    """Its one child stands for the files, and is never read."""
+
+    form = "rows"
+
+    def __init__(self, roster: Roster, samples: Samples) -> None:
+        Node.__init__(self, len(samples), [Leaf(samples)])
+        self._roster, self._numbering, self._blocks = roster, samples.numbering, samples.blocks()
+        self.thing = roster.factory.reader
+        self.recipe = name_of(self.thing), outline(tuple(sorted(roster.factory.options.items())))
+        self._many = reads_many(self.thing)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"thing": Portable(self.thing)}
+
+    def locate(self, row: int) -> str:
+        path, place = self._numbering[row]
+        return f"sample {place} of {path}"
+
+    @cached_property
+    def blocks(self) -> Blocks:
+        return self._blocks
+
+    @cached_property
+    def fingerprint(self) -> int:
+        return self.children[0].fingerprint
+
+    def read_rows(self, request: Request) -> list[Any]:
+        """A file at a time, and each from its start to its end."""
+        context, rows = request.context, list[Any]([None] * len(request.rows))
+        if not rows:
+            return rows
+        order = request.rows.argsort(kind="stable")
+        files, samples = self._numbering.find(request.rows[order])
+        cuts = [0, *(np.flatnonzero(np.diff(files)) + 1).tolist(), len(rows)]
+        places, indices = order.tolist(), samples.tolist()
+        context.meter.enter("read", name_of(self.thing))
+        with self._roster.shift(context) as shift:
+            for low, high in pairwise(cuts):
+                read = self._from_file(shift, int(files[low]), indices[low:high], context)
+                for place, row in zip(places[low:high], read, strict=True):
+                    rows[place] = row
+        return rows
+
+    def _from_file(self, shift: Shift, file: int, indices: list[int], context: Context) -> Sequence[Any]:
+        path, (first, stop) = self._numbering.paths[file], self._numbering.edges[file : file + 2].tolist()
+        reader, stopped, rows, method = shift.reader, context.stopped, list[Any](), "open"
+        context.check()
+        context.meter.subject = f"{name_of(reader)} on {path}"
+        try:
+            shift.open(path, stop - first)
+            method = "get_samples" if self._many else "get_sample"
+            if self._many:
+                rows = reader.get_samples(path, indices.copy())  # type: ignore[assignment]
+            else:
+                for index in indices:
+                    if stopped():
+                        context.check()
+                    reader.image_idx = first + index
+                    rows.append(reader.get_sample(path, index))
+        except Exception as error:
+            failed = indices if self._many else indices[len(rows) :][:1]
+            error.add_note(f"in {name_of(reader)}.{method}, reading {_described(failed, path)}")
+            raise
+        if not isinstance(rows, Sequence | np.ndarray) or len(rows) != len(indices):
+            given = f"{len(rows)} rows" if isinstance(rows, Sequence | np.ndarray) else f"a {type(rows).__name__}"
+            raise DataError(
+                f"{name_of(reader)}.get_samples gave {given} for {_described(indices, path)}; "
+                "it must return a list with a row for each index"
+            )
+        if missing := [index for index, row in zip(indices, rows, strict=True) if row is None]:
+            raise DataError(
+                f"{name_of(reader)}.{method} gave None for {_described(missing[:1], path)}; "
+                "what it returns is the row, so return the sample"
+            )
+        shift.served(path, len(indices))
+        return rows
+
+
+def _described(indices: list[int], path: str) -> str:
+    return f"sample{'s' * (len(indices) > 1)} {listing(indices)} of {path}"
