@@ -1,4 +1,4 @@
-"""400k rows of 16 decimals and an int64 label in CSV and in JSON Lines, shuffled in a window of 32 MiB."""
+"""200k rows of 16 decimals and an int64 label in CSV and in JSON Lines, shuffled in a window of 16 MiB."""
 
 import os
 import shutil
@@ -14,9 +14,8 @@ from pyarrow import csv, json
 
 import stoker
 from benchmarks.harness import DATA, Figure, check_rows, in_new_process, made, race, speeds_as_figures, warm
-from benchmarks.memory import compare
 
-ROWS, BATCH = 400_000, 1024
+ROWS, BATCH = 200_000, 1024
 FEATURES = [f"x{number}" for number in range(16)]
 READERS = {"csv": (csv.read_csv, csv.open_csv), "jsonl": (json.read_json, json.open_json)}
 
@@ -40,7 +39,7 @@ def file(kind, rows=ROWS):
 
 
 def with_stoker(path):
-    return stoker.Loader(stoker.open(path), BATCH, shuffle=stoker.Shuffle("32MiB"), output="torch")
+    return stoker.Loader(stoker.open(path), BATCH, shuffle=stoker.Shuffle("16MiB"), output="torch")
 
 
 def as_arrays(batches):
@@ -63,7 +62,8 @@ def hugging_face(kind, path):
         return converted.shuffle(0, keep_in_memory=True).with_format("numpy").iter(BATCH)
 
     def streamed():
-        stream = getattr(datasets.IterableDataset, maker)(str(path)).shuffle(0, buffer_size=(32 << 20) // 136)
+        # A buffer as large as the window would take longer to fill than the peer is timed for.
+        stream = getattr(datasets.IterableDataset, maker)(str(path)).shuffle(0, buffer_size=4096)
         return stream.with_format("numpy").iter(BATCH)
 
     return {"Hugging Face": shuffled, "Hugging Face, streaming": streamed}, seconds
@@ -88,22 +88,22 @@ def openings(path):
 
 
 def memory(small, large):
-    """Of the first pass, and then of an epoch."""
+    """How far the peak of resident memory rises in the first pass, and by the end of an epoch after it."""
     code = """if True:
-        import sys, stoker, pyarrow.compute, pyarrow.csv, pyarrow.json
-        def peak(): return next(int(line.split()[1]) for line in open("/proc/self/status") if "VmHWM" in line)
+        import sys, warnings, stoker, pyarrow.compute, pyarrow.csv, pyarrow.json
+        def peak(): return next(int(line.split()[1]) for line in open("/proc/self/status") if "VmHWM" in line) / 976.6
+        warnings.simplefilter("ignore", stoker.StokerWarning)
         before = peak()
-        stoker.open(sys.argv[1])
-        print((peak() - before) * 1024 / 1e6)
+        data = stoker.open(sys.argv[1])
+        opened = peak()
+        sum(1 for _ in stoker.Loader(data, 1024, shuffle=stoker.Shuffle("4MiB"), prefetch="4MiB"))
+        print([opened - before, peak() - before])
     """
-    quiet = "__import__('warnings').simplefilter('ignore', stoker.StokerWarning)"
     with empty_cache():
         peaks = [in_new_process(code, path) for path in (small, large)]
-        return [
-            Figure("memory to open, small data", peaks[0], "MB"),
-            Figure("memory to open, ten times the data", peaks[1], "MB", most=round(1.15 * peaks[0] + 10)),
-            *compare("memory", f"{quiet} or stoker.open(path), stoker.Shuffle('8MiB')", small, large),
-        ]
+    for name, low, high in zip(("memory to open", "memory with an epoch"), *peaks, strict=True):
+        yield Figure(f"{name}, small data", low, "MB")
+        yield Figure(f"{name}, ten times the data", high, "MB", most=round(1.15 * low + 10))
 
 
 def stacked(batches):
