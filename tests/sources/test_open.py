@@ -57,7 +57,7 @@ def test_content_decides_before_the_extension(folder):
         ("pipe", {}, DataError, "not a regular file"),
         ([], {}, ValueError, "empty"),
         (3, {}, TypeError, "a path must be"),
-        ("s3://bucket/key", {}, ValueError, "s3://"),
+        ("ftp://site/key", {}, ValueError, "ftp://"),
         ("part-1.npy", {"format": "nope"}, ValueError, "no format 'nope'; use one of npy"),
         ("part-1.npy", {"tabel": 1}, TypeError, "no option 'tabel'; it has allow_pickle"),
         ("part-1.npy", {"columns": ["x"]}, ValueError, r"part-1\.npy: there is no column 'x'; the columns are 'data'"),

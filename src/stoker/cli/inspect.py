@@ -26,7 +26,7 @@ _ACCESS = {
 
 
 def inspect(
-    paths: Annotated[list[str], typer.Argument(metavar="PATH...", help="Files, folders, patterns, or a database URL.")],
+    paths: Annotated[list[str], typer.Argument(metavar="PATH...", help="Files, folders, patterns or URLs.")],
     format: Annotated[str | None, typer.Option(help="The format, if its content does not tell.")] = None,
     column: Annotated[list[str] | None, typer.Option("--column", "-c", help="Only this column. Repeatable.")] = None,
     option: Annotated[
@@ -77,7 +77,7 @@ def _facts(dataset: Dataset, shuffle: Shuffle) -> list[tuple[str, str]]:
     formats = listing(dict.fromkeys(getattr(leaf.source, "format", None) or name_of(leaf.source) for leaf in sources))
     names = {name: name if name.isprintable() else repr(name) for name in dataset.schema}
     width = max(map(len, names.values()), default=0)
-    layout = ", ".join(dict.fromkeys(_ACCESS[leaf.access] for leaf in sources))
+    layout = ", ".join(dict.fromkeys("fetched in blocks" if leaf.remote else _ACCESS[leaf.access] for leaf in sources))
     if len(dataset) and all(leaf.access != "direct" for leaf in sources):
         layout += f"; {size_text(root.blocks.total / len(dataset))} a row, {size_text(root.blocks.total)} in all"
     facts = [

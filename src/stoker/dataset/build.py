@@ -1,6 +1,8 @@
 """The functions that make datasets. Two of them hide a built-in's name, so neither built-in is used here."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
+from os import PathLike
 from typing import Any
 
 from stoker import arguments
@@ -11,8 +13,10 @@ from stoker.dataset.opened import node_from
 from stoker.dataset.views import select
 from stoker.sources import adapters
 from stoker.sources.formats import open_files
+from stoker.sources.protocol import Opened, at_home
 from stoker.sources.tokens import open_tokens
 from stoker.storage.paths import Paths
+from stoker.storage.remote.urls import opening, shown
 
 
 def open(
@@ -20,28 +24,34 @@ def open(
     *,
     format: str | None = None,
     columns: str | Iterable[str] | None = None,
+    storage_options: Mapping[str, Any] | None = None,
     **options: Any,
 ) -> Dataset:
-    """A file, folder, pattern or list of them as one dataset, in natural sort order.
+    """A file, folder, pattern, URL or list of them as one dataset, in natural sort order.
 
     A dict puts files side by side, under its keys. Content decides the format, then the extension.
-    `options` are the format's own.
+    `storage_options` are for URLs, and `options` are the format's own.
     """
     names = None if columns is None else arguments.column_names("columns", columns)
     if names == ():
         raise ValueError("columns is empty; name at least one, or leave it out to read all")
     if not isinstance(path, Mapping):
-        return Dataset(node_from(open_files(path, format, names, options), names))
+        return Dataset(node_from(_opened(lambda: open_files(path, format, names, options), storage_options), names))
     if not path:
         raise ValueError('the dict of paths is empty; give one such as {"x": "x.npy", "y": "y.npy"}')
     parts = []
     for name in arguments.column_names("the dict of paths", list(path)):
-        part = open(path[name], format=format, **options)
+        part = open(path[name], format=format, storage_options=storage_options, **options)
         inner = part.columns
         parts.append(node_of(part.rename({old: name if len(inner) == 1 else f"{name}.{old}" for old in inner})))
-    labels = [f"{name} ({files})" if not isinstance(files, list) else name for name, files in path.items()]
+    labels = [f"{name} ({shown(files)})" if isinstance(files, str | PathLike) else name for name, files in path.items()]
     both = Zip(parts, labels, "files side by side must have the same rows")
     return Dataset(both if names is None else select(both, names))
+
+
+def _opened(opener: Callable[[], Opened], storage_options: Mapping[str, Any] | None) -> Opened:
+    with opening(storage_options) as stores:
+        return at_home(opener(), stores.values())
 
 
 def from_arrays(data: Any, column_names: str | Sequence[str] | None = None) -> Dataset:
@@ -86,13 +96,15 @@ def tokens(
     stride: int | None = None,
     vocab_size: int | None = None,
     check_width: bool = True,
+    storage_options: Mapping[str, Any] | None = None,
 ) -> Dataset:
     """Token files as the int64 columns `inputs` and `targets`, the second shifted by one.
 
     Row i starts at token `i * stride` of its file. A file with no header needs `dtype`, and is refused if its
     first tokens look to be of another width, unless `check_width` is false.
     """
-    return Dataset(node_from(open_tokens(path, seq_len, dtype, stride, vocab_size, check_width)))
+    opener = partial(open_tokens, path, seq_len, dtype, stride, vocab_size, check_width)
+    return Dataset(node_from(_opened(opener, storage_options)))
 
 
 def concat(datasets: Iterable[Any]) -> Dataset:

@@ -1,6 +1,8 @@
 """A source as a node."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from functools import cached_property
 from time import perf_counter
 from typing import Any, Literal
@@ -14,16 +16,20 @@ from stoker.columns.schema import OBJECT_BYTES, Batch, Column, dense_bytes, dens
 from stoker.dataset.node import Node
 from stoker.dataset.request import Context, Request
 from stoker.errors import DataError
-from stoker.order.blocks import Blocks
+from stoker.order.blocks import VIRTUAL_BYTES, Blocks
 from stoker.order.keys import key
 from stoker.sources import foreign
 from stoker.sources.arrays import Arrays
 from stoker.sources.chunked import Chunked
 from stoker.sources.protocol import Builtin
+from stoker.storage.files import Extent
+from stoker.storage.remote.reading import current
 
 # Guessed for rows whose size nothing tells.
 UNKNOWN_ROW_BYTES = 1024
 _SEARCH_SECONDS = 1.0
+# For remote rows that would be read one by one from a disk. The order depends on it.
+_REMOTE_BLOCK_BYTES = 1 << 20
 
 
 class Leaf(Node):
@@ -37,7 +43,9 @@ class Leaf(Node):
         self._trusted = isinstance(source, Builtin)
         if (declared := foreign.declared_schema(source)) is not None:
             self.schema = declared if names is None else {name: declared[name] for name in names}
-        if getattr(source, "block_starts", None) is not None:
+        self.remote = self._trusted and bool(source.homes)
+        self._has_blocks = getattr(source, "block_starts", None) is not None
+        if self._has_blocks or self.remote:
             self.access = "chunked"
         elif self._trusted and source.mapped_bytes:
             self.access = "mapped"
@@ -51,18 +59,29 @@ class Leaf(Node):
         context, rows = request.context, request.rows
         context.meter.enter("read", self)
         began = perf_counter()
-        try:
-            columns = self._fetch(request)
-        except Exception as error:
-            if context.explains and len(rows):
-                error.add_note(f"reading {self._suspects(rows, began + _SEARCH_SECONDS)}")
-            raise
+        with self._reaching(context.stopped):
+            try:
+                columns = self._fetch(request)
+            except Exception as error:
+                if context.explains and len(rows) and not current().failure:
+                    error.add_note(f"reading {self._suspects(rows, began + _SEARCH_SECONDS)}")
+                raise
         if self.access == "chunked" and len(rows):
             blocks = self.blocks
-            if not isinstance(self.source, Chunked):
+            if not self._has_blocks:
+                context.meter.decoded += len(rows) * blocks.total / self.count
+            elif not isinstance(self.source, Chunked):
                 context.meter.decoded += int(blocks.sizes[np.unique(blocks.holding(rows))].sum())
             context.meter.needed += len(rows) * blocks.total / self.count
         return columns
+
+    def _reaching(self, stopped: Callable[[], bool] | None = None) -> AbstractContextManager[object]:
+        return self.source.reaching(stopped) if self.remote else nullcontext()
+
+    def extents(self, rows: Indices) -> Iterable[Extent]:
+        """The remote bytes that some rising rows need."""
+        with self._reaching():
+            return list(self.source.extents(rows, list(self.schema))) if self.remote and self.schema else ()
 
     def _fetch(self, request: Request) -> Batch:
         rows, schema = request.rows, self.schema
@@ -103,8 +122,13 @@ class Leaf(Node):
 
     @cached_property
     def blocks(self) -> Blocks:
-        if self.access != "chunked":
-            return Blocks.virtual(self.count, self._row_bytes())
+        if not self._has_blocks:
+            with self._reaching():
+                size = self._row_bytes()
+            if not self.remote or self.source.mapped_bytes:
+                return Blocks.virtual(self.count, size)
+            larger = Blocks.virtual(self.count, -(-size * VIRTUAL_BYTES // _REMOTE_BLOCK_BYTES))
+            return replace(larger, sizes=np.diff(larger.edges) * size)
         edges = np.append(np.asarray(self.source.block_starts), self.count).astype(np.int64)
         counts = np.diff(edges)
         if edges[0] != 0 or (counts < 0).any():
@@ -124,7 +148,7 @@ class Leaf(Node):
             return int(estimate)
         if self.schema is not None and all(dense_shape(field) is not None for field in self.schema.values()):
             return dense_bytes(self.schema)
-        if self.access != "chunked" or not self.count:
+        if not self._has_blocks or not self.count:
             return UNKNOWN_ROW_BYTES
         rows = np.arange(min(16, [*self.source.block_starts[1:2], self.count][0]) or 1)
         return sum(map(_stable_size, self._fetch(Request.of(rows, Context())).values())) // len(rows)
@@ -132,14 +156,16 @@ class Leaf(Node):
     def version(self) -> str | None:
         """Changes whenever any value may have. None if the source cannot tell."""
         if self._trusted:
-            self.source.check()
-            version: str | None = self.source.version(list(self.schema or ()))
+            with self._reaching():
+                self.source.check()
+                version: str | None = self.source.version(list(self.schema or ()))
             return version
         known = getattr(self.source, "fingerprint", None) is not None
         return f"{name_of(self.source)} {self._names} {self._given_fingerprint()}" if known else None
 
     def _given_fingerprint(self) -> str:
-        given = getattr(self.source, "fingerprint", "")
+        with self._reaching():
+            given = getattr(self.source, "fingerprint", "")
         return str(given() if callable(given) else given)
 
     @cached_property

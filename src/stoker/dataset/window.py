@@ -16,6 +16,8 @@ from stoker.dataset.request import Context, Request
 from stoker.dataset.stores import DenseStore, Store, store_for
 from stoker.meter import Meter
 from stoker.order.spans import Spans
+from stoker.storage.files import Extent
+from stoker.storage.remote.reading import current
 
 # Loads are large enough to keep a disk's queue full, and many enough to share among threads.
 _LEAST_LOAD_BYTES, _MOST_LOAD_BYTES, _LOADS = 1 << 20, 4 << 20, 8
@@ -24,19 +26,26 @@ _LEAST_LOAD_BYTES, _MOST_LOAD_BYTES, _LOADS = 1 << 20, 4 << 20, 8
 class Window:
     """What some rows of a dataset are made from.
 
-    It is filled by running every one of `loads`, in any order and on any threads.
+    It is filled by running every one of `loads`, in any order and on any threads. A load that waits for an object
+    store gives up once `dropped()`, and the window is then of no use.
     """
 
-    def __init__(self, root: Node, spans: Spans, allocate: Allocate, scratch: Allocate) -> None:
+    def __init__(
+        self, root: Node, spans: Spans, allocate: Allocate, scratch: Allocate, dropped: Callable[[], bool] = bool
+    ) -> None:
         needed: dict[Node, list[Spans]] = {}
         for node, part in _worth_holding(root, spans):
             needed.setdefault(node, []).append(part)
         self.shelves = {
             node: Shelf(node, Spans.chain(parts).merged(), allocate, scratch) for node, parts in needed.items()
         }
-        self.loads: deque[Callable[[Meter], None]] = deque(
-            partial(shelf.load, *piece) for shelf in self.shelves.values() for piece in pairwise(shelf.cuts())
-        )
+        pieces = [(shelf, *piece) for shelf in self.shelves.values() for piece in pairwise(shelf.cuts())]
+        self.loads: deque[Callable[[Meter], None]] = deque(partial(Shelf.load, *piece) for piece in pieces)
+        if any(shelf.remote for shelf in self.shelves.values()):
+            from stoker.storage.remote.ahead import Ahead
+
+            ahead = Ahead([partial(Shelf.extents, *piece) for piece in pieces], dropped)
+            self.loads = deque(partial(ahead.run, step, load) for step, load in enumerate(self.loads))
 
 
 def by_node(windows: Iterable[Window]) -> dict[object, list["Shelf"]]:
@@ -56,6 +65,14 @@ def _worth_holding(node: Node, spans: Spans) -> Iterator[tuple[Node, Spans]]:
         yield node, spans
 
 
+def _extents(node: Node, spans: Spans) -> Iterator[Extent]:
+    if isinstance(node, Leaf):
+        yield from node.extents(spans.rows()) if node.remote and len(spans) else ()
+    else:
+        for child, part in node.below(spans):
+            yield from _extents(child, part)
+
+
 class Shelf:
     """One node's rows in a window. Rows that could not be loaded are left out, so that they fail in their turn."""
 
@@ -63,6 +80,7 @@ class Shelf:
         self._node, self._spans, self._allocate, self._scratch = node, spans, allocate, scratch
         self._row_bytes = node.blocks.total / node.count
         self._chunked = any(isinstance(leaf, Leaf) and leaf.access == "chunked" for leaf in node.walk())
+        self.remote = any(isinstance(leaf, Leaf) and leaf.remote for leaf in node.walk())
         self._stores: dict[str, Store] | None = None
         self._left_out: Array | None = None
         self._stacked: set[str] = set()
@@ -76,8 +94,11 @@ class Shelf:
         edges = spans.count_below(blocks.edges[blocks.holding(spans.rows_at(marks, 0, count))])
         return [*dict.fromkeys(edges.tolist()), count]
 
+    def extents(self, first: int, last: int) -> Iterator[Extent]:
+        return _extents(self._node, self._spans.cut(first, last))
+
     def load(self, first: int, last: int, meter: Meter) -> None:
-        """Raises only a failure that will not happen again, which would otherwise be lost."""
+        """Raises only a store's failure, or one that will not happen again and so would be lost."""
         try:
             self._load(first, last, meter)
         except BaseException:
@@ -107,6 +128,8 @@ class Shelf:
         try:
             piece = self._node.read(request)
         except Exception as error:
+            if current().failure:  # it has been tried again already
+                raise
             return error
         stores = self._stores_for(schema_of(piece))
         self._stacked |= request.stacked

@@ -1,7 +1,7 @@
 """Arrays that lie uncompressed in files, whatever header comes before them."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -10,7 +10,7 @@ import numpy as np
 from stoker.columns.arrays import Array, Indices, native
 from stoker.columns.schema import Batch, Field
 from stoker.sources.protocol import Builtin, Chain, Opened, Place
-from stoker.storage.files import File
+from stoker.storage.files import Extent, File
 from stoker.storage.records import Records, Stretch
 
 
@@ -63,9 +63,8 @@ class FlatArrays(Builtin):
             self._gather(rows, out)
             return {columns[0]: out}
         if self._by_column:
-            items = np.arange(math.prod(self._shape))[:, None] * self._count + rows
             stored = np.empty(shape[::-1], self._dtype)
-            self._gather(items.ravel(), stored.reshape(-1))
+            self._gather(self._items(rows), stored.reshape(-1))
             stored = stored.T
         else:
             self._gather(rows, stored := np.empty(shape, self._dtype))
@@ -76,6 +75,13 @@ class FlatArrays(Builtin):
             batch[name] = out = place(name, values.shape, self.schema[name].dtype)
             out[...] = values
         return batch
+
+    def _items(self, rows: Indices) -> Indices:
+        items: Indices = np.arange(math.prod(self._shape))[:, None] * self._count + rows
+        return items.ravel()
+
+    def extents(self, rows: Indices, columns: Sequence[str]) -> Iterable[Extent]:
+        return self._records.extents(self._items(rows) if self._by_column else rows)
 
     def _gather(self, records: Indices, out: Array) -> None:
         if out.size:

@@ -13,10 +13,11 @@ from typing import Any
 from stoker.arguments import listing, warn
 from stoker.errors import DataError
 from stoker.sources.protocol import Chain, Opened
-from stoker.storage.files import File
+from stoker.storage.files import File, exists, is_folder, names_in
 from stoker.storage.paths import Paths, expand
 
 _HEAD_BYTES = 64
+_TFDS_SHARD = re.compile(r"\.tfrecord(-\d+-of-\d+)?$")
 _PACKINGS = ("", ".gz", ".gzip", ".bz2", ".xz", ".zst", ".zstd", ".lz4")
 
 
@@ -36,7 +37,7 @@ class Format:
     test: Callable[[], Callable[[str, bytes], bool]] | None = None
 
     def marks(self, path: str) -> bool:
-        return any(os.path.exists(os.path.join(path, marker)) for marker in self.markers)
+        return any(exists(os.path.join(path, marker)) for marker in self.markers)
 
     def sniffs(self, path: str, head: bytes) -> bool:
         if not head:
@@ -46,7 +47,7 @@ class Format:
         return head.startswith(self.magics) or bool(self.pattern and re.match(self.pattern, head, re.DOTALL))
 
     def suits(self, path: str) -> bool:
-        return path.lower().endswith(self.extensions)
+        return path.lower().endswith(self.extensions) or (self.name == "tfrecord" and bool(_TFDS_SHARD.search(path)))
 
 
 def _imported(module: str, function: str) -> Callable[[], Callable[..., Any]]:
@@ -148,11 +149,16 @@ def _known() -> str:
 
 
 def _head(path: str) -> bytes:
-    return b"" if os.path.isdir(path) else File.at(path).read(0, _HEAD_BYTES)
+    return b"" if is_folder(path) else File.at(path).read(0, _HEAD_BYTES)
 
 
 def _is_store(folder: str) -> bool:
-    return any(format.marks(folder) for format in _BUILT_IN)
+    return any(format.marks(folder) for format in _BUILT_IN) and not _is_tfds(folder)
+
+
+def _is_tfds(folder: str) -> bool:
+    """TensorFlow Datasets keeps a dataset_info.json too, beside files such as `mnist-train.tfrecord-00000-of-00001`."""
+    return exists(os.path.join(folder, "dataset_info.json")) and any(map(_TFDS_SHARD.search, names_in(folder)))
 
 
 def _detect(path: str) -> Format:

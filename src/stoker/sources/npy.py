@@ -25,7 +25,12 @@ def open_npy(paths: Sequence[str], *, allow_pickle: bool = False) -> Opened:
         return open_stored(arrays, "npy")
     if not allow_pickle:
         raise pickle_refusal(pickled[0])
-    return Chain([Arrays(named_columns(np.load(path, allow_pickle=True), None)) for path in paths], paths)
+    return Chain([_unpickled(array.file) for array in arrays], paths)
+
+
+def _unpickled(file: File) -> Arrays:
+    with file.stream() as stream:
+        return Arrays(named_columns(np.load(stream, allow_pickle=True), None))
 
 
 def pickle_refusal(where: str) -> DataError:

@@ -1,7 +1,8 @@
 """What a source is, and what the built-in ones share."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from hashlib import blake2b
 from typing import Any, Protocol, TypeAlias, runtime_checkable
@@ -14,7 +15,9 @@ from stoker.columns.batch import contents
 from stoker.columns.nulls import refuse
 from stoker.columns.schema import Batch, Schema, dense_bytes
 from stoker.storage import files
-from stoker.storage.files import File
+from stoker.storage.files import Extent, File
+from stoker.storage.remote.reading import reading
+from stoker.storage.remote.urls import Url
 
 # Gives the memory that a named column is to be read into.
 Place: TypeAlias = Callable[[str, tuple[int, ...], np.dtype[Any]], Array]
@@ -48,6 +51,8 @@ class Builtin(ABC):
     in_memory = False
     # The size of a row, if rows are read in place from an uncompressed file.
     mapped_bytes = 0
+    # An address in each object store that it was opened from. They carry the stores to other processes.
+    homes: tuple[Url, ...] = ()
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -55,6 +60,17 @@ class Builtin(ABC):
     @abstractmethod
     def fetch(self, rows: Indices, columns: Sequence[str], place: Place) -> Batch:
         """As `read`, for rows and columns that exist. Nulls are left masked."""
+
+    def extents(self, rows: Indices, columns: Sequence[str]) -> Iterable[Extent]:
+        """The bytes that `fetch` will read for some rising rows, so that remote ones can be asked for early.
+
+        It is a hint, and may leave some out.
+        """
+        return ()
+
+    def reaching(self, stopped: Callable[[], bool] | None = None) -> AbstractContextManager[object]:
+        """Surrounds whatever may read its files."""
+        return reading([home.store for home in self.homes], stopped) if self.homes else nullcontext()
 
     @property
     def fingerprint(self) -> str:
@@ -105,7 +121,8 @@ class Builtin(ABC):
         require_columns(columns, self.schema)
         if len(outside := rows[(rows < 0) | (rows >= len(self))]):
             raise IndexError(f"row {outside[0]} is out of range for the {len(self)} rows of {self}")
-        return refuse(self.fetch(rows, columns, place), lambda at: self.locate(int(rows[at])))
+        with self.reaching():
+            return refuse(self.fetch(rows, columns, place), lambda at: self.locate(int(rows[at])))
 
     def __str__(self) -> str:
         if len(self.files) < 2:
@@ -130,3 +147,20 @@ class Beside:
 
 
 Opened: TypeAlias = Source | Chain | Beside
+
+
+def _sources(opened: Opened) -> Iterator[Source]:
+    if isinstance(opened, Chain | Beside):
+        for part in opened.parts:
+            yield from _sources(part)
+    else:
+        yield opened
+
+
+def at_home(opened: Opened, stores: Iterable[Any]) -> Opened:
+    """Tells each source the object stores that it came from, if any."""
+    if homes := tuple(Url(store, "") for store in dict.fromkeys(stores)):
+        for source in _sources(opened):
+            if isinstance(source, Builtin) and not source.in_memory:
+                source.homes = homes
+    return opened

@@ -6,10 +6,11 @@ from typing import Any, Generic, NamedTuple, Protocol, TypeAlias, TypeVar
 
 import numpy as np
 
-from stoker.columns.arrays import Array, native, offsets_of
+from stoker.columns.arrays import Array, Indices, native, offsets_of
 from stoker.columns.schema import OBJECTS, Batch, Column, Field
 from stoker.sources.chunked import Chunked, Range
 from stoker.sources.protocol import Beside, Chain, Opened
+from stoker.storage.files import Extent
 
 # The columns that an array gives, each with its field, or None for the array whole.
 Fields: TypeAlias = Mapping[str, str | None]
@@ -25,6 +26,9 @@ class Part(Protocol):
 
     def fill(self, wanted: Sequence[tuple[int, Array]]) -> Iterable[int]:
         """Fills each contiguous array from its row on, which rise. Gives the rows that were decoded for each."""
+
+    def extents(self, start: int, stop: int) -> Iterable[Extent]:
+        """As `Builtin.extents`, for consecutive rows of one block."""
 
 
 P = TypeVar("P", bound=Part)
@@ -64,6 +68,12 @@ class Series(Chunked, Generic[P]):
                 for asked, (_, rows), decoded in zip(group, wanted, self.parts[owner].fill(wanted), strict=True):
                     asked.decoded = decoded
                     yield {name: self._column(rows, name) for name in columns}
+
+    def extents(self, rows: Indices, columns: Sequence[str]) -> Iterator[Extent]:
+        for _, low, high in self._by_block(rows):
+            owner = int(self._starts[1:-1].searchsorted(rows[low], "right"))
+            first = int(self._starts[owner])
+            yield from self.parts[owner].extents(int(rows[low]) - first, int(rows[high - 1]) + 1 - first)
 
     def _memory(self, asked: Range, whole: str | None) -> Array:
         if whole is not None and whole in asked.out and asked.out[whole].dtype == self._dtype:

@@ -5,10 +5,13 @@ import os
 import struct
 import zipfile
 import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 from stoker.errors import DataError
-from stoker.storage.files import File
+from stoker.storage.files import Extent, File
 
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
 _METHODS = (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA)
@@ -60,7 +63,7 @@ class Entry(NamedTuple):
 def list_entries(file: File) -> dict[str, Entry]:
     """Of two entries with one name the later counts, as it does for `zipfile`."""
     try:
-        with zipfile.ZipFile(file.path) as archive:
+        with file.stream() as stream, zipfile.ZipFile(stream) as archive:
             listed = archive.infolist()
     except (zipfile.BadZipFile, NotImplementedError, ValueError) as error:
         raise DataError(
@@ -108,6 +111,11 @@ class Cursor:
             self._decode(entry.file.read(start + 4, 5) + b"\xff" * 8, 0)
             self._next += 9
 
+    @property
+    def offset(self) -> int:
+        """How far into the file it has read."""
+        return self._next
+
     def copy(self) -> "Cursor":
         """Only for a deflated entry. It takes about 40 kB."""
         twin = copy.copy(self)
@@ -123,26 +131,44 @@ class Cursor:
         """Moves to `stop`, and puts the bytes on the way into `out`."""
         if stop <= self.position:
             return
-        began, descriptor = self.position, os.open(self._entry.file.path, os.O_RDONLY)
-        try:
+        began = self.position
+        with self._reader(stop - began) as read:
             while self.position < stop:
-                piece = self._piece(descriptor, min(stop - self.position, _PIECE_BYTES))
+                piece = self._piece(read, min(stop - self.position, _PIECE_BYTES))
                 if out is not None:
                     out[self.position - began : self.position - began + len(piece)] = piece
                 if self.crc is not None:
                     self.crc = zlib.crc32(piece, self.crc)
                 self.position += len(piece)
-        finally:
-            os.close(descriptor)
         if stop == self._entry.size and self.crc not in (None, self._entry.crc):
             raise BadChecksum("its checksum does not match")
 
-    def _piece(self, descriptor: int, most: int) -> bytes:
+    @contextmanager
+    def _reader(self, count: int) -> Iterator[Callable[[int, int], bytes]]:
+        """A function of a size and an offset, for unpacking about `count` bytes."""
+        file = self._entry.file
+        if file.remote:
+            from stoker.storage.remote.streams import Abreast
+
+            likely = count * self._entry.packed_size // self._entry.size * 17 // 16
+            if likely < _PIECE_BYTES // 16:
+                yield lambda size, offset: file.read(offset, size)
+                return
+            with Abreast(Extent.between(file, self._next, min(self._next + likely, self._end))) as stream:
+                yield stream.read_at
+            return
+        descriptor = os.open(file.path, os.O_RDONLY)
+        try:
+            yield partial(os.pread, descriptor)
+        finally:
+            os.close(descriptor)
+
+    def _piece(self, read: Callable[[int, int], bytes], most: int) -> bytes:
         # A deflate decoder keeps the input that it leaves over, and so do its copies. Asking for little near
         # the end of a stretch keeps that small.
         wanted = most if self._decoder is None else most * self._entry.packed_size // (2 * self._entry.size) + 512
         hungry = getattr(self._decoder, "needs_input", True)
-        packed = os.pread(descriptor, max(min(wanted, self._end - self._next, _PIECE_BYTES), 0) * hungry, self._next)
+        packed = read(max(min(wanted, self._end - self._next, _PIECE_BYTES), 0) * hungry, self._next)
         piece = packed if self._decoder is None else self._decode(packed, most)
         self._next += len(packed) - len(getattr(self._decoder, "unconsumed_tail", b""))
         if not piece and ((hungry and not packed) or getattr(self._decoder, "eof", False)):

@@ -3,9 +3,10 @@
 import os
 import stat
 from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from hashlib import blake2b
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, ClassVar, NamedTuple, TypeAlias
 from zlib import crc32
 
 import numpy as np
@@ -13,6 +14,10 @@ from numpy.typing import NDArray
 
 from stoker import _kernels
 from stoker.errors import DataError
+from stoker.storage.remote import listing
+from stoker.storage.remote.urls import is_url, located
+
+Indices: TypeAlias = NDArray[np.int64]
 
 _SAMPLED_FILES = 16
 _SAMPLE_BYTES = 4096
@@ -20,6 +25,9 @@ _SAMPLE_BYTES = 4096
 
 @dataclass(frozen=True)
 class File:
+    """Its path may be a URL. Then it is `remote`, and only these methods reach its bytes."""
+
+    remote: ClassVar[bool] = False
     path: str
     size: int
     # The inode and the time of change. They mean nothing on another machine, so they are not pickled.
@@ -31,10 +39,14 @@ class File:
     def opened(path: str) -> "File":
         """As `at`, for a file that may not change at all while it is in use."""
         file = File.at(path)
-        return File(path, file.size, file.stamp, file._sum_ends())
+        return file if file.remote else File(path, file.size, file.stamp, file._sum_ends())
 
     @staticmethod
     def at(path: str) -> "File":
+        if is_url(path):
+            from stoker.storage.remote.file import RemoteFile
+
+            return RemoteFile.of(located(path))
         status = os.stat(path)
         if not stat.S_ISREG(status.st_mode):
             raise DataError(f"{path} is not a regular file, so it cannot be read at any place; save it to one")
@@ -83,14 +95,48 @@ class File:
         return File, (self.path, self.size, None, self.ends)
 
 
+class Extent(NamedTuple):
+    """Ranges of a file's bytes, in any order."""
+
+    file: File
+    offsets: Indices
+    sizes: Indices
+
+    @staticmethod
+    def between(file: File, start: int, stop: int) -> "Extent":
+        return Extent(file, np.array([start], np.int64), np.array([stop - start], np.int64))
+
+
+def expecting(extents: Iterable[Extent]) -> AbstractContextManager[None]:
+    """Those that are remote are asked for all at once, and reads within it find them on their way."""
+    if not (remote := [extent for extent in extents if extent.file.remote]):
+        return nullcontext()
+    from stoker.storage.remote import ahead
+
+    return ahead.expecting(remote)
+
+
 def exists(path: str) -> bool:
-    return os.path.exists(path)
+    return listing.exists(located(path)) if is_url(path) else os.path.exists(path)
+
+
+def is_folder(path: str) -> bool:
+    return listing.is_folder(located(path)) if is_url(path) else os.path.isdir(path)
+
+
+def names_in(folder: str) -> list[str]:
+    return listing.names_in(located(folder)) if is_url(folder) else os.listdir(folder)
 
 
 def version(paths: Iterable[str]) -> str:
     """Changes when a file is written, even if its size and its time of modification are put back."""
     summary = blake2b(digest_size=16)
     for path in paths:
+        if is_url(path):
+            url = located(path)
+            File.at(url)
+            summary.update(url.store.identity(url.key).encode())
+            continue
         status = os.stat(path)
         summary.update(ascii((path, status.st_size, status.st_mtime_ns, status.st_ctime_ns)).encode())
     return summary.hexdigest()
@@ -99,7 +145,12 @@ def version(paths: Iterable[str]) -> str:
 def fingerprint(files: Sequence[File]) -> str:
     """Tells files apart by their sizes and a sample of their bytes, wherever they are kept."""
     summary = blake2b(repr([file.size for file in files]).encode(), digest_size=8)
-    for file in files[:: -(-len(files) // _SAMPLED_FILES)]:
-        for offset in sorted({0, file.size // 2, max(file.size - _SAMPLE_BYTES, 0)}):
+    samples = [
+        (file, offset)
+        for file in files[:: -(-len(files) // _SAMPLED_FILES)]
+        for offset in sorted({0, file.size // 2, max(file.size - _SAMPLE_BYTES, 0)})
+    ]
+    with expecting(Extent.between(file, offset, offset + _SAMPLE_BYTES) for file, offset in samples):
+        for file, offset in samples:
             summary.update(file.read(offset, _SAMPLE_BYTES))
     return summary.hexdigest()

@@ -7,6 +7,10 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import TypeAlias
 
+from stoker.storage.files import is_folder
+from stoker.storage.remote import listing
+from stoker.storage.remote.urls import Url, is_url, parsed
+
 PathLike: TypeAlias = str | os.PathLike[str]
 Paths: TypeAlias = PathLike | Iterable[PathLike]
 
@@ -20,32 +24,45 @@ def natural(path: str) -> tuple[list[list[str | int]], str]:
 def expand(
     paths: Paths, choose: Callable[[str, list[str]], list[str]], is_store: Callable[[str], bool] = lambda folder: False
 ) -> list[str]:
-    """Absolute paths in natural order.
+    """Absolute paths and URLs in natural order.
 
     `choose` is given each folder and the files below it. A folder that `is_store` counts as a file.
     """
     given = [paths] if isinstance(paths, str | bytes | os.PathLike) or not isinstance(paths, Iterable) else paths
+    texts = list(map(_text, given))
+    listing.look_up([text for text in texts if isinstance(text, Url)])
     files: list[str] = []
-    for item in given:
-        if not isinstance(item, str | bytes | os.PathLike):
-            raise TypeError(
-                f"a path must be a string or a Path, not {type(item).__name__}; for data in memory use from_arrays"
-            )
-        for path in _matches(os.fsdecode(item)):
-            if not os.path.isdir(path) or is_store(path):
+    for text in texts:
+        for path in listing.matches(text, is_store) if isinstance(text, Url) else _matches(text):
+            if not is_folder(path) or is_store(path):
                 files.append(path)
-            elif below := sorted(_below(path, is_store), key=natural):
-                files += choose(path, below)
-            else:
-                raise FileNotFoundError(errno.ENOENT, "The folder holds no files; check the path", path)
+                continue
+            found = listing.below(path, is_store, _is_shown) if isinstance(path, Url) else _below(path, is_store)
+            if not (below := sorted(found, key=natural)):
+                raise FileNotFoundError(errno.ENOENT, "The folder holds no files; check the path", str(path))
+            files += choose(path, listing.in_turn(below))
     if not files:
         raise ValueError("the list of paths is empty; give at least one file, folder or pattern")
-    return sorted(files, key=natural)
+    return listing.in_turn(sorted(files, key=natural))
+
+
+def _text(item: object) -> str:
+    if not isinstance(item, str | bytes | os.PathLike):
+        raise TypeError(
+            f"a path must be a string or a Path, not {type(item).__name__}; for data in memory use from_arrays"
+        )
+    text = os.fsdecode(item)
+    if re.match(r"(s3|gs|az|hf|https?):/(?!/)", text) and not os.path.exists(text.partition("/")[0]):
+        raise ValueError("an address needs two slashes after its colon, and a Path drops one; give it as a string")
+    return parsed(text) if is_url(text) and not isinstance(text, Url) else text
+
+
+def _is_shown(name: str) -> bool:
+    """Leaves out hidden names, and those that writers keep for markers and unfinished parts."""
+    return not name.startswith((".", "_")) or "=" in name
 
 
 def _matches(text: str) -> list[str]:
-    if scheme := re.match(r"[a-zA-Z][a-zA-Z0-9+]+://", text):
-        raise ValueError(f"{scheme[0]} addresses cannot be read; copy or mount the files, and give their path")
     path = os.path.expanduser(text)
     if os.path.exists(path):
         return [os.path.abspath(path)]
@@ -59,12 +76,11 @@ def _matches(text: str) -> list[str]:
 
 
 def _below(folder: str, is_store: Callable[[str], bool], above: frozenset[str] = frozenset()) -> Iterator[str]:
-    """Leaves out hidden names, and those that writers keep for markers and unfinished parts."""
     real = os.path.realpath(folder)
     if real in above:
         return
     with os.scandir(folder) as listed:
-        entries = [entry for entry in listed if not entry.name.startswith((".", "_")) or "=" in entry.name]
+        entries = [entry for entry in listed if _is_shown(entry.name)]
     for entry in entries:
         if entry.is_dir() and not is_store(entry.path):
             yield from _below(entry.path, is_store, above | {real})

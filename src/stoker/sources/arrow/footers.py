@@ -1,16 +1,16 @@
 """A Parquet file's footer: reading it once, keeping it small, and what it tells of decoded sizes."""
 
-import os
 import re
 import zlib
 from collections import OrderedDict
 from contextlib import suppress
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from stoker.arguments import need
-from stoker.columns.arrays import Indices
+from stoker.columns.arrays import Indices, offsets_of
 from stoker.errors import DataError
 from stoker.sources.arrow.convert import pa
 from stoker.sources.arrow.streamed import DAMAGE
@@ -21,6 +21,7 @@ pq = need("pyarrow.parquet", "arrow", "pyarrow")
 _MAGIC = b"PAR1"
 # Footers of so many bytes in all stay parsed, and take about ten times as much. The others are parsed when needed.
 _MOST_PARSED_BYTES, _LEAST_PARSED = 4 << 20, 4
+_DICTIONARIES, _HEADER_BYTES = frozenset(("RLE_DICTIONARY", "PLAIN_DICTIONARY")), 48
 _NUMBER = rb"[\x80-\xff]{0,4}[\x00-\x7f]"
 # In Thrift's compact form: the kind of page, its two sizes, perhaps a checksum, and the number of its entries.
 _DICTIONARY_HEADER = re.compile(rb"\x15\x04\x15(%b)\x15%b(?:\x15%b\x3c|\x4c)\x15(%b)" % ((_NUMBER,) * 4))
@@ -85,22 +86,32 @@ class Parsed:
 def contents(file: File, groups: list[Any], leaves: range) -> tuple[Indices, Indices]:
     """For each row group: the values in some leaf columns, and the bytes of those that are strings."""
     found = np.zeros((2, len(groups)), np.int64)
-    with open(file.path, "rb", buffering=0) as stream:
-        for number, group in enumerate(groups):
-            chunks = [group.column(leaf) for leaf in leaves] if group.num_rows else []
-            found[0, number] = sum(chunk.num_values for chunk in chunks)
-            found[1, number] = sum(_text_bytes(stream.fileno(), chunk) for chunk in chunks)
+    chunks = [(at, group.column(leaf)) for at, group in enumerate(groups) if group.num_rows for leaf in leaves]
+    offsets = np.array([_dictionary_offset(chunk) for _, chunk in chunks], np.int64)
+    sizes = np.where(offsets < 0, 0, np.clip(file.size - offsets, 0, _HEADER_BYTES))
+    headers, edges = np.empty(sizes.sum(), np.uint8), pairwise(offsets_of(sizes).tolist())
+    if len(headers):
+        file.read_ranges(offsets[sizes > 0], sizes[sizes > 0], headers)
+    for (at, chunk), (start, stop) in zip(chunks, edges, strict=True):
+        found[0, at] += chunk.num_values
+        found[1, at] += _text_bytes(headers[start:stop].tobytes(), chunk)
     return found[0], found[1]
 
 
-def _text_bytes(descriptor: int, chunk: Any) -> int:
+def _dictionary_offset(chunk: Any) -> int:
+    """-1 unless it holds strings in a dictionary."""
+    coded = chunk.physical_type.endswith("BYTE_ARRAY") and not _DICTIONARIES.isdisjoint(chunk.encodings)
+    return int(max(chunk.dictionary_page_offset or chunk.data_page_offset, 0)) if coded else -1
+
+
+def _text_bytes(header: bytes, chunk: Any) -> int:
     """A chunk's own size says little if its values are stored once each, or without the start that they share."""
     if not chunk.physical_type.endswith("BYTE_ARRAY"):
         return 0
     stored, encodings, each = int(chunk.total_uncompressed_size), chunk.encodings, 0.0
     statistics = chunk.statistics
-    if "RLE_DICTIONARY" in encodings or "PLAIN_DICTIONARY" in encodings:
-        each = _mean_entry(os.pread(descriptor, 48, max(chunk.dictionary_page_offset or chunk.data_page_offset, 0)))
+    if not _DICTIONARIES.isdisjoint(encodings):
+        each = _mean_entry(header)
     elif "DELTA_BYTE_ARRAY" in encodings and statistics is not None and statistics.has_min_max:
         each = (len(statistics.min_raw) + len(statistics.max_raw)) / 2
     nulls = statistics.null_count if statistics is not None and statistics.has_null_count else 0

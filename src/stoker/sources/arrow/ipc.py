@@ -1,6 +1,5 @@
 """Arrow's file and stream formats, and the folders that Hugging Face saves them in."""
 
-import os
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -16,6 +15,7 @@ from stoker.sources.arrow.ipc_file import IpcFile
 from stoker.sources.arrow.saved import saved_files
 from stoker.sources.arrow.streamed import DAMAGE, Streamed
 from stoker.sources.protocol import Builtin, Opened, Place
+from stoker.storage.files import is_folder
 
 # Reading a mapped file that has been cut short kills the process. So many files are cheap to check at each read.
 _MOST_CHECKED = 8
@@ -24,7 +24,7 @@ _MOST_CHECKED = 8
 def open_arrow(paths: Sequence[str], columns: Sequence[str] | None, *, split: str | None = None) -> Opened:
     files: list[IpcFile] = []
     for path in paths:
-        if os.path.isdir(path):
+        if is_folder(path):
             saved = saved_files(path, split)
             files += [IpcFile(part, finished=True) for part in saved.paths]
             columns = columns or saved.columns

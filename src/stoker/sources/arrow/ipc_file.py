@@ -17,7 +17,7 @@ from stoker.sources.arrow.convert import ArrowArray, check_offsets, field_for, p
 from stoker.sources.arrow.cursors import Decoder, Piece
 from stoker.sources.arrow.messages import BATCH, DICTIONARY, MAGIC, Message, file_messages, leaves_of, stream_messages
 from stoker.sources.arrow.streamed import DAMAGE, damaged, decoded_bytes
-from stoker.storage.files import File
+from stoker.storage.files import Extent, File, expecting
 
 _END_MARKS = (b"\xff\xff\xff\xff\0\0\0\0", b"\0\0\0\0")
 
@@ -34,13 +34,25 @@ class IpcFile:
         if len(head) < 12:
             raise DataError(f"{path} is cut short at {len(head)} bytes; copy or write it again")
         # Whether its batches can be used where they lie. A dictionary that grows is copied each time it does.
-        self.in_place = True
+        self.in_place = not self.file.remote
+        self._unmapped: Any = None
+        if self.file.remote:
+            from stoker.sources.arrow.fetched import Unmapped
+
+            self._unmapped = Unmapped(self.file, self._is_stream)
         self.counts = np.zeros(0, np.int64)
 
     def survey(self, choice: Choice, even_if_empty: bool) -> bool:
         """Reads the headers. False if it has no rows, and so no say in the schema."""
-        data = self._mapped()
-        view = memoryview(data).cast("B")
+        if self._unmapped is None:
+            data = self._mapped()
+            return self._survey(data, memoryview(data).cast("B"), choice, even_if_empty)
+        with self._parsing():
+            headers = self._unmapped.headers()
+        with expecting(headers):
+            return self._survey(self._unmapped.opened(), self._unmapped, choice, even_if_empty)
+
+    def _survey(self, data: Any, view: Any, choice: Choice, even_if_empty: bool) -> bool:
         with self._parsing():
             messages = stream_messages if self._is_stream else file_messages
             has_rows = any(one.kind == BATCH and one.rows for one in messages(self.file.path, view))
@@ -62,7 +74,7 @@ class IpcFile:
                 "copy or write it again, or pass the right format="
             ) from error
 
-    def _index(self, view: memoryview, messages: Iterator[Message], schema: Any) -> None:
+    def _index(self, view: Any, messages: Iterator[Message], schema: Any) -> None:
         uneven = {name: spot for name, spot in self._layout.items() if dense_shape(field_for(spot.field)) is None}
         leaves, wanted = leaves_of(schema.types), sorted({leaf for spot in uneven.values() for leaf in spot.leaves})
         batches, contents, end = [], [], 0
@@ -121,8 +133,25 @@ class IpcFile:
                     arrays[name].append(array)
         return arrays
 
+    def _spans(self, block: int) -> list[tuple[int, int]]:
+        """The messages that a batch needs, and then its own."""
+        start, stop, _, dictionaries = self._batches[block].tolist()
+        return [
+            *[(0, self._schema_stop)] * self._is_stream,
+            *_in_force(self._dictionaries[:dictionaries]),
+            (start, stop),
+        ]
+
+    def extent(self, block: int, columns: Sequence[str]) -> Extent:
+        starts, stops = np.array(self._spans(block)[self._is_stream :], np.int64).T
+        return Extent(self.file, starts, stops - starts)
+
     def decode(self, block: int, columns: Sequence[str], size: int) -> Decoder:
-        data, count = self._mapped(), int(self.counts[block])
+        count = int(self.counts[block])
+        if self._unmapped is None:
+            data = self._mapped()
+        else:
+            data = self._unmapped if self._is_stream else self._unmapped.holding(self._spans(block))
         try:
             arrays = self._batch(data, block, columns)
         except DAMAGE as error:
@@ -139,12 +168,11 @@ class IpcFile:
         return False
 
     def _batch(self, data: Any, block: int, columns: Sequence[str]) -> dict[str, ArrowArray]:
-        start, stop, count, dictionaries = self._batches[block].tolist()
+        count = int(self.counts[block])
         positions = sorted({self._layout[name].position for name in columns})
         options = pa.ipc.IpcReadOptions(use_threads=False, included_fields=positions)
         if self._is_stream:
-            spans = [(0, self._schema_stop), *_in_force(self._dictionaries[:dictionaries]), (start, stop)]
-            stream = _Spliced([data[low:high] for low, high in spans])
+            stream = _Spliced([pa.py_buffer(data[low:high]) for low, high in self._spans(block)])
             batch = pa.ipc.open_stream(stream, options=options).read_next_batch()
         else:
             batch = pa.ipc.open_file(data, options=options).get_batch(block)

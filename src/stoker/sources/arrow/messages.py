@@ -59,6 +59,11 @@ def _number(format: str, data: Any, at: int) -> int:
     return int(struct.unpack_from(format, data, at)[0])
 
 
+def _stored(format: str, data: Any, at: int) -> int:
+    """From a file's bytes, which can be sliced and may not be in memory."""
+    return _number(format, data[max(at, 0) : max(at, 0) + 8], min(at, 0))
+
+
 class Message(NamedTuple):
     kind: int
     start: int
@@ -94,7 +99,7 @@ class Message(NamedTuple):
             count = 0 if not leaf.text else 1 + extra[leaf.views + 1] - extra[leaf.views] if leaf.view else 2
             for offset, size in buffers[first : first + count].tolist():
                 # A compressed buffer starts with its full size, or with -1 if it was left as it is.
-                full = _number("<q", data, self.body + offset) if compressed and size else -1
+                full = _stored("<q", data, self.body + offset) if compressed and size else -1
                 found[row, 1] += size if full < 0 else full
         return found
 
@@ -128,10 +133,10 @@ def leaves_of(types: Sequence[ArrowType]) -> list[Leaf]:
 def _message(path: str, data: Any, start: int) -> Message | None:
     """None for the mark that ends a stream."""
     at = start + 4
-    length = _number("<i", data, start) if at <= len(data) else _CONTINUATION
+    length = _stored("<i", data, start) if at <= len(data) else _CONTINUATION
     if length == _CONTINUATION:  # which streams had none of before Arrow 0.15
         at += 4
-        length = _number("<i", data, at - 4) if at <= len(data) else 1
+        length = _stored("<i", data, at - 4) if at <= len(data) else 1
     if not length:
         return None
     if length > 0 and at + length <= len(data):
@@ -149,16 +154,22 @@ def stream_messages(path: str, data: Any) -> Iterator[Message]:
         at = message.stop
 
 
-def file_messages(path: str, data: Any) -> Iterator[Message]:
-    """The dictionaries, and then the batches."""
+def file_footer(path: str, data: Any) -> tuple[int, Any, Any]:
+    """Where the footer starts, and its lists of the dictionaries and of the batches."""
     end = len(data) - len(MAGIC) - 4
     if end < len(MAGIC) or bytes(data[end + 4 :]) != MAGIC:
         raise DataError(
             f"{path} has no Arrow footer, so it is cut short or still being written; copy or write it again"
         )
-    footer = _Table.root(bytes(data[max(end - _number("<I", data, end), 0) : end]))
-    for field, kind in ((2, DICTIONARY), (3, BATCH)):
-        for start in footer.vector(field, _BLOCK)["offset"].tolist():
+    start = max(end - _stored("<I", data, end), 0)
+    footer = _Table.root(bytes(data[start:end]))
+    return start, footer.vector(2, _BLOCK), footer.vector(3, _BLOCK)
+
+
+def file_messages(path: str, data: Any) -> Iterator[Message]:
+    """The dictionaries, and then the batches."""
+    for blocks, kind in zip(file_footer(path, data)[1:], (DICTIONARY, BATCH), strict=True):
+        for start in blocks["offset"].tolist():
             if not (message := _message(path, data, start)) or message.kind != kind:
                 raise ValueError(f"its footer points to byte {start:,}, where no batch starts")
             yield message

@@ -18,7 +18,8 @@ from stoker.sources.arrow.footers import Footer, Parsed, bad_footer, contents, p
 from stoker.sources.arrow.partitions import partition_type, partition_values, repeated
 from stoker.sources.arrow.streamed import DAMAGE, Streamed, damaged, decoded_bytes
 from stoker.sources.protocol import Opened
-from stoker.storage.files import File
+from stoker.storage.files import Extent, File
+from stoker.storage.remote.urls import is_url
 
 # A piece is copied out while it is still in the CPU's cache, unless each column would get too little for its calls.
 _PIECE_BYTES, _COLUMN_BYTES, _MOST_PIECE_BYTES = 1 << 20, 64 << 10, 8 << 20
@@ -58,12 +59,17 @@ def _footers(paths: Sequence[str]) -> Generator[tuple[File, Footer], None, None]
     def read(path: str) -> tuple[File, Footer]:
         return (file := File.opened(path)), read_footer(file)
 
-    if len(paths) <= _FOOTER_THREADS:
+    if len(paths) <= _FOOTER_THREADS or is_url(paths[-1]):  # remote footers are fetched ahead anyway
         yield from map(read, paths)
         return
     with ThreadPoolExecutor(_FOOTER_THREADS, "stoker-footers") as threads:
         for first in range(0, len(paths), _FOOTERS_AT_ONCE):
             yield from threads.map(read, paths[first : first + _FOOTERS_AT_ONCE])
+
+
+def _first_page(chunk: Any) -> int:
+    dictionary, data = chunk.dictionary_page_offset or 0, chunk.data_page_offset
+    return int(dictionary if 0 < dictionary < data else data)
 
 
 @dataclass
@@ -110,6 +116,20 @@ class _ParquetFile:
     def sizes(self, name: str, field: Field) -> Indices:
         return decoded_bytes(field, self.counts, *self._contents.get(name, (self.counts, 0 * self.counts)))
 
+    def extent(self, block: int, columns: Sequence[str]) -> Extent:
+        group = self._shared.parsed.get(self._packed).row_group(block)
+        leaves = {leaf for name in columns if name in self._layout for leaf in self._layout[name].leaves}
+        spans = [(_first_page(chunk), chunk.total_compressed_size) for chunk in map(group.column, sorted(leaves))]
+        offsets, sizes = np.clip(np.array(spans, np.int64).reshape(-1, 2).T, 0, self.file.size)
+        return Extent(self.file, offsets, np.minimum(sizes, self.file.size - offsets))
+
+    def _open(self, block: int, columns: Sequence[str]) -> Any:
+        if not self.file.remote:
+            return pa.OSFile(self.file.path)
+        from stoker.storage.remote.streams import Abreast
+
+        return pa.PythonFile(Abreast(self.extent(block, columns)), "r")
+
     def decode(self, block: int, columns: Sequence[str], size: int) -> Decoder:
         self.file.check()
         count, start = int(self.counts[block]), 0
@@ -121,7 +141,7 @@ class _ParquetFile:
             for name in columns
             if name not in self._layout
         }
-        with pa.OSFile(self.file.path) as stream:
+        with self._open(block, stored) as stream:
             try:
                 for rows, arrays in self._arrays(stream, block, stored, step):
                     arrays |= {name: array[:rows] for name, array in constant.items()}

@@ -8,12 +8,14 @@ from urllib.parse import unquote
 import numpy as np
 
 from stoker.sources.arrow.convert import ArrowArray, ArrowType, pa
+from stoker.storage.remote.urls import is_url
 
 _NULL = "__HIVE_DEFAULT_PARTITION__"
 
 
 def partition_values(paths: Sequence[str]) -> list[dict[str, str | None]]:
     """For each file. Above the folder that holds them all, the first ordinary name ends the search."""
+    paths = ["/" + path.replace("://", "/", 1) if is_url(path) else path for path in paths]
     root = top = os.path.commonpath([os.path.dirname(path) for path in paths])
     while os.path.basename(top).find("=") > 0:
         top = os.path.dirname(top)

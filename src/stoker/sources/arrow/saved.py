@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from stoker.arguments import listing
 from stoker.errors import DataError
+from stoker.storage.files import File, exists, names_in
 from stoker.storage.paths import natural
 
 
@@ -46,7 +47,7 @@ def _cached_files(folder: str, split: str | None) -> Saved:
         raise DataError(f"{folder} has no state.json to list its files; save the dataset again, or give the files")
     split = _chosen(folder, next(iter(splits)) if split is None and len(splits) == 1 else split, list(splits))
     pattern = re.compile(rf"(?!cache-).*-{re.escape(split)}(?:-\d+-of-(\d+))?\.arrow")
-    found = [match for name in sorted(os.listdir(folder), key=natural) if (match := pattern.fullmatch(name))]
+    found = [match for name in sorted(names_in(folder), key=natural) if (match := pattern.fullmatch(name))]
     if found and len(found) != int(found[0][1] or 1):
         raise DataError(f"{folder} has {len(found)} of the {int(found[0][1] or 1)} files of {split!r}; fetch it again")
     return Saved([os.path.join(folder, match[0]) for match in found])
@@ -60,8 +61,7 @@ def _chosen(folder: str, split: str | None, splits: list[str]) -> str:
 
 
 def _json(folder: str, name: str) -> Any:
-    try:
-        with open(os.path.join(folder, name), "rb") as stream:
-            return json.load(stream)
-    except FileNotFoundError:
+    if not exists(path := os.path.join(folder, name)):
         return None
+    file = File.at(path)
+    return json.loads(file.read(0, file.size))

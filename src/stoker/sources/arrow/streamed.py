@@ -15,10 +15,11 @@ from stoker.sources.arrow.convert import ArrowArray, pa, take, to_column
 from stoker.sources.arrow.cursors import Cursors, Decoder, Visit
 from stoker.sources.chunked import Chunked, Range
 from stoker.sources.protocol import Place
-from stoker.storage.files import File
+from stoker.storage.files import Extent, File
 
 # What pyarrow raises for bytes that it cannot decode.
 DAMAGE = (pa.ArrowException, OSError, UnicodeError)
+_MOST_EXPECTED_BYTES = 32 << 20
 
 
 def decoded_bytes(field: Field, rows: Indices, values: Indices, text: Indices) -> Indices:
@@ -46,6 +47,9 @@ class Shard(Protocol):
 
     def decode(self, block: int, columns: Sequence[str], size: int) -> Decoder:
         """`size` is the estimate for these columns of the block."""
+
+    def extent(self, block: int, columns: Sequence[str]) -> Extent:
+        """What `decode` reads."""
 
 
 class Streamed(Chunked):
@@ -77,6 +81,14 @@ class Streamed(Chunked):
 
     def close(self) -> None:
         self._cursors.close()
+
+    def extents(self, rows: Indices, columns: Sequence[str]) -> Iterator[Extent]:
+        """A block that is huge, or only begun or ended here, is left to its decoder, which fetches as it goes."""
+        for block, low, high in self._by_block(rows):
+            if 2 * (rows[high - 1] + 1 - rows[low]) > self.block_edges[block + 1] - self.block_edges[block]:
+                extent = self._shards[int(self._owners[block])].extent(int(self._numbers[block]), columns)
+                if extent.sizes.sum() <= _MOST_EXPECTED_BYTES:
+                    yield extent
 
     def read_ranges(self, ranges: Sequence[Range], columns: Sequence[str]) -> Iterator[Batch]:
         return (self._read_block(asked, None, columns) for asked in ranges)

@@ -1,16 +1,19 @@
 """Getting at a group: in a file that Stoker opens, or in one that the user holds open."""
 
+import atexit
 import errno
 import os
 import weakref
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager, nullcontext, suppress
 from typing import Any, NamedTuple, TypeAlias
 
 from stoker.errors import DataError
 from stoker.sources.hdf5.library import FAILURES, decoded, encoded, h5py
+from stoker.sources.hdf5.remote import uncollected
 from stoker.storage.files import File
 from stoker.storage.handles import Handles
+from stoker.storage.remote.urls import is_url
 
 CHUNK_CACHE_BYTES = 1 << 20
 CHUNK_CACHE_SLOTS = 521
@@ -60,7 +63,10 @@ class OnDisk:
         if (now := File.at(path)) != self.file:
             self.file.check()
         try:
-            with _HANDLES.use(path, now, lambda: Handle(open_file(path), {})) as handle:
+            with (
+                uncollected() if now.remote else nullcontext(),
+                _HANDLES.use(path, now, lambda: Handle(open_file(path), {})) as handle,
+            ):
                 opened = True
                 yield handle
                 return
@@ -183,6 +189,13 @@ def open_file(path: str) -> Any:
     # driver this handle and the user's would shut each other out. With no flags the log driver logs nothing and
     # reads as the usual one does. Linked files inherit it.
     access.set_fapl_log(b"", 0, 0)
+    if is_url(path):
+        from stoker.storage.remote.streams import Plain
+
+        access.set_fileobj_driver(h5py.h5fd.fileobj_driver, Plain(File.at(path)))
+        # HDF5 would close the file at exit, and call into an interpreter that has gone.
+        atexit.unregister(forget_handles)
+        atexit.register(forget_handles)
     access.set_file_locking(False, True)
     access.set_cache(0, CHUNK_CACHE_SLOTS, CHUNK_CACHE_BYTES, 0.75)
     cache = access.get_mdc_config()

@@ -16,6 +16,7 @@ from stoker.sources.hdf5.library import FAILURES, h5py
 from stoker.sources.hdf5.outside import Outside, outside_of
 from stoker.sources.hdf5.piece import Piece
 from stoker.sources.hdf5.reader import Reader
+from stoker.sources.hdf5.remote import require_alone
 from stoker.sources.hdf5.source import Decoded, InPlace
 from stoker.sources.protocol import Beside, Chain, Opened
 from stoker.storage.files import File
@@ -50,7 +51,10 @@ def describe(holder: Holder, path: str, dataset: Any, fields: Mapping[str, str |
     schema = {name: values.field_for(dtype, layout.shape[1:]) for name, dtype in dtypes.items()}
     file, outside = holder.file, Outside()
     if file is not None:
-        file = file if file_name(dataset) == file.path else File.at(file_name(dataset))
+        if file.remote:
+            require_alone(dataset, file.path, label)
+        elif file_name(dataset) != file.path:
+            file = File.at(file_name(dataset))
         outside = outside_of(dataset, label)
         if layout.offset is not None and layout.offset + layout.shape[0] * layout.row_bytes > file.size:
             raise DataError(f"{label} runs past the end of {file.path}, which is cut short; copy or write it again")

@@ -6,7 +6,7 @@ from itertools import groupby
 import numpy as np
 
 from stoker.arguments import listing
-from stoker.columns.arrays import offsets_of
+from stoker.columns.arrays import Indices, offsets_of
 from stoker.columns.schema import Batch, dense_shape
 from stoker.errors import DataError
 from stoker.sources.chunked import Chunked, Range
@@ -16,7 +16,8 @@ from stoker.sources.hdf5.access import inside
 from stoker.sources.hdf5.layout import Layout
 from stoker.sources.hdf5.piece import Piece
 from stoker.sources.hdf5.reader import Reader
-from stoker.storage.files import File
+from stoker.sources.hdf5.remote import chunk_table
+from stoker.storage.files import Extent, File
 
 
 def _files(pieces: Sequence[Piece]) -> list[File]:
@@ -52,6 +53,7 @@ class Decoded(Chunked):
 
     def __init__(self, pieces: Sequence[Piece], block_rows: Sequence[int], encoding: str | None) -> None:
         self._pieces, self._encoding = pieces, encoding
+        self._tables: dict[int, Indices] = {}
         self.schema, self.files = pieces[0].schema, _files(pieces)
         self._starts = offsets_of(np.array([piece.layout.shape[0] for piece in pieces]))
         starts = list(map(np.arange, self._starts[:-1], self._starts[1:], block_rows))
@@ -85,6 +87,19 @@ class Decoded(Chunked):
     def close(self) -> None:
         for piece in self._pieces:
             piece.holder.close()
+
+    def extents(self, rows: Indices, columns: Sequence[str]) -> Iterator[Extent]:
+        for block, low, high in self._by_block(rows):
+            owner = int(self._owners[block])
+            piece, (start, last) = self._pieces[owner], rows[[low, high - 1]] - self._starts[owner]
+            if piece.file is None or not piece.file.remote or not piece.layout.chunks:
+                continue
+            if owner not in self._tables:
+                with piece.open() as dataset:
+                    self._tables[owner] = chunk_table(dataset)
+            firsts, offsets, sizes = self._tables[owner]
+            within = slice(*firsts.searchsorted([start - piece.layout.chunks[0], last], "right"))
+            yield Extent(piece.file, offsets[within], sizes[within])
 
     def read_ranges(self, ranges: Sequence[Range], columns: Sequence[str]) -> Iterator[Batch]:
         for owner, run in groupby(ranges, lambda asked: int(self._owners[asked.block])):

@@ -19,7 +19,7 @@ from stoker.sources.series import Chosen, Fields, may_be_chosen, open_runs
 from stoker.sources.zarr import open_zarr
 from stoker.sources.zarr.stores import zipped_root
 from stoker.sources.zips import Cursor, Damage, Entry, list_entries
-from stoker.storage.files import File
+from stoker.storage.files import Extent, File, expecting
 
 # Stored arrays are never read through in order, so they are verified when opened, if that is quick.
 _MOST_VERIFIED_BYTES = 64 << 20
@@ -36,9 +36,10 @@ def open_npz(paths: Sequence[str], columns: Sequence[str] | None, *, allow_pickl
     files = [file for file in files if any(one.array.shape[0] for one in file.arrays.values())] or files[:1]
     stored = [one for file in files for one in file.arrays.values() if one.entry.is_stored]
     if sum(one.entry.size for one in stored) <= _MOST_VERIFIED_BYTES:
-        for one in stored:
-            with _reading(one.entry):
-                Cursor(one.entry, one.start).advance(one.entry.size)
+        with expecting(Extent.between(one.entry.file, one.start, one.start + one.entry.size) for one in stored):
+            for one in stored:
+                with _reading(one.entry):
+                    Cursor(one.entry, one.start).advance(one.entry.size)
     return open_runs(files, _likeness, _open_run)
 
 

@@ -15,6 +15,7 @@ from stoker.errors import DataError
 from stoker.sources.flat import Stored
 from stoker.sources.series import Fields, Series
 from stoker.sources.zips import BadChecksum, Cursor, Damage, Entry
+from stoker.storage.files import Extent
 
 # These fix the blocks, and so the order that saved states depend on.
 _BLOCK_BYTES = 1 << 20
@@ -111,6 +112,19 @@ class Stream:
                         f"({error}); copy or write the file again"
                     ) from error
         return decoded
+
+    def extents(self, start: int, stop: int) -> list[Extent]:
+        """Exact once the stream has been passed through. Until then, decoding may have to start anywhere before."""
+        block, checkpoints, (entry, begin, _) = start // self.step, self._checkpoints, self._located
+        if (
+            not entry.is_deflated
+            or self._located.stretches > 1
+            or len(checkpoints) < min(block + 1, len(self._marks) - 1)
+        ):
+            return []
+        low = checkpoints[block - 1].offset if block else begin
+        high = checkpoints[block].offset if block < len(checkpoints) else begin + entry.packed_size
+        return [Extent.between(entry.file, low, high)]
 
     def _fill(self, first: int, out: Array, checkpoints: list[Cursor]) -> int:
         """Gives the bytes that were decoded."""

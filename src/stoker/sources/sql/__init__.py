@@ -13,6 +13,8 @@ from stoker.sources.sql.held import Held
 from stoker.sources.sql.keyed import Keyed
 from stoker.sources.sql.postgres import Postgres
 from stoker.sources.sql.sqlite import SQLite
+from stoker.storage.home import downloaded
+from stoker.storage.remote.urls import is_url
 
 Names = Sequence[str] | None
 
@@ -47,8 +49,16 @@ def _open_each(
     # A pattern such as `data.db*` matches a database's journals too.
     journals = {path + ending for path in paths for ending in ("-wal", "-shm", "-journal", ".wal")}
     paths = [path for path in paths if path not in journals]
-    parts = [_open(kind(path), table, query, key, columns) for path in paths]
+    parts = [_open(_database(kind, path), table, query, key, columns) for path in paths]
     return parts[0] if len(parts) == 1 else Chain(parts, paths)
+
+
+def _database(kind: Callable[[str], Database], path: str) -> Database:
+    if not is_url(path):
+        return kind(path)
+    database = kind(downloaded(path, ("-wal", ".wal")))
+    database.label = str(path)
+    return database
 
 
 def _open(database: Database, table: str | None, query: str | None, key: Names, columns: Names) -> Builtin:

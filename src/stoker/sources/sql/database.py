@@ -71,10 +71,11 @@ class Database(ABC):
     files: Sequence[File] = ()
 
     def __init__(self, name: str) -> None:
-        self.name, self.pool = name, Pool()
+        # The label is what messages call it.
+        self.name, self.label, self.pool = name, name, Pool()
 
     def __str__(self) -> str:
-        return self.name
+        return self.label
 
     @abstractmethod
     def connect(self, attempt: int) -> Connection:

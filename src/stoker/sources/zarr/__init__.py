@@ -12,14 +12,14 @@ from stoker.sources.series import Chosen, may_be_chosen
 from stoker.sources.zarr.arrays import Foreign, Local
 from stoker.sources.zarr.codecs import library
 from stoker.sources.zarr.source import ZarrArray, open_chosen
-from stoker.sources.zarr.stores import Folder, Node, Zipped, node_at
+from stoker.sources.zarr.stores import Folder, Node, Zipped, node_at, store_at
 
 
 def open_zarr(paths: Sequence[str], columns: Sequence[str] | None, *, allow_pickle: bool = False) -> Opened:
     library()
     stores = []
     for path in paths:
-        root = node_at(Folder(path) if os.path.isdir(path) else Zipped(path), "")
+        root = node_at(store_at(path), "")
         if root is None:
             raise DataError(f"{path} is no Zarr store: it has no zarr.json, .zarray or .zgroup; check the path")
         stores.append(_choose_below(root, columns) if root.is_group() else _alone(Local(root, "data")))

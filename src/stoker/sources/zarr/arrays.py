@@ -12,9 +12,10 @@ from stoker.columns.arrays import Array, store
 from stoker.errors import DataError
 from stoker.sources.arrays import Arrays
 from stoker.sources.zarr.layout import Index, essence, held_as, layout_of, may_run_code, shape_of
-from stoker.sources.zarr.stores import Blob, Node
+from stoker.sources.zarr.stores import Blob, Folder, Node, Prefix, Zipped
 from stoker.sources.zips import Damage
 from stoker.storage import files
+from stoker.storage.files import Extent
 
 _ABSENT = 2**64 - 1
 _SAMPLED_CHUNKS, _SAMPLE_BYTES = 16, 1024
@@ -49,6 +50,8 @@ class Local:
             ) from error
         # The shards whose index has passed its checksum, so that only the entries that are needed are read.
         self._sound: dict[str, Hashable] = {}
+        if self.shape and isinstance(node.store, Prefix):
+            node.store.survey(node.prefix, ())
 
     def check(self) -> None:
         """Rows may have been appended, and attributes changed."""
@@ -61,8 +64,22 @@ class Local:
 
     def version(self) -> str | None:
         """Any chunk can be written without a trace in the metadata, so each one is looked at."""
-        prefix = self._node.prefix
-        return prefix + files.version(self._node.store.files_below(prefix))
+        paths = self._node.store.files_below(self._node.prefix)
+        return None if paths is None else self._node.prefix + files.version(paths)
+
+    def extents(self, start: int, stop: int) -> Iterator[Extent]:
+        store, index, step = self._node.store, self._layout.index, self.chunks[0]
+        across = (range(-(-length // size)) for length, size in zip(self.shape[1:], self.chunks[1:], strict=True))
+        keys = {place: self._key(place) for place in product(range(start // step, -(-stop // step)), *across)}
+        if isinstance(store, Zipped) and not index:
+            yield from filter(None, map(store.extent, keys.values()))
+            return
+        if isinstance(store, Prefix):
+            store.survey(self._node.prefix, keys.values())
+        for place, key in () if isinstance(store, Folder) else keys.items():
+            blob = store.open(key, True)
+            if blob and blob.remote and (found := self._find(index, key, blob, place) if index else (0, blob.size)):
+                yield Extent.between(blob.remote, blob.offset + found[0], blob.offset + sum(found))
 
     def fill(self, wanted: Sequence[tuple[int, Array]]) -> list[int]:
         step, absent = self.chunks[0], False
@@ -188,6 +205,9 @@ class Foreign:
 
     def version(self) -> str | None:
         return None
+
+    def extents(self, start: int, stop: int) -> list[Extent]:
+        return []
 
     def fill(self, wanted: Sequence[tuple[int, Array]]) -> list[int]:
         for first, out in wanted:

@@ -2,29 +2,34 @@
 
 import json
 import os
-from collections.abc import Collection, Hashable, Iterator
+from collections.abc import Collection, Hashable, Iterable, Iterator
 from typing import Any, NamedTuple, TypeAlias
 
 from stoker.errors import DataError
 from stoker.sources.zips import Cursor, Damage, list_entries
-from stoker.storage.files import File
+from stoker.storage.files import Extent, File, exists, is_folder
+from stoker.storage.remote.listing import below
+from stoker.storage.remote.urls import Url, is_url, located
 
 # In the order that zarr-python prefers them.
 DOCUMENTS = ("zarr.json", ".zarray", ".zgroup")
 
 
 class Blob(NamedTuple):
-    """The bytes under one key: part of an open file, or else `held`. `stamp` changes if they do."""
+    """The bytes under one key: part of an open file or of an object, or else `held`. `stamp` changes if they do."""
 
     size: int
     stamp: Hashable
     descriptor: int = -1
     offset: int = 0
     held: bytes = b""
+    remote: File | None = None
 
     def read(self, offset: int, count: int) -> bytes:
         if offset < 0 or offset + count > self.size:
             raise Damage("it is cut short")
+        if self.remote:
+            return self.remote.read(self.offset + offset, count)
         if self.descriptor < 0:
             return self.held[offset : offset + count]
         found = os.pread(self.descriptor, count, self.offset + offset)
@@ -75,6 +80,57 @@ class Folder:
         return [entry.name for entry in found if not here.startswith(os.path.join(os.path.realpath(entry), ""))]
 
 
+class Prefix:
+    """A folder in an object store, or on a web server. Each array is listed once, where that can be done."""
+
+    file = None
+
+    def __init__(self, path: str) -> None:
+        self.path = located(path)
+
+    def open(self, key: str, in_parts: bool = False) -> Blob | None:
+        if self.path.store.entry((url := self.path.child(key)).key) is None:
+            return None
+        file = File.at(url)
+        return Blob(file.size, file.size, remote=file)
+
+    def has(self, key: str) -> bool:
+        return exists(self.path.child(key))
+
+    def survey(self, prefix: str, keys: Iterable[str]) -> None:
+        """Finds out at once which of an array's keys exist."""
+        store = self.path.store
+        if store.lists:
+            store.folder(self._folder(prefix).key, deep=True)
+        else:
+            store.look_up(self.path.child(key).key for key in keys)
+
+    def _folder(self, prefix: str) -> Url:
+        return self.path.child(prefix[:-1]) if prefix else self.path
+
+    def files_below(self, prefix: str) -> list[str] | None:
+        return sorted(below(self._folder(prefix), lambda _: False, bool)) if self.path.store.lists else None
+
+    def check(self) -> None:
+        """Every answer is checked as it comes."""
+
+    def folders(self, prefix: str) -> list[str]:
+        if self.path.store.lists:
+            return list(self.path.store.folder(self._folder(prefix).key).folders)
+        # A web server has no listing, so the group's consolidated metadata stands in for one.
+        if self.has(".zmetadata"):
+            names = [name.rpartition("/")[0] for name in Node(self, "", ".zmetadata").document().get("metadata", ())]
+        else:
+            summary = self.has("zarr.json") and Node(self, "", "zarr.json").document().get("consolidated_metadata")
+            if not summary:
+                raise DataError(
+                    f"{self.path} is a group, and a web server has no listing; give the addresses of its arrays "
+                    "in a dict, or consolidate its metadata"
+                )
+            names = list(summary.get("metadata", ()))
+        return list({name[len(prefix) :].partition("/")[0] for name in names if name.startswith(prefix)} - {""})
+
+
 class Zipped:
     def __init__(self, path: str) -> None:
         self.path, self.file = path, File.at(path)
@@ -89,12 +145,20 @@ class Zipped:
         if entry is None:
             return None
         start = entry.start()
+        if in_parts and entry.is_stored and self.file.remote:
+            return Blob(entry.size, entry.crc, offset=start, remote=self.file)
         if in_parts and entry.is_stored:
             return Blob(entry.size, entry.crc, os.open(self.path, os.O_RDONLY), start)
         return Blob(entry.size, entry.crc, held=Cursor(entry, start).read(entry.size))
 
     def has(self, key: str) -> bool:
         return key in self._entries
+
+    def extent(self, key: str) -> Extent | None:
+        """An entry with its header, whose length is not known until it is read."""
+        if (entry := self._entries.get(key)) is None:
+            return None
+        return Extent.between(self.file, entry.header, entry.header + entry.packed_size + len(entry.name) + 256)
 
     def files_below(self, prefix: str) -> list[str]:
         return [self.path]
@@ -107,7 +171,11 @@ class Zipped:
         return list({node[-1] for node in self._nodes if node and node[:-1] == above})
 
 
-Store: TypeAlias = Folder | Zipped
+Store: TypeAlias = Folder | Prefix | Zipped
+
+
+def store_at(path: str) -> Store:
+    return Zipped(path) if not is_folder(path) else Prefix(path) if is_url(path) else Folder(path)
 
 
 def zipped_root(names: Collection[str]) -> str | None:

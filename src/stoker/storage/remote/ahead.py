@@ -1,0 +1,140 @@
+"""Asking for bytes before they are read."""
+
+import threading
+import weakref
+from bisect import bisect_right
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from stoker.storage.files import Extent, Indices
+from stoker.storage.remote import loop
+from stoker.storage.remote.reading import Request, current, reading
+from stoker.storage.remote.urls import Url
+
+# A gap so small costs less to fetch than another request does.
+_GAP_BYTES = 16 << 10
+REQUEST_BYTES = 4 << 20
+_MOST_AHEAD_BYTES = 64 << 20
+
+
+def merged(offsets: Indices, sizes: Indices) -> tuple[Indices, Indices]:
+    """The starts and the stops of rising ranges that cover these."""
+    offsets, sizes = offsets[sizes > 0], sizes[sizes > 0]
+    if not len(offsets):
+        return offsets, offsets
+    order = slice(None) if (offsets[1:] >= offsets[:-1]).all() else np.argsort(offsets, kind="stable")
+    starts, reach = offsets[order], np.maximum.accumulate((offsets + sizes)[order])
+    gap = starts[1:] > reach[:-1] + _GAP_BYTES
+    return starts[np.append(True, gap)], reach[np.append(gap, True)]
+
+
+def held(url: Url, start: int, stop: int) -> list[Request]:
+    """The requests of this task that have some of a range."""
+    made = current().requests.get((url.store, url.key), [])
+    first = bisect_right(made, start, key=lambda request: request.stop)
+    return made[first : bisect_right(made, stop - 1, key=lambda request: request.start)]
+
+
+def cover(url: Url, start: int, stop: int) -> list[Request]:
+    """Rising requests that have all of a range. Those that this task has not made yet are made now."""
+    if failure := current().failure:
+        raise failure
+    requests = []
+    for made in [*held(url, start, stop), Request(stop, stop, None)]:
+        if (gap := made.start - start) > 0:
+            count = -(-gap // REQUEST_BYTES)
+            edges = pairwise(start + gap * at // count for at in range(count + 1))
+            requests += [Request(low, high, url.store.get(url.key, low, high)) for low, high in edges]
+        requests.append(made)
+        start = made.stop
+    return requests[:-1]
+
+
+def part_of(request: Request, start: int, stop: int) -> memoryview:
+    data: memoryview = loop.wait(request.future)
+    return data[max(start - request.start, 0) : stop - request.start]
+
+
+def _ask(extents: Iterable[Extent]) -> dict[object, list[Request]]:
+    """By object: this task's requests, and new ones for what those lack."""
+    by_file: dict[Any, list[Extent]] = {}
+    for extent in extents:
+        if extent.file.remote:
+            by_file.setdefault(extent.file, []).append(extent)
+    asked: dict[object, list[Request]] = {}
+    for file, own in by_file.items():
+        offsets = np.clip(np.concatenate([extent.offsets for extent in own]), 0, file.size)
+        starts, stops = merged(offsets, np.minimum(np.concatenate([one.sizes for one in own]), file.size - offsets))
+        name = file.path.store, file.path.key
+        made = [one for span in zip(starts.tolist(), stops.tolist(), strict=True) for one in cover(file.path, *span)]
+        asked[name] = sorted({*made, *current().requests.get(name, ())})
+    return asked
+
+
+def _futures(requests: dict[object, list[Request]]) -> list[Any]:
+    return [request.future for own in requests.values() for request in own]
+
+
+@contextmanager
+def expecting(extents: Iterable[Extent]) -> Iterator[None]:
+    """Reads within it find these bytes on their way, all at once."""
+    with reading() as task:
+        task.requests |= _ask(extents)
+        try:
+            yield
+        except BaseException:
+            if task.failure is not None:
+                loop.cancel(_futures(task.requests))
+            raise
+
+
+class Ahead:
+    """Asks for what some steps will read, in their order and a bounded way ahead of them. Thread-safe.
+
+    Requests are made only as a step starts, so they cease when the steps do.
+    """
+
+    def __init__(self, steps: Sequence[Callable[[], Iterable[Extent]]], stopped: Callable[[], bool]) -> None:
+        self._steps, self._stopped, self._next, self._lock = steps, stopped, 0, threading.Lock()
+        self._asked: dict[int, dict[object, list[Request]]] = {}
+        weakref.finalize(self, _cancel, self._asked).atexit = False
+
+    def run(self, step: int, work: Callable[..., None], *arguments: Any) -> None:
+        with reading(stopped=self._stopped) as task:
+            try:
+                with self._lock:
+                    self._advance(step)
+                    task.requests = self._asked.pop(step, {})
+                work(*arguments)
+            except BaseException:
+                if task.failure is not None:
+                    with self._lock:
+                        _cancel(self._asked | {step: task.requests})
+                        self._asked.clear()
+                        self._next = len(self._steps)
+                raise
+
+    def _advance(self, step: int) -> None:
+        waiting = [request for asked in self._asked.values() for own in asked.values() for request in own]
+        size, pending = sum(one.stop - one.start for one in waiting), sum(not one.future.done() for one in waiting)
+        while self._next < len(self._steps):
+            if self._next > step and (size >= _MOST_AHEAD_BYTES or pending >= 2 * loop.IN_FLIGHT):
+                return
+            try:
+                asked = _ask(self._steps[self._next]())
+            except Exception:
+                # It is only a hint. Damage is met again, and reported, by the step itself.
+                asked = {}
+            self._asked[self._next] = asked
+            self._next += 1
+            size += sum(one.stop - one.start for own in asked.values() for one in own)
+            pending += sum(map(len, asked.values()))
+
+
+def _cancel(asked: dict[int, dict[object, list[Request]]]) -> None:
+    for requests in list(asked.values()):
+        loop.cancel(_futures(requests))

@@ -1,0 +1,82 @@
+"""Why a request failed, in our own words. A client's message holds the whole URL, and a server's may hold a key."""
+
+import errno
+import random
+import re
+from http import HTTPStatus
+from typing import NamedTuple
+
+from stoker.arguments import counted
+from stoker.errors import DataError
+
+_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.1, 15.0
+# The first that a client's message matches: the cause, and whether to try again.
+_CAUSES = (
+    (r"NotPartial|non-partial|Range request not supported", "the server does not serve ranges of a file", False),
+    (r"(?i)certificate", "the server's certificate is not trusted", False),
+    (r"BadScheme", "plain HTTP is not allowed here", False),
+    (r"(?i)redirect without LOCATION", 'the bucket is in another region; give storage_options={"region": ...}', False),
+    (r"InvalidPath|EmptySegment|BadSegment", "a name there has an empty part or a control character", False),
+    (r"(?i)timed ?out", "it stalled", True),
+    (r"(?i)connection ?refused", "the connection was refused", True),
+    (r"(?i)dns error", "the host's name was not found", True),
+    (r"(?i)incomplete|end of file|UnexpectedEof|body error", "the answer was cut short", True),
+)
+_CREDENTIAL_SERVICES = r"/latest/api/token|/latest/meta-data|computeMetadata|TokenRequest|/oauth2/"
+
+
+class Fault(NamedTuple):
+    cause: str
+    status: int = 0
+    passing: bool = False
+    denied: bool = False
+
+    @staticmethod
+    def of_status(status: int, code: str = "") -> "Fault":
+        phrase = next((f" {known.phrase}" for known in HTTPStatus if known == status), "")
+        cause = f"the store answered {status}{phrase}" + (f" ({code})" if code else "")
+        denied = status in (401, 403) or "Token" in code
+        return Fault(cause, status, status in (408, 429) or status >= 500 or code == "RequestTimeout", denied)
+
+    @staticmethod
+    def of(error: Exception) -> "Fault":
+        text = str(error)
+        # Names and addresses may hold any words.
+        words = re.sub(r"https?://\S+|path: \".*\"|(?:location|path) .*?(?=: Error)", "", text)
+        if re.search(_CREDENTIAL_SERVICES, text):
+            return Fault("no credentials were given, and the machine's own could not be had", 0, True, True)
+        if "PyErr" in words:
+            return Fault("credential_provider failed, or gave no credentials", 0, True, True)
+        if status := re.search(r"non-2xx status code: (\d+)", words):
+            code = re.search(r"<Code>([A-Za-z]{1,60})</Code>", words)
+            return Fault.of_status(int(status[1]), code[1] if code else "")
+        for pattern, cause, passing in _CAUSES:
+            if re.search(pattern, words):
+                return Fault(cause, 0, passing)
+        return Fault("the connection failed", 0, True)
+
+    def error(self, url: str, tries: int) -> OSError:
+        if self.status == 404:
+            return FileNotFoundError(errno.ENOENT, f"No such object, as {self.cause}; check the address", url)
+        if self.denied:
+            advice = 'check the credentials, or for public data pass storage_options={"anonymous": True}'
+            return PermissionError(errno.EACCES, f"Access failed, as {self.cause}; {advice}", url)
+        if self.passing:
+            advice = 'check the network and the endpoint, or raise storage_options={"retries": ...}'
+            problem = f"Gave up after {counted(tries, 'attempt')}, as {self.cause}; {advice}"
+            return ConnectionError(errno.EIO, problem, url)
+        advice = "" if ";" in self.cause else "; check the address and storage_options=, or download the data"
+        return OSError(errno.EIO, f"The request failed, as {self.cause}{advice}", url)
+
+
+def replaced(url: str) -> DataError:
+    return DataError(f"{url} was replaced after it was opened; open it again")
+
+
+def pause(tries: int) -> float:
+    """Seconds before the next attempt. The ranks of a job must not all come back at once."""
+    return min(_FIRST_PAUSE_SECONDS * 2.0 ** min(tries - 1, 20), _LONGEST_PAUSE_SECONDS) * _jitter.uniform(0.5, 1)
+
+
+# The user's own generator is left as it is.
+_jitter = random.SystemRandom()

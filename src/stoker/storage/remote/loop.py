@@ -1,0 +1,115 @@
+"""One thread that keeps every request of the process in flight, and ends when there is none."""
+
+import asyncio
+import atexit
+import os
+import threading
+from collections.abc import Coroutine, Iterable
+from concurrent.futures import CancelledError, Future
+from contextlib import suppress
+from typing import Any, TypeVar
+
+from stoker.storage.remote.library import abandon
+from stoker.storage.remote.reading import Abandoned, current
+
+T = TypeVar("T")
+
+IN_FLIGHT = 64
+_TICK_SECONDS = 0.05
+_JOIN_SECONDS = 1.0
+
+
+class _Loop:
+    def __init__(self) -> None:
+        self.events = asyncio.new_event_loop()
+        self.turns = asyncio.Semaphore(IN_FLIGHT)
+        self.active: set[Future[Any]] = set()
+        self.thread: threading.Thread | None = None
+        self.exiting = self._used = False
+        self._lock = threading.RLock()
+
+    def submit(self, work: Coroutine[Any, Any, T]) -> Future[T]:
+        if self.exiting and threading.current_thread().daemon:
+            work.close()
+            raise Abandoned
+        with self._lock:
+            future = asyncio.run_coroutine_threadsafe(work, self.events)
+            self.active.add(future)
+            future.add_done_callback(self.active.discard)
+            self._used = True
+            if self.thread is None:
+                self.thread = threading.Thread(target=self._serve, name="stoker-requests", daemon=True)
+                self.thread.start()
+        return future
+
+    def _serve(self) -> None:
+        while True:
+            self.events.call_later(_TICK_SECONDS, self.events.stop)
+            self.events.run_forever()
+            with self._lock:
+                if not (self._used or self.active):
+                    self.thread = None
+                    return
+                self._used = bool(self.active)
+
+
+_loops: dict[int, _Loop] = {}
+
+
+def _own() -> _Loop:
+    if (loop := _loops.get(os.getpid())) is None:
+        made = _Loop()
+        if (loop := _loops.setdefault(os.getpid(), made)) is not made:
+            made.events.close()
+    return loop
+
+
+def submit(work: Coroutine[Any, Any, T]) -> Future[T]:
+    return _own().submit(work)
+
+
+def turn() -> asyncio.Semaphore:
+    """Is held for the time of one request."""
+    return _own().turns
+
+
+def wait(future: Future[T]) -> T:
+    """The result. A failure is also noted for the task, whose later reads then fail at once."""
+    task = current()
+    try:
+        while task.failure is None and not future.done():
+            if task.stopped():
+                raise Abandoned
+            with suppress(TimeoutError):
+                future.exception(_TICK_SECONDS)
+        if task.failure is not None:
+            raise task.failure
+        return future.result()
+    except BaseException as error:
+        task.failure = Abandoned() if isinstance(error, CancelledError) else error
+        cancel([future])
+    raise task.failure
+
+
+def cancel(futures: Iterable[Future[Any]]) -> None:
+    """Those that a fork has inherited are the parent's."""
+    if loop := _loops.get(os.getpid()):
+        for future in futures:
+            if future in loop.active:
+                future.cancel()
+
+
+@atexit.register
+def _exit() -> None:
+    """A request that ended while the interpreter shut down would call into it from one of obstore's threads."""
+    if loop := _loops.get(os.getpid()):
+        loop.exiting = True
+        cancel(loop.active.copy())
+        if thread := loop.thread:
+            thread.join(_JOIN_SECONDS)
+        if loop.thread is None:
+            del _loops[os.getpid()]
+            loop.events.close()
+
+
+os.register_at_fork(after_in_child=lambda: abandon(_loops.copy()))

@@ -1,0 +1,66 @@
+"""What the reads of one task share: the bytes that were asked for ahead, and what went wrong."""
+
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+
+class Abandoned(BaseException):
+    """Ends a read whose bytes nobody wants."""
+
+
+class Request(NamedTuple):
+    """Some of an object's bytes, and the future of a buffer that holds them."""
+
+    start: int
+    stop: int
+    future: Any
+
+
+@dataclass(eq=False)
+class Reading:
+    # By bucket or site: the store for an address that has become a plain string.
+    stores: dict[str, Any] = field(default_factory=dict)
+    # The user's `storage_options`, while files are opened.
+    options: Any = None
+    stopped: Callable[[], bool] = bool
+    # By object. They rise, and do not overlap.
+    requests: dict[object, list[Request]] = field(default_factory=dict)
+    # Files that are being opened in this order, and the place of each.
+    series: Sequence[str] = ()
+    places: dict[str, int] = field(default_factory=dict)
+    failure: BaseException | None = None
+
+
+class _Current(threading.local):
+    reading: Reading | None = None
+
+
+_current = _Current()
+
+
+def current() -> Reading:
+    return _current.reading or Reading()
+
+
+@contextmanager
+def reading(stores: Iterable[Any] = (), stopped: Callable[[], bool] | None = None) -> Iterator[Reading]:
+    """Ends with the store's own error if a read failed, which a decoder may have taken for damage, or passed over."""
+    outer = _current.reading
+    this = _current.reading = Reading() if outer is None else Reading(**vars(outer))
+    this.stores, this.requests = this.stores | {store.root: store for store in stores}, dict(this.requests)
+    if stopped is not None and outer is None:
+        this.stopped = stopped
+    try:
+        yield this
+    except Exception:
+        if this.failure is None:
+            raise
+    finally:
+        _current.reading = outer
+    if this.failure is not None:
+        if outer is not None:
+            outer.failure = this.failure
+        raise this.failure

@@ -1,0 +1,236 @@
+"""A bucket: what is known of its objects, and requests that are tried again."""
+
+import asyncio
+import logging
+import os
+import threading
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import count
+from typing import Any, NamedTuple, TypeVar
+
+from stoker.storage.remote import clouds, loop
+from stoker.storage.remote.disk import DiskCache
+from stoker.storage.remote.failures import Fault, pause, replaced
+from stoker.storage.remote.library import abandon, library
+from stoker.storage.remote.options import Options
+from stoker.storage.remote.urls import Url
+
+log = logging.getLogger("stoker")
+
+T = TypeVar("T")
+_MOST_RENEWALS = 2
+_AT_ONCE = 1024
+_building = threading.RLock()
+
+
+class Entry(NamedTuple):
+    """`tag` changes when the object does. It is empty if the server gives nothing that would."""
+
+    size: int
+    tag: str
+
+    @staticmethod
+    def of(meta: Mapping[str, Any]) -> "Entry":
+        time = meta["last_modified"].timestamp()
+        return Entry(meta["size"], (meta["e_tag"] or "").removeprefix("W/").strip('"') or str(time or ""))
+
+
+@dataclass
+class Folder:
+    files: list[str] = field(default_factory=list)
+    folders: set[str] = field(default_factory=set)
+    # Whether all below it has been listed too.
+    deep: bool = False
+
+
+@dataclass(eq=False)
+class _Client:
+    store: Any
+    pid: int = field(default_factory=os.getpid)
+    proven: bool = False
+
+    def __del__(self, pid: Callable[[], int] = os.getpid, abandon: Callable[[object], None] = abandon) -> None:
+        if self.pid != pid():
+            abandon(self.store)
+
+
+class Store:
+    """An object is looked at once. Every later answer must be of that version. Thread-safe."""
+
+    lists = True
+
+    def __init__(self, root: str, options: Mapping[str, Any]) -> None:
+        self.root, self.options = root, Options.of(options)
+        self.known: dict[str, Entry | None] = {}
+        self._folders: dict[str, Folder] = {}
+        self._clients: dict[str, _Client] = {}
+        self._disk = DiskCache(self.options.disk_cache) if self.options.disk_cache else None
+        # Tells this look at the objects from any other.
+        self.nonce = os.urandom(8).hex()
+        self._place = self._prepare()
+
+    def __repr__(self) -> str:
+        return f"Store({self.root})"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_clients": {}, "known": self.known.copy()}
+
+    def _prepare(self) -> str:
+        """Checks the options. Gives what, beside its name, tells this bucket from others."""
+        self._client("")
+        settings = clouds.settings_for(self.root, self.options)
+        return f"{settings.get('endpoint')} {settings.get('account_name')}"
+
+    def _connect(self, name: str) -> Any:
+        return clouds.client_for(self.root, self.options)
+
+    def _route(self, key: str) -> tuple[str, str]:
+        """Which client has an object, and under what path."""
+        return "", key
+
+    def identity(self, key: str) -> str:
+        """Of an object's contents, in any process."""
+        entry = self.known[key]
+        assert entry is not None
+        return ascii((self._place, self.root, key, entry.size, entry.tag or self.nonce))
+
+    def _client(self, name: str) -> _Client:
+        with _building:
+            if (client := self._clients.get(name)) is None or client.pid != os.getpid():
+                client = self._clients[name] = _Client(self._connect(name))
+                for old in list(self._clients)[: -2 * loop.IN_FLIGHT]:
+                    del self._clients[old]
+            return client
+
+    async def _request(self, key: str, ask: Callable[[Any, str], Awaitable[T]], *accepted: int) -> T | int:
+        """The answer, or a status that is `accepted`."""
+        (name, path), renewals = self._route(key), 0
+        for tries in count(1):
+            async with loop.turn():
+                client = self._client(name)
+                try:
+                    answer = await ask(client.store, path)
+                except Exception as error:
+                    fault = Fault.of(error)
+                else:
+                    client.proven = True
+                    return answer
+            if fault.status in accepted:
+                return fault.status
+            if fault.denied and self._clients.get(name) is client:
+                del self._clients[name]
+            # Credentials that have worked may have expired, and a new client looks for their successors.
+            if fault.denied and client.proven and renewals < _MOST_RENEWALS:
+                renewals += 1
+            elif self._gives_up(fault, tries - renewals, key, bool(self.known)):
+                raise fault.error(str(Url(self, key)), tries)
+            else:
+                await asyncio.sleep(pause(tries))
+        raise AssertionError
+
+    def _gives_up(self, fault: Fault, tries: int, key: str, reached: bool) -> bool:
+        """A store that has never answered is more likely misnamed than down, so it gets less patience."""
+        most = self.options.retries if reached or (fault.status and not fault.denied) else min(self.options.retries, 2)
+        if fault.passing and tries <= most:
+            log.log(logging.INFO if tries < 4 else logging.WARNING, "trying %s again: %s", Url(self, key), fault.cause)
+            return False
+        return True
+
+    def get(self, key: str, start: int, stop: int) -> Future[memoryview]:
+        """Some bytes of an object that is known."""
+        entry = self.known[key]
+        assert entry is not None
+        get = partial(self._get, key, entry)
+        if self._disk is not None and entry.tag:
+            return loop.submit(self._disk.get(self.identity(key), entry.size, start, stop, get))
+        return loop.submit(get(start, stop))
+
+    async def _get(self, key: str, entry: Entry, start: int, stop: int) -> memoryview:
+        async def ask(client: Any, path: str) -> memoryview | None:
+            answer = await library().get_async(client, path, options={"range": (start, stop)})
+            if not self._is_same(entry, Entry.of(answer.meta)):
+                return None
+            if len(data := await answer.bytes_async()) != stop - start:
+                raise EOFError("incomplete")
+            return memoryview(data)
+
+        if not isinstance(found := await self._request(key, ask, 416), memoryview):
+            raise replaced(Url(self, key))
+        return found
+
+    def _is_same(self, then: Entry, now: Entry) -> bool:
+        return then == now
+
+    def entry(self, key: str) -> Entry | None:
+        """None if there is no such object."""
+        if key not in self.known:
+            self.look_up([key])
+        return self.known.get(key)
+
+    def look_up(self, keys: Iterable[str]) -> None:
+        unknown = [key for key in keys if key and key not in self.known and _parent(key) not in self._folders]
+        for first in range(0, len(unknown), _AT_ONCE):
+            futures = {key: loop.submit(self._stat(key)) for key in unknown[first : first + _AT_ONCE]}
+            try:
+                for key, future in futures.items():
+                    self.known.setdefault(key, loop.wait(future))
+            finally:
+                loop.cancel(futures.values())
+
+    async def _stat(self, key: str) -> Entry | None:
+        meta = await self._request(key, library().head_async, 404)
+        return None if isinstance(meta, int) else Entry.of(meta)
+
+    def listed(self, key: str) -> Folder | None:
+        return self._folders.get(key)
+
+    def folder(self, key: str, deep: bool = False) -> Folder:
+        """What lies directly under a prefix. With `deep`, all below it is listed in the same pass."""
+        if (found := self._folders.get(key)) is not None and (found.deep or not deep):
+            return found
+        objects, prefixes = self._list(key, deep)
+        listed = {key: Folder([], {prefix.rpartition("/")[2] for prefix in prefixes}, deep)}
+        for path in objects.keys() - {key}:
+            parent, _, name = path.rpartition("/")
+            listed.setdefault(parent, Folder(deep=True)).files.append(name)
+            while parent != key:
+                parent, _, name = parent.rpartition("/")
+                listed.setdefault(parent, Folder(deep=True)).folders.add(name)
+        for folder in listed.values():
+            # Some tools mark a folder with an empty object of its name.
+            folder.files = [name for name in folder.files if name not in folder.folders]
+        for path, entry in objects.items():
+            if path not in listed:
+                self.known.setdefault(path, entry)
+        self._folders |= listed
+        return listed[key]
+
+    def _list(self, key: str, deep: bool) -> tuple[dict[str, Entry], list[str]]:
+        async def ask(client: Any, path: str) -> tuple[dict[str, Entry], list[str]]:
+            if not deep:
+                found = await library().list_with_delimiter_async(client, path or None)
+                return {meta["path"]: Entry.of(meta) for meta in found["objects"]}, found["common_prefixes"]
+            # After a failure it goes on from where it was, as a long listing might never get through in one go.
+            pages = library().list(client, path or None, offset=next(reversed(objects), None), chunk_size=1000)
+            async for page in pages:
+                objects.update((meta["path"], Entry.of(meta)) for meta in page)
+            return objects, []
+
+        objects: dict[str, Entry] = {}
+        found = loop.wait(loop.submit(self._request(key, ask, 404)))
+        return ({}, []) if isinstance(found, int) else found
+
+
+def _parent(key: str) -> str:
+    return key.rpartition("/")[0]
+
+
+def _forked() -> None:
+    global _building
+    _building = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_forked)
