@@ -80,8 +80,9 @@ class Server:
             "volume.minFreeSpace": "1MiB",
         }
         command = [self.program, "server", "-s3", *(f"-{name}={value}" for name, value in settings.items())]
-        # A young master makes its first volume at once, and waits 15 s to make a second.
-        environment = {"HOME": str(self._folder), "WEED_MASTER_VOLUME_GROWTH_COPY_1": "1"}
+        # One volume will do. Even so, the second object waits some 13 s for the master to warm up.
+        (self._folder / "master.toml").write_text("[master.volume_growth]\ncopy_1 = 1\n")
+        environment = {"HOME": str(self._folder)}
         with open(self._folder / "log", "ab") as log:
             self._process = subprocess.Popen(command, stdout=log, stderr=log, cwd=self._folder, env=environment)
         deadline = time.monotonic() + 60

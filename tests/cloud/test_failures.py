@@ -220,7 +220,6 @@ def test_a_window_that_is_dropped_gives_up_its_stalled_requests(s3, put, our_thr
     s3.proxy.fault = lambda asked: dropped.set() or "silence"
     with pytest.raises(Abandoned):
         window.loads.popleft()(Meter())
-    del window
     assert soon(lambda: not our_threads() and not s3.proxy.open)
 
 

@@ -1,5 +1,6 @@
 """Every format from a real S3 server, against the same files on a disk."""
 
+import gzip
 import pickle
 import sqlite3
 import zipfile
@@ -18,6 +19,9 @@ import stoker
 from stoker import DataError
 from stoker.dataset.dataset import node_of
 from stoker.testing import check_source
+from tests import tfrecords
+from tests.images.support import encoded, noise, write_tar
+from tests.sources.test_documents import documents, write_datatrove, write_megatron
 from tests.support import few_blocks
 
 ROWS = 3000
@@ -86,6 +90,34 @@ def database(connect):
     return write
 
 
+def tfds(path):
+    path.mkdir()
+    for name in ("dataset_info.json", "features.json"):
+        (path / name).write_text("{}")
+    for number in range(2):
+        tfrecords.write(path / f"set-train.tfrecord-0000{number}-of-00002", [{"y": row} for row in range(200)])
+
+
+def images(path):
+    for number in range(24):
+        (folder := path / f"class {number % 3}").mkdir(parents=True, exist_ok=True)
+        (folder / f"{number}.png").write_bytes(encoded(noise(8, 8, number)))
+
+
+def webdataset(path):
+    write_tar(path, [(f"{row}.{kind}", b"%d" % row) for row in range(200) for kind in ("cls", "txt")])
+
+
+def megatron(path):
+    path.mkdir()
+    write_megatron(path / "text", documents(200))
+
+
+def datatrove(path):
+    path.mkdir()
+    write_datatrove(path / "0.ds", documents(200), loss=True)
+
+
 CASES = {
     "shards": (npy_shards, {}),
     "fortran.npy": (lambda path: np.save(path, np.asfortranarray(X)), {}),
@@ -105,6 +137,12 @@ CASES = {
     "zarr.zip": (zipped_zarr, {}),
     "data.sqlite": (database(sqlite3.connect), {}),
     "data.duckdb": (database(duckdb.connect), {}),
+    "tfds": (tfds, {}),
+    "x.tfrecord.gz": (lambda path: tfrecords.write(path, [{"y": row} for row in range(200)], gzip.compress), {}),
+    "images": (images, {}),
+    "shard.tar": (webdataset, {}),
+    "megatron": (megatron, {}),
+    "datatrove": (datatrove, {}),
 }
 
 

@@ -8,6 +8,7 @@ import pytest
 
 import stoker
 from stoker import DataError
+from tests import tfrecords
 
 
 @pytest.fixture
@@ -93,3 +94,43 @@ def test_a_package_adds_a_format_through_its_entry_point(tmp_path, monkeypatch):
     (folder / "a").write_text("DIGITS12")
     (folder / "b.dig").write_text("......3")
     assert values(folder, times=2) == [2, 4, 6] and values(folder / "b.dig", format="digits") == [3]
+
+
+def test_notes_labels_and_previews_beside_data_are_left_out(folder):
+    for name in ("README.txt", "labels.csv", "info.json", "log.jsonl", "preview.png", "source.tar"):
+        (folder / name).write_text("notes")
+    assert values(folder) == [1, 2, 10]
+    (folder / "other.parquet").touch()
+    with pytest.raises(DataError, match="holds npy and parquet files; choose with format="):
+        stoker.open(folder)
+
+
+def test_a_tfds_folder_is_tfrecord(tmp_path):
+    for name in ("dataset_info.json", "features.json", "label.labels.txt"):
+        (tmp_path / name).write_text("{}")
+    for number in range(2):
+        tfrecords.write(tmp_path / f"set-train.tfrecord-0000{number}-of-00002", [{"data": number}])
+    assert values(tmp_path) == [0, 1]
+
+
+def test_a_plugin_that_claims_csv_wins(tmp_path, monkeypatch):
+    (site := tmp_path / "site" / "sizes-1.dist-info").mkdir(parents=True)
+    (site / "METADATA").write_text("Name: sizes\nVersion: 1\n")
+    (site / "entry_points.txt").write_text("[stoker.formats]\ncsv = sizes_format:sizes\n")
+    plugin = """
+        import os, numpy
+        class sizes:
+            extensions = ".csv"
+            def __init__(self, path):
+                self.size = os.path.getsize(path)
+            def __len__(self):
+                return 1
+            def read(self, rows, columns):
+                return {"data": numpy.full(len(rows), self.size)}
+    """
+    (site.parent / "sizes_format.py").write_text(textwrap.dedent(plugin))
+    monkeypatch.syspath_prepend(site.parent)
+    (folder := tmp_path / "data").mkdir()
+    (folder / "a.csv").write_text("x\n1\n2\n")
+    (folder / "b.jsonl").write_text("{}")
+    assert values(folder) == values(folder / "a.csv") == values(folder / "a.csv", format="csv") == [6]

@@ -47,7 +47,7 @@ class Format:
         return head.startswith(self.magics) or bool(self.pattern and re.match(self.pattern, head, re.DOTALL))
 
     def suits(self, path: str) -> bool:
-        return path.lower().endswith(self.extensions) or (self.name == "tfrecord" and bool(_TFDS_SHARD.search(path)))
+        return path.lower().endswith(self.extensions)
 
 
 def _imported(module: str, function: str) -> Callable[[], Callable[..., Any]]:

@@ -1,7 +1,7 @@
 """Arrays that go by one name in many files or stores, as one source."""
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from itertools import groupby
+from itertools import chain, groupby
 from typing import Any, Generic, NamedTuple, Protocol, TypeAlias, TypeVar
 
 import numpy as np
@@ -28,7 +28,7 @@ class Part(Protocol):
         """Fills each contiguous array from its row on, which rise. Gives the rows that were decoded for each."""
 
     def extents(self, start: int, stop: int) -> Iterable[Extent]:
-        """As `Builtin.extents`, for consecutive rows of one block."""
+        """As `Builtin.extents`, for consecutive rows of one block. It is called for many before any is iterated."""
 
 
 P = TypeVar("P", bound=Part)
@@ -70,10 +70,12 @@ class Series(Chunked, Generic[P]):
                     yield {name: self._column(rows, name) for name in columns}
 
     def extents(self, rows: Indices, columns: Sequence[str]) -> Iterator[Extent]:
+        found = []
         for _, low, high in self._by_block(rows):
             owner = int(self._starts[1:-1].searchsorted(rows[low], "right"))
             first = int(self._starts[owner])
-            yield from self.parts[owner].extents(int(rows[low]) - first, int(rows[high - 1]) + 1 - first)
+            found.append(self.parts[owner].extents(int(rows[low]) - first, int(rows[high - 1]) + 1 - first))
+        return chain.from_iterable(found)
 
     def _memory(self, asked: Range, whole: str | None) -> Array:
         if whole is not None and whole in asked.out and asked.out[whole].dtype == self._dtype:

@@ -58,6 +58,9 @@ class File:
             stream.seek(offset)
             return stream.read(count)
 
+    def hint(self, offset: int, count: int) -> None:
+        """A few bytes will be read soon."""
+
     def stream(self) -> BinaryIO:
         """A buffered stream that can seek, for one thread. The caller closes it."""
         return open(self.path, "rb")

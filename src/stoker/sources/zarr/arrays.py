@@ -30,6 +30,11 @@ def _spread(count: int, most: int) -> list[int]:
     return sorted({at * (count - 1) // max(most - 1, 1) for at in range(most)}) if count else []
 
 
+def _sampled(blob: Blob) -> list[tuple[int, int]]:
+    count = min(blob.size, _SAMPLE_BYTES)
+    return [((blob.size - count) * half // 2, count) for half in range(3)]
+
+
 class Local:
     """An array in a folder or a zip archive, read from its chunks' bytes. Thread-safe."""
 
@@ -72,14 +77,22 @@ class Local:
         across = (range(-(-length // size)) for length, size in zip(self.shape[1:], self.chunks[1:], strict=True))
         keys = {place: self._key(place) for place in product(range(start // step, -(-stop // step)), *across)}
         if isinstance(store, Zipped) and not index:
-            yield from filter(None, map(store.extent, keys.values()))
-            return
+            return filter(None, map(store.extent, keys.values()))
+        if isinstance(store, Folder) or (store.file and not store.file.remote):
+            return iter(())
         if isinstance(store, Prefix):
             store.survey(self._node.prefix, keys.values())
-        for place, key in () if isinstance(store, Folder) else keys.items():
-            blob = store.open(key, True)
-            if blob and blob.remote and (found := self._find(index, key, blob, place) if index else (0, blob.size)):
-                yield Extent.between(blob.remote, blob.offset + found[0], blob.offset + sum(found))
+        blobs = {key: blob for key in set(keys.values()) if (blob := store.open(key, True))}
+        for blob in blobs.values():
+            if index:
+                blob.hint(0 if index.at_start else blob.size - index.size, index.size)
+        return (
+            Extent.between(file, blobs[key].offset + found[0], blobs[key].offset + sum(found))
+            for place, key in keys.items()
+            if key in blobs
+            and (file := blobs[key].remote)
+            and (found := self._find(index, key, blobs[key], place) if index else (0, blobs[key].size))
+        )
 
     def fill(self, wanted: Sequence[tuple[int, Array]]) -> list[int]:
         step, absent = self.chunks[0], False
@@ -151,13 +164,18 @@ class Local:
         places = [
             (row, *(at % max(n, 1) for n in grid[1:])) for at, row in enumerate(_spread(grid[0], _SAMPLED_CHUNKS))
         ]
+        keys = list(dict.fromkeys(map(self._key, places)))
+        if isinstance(store := self._node.store, Prefix):
+            store.survey(self._node.prefix, keys)
+            for found in filter(None, map(store.open, keys)):
+                for span in _sampled(found):
+                    found.hint(*span)
         with _Blobs(self._node) as blobs:
-            for key in dict.fromkeys(map(self._key, places)):
+            for key in keys:
                 with suppress(Damage):
                     if blob := blobs.open(key, True):
-                        count = min(blob.size, _SAMPLE_BYTES)
                         yield repr((key.removeprefix(self._node.prefix), blob.size)).encode()
-                        yield from (blob.read((blob.size - count) * half // 2, count) for half in range(3))
+                        yield from (blob.read(*span) for span in _sampled(blob))
 
 
 class _Blobs:

@@ -39,6 +39,10 @@ class Blob(NamedTuple):
             found += more
         return found
 
+    def hint(self, offset: int, count: int) -> None:
+        if self.remote:
+            self.remote.hint(self.offset + offset, count)
+
     def close(self) -> None:
         if self.descriptor >= 0:
             os.close(self.descriptor)

@@ -32,6 +32,10 @@ def merged(offsets: Indices, sizes: Indices) -> tuple[Indices, Indices]:
     return starts[np.append(True, gap)], reach[np.append(gap, True)]
 
 
+def ask_for(url: Url, start: int, stop: int) -> Request:
+    return Request(start, stop, url.store.get(url.key, start, stop), url)
+
+
 def held(url: Url, start: int, stop: int) -> list[Request]:
     """The requests of this task that have some of a range."""
     made = current().requests.get((url.store, url.key), [])
@@ -48,14 +52,14 @@ def cover(url: Url, start: int, stop: int) -> list[Request]:
         if (gap := made.start - start) > 0:
             count = -(-gap // REQUEST_BYTES)
             edges = pairwise(start + gap * at // count for at in range(count + 1))
-            requests += [Request(low, high, url.store.get(url.key, low, high)) for low, high in edges]
+            requests += [ask_for(url, low, high) for low, high in edges]
         requests.append(made)
         start = made.stop
     return requests[:-1]
 
 
 def part_of(request: Request, start: int, stop: int) -> memoryview:
-    data: memoryview = loop.wait(request.future)
+    data: memoryview = loop.wait(request.future, lambda: ask_for(request.url, request.start, request.stop).future)
     return data[max(start - request.start, 0) : stop - request.start]
 
 

@@ -22,7 +22,7 @@ _CAUSES = (
     (r"(?i)dns error", "the host's name was not found", True),
     (r"(?i)incomplete|end of file|UnexpectedEof|body error", "the answer was cut short", True),
 )
-_CREDENTIAL_SERVICES = r"/latest/api/token|/latest/meta-data|computeMetadata|TokenRequest|/oauth2/"
+_CREDENTIAL_SERVICES = r"/latest/api/token|/latest/meta-data|computeMetadata|TokenRequest|/oauth2/(v2.0/)?token"
 
 
 class Fault(NamedTuple):

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from stoker import _kernels
 from stoker.errors import DataError
 from stoker.storage.files import Extent, File, Indices
-from stoker.storage.remote.ahead import cover, expecting, held, merged, part_of
+from stoker.storage.remote.ahead import ask_for, cover, expecting, held, merged, part_of
 from stoker.storage.remote.reading import Request, current
 from stoker.storage.remote.streams import Onward
 from stoker.storage.remote.urls import Url
@@ -59,6 +59,10 @@ class RemoteFile(File):
         pages = _paged(self.path, self.size, offset, stop)
         self._go_before(offset, stop)
         return b"".join(part_of(one, max(at, offset), min(at + _PAGE_BYTES, stop)) for at, one in pages.items())
+
+    def hint(self, offset: int, count: int) -> None:
+        if count <= _SMALL_BYTES and 0 <= offset < self.size:
+            _paged(self.path, self.size, offset, min(offset + count, self.size))
 
     def _go_before(self, start: int, stop: int) -> None:
         """The first file of a series is read to tell its format, so only the later ones show a habit."""
@@ -106,8 +110,7 @@ def _paged(url: Url, size: int, start: int, stop: int) -> dict[int, Request]:
     if missing := [at for at in names if at not in pages]:
         if failure := current().failure:
             raise failure
-        low, high = missing[0], min(missing[-1] + _PAGE_BYTES, size)
-        pages |= dict.fromkeys(missing, Request(low, high, url.store.get(url.key, low, high)))
+        pages |= dict.fromkeys(missing, ask_for(url, missing[0], min(missing[-1] + _PAGE_BYTES, size)))
     for at, name in names.items():
         _pages[name] = pages[at]
     with suppress(KeyError):

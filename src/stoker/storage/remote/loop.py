@@ -4,7 +4,7 @@ import asyncio
 import atexit
 import os
 import threading
-from collections.abc import Coroutine, Iterable
+from collections.abc import Callable, Coroutine, Iterable
 from concurrent.futures import CancelledError, Future
 from contextlib import suppress
 from typing import Any, TypeVar
@@ -25,13 +25,10 @@ class _Loop:
         self.turns = asyncio.Semaphore(IN_FLIGHT)
         self.active: set[Future[Any]] = set()
         self.thread: threading.Thread | None = None
-        self.exiting = self._used = False
+        self._used = False
         self._lock = threading.RLock()
 
     def submit(self, work: Coroutine[Any, Any, T]) -> Future[T]:
-        if self.exiting and threading.current_thread().daemon:
-            work.close()
-            raise Abandoned
         with self._lock:
             future = asyncio.run_coroutine_threadsafe(work, self.events)
             self.active.add(future)
@@ -54,6 +51,7 @@ class _Loop:
 
 
 _loops: dict[int, _Loop] = {}
+_exiting = False
 
 
 def _own() -> _Loop:
@@ -65,6 +63,9 @@ def _own() -> _Loop:
 
 
 def submit(work: Coroutine[Any, Any, T]) -> Future[T]:
+    if _exiting and threading.current_thread().daemon:
+        work.close()
+        raise Abandoned
     return _own().submit(work)
 
 
@@ -73,20 +74,25 @@ def turn() -> asyncio.Semaphore:
     return _own().turns
 
 
-def wait(future: Future[T]) -> T:
-    """The result. A failure is also noted for the task, whose later reads then fail at once."""
+def wait(future: Future[T], again: Callable[[], Future[T]] | None = None) -> T:
+    """The result. A failure is also noted for the task, whose later reads then fail at once.
+
+    `again` replaces a future that is shared, if another task has given it up.
+    """
     task = current()
     try:
-        while task.failure is None and not future.done():
-            if task.stopped():
+        while task.failure is None:
+            with suppress(CancelledError):
+                if future.done():
+                    return future.result()
+                with suppress(TimeoutError):
+                    future.exception(_TICK_SECONDS)
+            if task.stopped() or (future.cancelled() and again is None):
                 raise Abandoned
-            with suppress(TimeoutError):
-                future.exception(_TICK_SECONDS)
-        if task.failure is not None:
-            raise task.failure
-        return future.result()
+            if future.cancelled() and again is not None:
+                future = again()
     except BaseException as error:
-        task.failure = Abandoned() if isinstance(error, CancelledError) else error
+        task.failure = error
         cancel([future])
     raise task.failure
 
@@ -102,8 +108,9 @@ def cancel(futures: Iterable[Future[Any]]) -> None:
 @atexit.register
 def _exit() -> None:
     """A request that ended while the interpreter shut down would call into it from one of obstore's threads."""
+    global _exiting
+    _exiting = True
     if loop := _loops.get(os.getpid()):
-        loop.exiting = True
         cancel(loop.active.copy())
         if thread := loop.thread:
             thread.join(_JOIN_SECONDS)

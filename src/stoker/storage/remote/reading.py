@@ -17,6 +17,7 @@ class Request(NamedTuple):
     start: int
     stop: int
     future: Any
+    url: Any = None
 
 
 @dataclass(eq=False)
