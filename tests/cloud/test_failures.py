@@ -110,12 +110,12 @@ def test_a_replaced_object_gives_new_rows_between_runs_and_an_error_during_one(s
     assert_array_equal(s3.open(url, storage).cache(tmp_path / "cache")[:]["x"], X)
     put(X[::-1])
     running = batches(s3.open(url, storage), workers=0)
-    assert np.isin(next(running), X).all()
+    assert (old := set(X.tolist())).issuperset(next(running).tolist())
     assert_array_equal(s3.open(url).cache(tmp_path / "cache")[:]["x"], X[::-1])
     put(X + 1)
     with pytest.raises(DataError, match=f"^{url} was replaced after it was opened"):
         for batch in running:
-            assert np.isin(batch, X).all()
+            assert old.issuperset(batch.tolist())
 
 
 @pytest.mark.parametrize("source", ["profile", "environment", "provider"])

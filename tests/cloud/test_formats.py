@@ -1,6 +1,7 @@
 """Every format from a real S3 server, against the same files on a disk."""
 
 import gzip
+import json
 import pickle
 import sqlite3
 import zipfile
@@ -139,6 +140,10 @@ CASES = {
     "data.duckdb": (database(duckdb.connect), {}),
     "tfds": (tfds, {}),
     "x.tfrecord.gz": (lambda path: tfrecords.write(path, [{"y": row} for row in range(200)], gzip.compress), {}),
+    "x.csv": (lambda path: path.write_text("y;word\n" + "".join(f"{y};{WORDS[y]}\n" for y in Y)), {}),
+    "x.jsonl.gz": (lambda path: path.write_bytes(gzip.compress(b'{"y": [1, 2]}\n' * 200)), {}),
+    "x.json": (lambda path: path.write_text(json.dumps([{"y": row} for row in range(200)])), {}),
+    "x.txt": (lambda path: path.write_text("\n".join(WORDS)), {}),
     "images": (images, {}),
     "shard.tar": (webdataset, {}),
     "megatron": (megatron, {}),

@@ -61,7 +61,7 @@ def reading(stores: Iterable[Any] = (), stopped: Callable[[], bool] | None = Non
             raise
     finally:
         _current.reading = outer
-    if this.failure is not None:
         if outer is not None:
             outer.failure = this.failure
+    if this.failure is not None:
         raise this.failure
