@@ -77,8 +77,8 @@ def located(path: str) -> Url:
     """For a `Url`, or a plain string that was made from one."""
     if isinstance(path, Url):
         return path
-    root, key = _split(path)
-    store = current().stores.get(root) or _LATEST.get(root)
+    (root, key), task = _split(path), current()
+    store = task.stores.get(root) or (_LATEST.get(root) if task.options is None else None)
     return Url(store, key) if store and not (path.startswith("http") and "?" in path) else parsed(path)
 
 
@@ -88,7 +88,7 @@ def opening(options: Mapping[str, Any] | None) -> Iterator[Mapping[str, "Store"]
     if not isinstance(options, Mapping | None):
         raise TypeError(f"storage_options must be a dict, not {type(options).__name__}")
     with reading() as task:
-        task.stores, task.options = {}, options
+        task.stores, task.options = {}, options or {}
         yield task.stores
 
 
