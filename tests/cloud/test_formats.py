@@ -151,13 +151,35 @@ CASES = {
 }
 
 
+# The whole contract takes hundreds of requests, so it is run once for each way of reading an object.
+_CHECKED_IN_FULL = ("x.raw", "one.parquet", "data.h5")
+
+
+def plain(batch):
+    return {
+        name: (column.dtype, column.tobytes())
+        if type(column) is np.ndarray
+        else [np.asarray(row).tolist() for row in column]
+        for name, column in batch.items()
+    }
+
+
 @pytest.mark.parametrize("name", CASES)
 def test_a_format_gives_what_it_gives_from_a_disk(s3, tmp_path, name):
     write, options = CASES[name]
     write(path := tmp_path / name)
     with stoker.open(path, **options) as local, s3.open(s3.put(path), **options) as remote:
         assert remote.schema == local.schema and node_of(remote).fingerprint == node_of(local).fingerprint
-        check_source(remote, local[:])
+        rows = np.random.default_rng(0).integers(len(local), size=50)
+        assert plain(pickle.loads(pickle.dumps(remote))[rows]) == plain(local[rows])
+        shuffle = stoker.Shuffle(node_of(remote).blocks.total // 3 + 1, mode="blocks")
+        options = {"shuffle": shuffle, "collate_fn": stoker.Pad(columns=[])}
+        with few_blocks(), stoker.Loader(remote.with_index(), 500, **options) as loader:
+            batches = list(loader)
+        assert sorted(np.concatenate([batch["index"] for batch in batches])) == list(range(len(local)))
+        assert all(plain(local[batch.pop("index")]) == plain(batch) for batch in batches)
+        if name in _CHECKED_IN_FULL:
+            check_source(remote, local[:])
 
 
 @pytest.mark.parametrize("dtype", ["<u2", ">i4"])
@@ -166,8 +188,13 @@ def test_tokens(s3, tmp_path, dtype):
     for number in range(3):
         np.random.default_rng(number).integers(0, 50_000, 40_000).astype(dtype).tofile(folder / f"{number}.bin")
     options, url = {"dtype": dtype, "stride": 100}, s3.put(folder)
-    check_source(
-        stoker.tokens(url, 128, storage_options=s3.options, **options), stoker.tokens(folder, 128, **options)[:]
+    remote, local = (
+        stoker.tokens(url, 128, storage_options=s3.options, **options),
+        stoker.tokens(folder, 128, **options),
+    )
+    assert plain(remote[::-3]) == plain(local[::-3])
+    assert plain(next(iter(stoker.Loader(remote, 99, shuffle=True)))) == plain(
+        next(iter(stoker.Loader(local, 99, shuffle=True)))
     )
     with pytest.raises(DataError, match=r"0\.bin is \d+ as .*vocab_size is 100"):
         stoker.tokens(url, 128, vocab_size=100, storage_options=s3.options, **options)[0]
