@@ -2,14 +2,25 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo test test-all gpu fuzz lint bench
 
 demo: $(VENV)/.core
 	$(BIN)/stoker demo
 
 test: $(VENV)/.dev
 	scripts/ensure-postgres
-	$(BIN)/pytest $(ARGS)
+	scripts/ensure-seaweedfs
+	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+
+test-all:
+	$(MAKE) test ARGS='-m "" $(ARGS)'
+
+gpu: $(VENV)/.dev
+	$(BIN)/pytest -rs -m gpu tests/delivery
+	$(BIN)/python -m benchmarks gpu
+
+fuzz: $(VENV)/.dev
+	scripts/fuzz $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -19,6 +30,7 @@ lint: $(VENV)/.dev
 
 bench: $(VENV)/.dev
 	scripts/ensure-postgres
+	scripts/ensure-seaweedfs
 	$(BIN)/python -m benchmarks $(ARGS)
 
 $(BIN)/python:

@@ -30,6 +30,9 @@ WORKLOADS = [
     "mindspore",
     "dlio",
     "trainers",
+    "ray",
+    "scale",
+    "gpu",
     "mixing",
     "stores",
 ]

@@ -11,12 +11,22 @@ from benchmarks.harness import Figure, best_torch, race, require_each_once, spee
 ROWS, BATCH = 500_000, 256
 
 
-def run():
+def lengths_of(count, generator):
+    return np.clip(generator.lognormal(4.5, 0.8, count), 4, 1024).astype(np.int64)
+
+
+def sequences():
+    """Each starts with its number, counted from 1."""
     generator = np.random.default_rng(0)
-    lengths = np.clip(generator.lognormal(4.5, 0.8, ROWS), 4, 1024).astype(np.int64)
+    lengths = lengths_of(ROWS, generator)
     offsets = np.append(0, np.cumsum(lengths))
     values = generator.integers(1, 50_000, offsets[-1], np.int32)
     values[offsets[:-1]] = np.arange(1, ROWS + 1)
+    return lengths, offsets, values
+
+
+def run():
+    lengths, offsets, values = sequences()
     tensors = torch.from_numpy(values).split(lengths.tolist())
 
     def with_stoker():

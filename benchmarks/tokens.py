@@ -23,6 +23,14 @@ def with_stoker():
     return stoker.Loader(stoker.tokens(file(), LENGTH, dtype="uint16"), BATCH, shuffle=True, output="torch").tuples()
 
 
+def with_reader():
+    with stoker.TokenReader(
+        file(), BATCH, LENGTH, dtype="uint16", shuffle=True, output="torch", drop_last=False
+    ) as reader:
+        for _ in range(len(reader)):
+            yield reader.next_batch()
+
+
 def by_hand():
     rows = np.lib.stride_tricks.sliding_window_view(np.asarray(mapped()), LENGTH + 1)[::LENGTH]
     order = np.random.default_rng(0).permutation(ROWS)
@@ -57,7 +65,7 @@ class Rows:
 
 def run():
     warm(file())
-    fast = {"Stoker": with_stoker, "hand loop (strided view)": by_hand}
+    fast = {"Stoker": with_stoker, "TokenReader": with_reader, "hand loop (strided view)": by_hand}
     slow = {"nanoGPT's way": like_nanogpt} | with_workers(
         "PyTorch per row", lambda workers: DataLoader(Rows(), BATCH, shuffle=True, num_workers=workers)
     )
@@ -71,8 +79,10 @@ def run():
         assert inputs.shape == (BATCH, LENGTH) and torch.equal(inputs[:, 1:], targets[:, :-1])
     speeds = race(fast, slow, lambda batch: batch[0].numel())
     best_torch(speeds, "PyTorch per row")
-    return [
-        *speeds_as_figures(speeds, "tokens/s"),
-        Figure("Stoker / nanoGPT's way", speeds["Stoker"] / speeds["nanoGPT's way"], "×", least=25),
-        Figure("Stoker / hand loop", speeds["Stoker"] / speeds["hand loop (strided view)"], "×", least=1),
-    ]
+    figures = speeds_as_figures(speeds, "tokens/s")
+    for name in ("Stoker", "TokenReader"):
+        figures += [
+            Figure(f"{name} / nanoGPT's way", speeds[name] / speeds["nanoGPT's way"], "×", least=25),
+            Figure(f"{name} / hand loop", speeds[name] / speeds["hand loop (strided view)"], "×", least=1),
+        ]
+    return figures

@@ -18,6 +18,8 @@ settings.load_profile("seeded")
 
 for name in ("RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"):
     os.environ.pop(name, None)
+# Two test processes share the cores, and torch's threads spin while they wait for each other.
+os.environ["OMP_NUM_THREADS"] = "1"
 os.environ |= {"HF_HUB_OFFLINE": "1", "HF_DATASETS_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
 
 

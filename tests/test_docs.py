@@ -18,8 +18,8 @@ def code_of(page):
     )
 
 
-def run(script, folder):
-    done = subprocess.run([sys.executable, script], capture_output=True, text=True, cwd=folder)
+def run(script, folder, *arguments):
+    done = subprocess.run([sys.executable, script, *arguments], capture_output=True, text=True, cwd=folder)
     assert done.returncode == 0, done.stderr
     return done.stdout
 
@@ -46,3 +46,15 @@ def test_the_forecaster_beats_repeating_the_last_value(tmp_path):
     printed = run(ROOT / "examples" / "zarr_forecaster.py", tmp_path)
     model, baseline = map(float, re.search(r"error (\S+), against (\S+) ", printed).groups())
     assert model < baseline / 2
+
+
+def test_the_gpts_loss_falls_and_is_the_same_when_it_is_stopped_and_resumed(tmp_path):
+    script = ROOT / "examples" / "tiny_gpt.py"
+    whole = run(script, tmp_path, "whole", "60")
+    losses = list(map(float, re.findall(r"loss (\S+)", whole)))
+    assert len(losses) == 60 and losses[-1] < losses[0] / 5
+    assert run(script, tmp_path, "broken", "31") + run(script, tmp_path, "broken", "60") == whole
+
+
+def test_the_lstm_learns_from_padded_batches(tmp_path):
+    assert float(re.search(r"accuracy (\S+)", run(ROOT / "examples" / "lstm_classifier.py", tmp_path))[1]) > 0.95

@@ -18,12 +18,16 @@ log = logging.getLogger("stoker")
 _MOST_IN_FLIGHT = 64
 
 
+def _module_of(device: Any) -> Any:
+    return getattr(the_torch(), device.type, None)
+
+
 def existing(device: Any) -> Any:
     """The device with its index fixed, as each thread has a current device of its own."""
     torch = the_torch()
     try:
         found = torch.device(device)
-        module: Any = getattr(torch, found.type, None)
+        module = _module_of(found)
         count = module.device_count() if hasattr(module, "device_count") else None
         if count is None:
             torch.empty(0, device=found)
@@ -48,7 +52,7 @@ class Pins:
 
     def empty(self, size: int) -> Any:
         # Pinning makes a context on the thread's current device.
-        with getattr(the_torch(), self._device.type).device(self._device):
+        with _module_of(self._device).device(self._device):
             return the_torch().empty(size, dtype=the_torch().uint8, pin_memory=True)
 
     def allocate(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
@@ -129,7 +133,7 @@ class DeviceDelivery(Delivery):
 
     def __init__(self, device: Any) -> None:
         self._device = device
-        module = getattr(the_torch(), device.type, None)
+        module = _module_of(device)
         has_streams = device.type != "cpu" and all(hasattr(module, name) for name in ("Stream", "stream", "device"))
         self._module: Any = module if has_streams else None
         self._pins = Pins(device) if has_streams else None
