@@ -15,6 +15,7 @@ from stoker.sources.protocol import Builtin, Place
 from stoker.sources.tfrecord.decode import BadRecord, decode, fresh
 from stoker.sources.tfrecord.features import Feature
 from stoker.sources.tfrecord.table import Table
+from stoker.storage.files import Extent
 
 # These fix the blocks, and so the order that saved states depend on.
 _WIDE_BYTES = 4096
@@ -68,6 +69,9 @@ class TFRecords(Builtin):
             else:
                 result[name] = own[0] if len(own) == 1 else batch.join(own, partial(place, name))
         return result
+
+    def extents(self, rows: Indices, columns: Sequence[str]) -> list[Extent]:
+        return self._table.extents(rows)
 
     def _explain(self, bad: BadRecord, row: int) -> DataError:
         shard, place = self._table.locate(row)

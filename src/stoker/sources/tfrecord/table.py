@@ -7,9 +7,11 @@ import numpy as np
 
 from stoker.columns.arrays import Array, Indices, offsets_of
 from stoker.sources.tfrecord.framing import Shard
+from stoker.storage.files import Extent, expecting
 
 # Records are read about this much at a time, as the features that are not wanted may be nearly all of them.
 _PIECE_BYTES = 4 << 20
+_MOST_AHEAD_BYTES = 32 << 20
 
 
 class Table:
@@ -27,7 +29,7 @@ class Table:
 
     def pieces(self, rows: Indices) -> Iterator[tuple[slice, Array, Indices, Indices]]:
         """For each stretch of the rows: its place among them, some bytes, and each record's start and size in those."""
-        sizes = self.edges[1:].take(rows) - self.edges.take(rows)
+        sizes = self._sizes(rows)
         ends = offsets_of(sizes)
         count = -(-ends[-1] // _PIECE_BYTES)
         cuts = ends.searchsorted(np.arange(count) * (ends[-1] // max(count, 1))).tolist()
@@ -39,14 +41,26 @@ class Table:
         if not (rows[1:] > rows[:-1]).all():
             rows, firsts, order = np.unique(rows, return_index=True, return_inverse=True)
             sizes = sizes[firsts]
-        ends, offsets = offsets_of(sizes), self.edges.take(rows)
-        data = np.empty(ends[-1], np.uint8)
-        bounds = rows.searchsorted(self.starts)
-        for number in np.flatnonzero(np.diff(bounds)).tolist():
-            low, high = bounds[number : number + 2]
-            within = offsets[low:high] - self.edges[self.starts[number]]
-            self.shards[number].read(within, sizes[low:high], data[ends[low] : ends[high]])
+        ends = offsets_of(sizes)
+        data, shares = np.empty(ends[-1], np.uint8), list(self._by_shard(rows))
+        with expecting(extent for _, _, extent in shares):
+            for shard, span, extent in shares:
+                shard.read(extent.offsets, extent.sizes, data[ends[span.start] : ends[span.stop]])
         return data, ends[:-1][order]
+
+    def extents(self, rows: Indices) -> list[Extent]:
+        """Where some rising rows lie, or the first of them, since whatever is named may be fetched at once."""
+        count = np.cumsum(self._sizes(rows)).searchsorted(_MOST_AHEAD_BYTES, "right")
+        return [extent for _, _, extent in self._by_shard(rows[:count])]
+
+    def _sizes(self, rows: Indices) -> Indices:
+        return self.edges[1:].take(rows) - self.edges.take(rows)
+
+    def _by_shard(self, rising: Indices) -> Iterator[tuple[Shard, slice, Extent]]:
+        offsets, sizes, bounds = self.edges.take(rising), self._sizes(rising), rising.searchsorted(self.starts)
+        for number in np.flatnonzero(np.diff(bounds)).tolist():
+            shard, span = self.shards[number], slice(*bounds[number : number + 2])
+            yield shard, span, Extent(shard.plain, offsets[span] - self.edges[self.starts[number]], sizes[span])
 
     def locate(self, row: int) -> tuple[Shard, str]:
         number = int(self.starts[1:-1].searchsorted(row, "right"))
