@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from os import PathLike
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from stoker import arguments
 from stoker.dataset.combine import Concat, Zip
@@ -18,28 +18,44 @@ from stoker.sources.tokens import open_tokens
 from stoker.storage.paths import Paths
 from stoker.storage.remote.urls import opening, shown
 
+if TYPE_CHECKING:
+    from stoker.dataset.plugins.reader import FormatReader
+
 
 def open(
     path: Paths | Mapping[str, Paths],
     *,
     format: str | None = None,
     columns: str | Iterable[str] | None = None,
+    reader: "type[FormatReader] | str | None" = None,
+    samples_per_file: int | None = None,
     storage_options: Mapping[str, Any] | None = None,
     **options: Any,
 ) -> Dataset:
     """A file, folder, pattern, URL or list of them as one dataset, in natural sort order.
 
     A dict puts files side by side, under its keys. Content decides the format, then the extension.
-    `storage_options` are for URLs, and `options` are the format's own.
+    `storage_options` are for URLs, and `options` are the format's own. With `reader`, a `FormatReader` class or its
+    dotted name, they are the reader's, and `samples_per_file` takes the place of its `count`.
     """
     names = None if columns is None else arguments.column_names("columns", columns)
     if names == ():
         raise ValueError("columns is empty; name at least one, or leave it out to read all")
+    if reader is not None and format is not None:
+        raise ValueError("a reader takes the place of a format; pass format= or reader=, not both")
+    if reader is None and samples_per_file is not None:
+        raise ValueError("samples_per_file is for a reader=, as the built-in formats count their rows; leave it out")
+    if reader is not None and not isinstance(path, Mapping):
+        from stoker.dataset.plugins.opening import open_with
+
+        with opening(storage_options):
+            node = open_with(reader, path, samples_per_file, options)
+        return Dataset(node if names is None else select(node, names))
     if not isinstance(path, Mapping):
         return Dataset(node_from(_opened(lambda: open_files(path, format, names, options), storage_options), names))
     if not path:
         raise ValueError('the dict of paths is empty; give one such as {"x": "x.npy", "y": "y.npy"}')
-    parts = []
+    parts, options = [], options | {"reader": reader, "samples_per_file": samples_per_file}
     for name in arguments.column_names("the dict of paths", list(path)):
         part = open(path[name], format=format, storage_options=storage_options, **options)
         inner = part.columns

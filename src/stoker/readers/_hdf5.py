@@ -7,6 +7,7 @@ from typing import Any
 from stoker.dataset.plugins.reader import FormatReader
 from stoker.readers._arrays import checked_keys, chosen, common_length
 from stoker.storage.files import File
+from stoker.storage.remote.urls import is_url
 
 
 class _Datasets(dict[str, Any]):
@@ -49,7 +50,7 @@ class HDF5Reader(FormatReader):
         datasets, present = _Datasets(), list[str]()
         with ExitStack() as owned:
             # h5py reads a path without the GIL, and an address only through a stream.
-            place = owned.enter_context(File.at(filename).stream()) if "://" in filename else filename
+            place = owned.enter_context(File.at(filename).stream()) if is_url(filename) else filename
             file = owned.enter_context(h5py.File(place, "r"))
             if self.keys is None or not all(isinstance(file.get(key), h5py.Dataset) for key in self.keys):
                 file.visititems(lambda name, item: present.append(name) if isinstance(item, h5py.Dataset) else None)

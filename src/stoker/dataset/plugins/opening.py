@@ -18,12 +18,10 @@ from stoker.storage.files import File
 from stoker.storage.paths import Paths, expand
 
 
-def open_with(reader: Any, paths: Paths, options: Mapping[str, Any]) -> Node:
-    """`options` are `samples_per_file` and the reader's own."""
-    kind, own = reader_class(reader), dict(options)
-    if (each := own.pop("samples_per_file", None)) is not None:
-        each = integer("samples_per_file", each, 1)
-    factory = Factory(kind, own)
+def open_with(reader: Any, paths: Paths, samples_per_file: int | None, options: Mapping[str, Any]) -> Node:
+    kind = reader_class(reader)
+    each = None if samples_per_file is None else integer("samples_per_file", samples_per_file, 1)
+    factory = Factory(kind, options)
     files = [File.at(path) for path in expand(paths, partial(_choose_in_folder, kind))]
     names = [file.path for file in files]
     numbering = Numbering(names, _counts(factory, names, each))
