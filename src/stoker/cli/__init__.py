@@ -6,6 +6,7 @@ import typer
 
 from stoker.cli.demo import demo
 from stoker.cli.inspect import inspect
+from stoker.cli.profile import profile
 from stoker.cli.tokenize import tokenize
 from stoker.errors import StokerError
 
@@ -17,6 +18,7 @@ app = typer.Typer(
 )
 app.command()(demo)
 app.command()(inspect)
+app.command()(profile)
 app.command()(tokenize)
 
 

@@ -1,0 +1,1 @@
+"""`stoker profile`: the real loader on the user's data, with the settings that might make it faster."""
