@@ -73,10 +73,15 @@ def test_bad_input(folder, monkeypatch, path, options, kind, message):
         stoker.open(path, **options)
 
 
+def install(monkeypatch, tmp_path, format, opener, code):
+    (site := tmp_path / "site" / f"{format}_format-1.dist-info").mkdir(parents=True)
+    (site / "METADATA").write_text(f"Name: {format}_format\nVersion: 1\n")
+    (site / "entry_points.txt").write_text(f"[stoker.formats]\n{format} = {format}_format:{opener}\n")
+    (site.parent / f"{format}_format.py").write_text(textwrap.dedent(code))
+    monkeypatch.syspath_prepend(site.parent)
+
+
 def test_a_package_adds_a_format_through_its_entry_point(tmp_path, monkeypatch):
-    (site := tmp_path / "site" / "digits-1.dist-info").mkdir(parents=True)
-    (site / "METADATA").write_text("Name: digits\nVersion: 1\n")
-    (site / "entry_points.txt").write_text("[stoker.formats]\ndigits = digits_format:Digits\n")
     plugin = """
         import pathlib
         class Digits:
@@ -88,8 +93,7 @@ def test_a_package_adds_a_format_through_its_entry_point(tmp_path, monkeypatch):
             def read(self, rows, columns):
                 return {"data": [self.values[row] for row in rows]}
     """
-    (site.parent / "digits_format.py").write_text(textwrap.dedent(plugin))
-    monkeypatch.syspath_prepend(site.parent)
+    install(monkeypatch, tmp_path, "digits", "Digits", plugin)
     (folder := tmp_path / "data").mkdir()
     (folder / "a").write_text("DIGITS12")
     (folder / "b.dig").write_text("......3")
@@ -114,9 +118,6 @@ def test_a_tfds_folder_is_tfrecord(tmp_path):
 
 
 def test_a_plugin_that_claims_csv_wins(tmp_path, monkeypatch):
-    (site := tmp_path / "site" / "sizes-1.dist-info").mkdir(parents=True)
-    (site / "METADATA").write_text("Name: sizes\nVersion: 1\n")
-    (site / "entry_points.txt").write_text("[stoker.formats]\ncsv = sizes_format:sizes\n")
     plugin = """
         import os, numpy
         class sizes:
@@ -128,8 +129,7 @@ def test_a_plugin_that_claims_csv_wins(tmp_path, monkeypatch):
             def read(self, rows, columns):
                 return {"data": numpy.full(len(rows), self.size)}
     """
-    (site.parent / "sizes_format.py").write_text(textwrap.dedent(plugin))
-    monkeypatch.syspath_prepend(site.parent)
+    install(monkeypatch, tmp_path, "csv", "sizes", plugin)
     (folder := tmp_path / "data").mkdir()
     (folder / "a.csv").write_text("x\n1\n2\n")
     (folder / "b.jsonl").write_text("{}")

@@ -22,7 +22,7 @@ _SYNONYMS = {
 
 @dataclass(repr=False)
 class Options:
-    retries: int = 8
+    retries: int = 10
     timeout: float = 20.0
     disk_cache: int = 0
     anonymous: bool = False
