@@ -1,5 +1,6 @@
 import gc
 import os
+import re
 import threading
 
 import pytest
@@ -16,7 +17,7 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-for name in ("RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"):
+for name in [name for name in os.environ if re.match("RANK$|(LOCAL_)?WORLD_SIZE$|SLURM_|OMPI_|PMI_|MV2_|MPI_", name)]:
     os.environ.pop(name, None)
 # Two test processes share the cores, and torch's threads spin while they wait for each other.
 os.environ["OMP_NUM_THREADS"] = "1"

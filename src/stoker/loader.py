@@ -1,8 +1,11 @@
 """`Loader`: how a dataset is delivered."""
 
+import os
+import sys
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from copy import copy
+from functools import partial
 from itertools import repeat
 from typing import Any, Self
 
@@ -16,12 +19,15 @@ from stoker.delivery.choice import delivery_for
 from stoker.engine.pace import Prefetch
 from stoker.engine.stats import Stats
 from stoker.feed.maker import Maker
-from stoker.feed.options import Options, Processes, checked_shuffle, checked_timeout, checked_workers
-from stoker.feed.ranks import agreement, found_ranks, given_ranks
+from stoker.feed.options import OnCluster, Options, Processes, checked_shuffle, checked_timeout, checked_workers
+from stoker.feed.ranks import Gather, checked_group, gatherer, given_ranks, require_agreement
 from stoker.feed.session import EpochEnded, Session
 from stoker.feed.streams import StreamSession
+from stoker.launchers import find_place
 from stoker.order.cursor import Cursor
 from stoker.order.schedule import Schedule, Shuffle
+
+_SHARED = "rows files data seed shuffle memory blocks batching lengths buffer lanes epoch position cuts loop".split()  # noqa: SIM905
 
 
 class Loader:
@@ -45,13 +51,15 @@ class Loader:
         collate_fn: Callable[[Any], Any] | None = None,
         output: str = "numpy",
         device: Any = None,
-        workers: int | Processes | None = None,
+        workers: int | Processes | OnCluster | None = None,
         prefetch: int | str = "256MiB",
         rank: int | None = None,
         world_size: int | None = None,
         timeout: float | None = None,
         skip_errors: int = 0,
+        group: Any = None,
     ) -> None:
+        self._group, self._made_in = checked_group(group), os.getpid()
         self._dataset = dataset if isinstance(dataset, Dataset) else Dataset(dataset)
         self._options = Options(
             Maker(node_of(self._dataset), batch_size, collate_fn, delivery_for(output, device)),
@@ -60,7 +68,7 @@ class Loader:
             bool(drop_last),
             checked_workers(workers),
             Prefetch.of(prefetch),
-            given_ranks(rank, world_size),
+            given_ranks(rank, world_size, self._group),
             checked_timeout(timeout),
             arguments.integer("skip_errors", skip_errors, 0),
             output,
@@ -114,15 +122,26 @@ class Loader:
     def together(self, agree: Callable[[bool], bool] | None = None) -> Iterator[Any]:
         """The same loop, ended on every rank as soon as one has no batch: for a stream that splits itself.
 
-        Before each step, `agree` is told whether this rank has a batch, and says whether all have. By default it is
-        an all-reduce through `torch.distributed`.
+        Before each step, `agree` is told whether this rank has a batch, and says whether all have. By default it
+        asks through `torch.distributed` or JAX.
         """
-        agree = agree or agreement(self.world_size)
+        if agree is None and self.world_size > 1:
+            agree = partial(_all_say, gatherer(self._group, self._options.timeout))
+        agree = agree or bool
         for batch in self:
             if not agree(True):
                 return
             yield batch
         agree(False)
+
+    def check_ranks(self, timeout: float = 300) -> None:
+        """Raises `StateError` on every rank if they differ in data, seed, batching or position. All must call it."""
+        if self.world_size > 1:
+            options, state = self._options, self.state_dict()
+            # The ranks of a stream that splits itself are each in a place of their own.
+            facts = {name: state.get(name) for name in _SHARED if name != "position" or not state.get("strands")}
+            facts |= {"batch_size": self.batch_size, "drop_last": options.drop_last, "epochs": self._cursor.epochs}
+            require_agreement(self.rank, facts, self.world_size, gatherer(self._group, checked_timeout(timeout)))
 
     def set_epoch(self, epoch: int) -> None:
         """Makes the next `for` run this epoch. A loaded state that is in it keeps its position."""
@@ -169,8 +188,9 @@ class Loader:
         return f"Loader({self._dataset!r}, batch_size={self.batch_size}, epoch={self.epoch})"
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in ("_dataset", "_options", "_lanes")} | {
-            "_cursor": copy(self._cursor)
+        return {name: getattr(self, name) for name in ("_dataset", "_options", "_lanes", "_made_in")} | {
+            "_cursor": copy(self._cursor),
+            "_group": None,
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -179,8 +199,17 @@ class Loader:
 
     def _schedule(self) -> Schedule:
         options = self._options
-        rank, world_size = self._ranks or found_ranks()
+        rank, world_size = self._ranks or find_place()
         return Schedule(options.maker.positions, options.drop_last, rank, world_size, self._lanes or world_size)
+
+    def _refuse_in_torch_worker(self) -> None:
+        module = sys.modules.get("torch.utils.data")
+        info = module and self._made_in != os.getpid() and module.get_worker_info()
+        if info and info.num_workers > 1:
+            raise RuntimeError(
+                f"each of a DataLoader's {info.num_workers} workers has a copy of this loader, and would give all of "
+                "its batches; iterate the loader itself, which has its own workers and shards itself"
+            )
 
     def _jumped(self) -> None:
         self._loop = None
@@ -190,6 +219,7 @@ class Loader:
         """Starts a loop. Returns what stands for it, and the epoch before which it ends."""
         if not self._finalizer.alive:
             raise RuntimeError("the loader is closed; make a new one, and give it this one's state_dict() to go on")
+        self._refuse_in_torch_worker()
         cursor, schedule, planner = self._cursor, self._schedule(), self._session.planner
         self._ranks, self._lanes = (schedule.rank, schedule.world_size), schedule.lanes
         if not self._warned and (warning := poor_mixing(self._options.order, schedule.lanes)):
@@ -210,6 +240,10 @@ class Loader:
         self._session.begin(schedule, end)
         self._loop = object()
         return self._loop, end
+
+
+def _all_say(gather: Gather, mine: bool) -> bool:
+    return all(said for (said,) in gather([int(mine)]))
 
 
 class _Loop:

@@ -77,7 +77,7 @@ class Shelf:
     """One node's rows in a window. Rows that could not be loaded are left out, so that they fail in their turn."""
 
     def __init__(self, node: Node, spans: Spans, allocate: Allocate, scratch: Allocate) -> None:
-        self._node, self._spans, self._allocate, self._scratch = node, spans, allocate, scratch
+        self._node, self.spans, self._allocate, self._scratch = node, spans, allocate, scratch
         self._row_bytes = node.blocks.total / node.count
         self._chunked = any(isinstance(leaf, Leaf) and leaf.access == "chunked" for leaf in node.walk())
         self.remote = any(isinstance(leaf, Leaf) and leaf.remote for leaf in node.walk())
@@ -88,14 +88,14 @@ class Shelf:
 
     def cuts(self) -> list[int]:
         """Where one load ends and the next begins: on block edges."""
-        spans, blocks, count = self._spans, self._node.blocks, len(self._spans)
+        spans, blocks, count = self.spans, self._node.blocks, len(self.spans)
         size = min(max(count * self._row_bytes / _LOADS, _LEAST_LOAD_BYTES), _MOST_LOAD_BYTES)
         marks = np.arange(0, count, max(int(size / max(self._row_bytes, 8)), 1), dtype=np.int64)
         edges = spans.count_below(blocks.edges[blocks.holding(spans.rows_at(marks, 0, count))])
         return [*dict.fromkeys(edges.tolist()), count]
 
     def extents(self, first: int, last: int) -> Iterator[Extent]:
-        return _extents(self._node, self._spans.cut(first, last))
+        return _extents(self._node, self.spans.cut(first, last))
 
     def load(self, first: int, last: int, meter: Meter) -> None:
         """Raises only a store's failure, or one that will not happen again and so would be lost."""
@@ -109,19 +109,17 @@ class Shelf:
         failure = self._try(first, last, meter)
         if failure is None:
             return
-        owners = self._node.blocks.holding(self._spans.rows(first, last))
+        owners = self._node.blocks.holding(self.spans.rows(first, last))
         blocks = pairwise([first, *(np.flatnonzero(np.diff(owners)) + first + 1).tolist(), last])
         failed = [block for block in blocks if self._try(*block, meter) is not None]
         if not failed:
-            failure.add_note(f"reading the blocks from {self._node.locate(int(self._spans.rows(first, first + 1)[0]))}")
+            failure.add_note(f"reading the blocks from {self._node.locate(int(self.spans.rows(first, first + 1)[0]))}")
             raise failure
         for block in failed:
             self._leave_out(*block)
 
     def _try(self, first: int, last: int, meter: Meter) -> Exception | None:
-        request = Request.of(
-            self._spans.rows(first, last), Context(allocate=self._scratch, meter=meter, explains=False)
-        )
+        request = Request.of(self.spans.rows(first, last), Context(allocate=self._scratch, meter=meter, explains=False))
         if self._node.schema is not None:
             stores = self._stores_for(self._node.schema)
             request.out = {name: s.array[first:last] for name, s in stores.items() if isinstance(s, DenseStore)}
@@ -140,7 +138,7 @@ class Shelf:
     def _stores_for(self, schema: Schema) -> dict[str, Store]:
         with self._lock:
             if self._stores is None:
-                count = len(self._spans)
+                count = len(self.spans)
                 size = int(count * self._row_bytes)
                 self._stores = {name: store_for(field, count, size, self._allocate) for name, field in schema.items()}
             return self._stores
@@ -148,11 +146,11 @@ class Shelf:
     def _leave_out(self, first: int, last: int) -> None:
         with self._lock:
             if self._left_out is None:
-                self._left_out = np.zeros(len(self._spans), bool)
+                self._left_out = np.zeros(len(self.spans), bool)
         self._left_out[first:last] = True
 
     def find(self, rows: Indices) -> tuple[Indices, int]:
-        positions, missed = self._spans.find(rows)
+        positions, missed = self.spans.find(rows)
         if self._left_out is None:
             return positions, missed
         positions[self._left_out[positions]] = -1

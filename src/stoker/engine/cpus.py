@@ -4,17 +4,19 @@ import math
 import os
 from contextlib import suppress
 
+from stoker.launchers import ranks_on_host
+
 # The Python in each task holds the GIL, so more threads than this only queue for it.
 _MOST_USEFUL = 16
 
 
 def usable_cpus() -> int:
-    cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    pinned = cpus < (os.cpu_count() or 1)
+    """The ranks on a host share what their launcher may use, and it may have bound each to a part of that."""
+    own = shared = os.cpu_count() or 1
+    with suppress(AttributeError, OSError):
+        own = shared = len(os.sched_getaffinity(0))
+        shared = max(own, len(os.sched_getaffinity(os.getppid())))
     with suppress(OSError, ValueError), open("/sys/fs/cgroup/cpu.max") as limit:  # no quota reads "max"
         quota, period = limit.read().split()
-        cpus = min(cpus, math.ceil(int(quota) / int(period)))
-    neighbours = os.environ.get("LOCAL_WORLD_SIZE", "")
-    if neighbours.isdecimal() and int(neighbours) and not pinned:
-        cpus //= int(neighbours)
-    return min(max(cpus, 1), _MOST_USEFUL)
+        shared = min(shared, math.ceil(int(quota) / int(period)))
+    return min(max(min(own, shared // ranks_on_host()), 1), _MOST_USEFUL)

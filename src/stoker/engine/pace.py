@@ -9,6 +9,8 @@ _FEWEST_AHEAD, _MOST_AHEAD = 2, 1024
 # Handing a task between threads costs more than a small batch does, and a long one delays the first.
 # The size leaves uneven batches some room below a power of two, so that their buffers are of one class.
 _TASK_BYTES, _TASK_SECONDS, _MOST_IN_TASK = 7 << 20, 0.008, 256
+# A task on a cluster costs milliseconds to start.
+_DISTANT_TASK_SECONDS = 0.25
 
 
 @dataclass(frozen=True)
@@ -28,7 +30,8 @@ class Prefetch:
 class Pace:
     """Follows the size and the cost of the batches that have been made."""
 
-    def __init__(self, prefetch: Prefetch, threads: int, at_first: int) -> None:
+    def __init__(self, prefetch: Prefetch, threads: int, at_first: int, distant: bool = False) -> None:
+        self._task_seconds = _DISTANT_TASK_SECONDS if distant else _TASK_SECONDS
         self._prefetch, self._threads = prefetch, threads
         self._bytes = self._seconds = 0.0
         self.most_ahead = prefetch.count or max(at_first, _FEWEST_AHEAD)
@@ -45,5 +48,6 @@ class Pace:
         if self._prefetch.count is None:
             self.most_ahead = min(max(int(self._prefetch.size / self._bytes), _FEWEST_AHEAD), _MOST_AHEAD)
         share = self.most_ahead // (2 * self._threads) if self._threads else self.most_ahead
-        limits = (_TASK_BYTES / self._bytes, _TASK_SECONDS / self._seconds, _MOST_IN_TASK, share, 16 * self._in_task)
+        fitting = min(_TASK_BYTES / self._bytes, self._task_seconds / self._seconds)
+        limits = (fitting, _MOST_IN_TASK, share, 16 * self._in_task)
         self._in_task = max(int(min(limits)), 1)

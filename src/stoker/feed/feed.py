@@ -5,20 +5,18 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from itertools import islice
-from typing import TYPE_CHECKING
+from typing import Any
 
+from stoker.dataset.node import Node
 from stoker.dataset.request import Context
-from stoker.dataset.window import Window
-from stoker.engine.buffers import Pool
 from stoker.engine.pace import Pace
 from stoker.engine.tasks import Failed, Task
 from stoker.feed.maker import Maker, is_skippable
+from stoker.feed.outcomes import Helpers
 from stoker.feed.tasks import Batches, Filling, Run
 from stoker.order.plans import Plan, Stay
+from stoker.order.spans import Spans
 from stoker.order.state import Position
-
-if TYPE_CHECKING:
-    from stoker.feed.remote import Remote
 
 
 @dataclass
@@ -30,9 +28,9 @@ class Supplies:
     context: Context
     pace: Pace
     reads_ahead: bool
-    window_pool: Pool
-    scratch_pool: Pool
-    remote: "Remote | None"
+    # Of a node's rows, given a function that says whether it is still wanted.
+    window: Callable[[Node, Spans, Callable[[], bool]], Any]
+    remote: Helpers | None
     lasting: dict[object, Filling] = field(default_factory=dict)
 
     @property
@@ -103,8 +101,9 @@ class Feed:
         supplies, (plan, stay) = self._supplies, self._waiting.popleft()
         filling = supplies.lasting.get(stay.subject) if stay.lasting else None
         if filling is None:
-            allocate = supplies.window_pool.allocate
-            filling = Filling(Window(stay.subject, stay.contents(), allocate, supplies.scratch_pool.allocate))
+            # A lasting window outlives this feed.
+            dropped = supplies.context.stopped if stay.lasting else self._stopped.is_set
+            filling = Filling(supplies.window(stay.subject, stay.contents(), dropped))
         if stay.lasting:
             supplies.lasting[stay.subject] = filling
         self._open.append((plan, stay, filling))

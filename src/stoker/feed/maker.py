@@ -27,6 +27,7 @@ from stoker.dataset.request import Context, Request
 from stoker.dataset.stream import Stream, require_length
 from stoker.dataset.user_code import Transform, UserCode, UserObject
 from stoker.delivery.base import Delivery
+from stoker.order.schedule import Drawing
 from stoker.sources.protocol import Builtin
 
 _NBYTES = attrgetter("nbytes")
@@ -111,6 +112,9 @@ class Maker:
         maker = object.__new__(Maker)
         vars(maker).update(vars(self), root=root)
         return maker
+
+    def in_epoch(self, drawing: Drawing) -> "Maker":
+        return self.over(self.root.in_epoch(drawing))
 
     def for_worker(self, root: Node) -> "Maker":
         """For another process, which leaves delivery to this one."""

@@ -25,12 +25,20 @@ class Processes:
 
 
 @dataclass(frozen=True)
+class OnCluster:
+    """What `stoker.ray.Workers` says."""
+
+    count: int
+    task_options: dict[str, Any]
+
+
+@dataclass(frozen=True)
 class Options:
     maker: Maker
     shuffle: Shuffle | None
     seed: int
     drop_last: bool
-    workers: int | Processes | None
+    workers: int | Processes | OnCluster | None
     prefetch: Prefetch
     ranks: tuple[int, int] | None
     timeout: float | None
@@ -47,7 +55,7 @@ class Options:
     @property
     def threads(self) -> int | None:
         """Two wait on each process, so that it has its next job as it ends one."""
-        return self.workers.count + self.processes if isinstance(self.workers, Processes) else self.workers
+        return self.workers.count + self.processes if isinstance(self.workers, Processes | OnCluster) else self.workers
 
     @cached_property
     def order(self) -> Order:
@@ -89,8 +97,8 @@ def checked_shuffle(shuffle: Any) -> Shuffle | None:
     return Shuffle() if shuffle else None
 
 
-def checked_workers(workers: Any) -> int | Processes | None:
-    return workers if isinstance(workers, Processes | None) else arguments.integer("workers", workers, 0)
+def checked_workers(workers: Any) -> int | Processes | OnCluster | None:
+    return workers if isinstance(workers, Processes | OnCluster | None) else arguments.integer("workers", workers, 0)
 
 
 def checked_timeout(timeout: Any) -> float | None:

@@ -1,14 +1,36 @@
-"""Which rank this process is."""
+"""Which rank a loader is, and the little that ranks ever ask each other."""
 
-import os
 import sys
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from datetime import timedelta
+from typing import Any, TypeAlias
+
+import numpy as np
 
 from stoker import arguments
+from stoker.errors import StateError
+from stoker.launchers import jax_distributed, torch_distributed
+from stoker.order.keys import key
+
+# Every rank calls it with as many numbers below 2^31, and gets those of all.
+Gather: TypeAlias = Callable[[list[int]], Sequence[Sequence[int]]]
+
+_TOPICS = {
+    "rows": "the number of rows",
+    "files": "the number of files",
+    "data": "the data",
+    "loop": "the epoch that the loop began in",
+    "cuts": "the lanes",
+}
 
 
-def given_ranks(rank: Any, world_size: Any) -> tuple[int, int] | None:
+def given_ranks(rank: Any, world_size: Any, group: Any = None) -> tuple[int, int] | None:
+    if group is not None:
+        if rank is not None or world_size is not None:
+            raise ValueError("group= says which rank this is, so leave rank= and world_size= out")
+        if group.rank() < 0:
+            raise ValueError("this process is not in group=; give each the data-parallel group that it is in")
+        return group.rank(), group.size()
     if rank is None and world_size is None:
         return None
     if world_size is None or (rank is None and world_size != 1):
@@ -19,35 +41,51 @@ def given_ranks(rank: Any, world_size: Any) -> tuple[int, int] | None:
     return rank, int(world_size)
 
 
-def _distributed() -> Any:
-    module = sys.modules.get("torch.distributed")
-    return module if module is not None and module.is_available() and module.is_initialized() else None
+def checked_group(group: Any) -> Any:
+    """A process group, from one or from a `DeviceMesh` of one dimension."""
+    if hasattr(group, "get_group"):
+        if group.ndim != 1:
+            raise ValueError('group= is a mesh of several dimensions; give the data-parallel one, as in mesh["dp"]')
+        return group.get_group()
+    if group is not None and not (hasattr(group, "rank") and hasattr(group, "size")):
+        raise TypeError(f"group must be a process group that this process is in, or a DeviceMesh, not {group!r:.80}")
+    return group
 
 
-def agreement(world_size: int) -> Callable[[bool], bool]:
-    """A function that every rank calls, and that says whether all have passed True."""
-    if world_size == 1:
-        return bool
-    if (distributed := _distributed()) is None:
-        raise RuntimeError("the ranks cannot ask each other; call init_process_group first, or pass agree=")
+def gatherer(group: Any, timeout: float | None = None) -> Gather:
+    """Through the framework that joins the ranks."""
+    if jax_distributed() and not torch_distributed():
+        from jax.experimental.multihost_utils import process_allgather
 
-    def agree(mine: bool) -> bool:
-        device = "cuda" if distributed.get_backend() == "nccl" else "cpu"
-        flag = sys.modules["torch"].tensor([int(mine)], device=device)
-        distributed.all_reduce(flag, distributed.ReduceOp.MIN)
-        return bool(flag.item())
+        return lambda numbers: list(process_allgather(np.array(numbers, np.int32)).tolist())
+    if not (distributed := torch_distributed()):
+        raise RuntimeError("the ranks cannot ask each other; start torch.distributed or jax.distributed first")
 
-    return agree
+    def gather(numbers: list[int]) -> list[list[int]]:
+        device = "cuda" if distributed.get_backend(group) == "nccl" else "cpu"
+        own = sys.modules["torch"].tensor(numbers, device=device)
+        every = [own.clone() for _ in range(distributed.get_world_size(group))]
+        work = distributed.all_gather(every, own, group, async_op=True)
+        try:
+            work.wait(*([] if timeout is None else [timedelta(seconds=timeout)]))
+        except RuntimeError as error:
+            error.add_note("while the loader's ranks were asking each other; every rank must make the same call")
+            raise
+        return [part.tolist() for part in every]
+
+    return gather
 
 
-def found_ranks() -> tuple[int, int]:
-    if (distributed := _distributed()) is not None:
-        return distributed.get_rank(), distributed.get_world_size()
-    rank, world_size = os.environ.get("RANK") or None, os.environ.get("WORLD_SIZE") or None
-    try:
-        return given_ranks(rank and int(rank), world_size and int(world_size)) or (0, 1)
-    except ValueError:
-        raise ValueError(
-            f"the environment has RANK={rank} and WORLD_SIZE={world_size}; set both, with RANK below "
-            "WORLD_SIZE, or pass rank= and world_size="
-        ) from None
+def require_agreement(rank: int, facts: Mapping[str, Any], world_size: int, gather: Gather) -> None:
+    """Raises the same error on every rank."""
+    facts = {**facts, "world_size": world_size}
+    ranks, *columns = zip(*gather([rank, *(key(repr(fact)) >> 33 for fact in facts.values())]), strict=True)
+    for (name, own), column in zip(facts.items(), columns, strict=True):
+        usual = max(column, key=column.count)
+        if odd := sorted({other for other, digest in zip(ranks, column, strict=True) if digest != usual}):
+            raise StateError(
+                f"the ranks disagree on {_TOPICS.get(name, name)}: rank {arguments.listing(odd)} differs from the "
+                f"rest, and this rank, {rank}, has {own!r:.80}; build the same loader over the same data on each"
+            )
+    if missing := sorted(set(range(world_size)) - set(ranks)):
+        raise StateError(f"no process is rank {arguments.listing(missing)} of {world_size}; give each its own rank=")

@@ -11,19 +11,17 @@ from dataclasses import replace
 from functools import cached_property, lru_cache, partial
 from typing import Any
 
-from stoker.arguments import listing, name_of
-from stoker.columns import ragged
+from stoker.arguments import listing
 from stoker.columns.arrays import Array
 from stoker.columns.schema import Batch
-from stoker.dataset.leaf import Leaf
 from stoker.dataset.mix import Mix
 from stoker.dataset.node import Node
 from stoker.dataset.request import Context, Request
 from stoker.dataset.strand import Mark, Share, Strand
 from stoker.dataset.stream import stream_in
-from stoker.dataset.user_code import Transform, UserCode
-from stoker.feed.maker import BadRow, Maker, Result, runs_user_code
+from stoker.feed.maker import Maker, Result, runs_user_code
 from stoker.feed.options import Options
+from stoker.feed.outcomes import Outcome, gathered, users_code
 from stoker.order.blocks import Blocks
 from stoker.order.keys import key
 from stoker.order.schedule import Drawing, Shuffle
@@ -40,14 +38,15 @@ class Remote:
         self._kept: list[Node] = []
         _choose_orders(maker.root, options.shuffle)
         service = _Service(maker.for_worker(self._sent(maker.root)), options.seed, options.skip_errors)
-        suspects = {
-            name_of(code): code for code in (*map(_code_of, maker.root.walk()), maker.collate_fn) if code is not None
-        }
+        suspects = users_code(maker)
         self._names = listing(suspects)
         self._crew = start_crew(count, service.serving, suspects)
-        self.close, self._workers = self._crew.close, list(self._crew.workers)
+        self._workers = list(self._crew.workers)
         self._busy = Counter(dict.fromkeys(self._workers, 0))
         self._lock = threading.Lock()
+
+    def close(self, then: Callable[[], None]) -> None:
+        self._crew.close(then)
 
     def _sent(self, node: Node) -> Node:
         if node.varies or runs_user_code(node):
@@ -73,17 +72,8 @@ class Remote:
         return partial(self._collect, worker, worker.give((_Service.pull, number, len(self._workers), start)))
 
     def _collect(self, worker: Worker, ticket: Any, context: Context, results: list[Result]) -> Any:
-        meter = context.meter
-        meter.enter("worker", f"{self._names} in process {worker.process.pid}")
-        made, error, theirs, value = worker.result(ticket)
-        meter.enter("deliver", "the framework")
-        # The worker's clock ran while it waited for its answers too.
-        meter.seconds = dict(theirs.seconds)
-        meter.padding, meter.cells = theirs.padding, theirs.cells
-        results += [(self._maker.delivery.batch(batch), size, bad_rows) for batch, size, bad_rows in made]
-        if error is not None:
-            raise error
-        return value
+        context.meter.enter("worker", f"{self._names} in process {worker.process.pid}")
+        return worker.result(ticket).deliver(self._maker, context.meter, results)
 
     def _answer(self, context: Context, question: tuple[int, str, Any]) -> Any:
         number, what, rows = question
@@ -94,7 +84,7 @@ class Remote:
             return node.blocks
         request = Request.of(rows, replace(context, stopped=bool))
         try:
-            return node.read_rows(request) if what == "rows" else (_gathered(node.read(request)), request.stacked)
+            return node.read_rows(request) if what == "rows" else (gathered(node.read(request)), request.stacked)
         finally:
             context.meter.enter(stage, subject)
 
@@ -104,18 +94,6 @@ def _choose_orders(node: Node, shuffle: Shuffle | None) -> None:
     shuffles = node.shuffles(shuffle) if isinstance(node, Mix) else [shuffle] * len(node.children)
     for child, inner in zip(node.children, shuffles, strict=True):
         _choose_orders(child, inner)
-
-
-def _code_of(node: Node) -> Any:
-    if isinstance(node, UserCode):
-        return node.function if isinstance(node, Transform) else getattr(node, "thing", None)
-    return node.source if isinstance(node, Leaf) and runs_user_code(node) else None
-
-
-def _gathered(batch: Batch) -> Batch:
-    """A `Scattered` would take all of its source along."""
-    lazy = {name: column for name, column in batch.items() if isinstance(column, ragged.Scattered)}
-    return batch | {name: ragged.unchecked(column.values, column.offsets) for name, column in lazy.items()}
 
 
 class _Kept(Node):
@@ -156,24 +134,13 @@ class _Service:
             if isinstance(node, _Kept):
                 node.ask = server.ask
         self._server = server
-        self._maker_for = lru_cache(2)(lambda drawing: self._maker.over(self._maker.root.in_epoch(drawing)))
+        self._maker_for = lru_cache(2)(self._maker.in_epoch)
         return self._do
 
-    def _do(self, job: tuple[Any, ...]) -> Any:
-        """What was made before a failure is still delivered."""
-        server, results, value, error = self._server, list[Result](), None, None
-        most_bad = self._most_bad
+    def _do(self, job: tuple[Any, ...]) -> Outcome:
+        (work, *given), server, most_bad = job, self._server, self._most_bad
         context = Context(self._seed, allocate=server.channel.allocate, explains=not most_bad, most_bad=most_bad)
-        try:
-            value = job[0](self, context, results, *job[1:])
-        except Exception as failure:
-            error = server.portable(failure)
-        context.meter.enter("done", "nothing")
-        sent = [
-            (batch, size, [BadRow(where, server.portable(bad)) for where, bad in bad_rows])
-            for batch, size, bad_rows in results
-        ]
-        return sent, error, context.meter, value
+        return Outcome.of(lambda context, results: work(self, context, results, *given), context, server.portable)
 
     def make(
         self,

@@ -2,14 +2,17 @@
 
 import logging
 import os
+import threading
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from time import perf_counter
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from stoker.dataset.node import Node
 from stoker.dataset.request import Context, Turns
+from stoker.dataset.window import Window
 from stoker.engine.buffers import Pool
 from stoker.engine.cpus import usable_cpus
 from stoker.engine.inline import Inline
@@ -19,15 +22,14 @@ from stoker.engine.tasks import Task
 from stoker.engine.threads import Threads
 from stoker.feed.feed import Feed, Supplies
 from stoker.feed.maker import BadRow
-from stoker.feed.options import Options
+from stoker.feed.options import OnCluster, Options
+from stoker.feed.outcomes import Helpers
 from stoker.feed.planner import GroupPlanner, Planner
 from stoker.feed.tasks import Batches, Made
 from stoker.meter import STAGES, Meter
 from stoker.order.cursor import Cursor
 from stoker.order.schedule import Schedule
-
-if TYPE_CHECKING:
-    from stoker.feed.remote import Remote
+from stoker.order.spans import Spans
 
 log = logging.getLogger("stoker")
 
@@ -75,7 +77,8 @@ class Session:
         self.planner = self._new_planner()
         self._threads, self._pid = threads, os.getpid()
         self._supplies: Supplies | None = None
-        self._remote: Remote | None = None
+        self._remote: Helpers | None = None
+        self._abandoned = threading.Event()
 
     def _new_planner(self) -> Planner:
         return (Planner if self._options.maker.fitting is None else GroupPlanner)(self._options)
@@ -172,15 +175,14 @@ class Session:
         allocate = options.maker.delivery.allocator(self._pool.allocate)
         most_bad = options.skip_errors
         context = Context(options.seed, allocate=allocate, turns=turns, explains=not most_bad, most_bad=most_bad)
-        if options.processes and self._remote is None:
-            from stoker.feed.remote import Remote
-
-            self._remote = Remote(options, options.processes)
+        context.stopped = self._abandoned.is_set
+        self._remote = self._remote or _start_helpers(options)
+        window = getattr(self._remote, "window", partial(_window, self._window_pool, self._pool))
         # Inline, the user's code is called for each batch only when that batch is wanted.
         prefetch = options.prefetch if threads or options.maker.reads_many else Prefetch(count=1)
-        pace = Pace(prefetch, threads, at_first=options.threads or 0)
+        pace = Pace(prefetch, threads, options.threads or 0, distant=isinstance(options.workers, OnCluster))
         plan = partial(self.planner.plan, self._schedule)
-        return Supplies(options.maker, plan, context, pace, threads > 0, self._window_pool, self._pool, self._remote)
+        return Supplies(options.maker, plan, context, pace, threads > 0, window, self._remote)
 
     def _skip(self, rows: Sequence[BadRow]) -> None:
         allowed = self._options.skip_errors - self._skipped_in_epoch
@@ -223,6 +225,8 @@ class Session:
 
     def _abandon(self, for_good: bool = False) -> None:
         self._drop()
+        self._abandoned.set()
+        self._abandoned = threading.Event()
         remote, self._remote, self._supplies = self._remote, None, None
         if remote is None:
             self._engine.dismiss(for_good)
@@ -265,5 +269,21 @@ class Session:
             _advice=options.advice(),
         )
         cores = meter.cpu / (stats.elapsed_seconds or 1)
-        on_one_core = not options.processes and _ONE_CORE[0] < cores < _ONE_CORE[1]
+        on_one_core = isinstance(options.workers, int | None) and _ONE_CORE[0] < cores < _ONE_CORE[1]
         return replace(stats, gil_bound=on_one_core and stats.bottleneck in options.maker.user_stages)
+
+
+def _window(pool: Pool, scratch: Pool, root: Node, spans: Spans, dropped: Callable[[], bool]) -> Window:
+    return Window(root, spans, pool.allocate, scratch.allocate, dropped)
+
+
+def _start_helpers(options: Options) -> Helpers | None:
+    if isinstance(options.workers, OnCluster):
+        from stoker.feed.cluster import Cluster
+
+        return Cluster(options, options.workers.task_options)
+    if options.processes:
+        from stoker.feed.remote import Remote
+
+        return Remote(options, options.processes)
+    return None

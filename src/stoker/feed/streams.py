@@ -129,7 +129,7 @@ class StreamFeed:
             number: (Share(start.epoch, first + number, total, schedule, shuffle), mark)
             for number, mark in enumerate(marks)
         }
-        in_workers = supplies.remote is not None and self._stream.splits_among_workers
+        in_workers = options.processes and self._stream.splits_among_workers
         self._here = None if in_workers else Strand(self._stream, *self._starts[0])
         self._free = threading.Event()  # once the latest task has pulled its rows
         self._free.set()
@@ -144,8 +144,8 @@ class StreamFeed:
             return None
         self._turn = number + 1
         if self._here is None:
-            assert self._supplies.remote is not None
-            return _Pull(number, self._supplies.remote.pull(number, self._starts.pop(number, None)), self)
+            processes: Any = self._supplies.remote
+            return _Pull(number, processes.pull(number, self._starts.pop(number, None)), self)
         before, self._free = self._free, threading.Event()
         return _Pull(number, partial(self._fetch, self._here, before, self._free), self)
 

@@ -42,8 +42,11 @@ def _itself(value: Any) -> Any:
     return value
 
 
-def pack(value: Any, descriptor: int, suspects: Mapping[str, Any]) -> list[type]:
-    """Writes a value to a file, and returns the classes that `unpack` gives too. An error names one of `suspects`."""
+def pickled_with_classes(value: Any, suspects: Mapping[str, Any]) -> tuple[bytes, list[Any], list[type]]:
+    """A pickle of the value and of the classes that it holds whole, its large buffers, and those classes.
+
+    An error names a part of one of `suspects`.
+    """
     stream, large = io.BytesIO(), list[pickle.PickleBuffer]()
 
     def stays_inside(buffer: pickle.PickleBuffer) -> bool:
@@ -62,9 +65,15 @@ def pack(value: Any, descriptor: int, suspects: Mapping[str, Any]) -> list[type]
             f"{where} cannot be sent to a worker process ({error}); make it on first use and not before, "
             "leave it out in __getstate__, or use threads"
         ) from error
+    return stream.getvalue(), large, known
+
+
+def pack(value: Any, descriptor: int, suspects: Mapping[str, Any]) -> list[type]:
+    """Writes a value to a file, and returns the classes that `unpack` gives too."""
+    pickled, large, known = pickled_with_classes(value, suspects)
     with open(descriptor, "wb", closefd=False) as file:
         places = []
-        for part in (*(buffer.raw() for buffer in large), stream.getbuffer()):
+        for part in (*(buffer.raw() for buffer in large), pickled):
             places.append((file.seek(file.tell() + -file.tell() % 64), file.write(part)))
         size = file.write(pickle.dumps(places))
         file.write(size.to_bytes(8, "little"))

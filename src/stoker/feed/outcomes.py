@@ -1,0 +1,77 @@
+"""What another process has made, on its way back."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
+
+from stoker.arguments import name_of
+from stoker.columns import ragged
+from stoker.columns.arrays import Array
+from stoker.columns.schema import Batch
+from stoker.dataset.leaf import Leaf
+from stoker.dataset.node import Node
+from stoker.dataset.request import Context
+from stoker.dataset.user_code import Transform, UserCode
+from stoker.feed.maker import BadRow, Maker, Result, runs_user_code
+from stoker.meter import Meter
+
+
+class Helpers(Protocol):
+    """Whatever makes a loader's batches outside its process. Thread-safe."""
+
+    def run(self, maker: Maker, rows: Array, bounds: list[int], context: Context, results: list[Result]) -> None:
+        """As `Maker.run`."""
+
+    def close(self, then: Callable[[], None]) -> None:
+        """`then` ends the threads that wait for them."""
+
+
+class Outcome(NamedTuple):
+    """What was made before a failure is still delivered."""
+
+    results: list[Result]
+    error: BaseException | None
+    meter: Meter
+    value: Any
+
+    @staticmethod
+    def of(
+        work: Callable[[Context, list[Result]], Any],
+        context: Context,
+        portable: Callable[[BaseException], BaseException],
+    ) -> "Outcome":
+        results, value, error = list[Result](), None, None
+        try:
+            value = work(context, results)
+        except Exception as failure:
+            error = portable(failure)
+        context.meter.enter("done", "nothing")
+        results = [(batch, size, [BadRow(at, portable(bad)) for at, bad in rows]) for batch, size, rows in results]
+        return Outcome(results, error, context.meter, value)
+
+    def deliver(self, maker: Maker, meter: Meter, results: list[Result]) -> Any:
+        meter.enter("deliver", "the framework")
+        # The other's clock ran while this one waited, and while this one worked for it.
+        meter.seconds = {}
+        meter.add(self.meter)
+        results += [(maker.delivery.batch(batch), size, bad_rows) for batch, size, bad_rows in self.results]
+        if self.error is not None:
+            raise self.error
+        return self.value
+
+
+def users_code(maker: Maker) -> dict[str, Any]:
+    """By name."""
+    found = (*map(_code_of, maker.root.walk()), maker.collate_fn)
+    return {name_of(code): code for code in found if code is not None}
+
+
+def _code_of(node: Node) -> Any:
+    if isinstance(node, UserCode):
+        return node.function if isinstance(node, Transform) else getattr(node, "thing", None)
+    return node.source if isinstance(node, Leaf) and runs_user_code(node) else None
+
+
+def gathered(batch: Batch) -> Batch:
+    """Fit to be sent. A `Scattered` would take all of its source along."""
+    lazy = {name: column for name, column in batch.items() if isinstance(column, ragged.Scattered)}
+    return batch | {name: ragged.unchecked(column.values, column.offsets) for name, column in lazy.items()}

@@ -1,0 +1,120 @@
+"""Real processes on loopback, under torchrun and under JAX."""
+
+import os
+import socket
+import subprocess
+import sys
+import textwrap
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from tests.ranks import train
+from tests.support import run_python
+
+pytestmark = pytest.mark.timeout(400)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def torchrun(ranks, script, *arguments):
+    """Its own store listens on every interface, so the agent is given one that listens on loopback alone."""
+    launch = """
+        import socket, sys
+        import torch.distributed as dist
+        from torch.distributed import run
+        from torch.distributed.elastic.rendezvous import static_tcp_rendezvous as static
+
+        server = socket.create_server(("127.0.0.1", 0))
+        port = server.getsockname()[1]
+        static.TCPStore = lambda *given, **named: dist.TCPStore(*given, **named, master_listen_fd=server.fileno())
+        run.main(["--master-addr=127.0.0.1", f"--master-port={port}", *sys.argv[1:]])
+    """
+    command = [sys.executable, "-c", textwrap.dedent(launch), f"--nproc-per-node={ranks}", script, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"})
+
+
+def test_killed_on_four_ranks_and_restarted_on_three_and_two_every_row_is_trained_on_once(tmp_path):
+    for name in ("broken", "unbroken"):
+        (tmp_path / name).mkdir()
+        train.write_table(tmp_path / name)
+    for ranks, step in ((4, 9), (3, 16)):
+        assert "SIGKILL" in torchrun(ranks, train.__file__, tmp_path / "broken", step).stderr
+        assert torch.load(tmp_path / "broken" / "checkpoint.pt")["step"] == step - 2
+    for ranks, name in ((2, "broken"), (1, "unbroken")):
+        done = torchrun(ranks, train.__file__, tmp_path / name)
+        assert done.returncode == 0, done.stderr
+    broken, unbroken = (torch.load(tmp_path / name / "checkpoint.pt") for name in ("broken", "unbroken"))
+    for name, seen in broken["seen"].items():
+        assert Counter(seen) == Counter([*range(600), *[*range(600, 650)] * 3 * (name == "mix")]), name
+    assert broken["losses"] == pytest.approx(unbroken["losses"], rel=1e-6)
+    assert len(broken["losses"]) == 25 and broken["losses"][-1] < broken["losses"][0] / 10
+
+
+def test_a_data_parallel_group_and_ranks_that_disagree(tmp_path):
+    code = """
+        import time, pytest, stoker, torch.distributed as dist
+        from torch.distributed.device_mesh import init_device_mesh
+
+        mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
+        rank = dist.get_rank()
+        for group in (mesh["dp"], mesh.get_group("dp")):
+            loader = stoker.Loader(range(8), 2, group=group)
+            loader.check_ranks()
+            assert [batch.tolist() for batch in loader] == [[[0, 1], [4, 5]], [[2, 3], [6, 7]]][rank // 2]
+        with pytest.raises(ValueError, match="several dimensions"):
+            stoker.Loader(range(8), 2, group=mesh)
+        for message, loader in {
+            "seed: rank 2 differs": stoker.Loader(range(8), 1, seed=int(rank == 2)),
+            "the number of rows: rank 3 differs": stoker.Loader(range(8 + rank // 3), 1),
+            "the data: rank 0 differs": stoker.Loader({"x": [1, 2, min(rank, 1)]}, 1),
+            "no process is rank 1, 2, 3 of 4": stoker.Loader(range(8), 1, rank=0, world_size=4),
+        }.items():
+            with pytest.raises(stoker.StateError, match=message):
+                loader.check_ranks()
+        pairs = dist.new_group([0, 1])
+        if rank == 0:
+            with pytest.raises(RuntimeError, match="every rank must make the same call"):
+                stoker.Loader(range(8), 1, group=pairs).check_ranks(timeout=0.5)
+        dist.barrier()
+        if rank == 1:
+            stoker.Loader(range(8), 1, group=pairs).check_ranks()
+        dist.barrier()
+        dist.destroy_process_group()
+    """
+    (script := tmp_path / "groups.py").write_text(textwrap.dedent(code))
+    done = torchrun(4, script)
+    assert done.returncode == 0, done.stderr
+
+
+def test_two_jax_processes_build_a_global_array():
+    code = """
+        import sys, jax, numpy as np, stoker
+        from jax.sharding import Mesh, NamedSharding, PartitionSpec
+        from jax._src.lib import xla_client
+
+        # Gloo would listen on the address that the host's name has.
+        make = xla_client._xla.make_gloo_tcp_collectives
+        xla_client._xla.make_gloo_tcp_collectives = lambda **named: make(**named, hostname="127.0.0.1")
+        address = f"127.0.0.1:{sys.argv[1]}"
+        jax.distributed.initialize(
+            address, 2, int(sys.argv[2]), cluster_detection_method="deactivate", coordinator_bind_address=address
+        )
+        mesh = Mesh(jax.devices(), ("data",))
+        data = stoker.from_arrays({"x": np.arange(32)})
+        loader = stoker.Loader(data, 4, shuffle=True, output="jax", device=NamedSharding(mesh, PartitionSpec("data")))
+        loader.check_ranks()
+        whole = jax.jit(lambda x: x, out_shardings=NamedSharding(mesh, PartitionSpec()))
+        batches = [batch["x"] for batch in loader.together()]
+        assert (loader.rank, loader.world_size) == (int(sys.argv[2]), 2) and not batches[0].is_fully_addressable
+        alone = stoker.Loader(data, 8, shuffle=True, world_size=1)
+        assert [np.asarray(whole(x)).tolist() for x in batches] == [batch["x"].tolist() for batch in alone]
+    """
+    port, two_each = free_port(), {"JAX_PLATFORMS": "cpu", "XLA_FLAGS": "--xla_force_host_platform_device_count=2"}
+    with ThreadPoolExecutor(2) as threads:
+        list(threads.map(lambda rank: run_python(code, port, rank, env=os.environ | two_each), range(2)))

@@ -1,0 +1,42 @@
+"""A local Ray cluster that listens on loopback alone, and reports and looks up nothing."""
+
+import os
+import tempfile
+from contextlib import contextmanager
+from pathlib import Path
+from unittest import mock
+
+ROOT = Path(__file__).parent.parent
+
+
+@contextmanager
+def local_ray(cpus):
+    with tempfile.TemporaryDirectory(prefix="ray", ignore_cleanup_errors=True) as home:
+        # Without this file, Ray asks the clouds' metadata servers where it is, even if it is to report nothing.
+        Path(home, "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
+        settings = {
+            "HOME": home,
+            "RAY_USAGE_STATS_ENABLED": "0",
+            "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/",
+            # Despite its name, this keeps Ray on loopback on any system.
+            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+            "GLOO_SOCKET_IFNAME": "lo",
+            "PYTHONPATH": str(ROOT),
+        }
+        with mock.patch.dict(os.environ, settings):
+            import ray
+
+            ray.init(
+                "local",
+                num_cpus=cpus,
+                num_gpus=0,
+                include_dashboard=False,
+                object_store_memory=2 << 30,
+                log_to_driver=False,
+                _node_ip_address="127.0.0.1",
+                _temp_dir=home,
+            )
+            try:
+                yield ray
+            finally:
+                ray.shutdown()
