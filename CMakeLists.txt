@@ -16,6 +16,7 @@ nanobind_add_module(_kernels NOMINSIZE
   csrc/pad.cpp
   csrc/permute.cpp
   csrc/ranges.cpp
+  csrc/resample.cpp
   csrc/spans.cpp
   csrc/tfrecord.cpp
   csrc/tokens.cpp)

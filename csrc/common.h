@@ -116,6 +116,7 @@ void bind_packing(nb::module_&);
 void bind_pad(nb::module_&);
 void bind_permute(nb::module_&);
 void bind_ranges(nb::module_&);
+void bind_resample(nb::module_&);
 void bind_spans(nb::module_&);
 void bind_tfrecord(nb::module_&);
 void bind_tokens(nb::module_&);

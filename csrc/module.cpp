@@ -10,6 +10,7 @@ NB_MODULE(_kernels, module) {
   stoker::bind_pad(module);
   stoker::bind_permute(module);
   stoker::bind_ranges(module);
+  stoker::bind_resample(module);
   stoker::bind_spans(module);
   stoker::bind_tfrecord(module);
   stoker::bind_tokens(module);

@@ -43,6 +43,9 @@ def pad(
     `fill` until there are `least_rows`.
     """
 
+def resample(pixels: NDArray[Any], top: float, bottom: float, left: float, right: float, out: NDArray[Any]) -> None:
+    """Resizes a box of uint8 RGBX pixels into `out`, which is RGB and has any strides. Bilinear, with antialiasing."""
+
 def best_fit(lengths: _Indices, capacity: int, out: _Indices) -> int:
     """Puts each length in turn into the fullest row that has room for it. Writes its row, and returns the rows."""
 

@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
+from stoker import _kernels
 from stoker.arguments import need
 from stoker.columns.arrays import Array
 from stoker.columns.pixels.crops import Box, Size
 from stoker.columns.pixels.orientation import EXIF_TAG, UPRIGHT, jpeg_turn, turn_for
-from stoker.columns.pixels.resample import resample
 
 # Pillow knows more, and opens some of them by running another program.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "AVIF", "JPEG2000")
@@ -76,7 +76,8 @@ class Picture:
         with _explained():
             pixels, factor = self._pixels(factor)
         turn = turn.flipped() if flip else turn
-        resample(pixels, (rows.shrunk(factor), columns.shrunk(factor)), turn.columns, out[::-1] if turn.rows else out)
+        out = out[:: -1 if turn.rows else 1, :: -1 if turn.columns else 1]
+        _kernels.resample(pixels, *rows.shrunk(factor), *columns.shrunk(factor), out)
 
     def _plain_jpeg_size(self) -> Size | None:
         try:
