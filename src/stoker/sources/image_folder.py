@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property
 from hashlib import blake2b
 from itertools import groupby, takewhile
@@ -14,7 +15,7 @@ from stoker.columns.schema import OBJECT_BYTES, OBJECTS, Batch, Column, Field
 from stoker.errors import DataError
 from stoker.sources.protocol import Builtin, Place
 from stoker.storage import files
-from stoker.storage.files import File
+from stoker.storage.files import Extent, File, expecting
 
 MOST_BYTES = 256 << 20
 _SAMPLED = 16
@@ -51,7 +52,14 @@ class Images(Builtin):
         return f"row {row} ({self._paths(np.array([row]))[0]})"
 
     def fetch(self, rows: Indices, columns: Sequence[str], place: Place) -> Batch:
-        return {name: self._column(name, rows) for name in columns}
+        with expecting(self.extents(rows, columns) if self.homes else ()):
+            return {name: self._column(name, rows) for name in columns}
+
+    def extents(self, rows: Indices, columns: Sequence[str]) -> Iterator[Extent]:
+        for path in self._paths(rows) if "image" in columns else ():
+            with suppress(FileNotFoundError):
+                if (file := File.at(path)).size <= MOST_BYTES:
+                    yield Extent.between(file, 0, file.size)
 
     def _column(self, name: str, rows: Indices) -> Column:
         if name == "label":

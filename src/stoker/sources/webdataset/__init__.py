@@ -17,6 +17,7 @@ from stoker.sources.protocol import Builtin, Place
 from stoker.sources.webdataset.index import KEY
 from stoker.sources.webdataset.shard import Shard
 from stoker.sources.webdataset.values import is_integer, steps_for
+from stoker.storage.files import Extent, expecting
 
 _INTEGERS = Field(np.dtype(np.int64))
 
@@ -47,7 +48,7 @@ class WebDataset(Builtin):
         return int(self._starts[-1])
 
     def row_bytes(self, columns: Sequence[str]) -> int:
-        stored = sum(self._totals[choice] for name in columns for choice in self._choices[name])
+        stored = sum(self._totals[extension] for extension in self._extensions(columns))
         return stored // max(len(self), 1) + OBJECT_BYTES * len(columns)
 
     def version(self, columns: Sequence[str]) -> str:
@@ -61,8 +62,16 @@ class WebDataset(Builtin):
         return where
 
     def fetch(self, rows: Indices, columns: Sequence[str], place: Place) -> Batch:
-        members = self._members(rows, [choice for name in columns for choice in self._choices[name]])
+        with expecting(self.extents(np.sort(rows), columns) if self.homes else ()):
+            members = self._members(rows, self._extensions(columns))
         return {name: self._column(name, members, rows) for name in columns}
+
+    def extents(self, rows: Indices, columns: Sequence[str]) -> Iterator[Extent]:
+        for shard, own in self._by_shard(rows):
+            yield shard.extent(own, self._extensions(columns))
+
+    def _extensions(self, columns: Sequence[str]) -> list[str]:
+        return [choice for name in columns for choice in self._choices[name]]
 
     def _by_shard(self, rising: Indices) -> Iterator[tuple[Shard, Indices]]:
         owners = self._starts.searchsorted(rising, "right") - 1

@@ -1,8 +1,8 @@
 """One tar file, whose members are read in place."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import pairwise
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -11,8 +11,10 @@ from stoker.columns.arrays import Indices, offsets_of
 from stoker.errors import DataError
 from stoker.sources.webdataset.index import KEY, Index, index_of
 from stoker.sources.webdataset.values import MOST_BYTES
-from stoker.storage.files import File
+from stoker.storage.files import Extent, File
 from stoker.storage.unpack import packing_of, unpacked
+
+T = TypeVar("T")
 
 
 class Shard:
@@ -34,15 +36,27 @@ class Shard:
         found = self._found = plain, index_of(self.file, plain)
         return found
 
-    def read(self, rows: Indices, columns: Sequence[str]) -> dict[str, list[bytes | None]]:
-        """Those of the columns that it has, with None for a missing member."""
+    def _using(self, work: Callable[..., T], *arguments: object) -> T:
         if (found := self._found) is not None:
             try:
-                return self._read(*found, rows, columns)
+                return work(*found, *arguments)
             except FileNotFoundError:
                 pass  # the cache folder may have been cleared
         self.file.check()
-        return self._read(*self._find(), rows, columns)
+        return work(*self._find(), *arguments)
+
+    def read(self, rows: Indices, columns: Sequence[str]) -> dict[str, list[bytes | None]]:
+        """Those of the columns that it has, with None for a missing member."""
+        return self._using(self._read, rows, columns)
+
+    def extent(self, rows: Indices, columns: Sequence[str]) -> Extent:
+        return self._using(self._extent, rows, columns)
+
+    def _extent(self, plain: File, index: Index, rows: Indices, columns: Sequence[str]) -> Extent:
+        places = [at for at, name in enumerate(index.summary.totals) if name in columns and name != KEY]
+        offsets, sizes = index.entries(rows)[:, places].reshape(-1, 2).T
+        wanted = (sizes > 0) & (sizes <= MOST_BYTES)
+        return Extent(plain, offsets[wanted], sizes[wanted])
 
     def _read(self, plain: File, index: Index, rows: Indices, columns: Sequence[str]) -> dict[str, list[bytes | None]]:
         places = {name: at for at, name in enumerate(index.summary.totals) if name in columns}
