@@ -338,3 +338,40 @@ def test_it_is_a_dataset_like_any_other(folder, tmp_path):
 def test_importing_stoker_does_not_import_readers():
     code = "import sys, stoker; print(any('plugins' in name or 'stoker.readers' in name for name in sys.modules))"
     assert run_python(code).strip() == "False"
+
+
+@pytest.mark.parametrize("workers", [None, 2])
+def test_a_reader_that_fails_is_ended_while_its_error_is_still_held(folder, tmp_path, workers):
+    reader = type("Both", (Faulty, Logged), {})
+    with (
+        pytest.raises(KeyError) as caught,
+        Loader(stoker.open(folder, reader=reader, log=tmp_path / "log"), 4, workers=workers) as loader,
+    ):
+        list(loader)
+    assert caught.value.__traceback__ and {own[-1][2] for own in calls(tmp_path / "log")} == {"finalize"}
+
+
+def test_readers_are_ended_when_the_program_exits_in_the_middle_of_a_loop(folder, tmp_path):
+    code = """
+        import sys, stoker
+        from tests.readers.plugins import Logged
+        data = stoker.open(sys.argv[1], reader=Logged, log=sys.argv[2])
+        loops = [iter(stoker.Loader(data, 1, epochs=None, workers=workers)) for workers in (None, 3)]
+        for loop in loops:
+            next(loop)
+    """
+    run_python(code, folder, tmp_path / "log")
+    assert len(readers := calls(tmp_path / "log")) > 1 and {own[-1][2] for own in readers} == {"finalize"}
+
+
+def test_caches_of_other_options_are_kept_apart(folder, tmp_path):
+    class Scaled(Numbers):
+        def __init__(self, factors):
+            self.factors = factors
+
+        def get_sample(self, filename, sample_index):
+            return {"n": super().get_sample(filename, sample_index)["n"] * self.factors["n"][0]}
+
+    for factor in (2, 3):
+        data = stoker.open(folder, reader=Scaled, factors={"n": [factor]})
+        assert data.cache(tmp_path / "cache", key="v1")[1]["n"] == factor

@@ -1,5 +1,6 @@
 """A study in words."""
 
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from statistics import fmean
 
@@ -8,7 +9,7 @@ from stoker.dataset.dataset import node_of
 from stoker.dataset.layout import leaves
 from stoker.engine.cpus import usable_cpus
 from stoker.feed.options import Processes
-from stoker.profiling.settings import Settings, has_reader
+from stoker.profiling.settings import WASTEFUL, Settings, has_reader
 from stoker.profiling.study import GAIN, Study
 from stoker.report import Bars, Run
 from stoker.report.words import duration, number
@@ -19,7 +20,6 @@ _WORK = {
     "collate": "putting batches together",
     "deliver": "handing batches over",
 }
-_AS_GIVEN = "as given"
 
 
 def record_of(study: Study, data: Mapping[str, str], warnings: Sequence[str]) -> Run:
@@ -41,7 +41,7 @@ def record_of(study: Study, data: Mapping[str, str], warnings: Sequence[str]) ->
 
 
 def _label(study: Study, settings: Settings) -> str:
-    return settings.written(study.given) or _AS_GIVEN
+    return settings.written(study.given) or "as given"
 
 
 def _speed(study: Study) -> str:
@@ -52,7 +52,7 @@ def _speed(study: Study) -> str:
     step = f"a step of {duration(study.step)}"
     if not study.keeps_up:
         return f"{speed}, and {step} waits for it {first.waiting:.0%} of the time."
-    alone = f" With no step it gave {number(study.unchecked.rate)} rows/s." if study.unchecked else ""
+    alone = f" With no step it gave {number(study.alone.rate)} rows/s." if study.alone else ""
     return f"{speed} and keeps up: {step} is the limit, so no setting would help.{alone}"
 
 
@@ -76,6 +76,8 @@ def _advice(study: Study) -> Iterator[str]:
     given, best = study.given, study.better or study.given
     if study.better:
         yield f"Set {best.written(given)}: {_gain(study, best, given)}."
+    elif unconfirmed := [one for one in study.untried if study.beats(one, given)]:
+        yield f"It looked faster with {unconfirmed[0].written(given)}; raise --seconds to confirm that."
     elif len(study.trials) > 1:
         yield "No setting that was tried " + "and keeps the same batches " * bool(study.bolder) + "was clearly faster."
     if study.bolder:
@@ -90,6 +92,10 @@ def _gain(study: Study, new: Settings, old: Settings) -> str:
     return f"it gave {number(rate)} rows/s, {rate / before:.1f}× as many{waiting}"
 
 
+def _epochs(study: Study) -> float:
+    return study.first.total.rows * study.given.world_size / len(study.dataset)
+
+
 def _facts(study: Study) -> Iterator[tuple[str, str]]:
     first, given = study.first, study.given
     stats, total = first.stats, first.total
@@ -98,16 +104,14 @@ def _facts(study: Study) -> Iterator[tuple[str, str]]:
     yield "Speed", f"{number(first.rate)} rows/s, {number(speeds[0])} batches/s, {size_text(speeds[1])}/s delivered"
     counted_in = "counted" if stats.batches == total.batches else "not counted"
     yield "First batch", f"after {duration(first.steps.wait[0])}, which is {counted_in} in the speed"
-    epochs = total.rows * given.world_size / len(study.dataset)
-    yield (
-        "Timed",
-        f"{counted(stats.rows, 'row')} in {duration(stats.elapsed_seconds)}; {number(epochs)} epochs were read",
-    )
+    epochs = _epochs(study)
+    extent = f"{number(epochs)} epochs" if epochs > 1 else f"{number(100 * epochs)}% of an epoch"
+    yield "Timed", f"{counted(stats.rows, 'row')} in {duration(stats.elapsed_seconds)}, from a run of {extent}"
     yield "Work", ", ".join(f"{stage} {duration(spent)}" for stage, spent in stats.stage_seconds.items() if spent)
     if first.disk_bytes:
         yield "From disk", f"{size_text(first.disk_bytes / stats.elapsed_seconds)}/s"
-    if total.needed_bytes:
-        yield "Decoded", f"{size_text(total.decoded_bytes)}, {total.decode_ratio:.2g}× what the rows needed"
+    if first.decode_ratio > WASTEFUL:
+        yield "Decoded", f"{size_text(total.decoded_bytes)}, at least {first.decode_ratio:.1f}× what the rows needed"
     if total.padding:
         yield "Padding", f"{total.padding:.0%} of the padded columns"
     if total.skipped_rows:
@@ -121,8 +125,9 @@ def _facts(study: Study) -> Iterator[tuple[str, str]]:
 
 def _warnings(study: Study) -> Iterator[str]:
     first, order = study.first, study.given.order(study.dataset)
-    epochs = first.total.rows * study.given.world_size / len(study.dataset)
-    holds = node_of(study.dataset).holdable
+    epochs, holds = _epochs(study), node_of(study.dataset).holdable
+    if study.load > (cores := os.cpu_count() or 1):
+        yield f"The machine was busy, with a load of {study.load:.1f} on {counted(cores, 'core')}, so speeds may vary."
     if order.fits and holds:
         yield "The data fits one window and is decoded only once, so more of it would be slower than this."
     elif epochs > 2:

@@ -15,7 +15,7 @@ from stoker.order.schedule import Order, Shuffle
 # Reads that wait, on a disk or a network, need more threads than there are cores.
 _DEEP, _MOST_THREADS = 4, 32
 _MORE = 4
-_WASTEFUL = 1.5
+WASTEFUL = 1.5
 
 
 @dataclass(frozen=True)
@@ -64,15 +64,15 @@ def has_reader(dataset: Dataset) -> bool:
 
 
 def same_batches(dataset: Dataset, given: Settings, stepping: bool) -> list[Settings]:
-    """Changes that leave every batch as it was, with the likeliest first."""
+    """Changes that leave every batch as it was, with the cheapest first."""
     cpus = usable_cpus()
     few, many = max(cpus, 2), min(_DEEP * max(cpus, 2), _MOST_THREADS)
     workers: list[int | Processes | None]
     if has_reader(dataset):
-        workers = [many, Processes(few), few, None]
+        workers = [None, few, many, Processes(few)]
     else:
-        # With no step to overlap, working inline would win for a reason that no training loop has.
-        workers = [None, many, *[1] * (cpus > 1)] if given.workers != cpus else [many, 1]
+        # Never 0, which wins only where there is no step for the work to overlap.
+        workers = [*[None] * (given.workers != cpus), *[1] * (cpus > 1), many]
     changes = [replace(given, workers=choice) for choice in dict.fromkeys(workers) if choice != given.workers]
     prefetch = Prefetch.of(given.prefetch)
     if (stepping or isinstance(given.prefetch, int)) and not (has_reader(dataset) and not given.workers):
@@ -89,7 +89,7 @@ def other_batches(dataset: Dataset, best: Settings, stepping: bool, decode_ratio
             # A reader's blocks are its files, so files of one sample gain nothing.
             if not has_reader(dataset) or len(dataset) > sum(len(leaf.source.files) for leaf in sources):
                 changes.append(replace(best, shuffle=Shuffle(best.shuffle.memory, mode="blocks")))
-        elif order.mode == "blocks" and decode_ratio > _WASTEFUL:
+        elif order.mode == "blocks" and decode_ratio > WASTEFUL:
             changes.append(replace(best, shuffle=Shuffle(_MORE * best.shuffle.memory, mode=best.shuffle.mode)))
     # A larger batch would have a longer step, by how much only the model knows.
     if not stepping and _MORE * best.batch_size * best.world_size <= len(dataset):

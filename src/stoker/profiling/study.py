@@ -1,5 +1,6 @@
 """Trials of the settings as given and of likely changes, within a budget of time."""
 
+import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
@@ -11,6 +12,7 @@ from stoker.profiling.trial import Trial, measure
 
 # A change must be this much faster, in each of its runs, than the best run without it.
 GAIN = 1.15
+_AS_FAST = 0.93
 # Shares of the time, for the first trial and for each later one.
 _FIRST, _LATER = 0.3, 0.07
 # A loop that waits for less of its time than this has nothing to gain.
@@ -33,7 +35,9 @@ class Study:
     better: Settings | None = None
     bolder: Settings | None = None
     # The settings as given with no step, where the loader kept up with it.
-    unchecked: Trial | None = None
+    alone: Trial | None = None
+    # How many tasks wanted a core before it began.
+    load: float = field(default_factory=lambda: os.getloadavg()[0])
 
     @property
     def first(self) -> Trial:
@@ -91,13 +95,16 @@ class _Bench:
         return trial is not None
 
     def winner(self, changes: list[Settings], holder: Settings) -> Settings | None:
-        """The holder is run again after the changes, since they may only have found the data cached, or the machine
-        quiet. Then the best of them has to win a second time."""
+        """The first change that is about as fast as any, if it beats the holder twice.
+
+        The holder runs again in between, since a change may only have found the data cached, or the machine quiet.
+        """
         study = self._study
         tried = [settings for settings in changes if self.attempt(settings, spare=2)]
-        best = max(tried, key=study.rates, default=None)
-        if best is None or not study.beats(best, holder):
+        if not (gains := [settings for settings in tried if study.beats(settings, holder)]):
             return None
+        fastest = max(study.rates(settings)[0] for settings in gains)
+        best = next(settings for settings in gains if study.rates(settings)[0] >= _AS_FAST * fastest)
         if not (self.attempt(holder, spare=0) and (not study.beats(best, holder) or self.attempt(best, spare=0))):
             study.untried[best] = "there was no time to confirm its gain; raise --seconds"
             return None
@@ -114,10 +121,10 @@ def run_study(dataset: Dataset, given: Settings, step: float, seconds: float, tu
         raise TimeoutError(f"no step ended within {seconds:g} s; raise --seconds, or lower --batch-size or --memory")
     study.trials[given] = [first]
     if tune and study.keeps_up:
-        study.unchecked = bench.run(given, 0, 2 * _LATER)
+        study.alone = bench.run(given, 0, 2 * _LATER)
     elif tune:
         study.better = bench.winner(same_batches(dataset, given, bool(step)), given)
         best = study.better or given
         if not step or study.trials[best][-1].waiting > _KEEPS_UP:
-            study.bolder = bench.winner(other_batches(dataset, best, bool(step), first.total.decode_ratio), best)
+            study.bolder = bench.winner(other_batches(dataset, best, bool(step), first.decode_ratio), best)
     return study

@@ -1,5 +1,6 @@
 """One timed run of a loader."""
 
+import math
 import threading
 from array import array
 from collections.abc import Callable
@@ -12,6 +13,7 @@ import numpy as np
 from stoker.dataset.dataset import Dataset, node_of
 from stoker.engine.stats import Stats
 from stoker.loader import Loader
+from stoker.order.schedule import Shuffle
 from stoker.profiling.settings import Settings
 from stoker.report import Steps
 
@@ -37,7 +39,13 @@ class Trial:
 
     @property
     def waiting(self) -> float:
-        return min(self.stats.wait_seconds / self.stats.elapsed_seconds, 1)
+        return self.stats.wait_seconds / self.stats.elapsed_seconds
+
+    @property
+    def decode_ratio(self) -> float:
+        """At the least: up to two windows were decoded for rows that the run did not reach."""
+        ahead = 2 * (self.settings.shuffle or Shuffle()).memory
+        return max((self.total.decoded_bytes - ahead) / (self.total.needed_bytes or math.inf), 1)
 
 
 class _Mark(NamedTuple):
@@ -134,16 +142,14 @@ def measure(
         if loop.error is not None:
             raise loop.error
         if cut_short and count:
-            # Up to the last whole step, as the one that was given up may have been nearly done.
-            now = _Mark.of(loader)
-            marks.append(now._replace(time=loop.ended[count - 1]) if now.stats.batches == count else now)
+            marks.append(_Mark.of(loader))
     loop.join(1)
     if not count:
         return None
     ended, fetched = np.array(loop.ended[:count]), np.array(loop.fetched[:count])
     starts = np.append(began, ended[:-1])
     last = marks[-1]
-    first = next(mark for mark in marks[::-1] if mark.stats.batches < last.stats.batches)
+    first = next(mark for mark in marks[::-1] if mark.stats.batches < count)
     steps = Steps(starts, fetched - starts, ended - fetched)
     stats = _between(first, last, steps)
     disk = None if first.disk is None or last.disk is None else last.disk - first.disk
@@ -151,15 +157,16 @@ def measure(
 
 
 def _between(first: _Mark, last: _Mark, steps: Steps) -> Stats:
+    """Whole steps only: a run that was cut short may have taken a batch whose step never ended."""
     before, after = first.stats, last.stats
-    timed = slice(before.batches, after.batches)
-    computing = float(steps.compute[timed].sum())
+    waits, computes = steps.wait[before.batches : after.batches], steps.compute[before.batches : after.batches]
+    whole = len(waits) / (after.batches - before.batches)
     return replace(
         after,
-        rows=after.rows - before.rows,
-        batches=after.batches - before.batches,
-        bytes=after.bytes - before.bytes,
-        elapsed_seconds=last.time - first.time,
-        wait_seconds=max(last.time - first.time - computing, 0),
+        rows=round((after.rows - before.rows) * whole),
+        batches=len(waits),
+        bytes=round((after.bytes - before.bytes) * whole),
+        elapsed_seconds=float(waits.sum() + computes.sum()),
+        wait_seconds=float(waits.sum()),
         stage_seconds={name: spent - before.stage_seconds[name] for name, spent in after.stage_seconds.items()},
     )

@@ -70,17 +70,17 @@ def _over_time(run: Run) -> Iterator[str]:
         yield '<p class="note">No steps were timed.</p>'
         return
     ranks = f", as a mean over {len(run.ranks):,} ranks" * (len(run.ranks) > 1)
-    yield (
-        '<p class="note"><i class="wait"></i>waiting for a batch<i class="compute"></i>computing. '
-        f"{counted(sum(map(len, run.ranks)), 'step')} in {duration(last - first)}{ranks}. A blank is neither.</p>"
-    )
+    yield f'<p class="note">{counted(sum(map(len, run.ranks)), "step")} in {duration(last - first)}{ranks}.</p>'
+    yield _legend(wait="waiting for a batch", compute="computing")
     yield plots.time_shares(run)
     longest = max(steps.wait.max(initial=0) for steps in run.ranks)
-    yield (
-        '<h2>Time of a step</h2><p class="note"><i class="wait"></i>mean wait<i class="longest"></i>longest wait'
-        f'<i class="compute"></i>mean compute. The longest wait of all took {duration(longest)}.</p>'
-    )
+    yield f'<h2>Time of a step</h2><p class="note">The longest wait of all took {duration(longest)}.</p>'
+    yield _legend(wait="mean wait", longest="longest wait, up to the top of the plot", compute="mean compute")
     yield plots.step_times(run)
+
+
+def _legend(**marks: str) -> str:
+    return '<p class="note">' + "".join(f'<i class="{kind}"></i>{name}' for kind, name in marks.items()) + "</p>"
 
 
 def _by_rank(run: Run) -> Bars:

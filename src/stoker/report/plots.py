@@ -57,9 +57,9 @@ def step_times(run: Run) -> str:
     # A column in which no step began shows the step that was going on.
     latest = np.maximum.accumulate(np.where(counts > 0, np.arange(len(counts)), 0))
     waits, computes, longest = (waits[latest] / counts[latest], computes[latest] / counts[latest], longest[latest])
-    # One long wait, as the first often is, would flatten the rest.
-    usual = max(float(np.quantile(longest, 0.95)), float(np.quantile(computes, 0.95))) or float(longest.max())
-    ticks = time_ticks(max(min(max(longest.max(), computes.max()), 2 * usual), 1e-6), 4)
+    # A few long waits, as the first often is, would flatten the rest.
+    usual = float(np.quantile(np.maximum(waits, computes), 0.9)) or float(longest.max())
+    ticks = time_ticks(max(min(max(longest.max(), computes.max()), 4 * usual), 1e-6), 4)
     top = ticks[-1][0]
     lines = _area("longest", edges, longest / top) + _line("compute", edges, computes / top) * bool(computes.any())
     tips = (

@@ -1,6 +1,9 @@
 """The rows that a reader gives."""
 
-from collections.abc import Sequence
+import os
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
+from enum import Enum
 from functools import cached_property
 from itertools import pairwise
 from typing import Any
@@ -19,6 +22,7 @@ from stoker.dataset.request import Context, Request
 from stoker.dataset.user_code import UserObject
 from stoker.errors import DataError
 from stoker.order.blocks import Blocks
+from stoker.storage.remote.reading import reading
 
 
 class Plugin(UserObject):
@@ -30,8 +34,9 @@ class Plugin(UserObject):
         Node.__init__(self, len(samples), [Leaf(samples)])
         self._roster, self._numbering, self._blocks = roster, samples.numbering, samples.blocks()
         self.thing = roster.factory.reader
-        self.recipe = name_of(self.thing), outline(tuple(sorted(roster.factory.options.items())))
+        self.recipe = name_of(self.thing), _outlined(roster.factory.options)
         self._many = reads_many(self.thing)
+        self._remote = any(file.remote for file in samples.files)
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"thing": Portable(self.thing)}
@@ -58,7 +63,9 @@ class Plugin(UserObject):
         cuts = [0, *(np.flatnonzero(np.diff(files)) + 1).tolist(), len(rows)]
         places, indices = order.tolist(), samples.tolist()
         context.meter.enter("read", name_of(self.thing))
-        with self._roster.shift(context) as shift:
+        # A store's error is then not taken for damage, and a request that nobody wants is given up.
+        reaching = reading(stopped=context.stopped) if self._remote else nullcontext()
+        with self._roster.shift(context) as shift, reaching:
             for low, high in pairwise(cuts):
                 read = self._from_file(shift, int(files[low]), indices[low:high], context)
                 for place, row in zip(places[low:high], read, strict=True):
@@ -98,6 +105,19 @@ class Plugin(UserObject):
             )
         shift.served(path, len(indices))
         return rows
+
+
+def _outlined(option: Any) -> object:
+    """What can be seen of a reader's option that is the same in every run, to tell caches apart."""
+    if isinstance(option, Mapping):
+        return [(_outlined(name), _outlined(value)) for name, value in option.items()]
+    if isinstance(option, set | frozenset):
+        return sorted(ascii(_outlined(item)) for item in option)
+    if isinstance(option, list | tuple):
+        return list(map(_outlined, option))
+    if isinstance(option, np.ndarray | np.generic):
+        return _outlined(option.tolist())
+    return str(option) if isinstance(option, os.PathLike | np.dtype | Enum) else outline(option)
 
 
 def _described(indices: list[int], path: str) -> str:

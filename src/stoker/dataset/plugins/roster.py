@@ -20,7 +20,8 @@ class _Post:
     def __init__(self) -> None:
         self.process = os.getpid()
         self.shifts: dict[weakref.ref[Any] | None, Shift] = {}
-        weakref.finalize(self, _end_all, self.shifts)
+        # At exit a worker may still be reading. Its post goes when its loader has ended it.
+        weakref.finalize(self, _end_all, self.shifts).atexit = threading.current_thread() is threading.main_thread()
 
 
 def _end_all(shifts: dict[Any, Shift]) -> None:
@@ -53,11 +54,17 @@ class Roster:
             shift = post.shifts.get(None if loop is None else weakref.ref(loop))
             if shift is None or shift.ended:
                 shift = self._begin(post, loop, context.epoch)
-            with shift.lock:
-                if not shift.ended:
-                    shift.enter(context.epoch)
-                    yield shift
-                    return
+            try:
+                with shift.lock:
+                    if not shift.ended:
+                        shift.enter(context.epoch)
+                        yield shift
+                        return
+            except BaseException as error:
+                # The loop is over, though the traceback will keep its flag alive.
+                if loop is not None and not (context.most_bad and isinstance(error, Exception)):
+                    shift.end()
+                raise
 
     def _begin(self, post: _Post, loop: object, epoch: int) -> Shift:
         for served, old in list(post.shifts.items()):
