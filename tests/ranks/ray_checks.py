@@ -86,9 +86,9 @@ def test_killing_a_worker_changes_no_batch(table, tmp_path):
 
 
 def test_a_task_that_no_node_can_run_times_out_and_leaves_no_thread():
-    with Loader(Items(4), 2, workers=Workers(1, resources={"absent": 1}), timeout=0.5) as loader:
-        with pytest.raises(TimeoutError, match="a task in Ray"):
-            list(loader)
+    loader = Loader(Items(4), 2, workers=Workers(1, resources={"absent": 1}), timeout=0.5)
+    with loader, pytest.raises(TimeoutError, match="a task in Ray"):
+        list(loader)
     assert not [thread for thread in threading.enumerate() if thread.name.startswith("stoker")]
 
 

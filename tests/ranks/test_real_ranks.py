@@ -96,11 +96,11 @@ def test_two_jax_processes_build_a_global_array():
     code = """
         import sys, jax, numpy as np, stoker
         from jax.sharding import Mesh, NamedSharding, PartitionSpec
-        from jax._src.lib import xla_client
+        from jax._src.lib import _jax
 
         # Gloo would listen on the address that the host's name has.
-        make = xla_client._xla.make_gloo_tcp_collectives
-        xla_client._xla.make_gloo_tcp_collectives = lambda **named: make(**named, hostname="127.0.0.1")
+        make = _jax.make_gloo_tcp_collectives
+        _jax.make_gloo_tcp_collectives = lambda **named: make(**named, hostname="127.0.0.1")
         address = f"127.0.0.1:{sys.argv[1]}"
         jax.distributed.initialize(
             address, 2, int(sys.argv[2]), cluster_detection_method="deactivate", coordinator_bind_address=address
