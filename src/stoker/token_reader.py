@@ -43,7 +43,8 @@ class TokenReader(Loader):
             raise ValueError("a TokenReader never ends; for some epochs use Loader(stoker.tokens(...), epochs=...)")
         if (out := np.dtype(out_dtype)).kind not in "iu":
             raise ValueError(f'tokens are integers, so out_dtype cannot be {out}; use "int64" or "int32"')
-        of_tokens = {name: options.pop(name) for name in ("stride", "vocab_size", "check_width") if name in options}
+        names = ("stride", "vocab_size", "check_width", "storage_options")
+        of_tokens = {name: options.pop(name) for name in names if name in options}
         data = tokens(path, seq_len, dtype=dtype, **of_tokens)
         if out != np.int64:
             data = data.cast(dict.fromkeys(data.columns, out))

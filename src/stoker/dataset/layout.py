@@ -84,6 +84,8 @@ def choose_order(root: Node, shuffle: Shuffle | None) -> Order:
     mapped = {id(leaf.source): leaf for leaf in sources if leaf.access == "mapped"}.values()
     narrow = sum(leaf.count * leaf.source.mapped_bytes for leaf in mapped if leaf.source.mapped_bytes < _PAGE_BYTES)
     wants_blocks, reason = True, "it is stored in chunks, and one row costs a whole chunk"
+    if any(leaf.remote for leaf in sources):
+        reason = "it is remote, and one row costs a whole request"
     if shuffle.mode is not None:
         wants_blocks, reason = shuffle.mode == "blocks", f"mode={shuffle.mode!r} was asked for"
     elif not chunked and narrow > SMALL_BYTES:

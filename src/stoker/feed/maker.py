@@ -29,6 +29,7 @@ from stoker.dataset.user_code import Transform, UserCode, UserObject
 from stoker.delivery.base import Delivery
 from stoker.order.schedule import Drawing
 from stoker.sources.protocol import Builtin
+from stoker.storage.remote.urls import is_url
 
 _NBYTES = attrgetter("nbytes")
 
@@ -52,7 +53,9 @@ def _is_users_source(node: Node) -> bool:
 
 
 def is_skippable(error: BaseException) -> bool:
-    return isinstance(error, Exception) and not isinstance(error, MemoryError)
+    """A store that is down, or that refuses us, says nothing about the rows."""
+    unreached = isinstance(error, ConnectionError | PermissionError) and is_url(str(error.filename))
+    return isinstance(error, Exception) and not (isinstance(error, MemoryError) or unreached)
 
 
 def numbers_of(rows: Array) -> Indices:

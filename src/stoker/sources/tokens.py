@@ -1,6 +1,6 @@
 """Next-token rows from files of token ids."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import groupby
 from typing import Any
 
@@ -13,7 +13,7 @@ from stoker.errors import DataError
 from stoker.sources.flat import Stored
 from stoker.sources.protocol import Builtin, Chain, Opened, Place
 from stoker.sources.token_files import find_tokens, token_paths
-from stoker.storage.files import File
+from stoker.storage.files import Extent, File
 from stoker.storage.paths import Paths
 from stoker.storage.records import Records, Stretch
 
@@ -45,6 +45,9 @@ class Tokens(Builtin):
             self._check_ids(rows, np.concatenate([inputs[:, :1], targets], axis=1))
         both = {"inputs": inputs, "targets": targets}
         return {name: both[name] for name in columns}
+
+    def extents(self, rows: Indices, columns: Sequence[str]) -> Iterable[Extent]:
+        return self._records.extents(rows)
 
     def read_into(self, rows: Indices, out: Any) -> None:
         spare = {name: np.empty((len(rows), self._seq_len), _INT64) for name in self.schema if name not in out}

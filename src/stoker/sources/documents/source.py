@@ -1,6 +1,6 @@
 """Documents that lie end to end in files of tokens."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -13,7 +13,7 @@ from stoker.columns.arrays import Array, Indices, offsets_of
 from stoker.columns.schema import Batch, Field
 from stoker.sources.flat import Stored
 from stoker.sources.protocol import Builtin, Place
-from stoker.storage.files import File
+from stoker.storage.files import Extent, File
 
 
 class Shard(NamedTuple):
@@ -74,6 +74,15 @@ class Documents(Builtin):
             if len(out := values[offsets[low] : offsets[high]].view(np.uint8)):
                 self._holders[name][owners[low]].read_ranges(places[low:high], sizes[low:high], out)
         return ragged.unchecked(values, offsets)
+
+    def extents(self, rows: Indices, columns: Sequence[str]) -> Iterator[Extent]:
+        bounds = rows.searchsorted(self._first_rows)
+        for owner in np.flatnonzero(np.diff(bounds)).tolist():
+            own = rows[bounds[owner] : bounds[owner + 1]]
+            starts, lengths = self._edges[own] - self._first_tokens[owner], self._edges[own + 1] - self._edges[own]
+            for name in columns:
+                size = self.schema[name].dtype.itemsize
+                yield Extent(self._holders[name][owner], starts * size, lengths * size)
 
     def version(self, columns: Sequence[str]) -> str:
         return self.files_version()

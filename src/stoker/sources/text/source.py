@@ -13,7 +13,7 @@ from stoker.errors import DataError
 from stoker.sources.chunked import Chunked, Range
 from stoker.sources.text.index import Index, Scan, in_threads, index_of
 from stoker.sources.text.plain import Misread, Plain
-from stoker.storage.files import File
+from stoker.storage.files import Extent, File
 
 # Gives these columns of a block's bytes, which hold so many rows. It raises `Misread` with a row, not with a byte.
 Decode: TypeAlias = Callable[[bytes, int, Sequence[str]], Batch]
@@ -74,6 +74,11 @@ class TextSource(Chunked):
     def locate(self, row: int) -> str:
         number = int(self._file_starts.searchsorted(row, "right")) - 1
         return f"row {row - self._file_starts[number]} of {self.files[number].path}"
+
+    def extents(self, rows: Indices, columns: Sequence[str]) -> Iterator[Extent]:
+        for block, _, _ in self._by_block(rows):
+            if (plain := self._parts[self._owners.item(block)][0]).copy is None:
+                yield Extent(plain.file, self._offsets[block : block + 1], self._lengths[block : block + 1])
 
     def read_ranges(self, ranges: Sequence[Range], columns: Sequence[str]) -> Iterator[Batch]:
         for owner, run in groupby(ranges, lambda asked: self._owners.item(asked.block)):
