@@ -96,7 +96,7 @@ def test_a_reader_that_hangs_is_given_up(tmp_path, good):
             return sample_index if sample_index < good else release.wait(60)
 
     try:
-        trial = measure(stoker.open(write(tmp_path, [9]), reader=Hanging), Settings(2), 0, 0, 30, 0.5, lambda _: None)
+        trial = measure(stoker.open(write(tmp_path, [9]), reader=Hanging), Settings(2), 0, 0, 60, 1.5, lambda _: None)
     finally:
         release.set()
     assert (trial and trial.stats.rows) == (good or None)

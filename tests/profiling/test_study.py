@@ -89,6 +89,11 @@ def test_a_step_that_waits_is_told_how_much(outcome):
     assert run.verdict.endswith("it gave 200 rows/s, 2.0× as many, and the step waited 0% of the time.")
 
 
+def test_a_setting_that_keeps_up_is_preferred_to_a_cheaper_one_that_nearly_does(outcome):
+    study, _ = outcome(lambda settings, _: {None: 100, 2: 188}.get(settings.workers, 1000), step=0.02)
+    assert study.better.workers == 8
+
+
 def test_settings_that_fail_are_reported(outcome):
     def speed(settings, _):
         if settings.workers == Processes(2):

@@ -375,3 +375,41 @@ def test_caches_of_other_options_are_kept_apart(folder, tmp_path):
     for factor in (2, 3):
         data = stoker.open(folder, reader=Scaled, factors={"n": [factor]})
         assert data.cache(tmp_path / "cache", key="v1")[1]["n"] == factor
+
+
+@pytest.mark.parametrize("workers", [None, Processes(1)], ids=str)
+def test_a_local_class_pickles_and_can_be_mixed_and_batched_by_length(folder, workers):
+    class Uneven(Numbers):
+        def get_sample(self, filename, sample_index):
+            row = super().get_sample(filename, sample_index)
+            return row | {"ids": np.ones(1 + row["n"] % 5, np.int64)}
+
+    data = pickle.loads(pickle.dumps(stoker.open(folder, reader=Uneven)))
+    mixed = stoker.mix(data.split([20, 20]), [1, 1])
+    with Loader(mixed, stoker.ByLength("ids", max_tokens=16), shuffle=True, workers=workers) as loader:
+        batches = list(loader)
+    assert sorted(numbers(batches)) == list(range(40))
+    assert all((batch["ids"].sum(1) == 1 + batch["n"] % 5).all() for batch in batches)
+
+
+def test_a_reader_in_dlios_style_may_call_every_inherited_method(folder, caplog):
+    class Styled(FormatReader):
+        def __init__(self, dataset_type, thread_index, epoch):
+            super().__init__(dataset_type, thread_index)
+
+        def open(self, filename):
+            super().open(filename)
+            return np.fromfile(filename, "<i8")
+
+        def close(self, filename):
+            super().close(filename)
+
+        def get_sample(self, filename, sample_index):
+            super().get_sample(filename, sample_index)
+            return self.open_file_map[filename][..., sample_index], self.image_idx
+
+        def finalize(self):
+            return super().finalize()
+
+    [(values, indexes)] = Loader(stoker.open(folder / "part-0.num", reader=Styled, samples_per_file=7), 7)
+    assert values.tolist() == indexes.tolist() == list(range(7)) and not caplog.records

@@ -12,6 +12,7 @@ from stoker.profiling.trial import Trial, measure
 
 # A change must be this much faster, in each of its runs, than the best run without it.
 GAIN = 1.15
+# A cheaper change is preferred to the fastest if it has this much of its speed.
 _AS_FAST = 0.93
 # Shares of the time, for the first trial and for each later one.
 _FIRST, _LATER = 0.3, 0.07
@@ -103,6 +104,7 @@ class _Bench:
         tried = [settings for settings in changes if self.attempt(settings, spare=2)]
         if not (gains := [settings for settings in tried if study.beats(settings, holder)]):
             return None
+        gains = [settings for settings in gains if study.trials[settings][0].waiting <= _KEEPS_UP] or gains
         fastest = max(study.rates(settings)[0] for settings in gains)
         best = next(settings for settings in gains if study.rates(settings)[0] >= _AS_FAST * fastest)
         if not (self.attempt(holder, spare=0) and (not study.beats(best, holder) or self.attempt(best, spare=0))):

@@ -27,6 +27,8 @@ class FormatReader:
     batch_size: int = 1
     step: int = 1
     image_idx: int = 0
+    # The file that `read_index` or `next` last read.
+    __current: str | None = None
 
     def __new__(cls, *_: Any, **__: Any) -> Self:
         # Here, so that a subclass need not call this class's `__init__`.
@@ -86,8 +88,6 @@ class FormatReader:
 
     def is_iterator_based(self) -> bool:
         return True
-
-    __current: str | None = None
 
     def __sample(self, filename: str, sample_index: int) -> Any:
         if filename != self.__current or self.open_file_map.get(filename) is None:

@@ -72,7 +72,7 @@ class Shift:
         size = _loaded_bytes(handle)
         self._files[path] = _Open(samples, size)
         self._bytes += size
-        while self._bytes > _MOST_BYTES and self._most is None and len(self._files) > 1:
+        while self._bytes > _MOST_BYTES and self.reader.max_open_files is None and len(self._files) > 1:
             self._keep(len(self._files) - 1)
         return handle
 
