@@ -87,8 +87,7 @@ class Cluster:
                     "a task has ended each Ray worker that ran it; the likely cause is that memory ran out, or a "
                     "crash in compiled code that the dataset calls, so run it with workers=0 to find where"
                 ) from error
-        if ray.is_initialized():
-            ray.cancel(task)
+        # The task is left to end: `ray.cancel` can abort this process if the task's arguments are being resolved.
         raise Stopped
 
     def close(self, then: Callable[[], None]) -> None:
