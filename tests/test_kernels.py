@@ -60,6 +60,40 @@ def test_a_permutation_has_each_row_once(count):
     assert_array_equal(np.sort(permuted(0, count, count, key(count))), np.arange(count))
 
 
+@given(st.integers(1, 200), st.lists(st.integers(0, 200), max_size=60))
+def test_best_fit_fills_the_fullest_row_that_has_room(capacity, sizes):
+    lengths = np.minimum(np.array(sizes, np.int64), capacity)
+    rows, rooms = np.empty_like(lengths), []
+    count = _kernels.best_fit(lengths, capacity, rows)
+    for length, row in zip(lengths, rows, strict=True):
+        least = min((room for room in rooms if room >= length), default=None)
+        rooms += [capacity] * (least is None)
+        assert row == len(rooms) - 1 if least is None else rooms[row] == least
+        rooms[row] -= length
+    assert count == len(rooms)
+    with pytest.raises(ValueError, match="out of range"):
+        _kernels.best_fit(np.array([capacity + 1]), capacity, np.empty(1, np.int64))
+
+
+@given(st.lists(st.integers(1, 9) | st.just(2**63 - 1), max_size=40))
+def test_follow_goes_from_step_to_step(steps):
+    places, out = [0], np.empty(len(steps), np.int64)
+    while places[-1] < len(steps):
+        places.append(places[-1] + steps[places[-1]])
+    assert out[: _kernels.follow(np.array(steps, np.int64), out)].tolist() == places[:-1]
+
+
+def test_read_ranges_lays_them_end_to_end(tmp_path):
+    (tmp_path / "bytes").write_bytes(data := bytes(range(200)))
+    offsets, sizes = np.array([50, 60, 0, 55, 199, 7]), np.array([10, 5, 3, 20, 1, 0])
+    with open(tmp_path / "bytes", "rb") as file:
+        assert _kernels.read_ranges(file.fileno(), offsets, sizes, out := np.empty(39, np.uint8))
+        assert out.tobytes() == b"".join(data[at : at + size] for at, size in zip(offsets, sizes, strict=True))
+        assert not _kernels.read_ranges(file.fileno(), offsets + 1, sizes, out)
+        with pytest.raises(ValueError, match="do not fit"):
+            _kernels.read_ranges(file.fileno(), offsets, sizes, out[1:])
+
+
 def test_each_order_of_four_rows_is_as_likely():
     counts = np.array(list(Counter(tuple(permuted(0, 4, 4, key(seed))) for seed in range(12_000)).values()))
     # Chi-squared with 23 degrees of freedom passes 50 once in a thousand times.

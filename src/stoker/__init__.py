@@ -1,6 +1,7 @@
 """Shuffled, padded batches for training loops, read in place at the speed of the storage.
 
-The public API is the names here, `stoker.compat`, `stoker.images` and `stoker.testing`. The rest is private.
+The public API is the names here, and the modules `compat`, `images`, `ray`, `readers`, `testing` and `trainers`.
+Every other module is private.
 """
 
 from typing import TYPE_CHECKING

@@ -22,7 +22,6 @@ from stoker.feed.maker import Maker
 from stoker.feed.options import OnCluster, Options, Processes, checked_shuffle, checked_timeout, checked_workers
 from stoker.feed.ranks import Gather, checked_group, gatherer, given_ranks, require_agreement
 from stoker.feed.session import EpochEnded, Session
-from stoker.feed.streams import StreamSession
 from stoker.launchers import find_place
 from stoker.order.cursor import Cursor
 from stoker.order.schedule import Schedule, Shuffle
@@ -82,7 +81,12 @@ class Loader:
         self._ranks = self._options.ranks  # fixed by the first loop
         self._loop: object | None = None  # stands for the running one
         self._warned = False
-        self._session = (StreamSession if stream_in(self._options.maker.root) else Session)(self._options, self._cursor)
+        kind = Session
+        if stream_in(self._options.maker.root) is not None:
+            from stoker.feed.streams import StreamSession
+
+            kind = StreamSession
+        self._session = kind(self._options, self._cursor)
         self._finalizer = weakref.finalize(self, self._session.close)
 
     @property

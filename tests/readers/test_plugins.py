@@ -335,6 +335,12 @@ def test_it_is_a_dataset_like_any_other(folder, tmp_path):
     assert both.cache(tmp_path / "cache", key="v1")[:]["n"].tolist() == list(range(42))
 
 
+def test_each_worker_process_has_a_thread_index_of_its_own(folder):
+    reader = type("Numbered", (Numbers,), {"get_sample": lambda self, *_: {"n": self.thread_index}})
+    with Loader(stoker.open(folder, reader=reader), 1, workers=Processes(2)) as loader:
+        assert set(numbers(loader)) == {0, 1}
+
+
 def test_importing_stoker_does_not_import_readers():
     code = "import sys, stoker; print(any('plugins' in name or 'stoker.readers' in name for name in sys.modules))"
     assert run_python(code).strip() == "False"

@@ -8,16 +8,13 @@ from typing import TYPE_CHECKING, Any
 from stoker import arguments
 from stoker.dataset.combine import Concat, Zip
 from stoker.dataset.dataset import Dataset, node_of
-from stoker.dataset.mix import Mix
 from stoker.dataset.node import Node
 from stoker.dataset.opened import node_from
 from stoker.dataset.resample import checked_weights
 from stoker.dataset.stream import BUFFER_ROWS, Stream
 from stoker.dataset.views import select
 from stoker.sources import adapters
-from stoker.sources.formats import open_files
 from stoker.sources.protocol import Opened, at_home
-from stoker.sources.tokens import open_tokens
 from stoker.storage.paths import Paths
 from stoker.storage.remote.urls import opening, shown
 
@@ -55,6 +52,8 @@ def open(
             node = open_with(reader, path, samples_per_file, options)
         return Dataset(node if names is None else select(node, names))
     if not isinstance(path, Mapping):
+        from stoker.sources.formats import open_files
+
         return Dataset(node_from(_opened(lambda: open_files(path, format, names, options), storage_options), names))
     if not path:
         raise ValueError('the dict of paths is empty; give one such as {"x": "x.npy", "y": "y.npy"}')
@@ -122,6 +121,8 @@ def tokens(
     Row i starts at token `i * stride` of its file. A file with no header needs `dtype`, and is refused if its
     first tokens look to be of another width, unless `check_width` is false.
     """
+    from stoker.sources.tokens import open_tokens
+
     opener = partial(open_tokens, path, seq_len, dtype, stride, vocab_size, check_width)
     return Dataset(node_from(_opened(opener, storage_options)))
 
@@ -141,6 +142,8 @@ def mix(datasets: Iterable[Any], weights: Sequence[float], *, length: int | None
 
     Each part has its own shuffle, and starts a new pass whenever it runs out. They must have the same columns.
     """
+    from stoker.dataset.mix import Mix
+
     nodes, labels = _parts("mix", datasets)
     shares = checked_weights(weights, len(nodes), "dataset").tolist()
     kept = [at for at, share in enumerate(shares) if share]

@@ -63,6 +63,8 @@ class Context:
     stopped: Callable[[], bool] = bool
     # Whether a source that fails should be read again to find the row at fault.
     explains: bool = True
+    # Which of the loader's processes this is.
+    worker: int = 0
     # How many bad rows a batch may lose.
     most_bad: int = 0
     # Rows that were pulled from a stream, by their numbers.

@@ -9,7 +9,6 @@ from stoker.columns.schema import Batch, dense_bytes
 from stoker.dataset.layout import arrange, choose_order
 from stoker.dataset.node import Node
 from stoker.dataset.request import Context, Request, Turns
-from stoker.dataset.strand import Mark, Share, Strand
 from stoker.dataset.stream import stream_in
 from stoker.dataset.window import Window, by_node
 from stoker.meter import Meter
@@ -27,6 +26,8 @@ def scan(root: Node, size: int | None, read: Callable[[Node, Request], Iterable[
         size = 1024 if root.schema is None else min(max((4 << 20) // (dense_bytes(root.schema) + 64), 1), 1 << 16)
     schedule, order = Schedule(size, False, rank=0, world_size=1, lanes=1), choose_order(root, None)
     if (stream := stream_in(root)) is not None:
+        from stoker.dataset.strand import Mark, Share, Strand
+
         for numbers, given, _ in Strand(stream, Share(0, 0, 1, schedule, None), Mark()):
             yield from read(root, Request.of(numbers, Context(turns=Turns(), given=given)))
         return

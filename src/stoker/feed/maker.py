@@ -4,12 +4,11 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from itertools import pairwise, repeat
 from operator import attrgetter
-from typing import Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from stoker import arguments
-from stoker.collate.fitting import Fitting
 from stoker.collate.grouping import ByLength, Packed
 from stoker.collate.packing import pack_columns, packed_rows
 from stoker.collate.pad import Pad, padding_of
@@ -25,11 +24,14 @@ from stoker.dataset.leaf import Leaf
 from stoker.dataset.node import Node
 from stoker.dataset.request import Context, Request
 from stoker.dataset.stream import Stream, require_length
-from stoker.dataset.user_code import Transform, UserCode, UserObject
+from stoker.dataset.user_code import Map, MapRows, Transform, UserCode, UserObject
 from stoker.delivery.base import Delivery
 from stoker.order.schedule import Drawing
 from stoker.sources.protocol import Builtin
 from stoker.storage.remote.urls import is_url
+
+if TYPE_CHECKING:
+    from stoker.collate import fitting
 
 _NBYTES = attrgetter("nbytes")
 
@@ -79,11 +81,13 @@ class Maker:
         else:
             arguments.function("collate_fn", collate_fn)
             self.collate_fn = collate_fn
-        self.fitting: Fitting | None = None
+        self.fitting: fitting.Fitting | None = None
         self._packed = batch_size if isinstance(batch_size, Packed) else None
         if isinstance(batch_size, ByLength | Packed):
             self.batch_size: int | ByLength | Packed = batch_size
             require_length(root, type(batch_size).__name__)
+            from stoker.collate.fitting import Fitting
+
             self.fitting = Fitting(batch_size, self._padding or Padding())
             self.fitting.check(root.schema)
         else:
@@ -129,7 +133,11 @@ class Maker:
     def user_stages(self) -> set[str]:
         """In which code of the user's runs."""
         reads = self.has_object or any(map(_is_users_source, self.root.walk()))
-        stages = {"read": reads, "transform": self.has_transform, "collate": self.collate_fn is not None}
+        stages = {
+            "read": reads,
+            "transform": any(isinstance(node, Map | MapRows) for node in self.root.walk()),
+            "collate": self.collate_fn is not None,
+        }
         return {stage for stage, runs in stages.items() if runs}
 
     def check_columns(self, names: Sequence[str]) -> None:

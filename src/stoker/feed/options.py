@@ -78,7 +78,9 @@ class Options:
             read = f"Select fewer columns, or use faster storage. {threads}"
         return {
             "read": read,
-            "transform": f"Prefer map to map_rows. {serial if mine else threads}" if maker.has_transform else threads,
+            "transform": f"Prefer map to map_rows. {serial if mine else threads}"
+            if "transform" in maker.user_stages
+            else threads,
             "collate": f"Pad is faster than a collate_fn. {serial if mine else threads}"
             if maker.collate_fn
             else threads,

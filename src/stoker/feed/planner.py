@@ -1,25 +1,15 @@
 """From a loader's options to the plan of any epoch."""
 
-import threading
 from collections.abc import Mapping
-from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 from stoker.dataset.layout import arrange
-from stoker.dataset.lengths import Lengths
-from stoker.dataset.node import Node
 from stoker.feed.options import Options
 from stoker.order import state as states
-from stoker.order.group_plans import GroupPlan
-from stoker.order.groups import GroupOrder, Groups, even_cuts
-from stoker.order.keys import digest, key
 from stoker.order.plans import Plan
 from stoker.order.schedule import MOST_LANES, Drawing, Schedule
 from stoker.order.state import Position, State
-from stoker.order.windows import Deck
-
-_KEPT_EPOCHS = 2
 
 
 class Planner:
@@ -71,55 +61,4 @@ class Planner:
             "shuffle": order.mode,
             "memory": order.memory if order.mode == "blocks" else None,
             "blocks": f"{order.digest:016x}" if order.mode == "blocks" else None,
-        }
-
-
-class GroupPlanner(Planner):
-    """Each position is a batch by length, or a packed row."""
-
-    def __init__(self, options: Options) -> None:
-        super().__init__(options)
-        assert options.maker.fitting is not None
-        self._fitting = options.maker.fitting
-        self._lengths = Lengths(self._fitting.column, options.skip_errors)
-        self._known: dict[Drawing, Groups] = {}
-        self._lock = threading.Lock()
-
-    def count(self, schedule: Schedule, start: Position) -> int:
-        return self._groups(schedule.fitted(self._options.order, start)).count
-
-    def plan(self, schedule: Schedule, start: Position) -> Plan:
-        options = self._options
-        start = schedule.fitted(options.order, start)
-        epoch_key = None if options.shuffle is None else key(options.seed, start.epoch)
-        order = GroupOrder(self._groups(start), epoch_key, moves_pools=not self._root.varies)
-        steps = schedule.steps(order.count, start.row)
-        return GroupPlan(order, partial(schedule.plan, order, start), steps, splits=self._fitting.rule.keeps_empty)
-
-    def _groups(self, start: Position) -> Groups:
-        drawing = self._drawing(start if self._root.varies else replace(start, epoch=0))
-        with self._lock:
-            groups = self._known.pop(drawing, None) or self._grouped(drawing)
-            self._known = dict([*self._known.items(), (drawing, groups)][-_KEPT_EPOCHS:])
-        return groups
-
-    def _grouped(self, drawing: Drawing) -> Groups:
-        order, rule = self._options.order, self._fitting.rule
-        arrangement = arrange(self._root, order, drawing)
-        node: Node = arrangement.subject
-        lengths = self._lengths.of(node)
-        self._fitting.refuse_long(lengths, node.locate)
-        if not isinstance(arrangement, Deck) or drawing.lanes == 1:
-            return Groups(arrangement, lengths, rule, drawing.cuts)
-        cuts = even_cuts(rule.costs(lengths[arrangement.dealt_rows()].astype("i8")), drawing.lanes)
-        return Groups(arrange(self._root, order, replace(drawing, cuts=tuple(cuts))), lengths, rule, cuts)
-
-    def _identify(self) -> dict[str, Any]:
-        order = self._options.order
-        with self._lock:
-            lengths = digest(self._lengths.of(self._root))
-        return {
-            **super()._identify(),
-            "batching": self._fitting.summary,
-            "lengths": f"{key(lengths, order.digest):016x}",
         }

@@ -60,7 +60,15 @@ class Remote:
             worker = min(self._busy, key=self._busy.__getitem__)
             self._busy[worker] += 1
         try:
-            job = _Service.make, context.epoch, maker.root.drawing, rows, bounds, context.given
+            job = (
+                _Service.make,
+                self._workers.index(worker),
+                context.epoch,
+                maker.root.drawing,
+                rows,
+                bounds,
+                context.given,
+            )
             self._collect(worker, worker.give(job, partial(self._answer, context)), context, results)
         finally:
             with self._lock:
@@ -138,8 +146,9 @@ class _Service:
         return self._do
 
     def _do(self, job: tuple[Any, ...]) -> Outcome:
-        (work, *given), server, most_bad = job, self._server, self._most_bad
+        (work, number, *given), server, most_bad = job, self._server, self._most_bad
         context = Context(self._seed, allocate=server.channel.allocate, explains=not most_bad, most_bad=most_bad)
+        context.worker = number
         return Outcome.of(lambda context, results: work(self, context, results, *given), context, server.portable)
 
     def make(
@@ -156,13 +165,13 @@ class _Service:
         self._maker_for(drawing).run(rows, bounds, context, results)
 
     def pull(
-        self, context: Context, results: list[Result], number: int, count: int, start: tuple[Share, Mark] | None
+        self, context: Context, results: list[Result], count: int, start: tuple[Share, Mark] | None
     ) -> tuple[int, Mark] | None:
         stream = stream_in(self._maker.root)
         assert stream is not None
         if start is not None:
             share = start[0]
-            stream.become_worker(number, count, key(self._seed, share.epoch, share.number) >> 1)
+            stream.become_worker(context.worker, count, key(self._seed, share.epoch, share.number) >> 1)
             self._strand, self._epoch = Strand(stream, *start), share.epoch
         context.meter.enter("read", stream)
         if (pulled := self._strand.pull()) is None:

@@ -24,7 +24,7 @@ from stoker.feed.feed import Feed, Supplies
 from stoker.feed.maker import BadRow
 from stoker.feed.options import OnCluster, Options
 from stoker.feed.outcomes import Helpers
-from stoker.feed.planner import GroupPlanner, Planner
+from stoker.feed.planner import Planner
 from stoker.feed.tasks import Batches, Made
 from stoker.meter import STAGES, Meter
 from stoker.order.cursor import Cursor
@@ -81,7 +81,11 @@ class Session:
         self._abandoned = threading.Event()
 
     def _new_planner(self) -> Planner:
-        return (Planner if self._options.maker.fitting is None else GroupPlanner)(self._options)
+        if self._options.maker.fitting is None:
+            return Planner(self._options)
+        from stoker.feed.group_planner import GroupPlanner
+
+        return GroupPlanner(self._options)
 
     def _new_feed(self, supplies: Supplies, schedule: Schedule) -> Feed:
         return Feed(supplies, self._cursor.position)

@@ -53,7 +53,7 @@ class Roster:
         while True:
             shift = post.shifts.get(None if loop is None else weakref.ref(loop))
             if shift is None or shift.ended:
-                shift = self._begin(post, loop, context.epoch)
+                shift = self._begin(post, loop, context)
             try:
                 with shift.lock:
                     if not shift.ended:
@@ -66,14 +66,14 @@ class Roster:
                     shift.end()
                 raise
 
-    def _begin(self, post: _Post, loop: object, epoch: int) -> Shift:
+    def _begin(self, post: _Post, loop: object, context: Context) -> Shift:
         for served, old in list(post.shifts.items()):
             if old.ended or (served is not None and served() is None):
                 post.shifts.pop(served).end()
         claim: list[Shift] = []
-        number = next(number for number in count() if self._claim(number, claim))
+        number = next(number for number in count(context.worker) if self._claim(number, claim))
         try:
-            reader = self.factory(number, epoch)
+            reader = self.factory(number, context.epoch)
             reader.global_index_map = self._numbering
             shift = Shift(reader)
         except BaseException:
