@@ -1,0 +1,193 @@
+"""The steps that rows come from."""
+
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
+from copy import copy
+from dataclasses import dataclass, replace
+from itertools import chain, count, islice
+from typing import Any
+
+import numpy as np
+
+from stoker.arguments import name_of
+from stoker.compat.mindspore.nodes import Drawn, Fetched, Numbers
+from stoker.compat.mindspore.plan import Epochs, Gather, Op, Run
+from stoker.compat.mindspore.samplers import DistributedSampler, Order
+from stoker.compat.mindspore.values import Row, as_row, called, failure, stacked
+from stoker.dataset.node import Node
+from stoker.dataset.stream import stream_in
+from stoker.feed.options import Processes
+
+_ENDED = object()
+_ROWS_A_JOB = 4
+
+
+class Stored(Op):
+    """A Stoker dataset."""
+
+    def __init__(self, names: Sequence[str], rows: Gather, sharded: bool = False) -> None:
+        super().__init__(names, None if stream_in(rows.node) else rows.node.count)
+        self._rows, self.sharded = rows, sharded
+
+    def _gathered(self, *parts: Gather) -> Gather:
+        return self._rows
+
+    def _open(self, run: Run) -> Epochs:
+        return self._rows.open(run)
+
+
+def in_order(names: Sequence[str], node: Node, order: Order) -> Op:
+    return Stored(names, Gather(Drawn(node, order), mixed=order._mixes), isinstance(order, DistributedSampler))
+
+
+def row_numbers(total: int, order: Order | Iterable[Any]) -> Op:
+    if isinstance(order, Order):
+        return in_order(["row"], Numbers(total), order)
+    return Iterated(order, Shape(("row",), f"the sampler {name_of(order)}"))
+
+
+@dataclass(frozen=True)
+class Shape:
+    """Turns what the user's source gives into a row."""
+
+    names: tuple[str, ...]
+    source: str
+    dtypes: tuple[np.dtype[Any], ...] = ()
+
+    def row(self, given: Any, number: int) -> Row:
+        items = given if isinstance(given, tuple | list) else (given,)
+        row = as_row(items, self.names, f"row {number} of {self.source}", "column_names")
+        for name, value, dtype in zip(self.names, row, self.dtypes, strict=False):
+            if isinstance(value, np.ndarray) and value.dtype.type != dtype.type:
+                raise RuntimeError(
+                    f"row {number} of {self.source} has {value.dtype} in column {name!r}, which is declared as "
+                    f"{dtype}; convert it, or leave the types out"
+                )
+        return row
+
+
+@dataclass(frozen=True)
+class Getter:
+    source: Any
+    shape: Shape
+
+    def given(self, number: int) -> Any:
+        try:
+            return self.source[number]
+        except Exception as error:
+            raise failure(f"row {number} of {self.shape.source}", error) from error
+
+    def __call__(self, number: int) -> Row:
+        return self.shape.row(self.given(number), number)
+
+
+class Indexed(Op):
+    """`fetch` gives the row for each number. Steps that order rows work on those, so no row is read in vain."""
+
+    def __init__(
+        self, names: Sequence[str], numbers: Op, fetch: Callable[[int], Row], workers: int | Processes | None = None
+    ) -> None:
+        super().__init__(names, numbers.size, [numbers])
+        self._fetch, self._workers = fetch, workers
+
+    def reordered(self, step: Callable[[Op], Op]) -> Op:
+        return Indexed(self.names, step(self.children[0]), self._fetch, self._workers)
+
+    def _open(self, run: Run) -> Epochs:
+        if run.ahead and self._workers and (gather := self.children[0].gather):
+            node = Fetched(gather.node, self._fetch)
+            jobs = run.batches(node, _ROWS_A_JOB, collate_fn=list, workers=self._workers, prefetch=32)
+            return lambda epoch: chain.from_iterable(jobs(epoch))
+        numbers = self.children[0].open(replace(run, ahead=False))
+
+        def rows(epoch: int) -> Iterator[Row]:
+            for (number,) in numbers(epoch):
+                run.check()
+                yield self._fetch(number.item())
+
+        return rows
+
+
+class Sampled(Op):
+    """A batch for each list of numbers that a batch sampler gives."""
+
+    def __init__(self, getter: Getter, sampler: Iterable[Any], collate: Callable[[list[Any]], Any] | None) -> None:
+        super().__init__(getter.shape.names, len(sampler) if isinstance(sampler, Sized) else None)
+        self._getter, self._lists, self._collate = getter, Passes(sampler, "batch_sampler"), collate
+
+    def _open(self, run: Run) -> Epochs:
+        return lambda epoch: map(self._batch, self._lists.rows(run))
+
+    def _batch(self, numbers: Sequence[int]) -> Row:
+        getter = self._getter
+        if self._collate is None:
+            return list(map(stacked, self.names, zip(*map(getter, numbers), strict=True)))
+        return getter.shape.row(called("collate_fn", self._collate, list(map(getter.given, numbers))), numbers[0])
+
+
+class Iterated(Op):
+    """An iterable, or a function that returns one for each epoch."""
+
+    def __init__(self, source: Any, shape: Shape) -> None:
+        super().__init__(shape.names, len(source) if isinstance(source, Sized) else None)
+        self._passes, self._shape = Passes(source, shape.source), shape
+
+    def _open(self, run: Run) -> Epochs:
+        return lambda epoch: map(self._shape.row, self._passes.rows(run), count())
+
+
+class Passes:
+    """Any number of passes over an iterable, even at the same time, and even if it can be read only once."""
+
+    def __init__(self, source: Any, name: str) -> None:
+        self._source, self._name = source, name
+        once = isinstance(source, Iterator) and type(source).__module__ in ("builtins", "itertools")
+        self._kept: list[Any] | None = [] if once else None
+        self._error: Exception | None = None
+        self._lock = threading.RLock()
+        self._reader: object = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Passes, (self._source, self._name)
+
+    def rows(self, run: Run) -> Iterator[Any]:
+        me, rows = object(), None
+        for number in count():
+            run.check()
+            try:
+                with self._lock:
+                    # An object that is its own iterator has one position, which another pass may have moved.
+                    if rows is None or (rows is self._source and self._reader is not me):
+                        rows, self._reader = self._from(number), me
+                    row = next(rows, _ENDED) if self._kept is None else self._recalled(self._kept, number)
+            except Exception as error:
+                raise failure(f"row {number} of {self._name}", error) from error
+            if row is _ENDED:
+                return
+            yield row
+
+    def _from(self, number: int) -> Iterator[Any]:
+        rows: Iterator[Any] = iter(self._source if isinstance(self._source, Iterable) else self._source())
+        if self._kept is None:
+            next(islice(rows, number, number), None)
+        return rows
+
+    def _recalled(self, kept: list[Any], number: int) -> Any:
+        if number == len(kept):
+            # A generator that has failed would look as if it had ended.
+            if self._error is not None:
+                raise self._error
+            try:
+                row = next(self._source, _ENDED)
+            except Exception as error:
+                self._error = error
+                raise
+            kept.append(_snapshot(row))
+        return kept[number]
+
+
+def _snapshot(row: Any) -> Any:
+    """A generator may fill the same array again."""
+    if isinstance(row, tuple | list):
+        return [copy(item) for item in row]
+    return row if row is _ENDED else copy(row)

@@ -1,0 +1,145 @@
+"""What every step of a pipeline can do, and how whole batches are left to a `Loader`."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from itertools import islice
+from typing import Any, TypeAlias
+
+from stoker.collate.pad import Pad
+from stoker.columns.schema import dense_bytes, dense_shape
+from stoker.compat.mindspore.values import Row, rows_of
+from stoker.dataset.dataset import Dataset
+from stoker.dataset.node import Node
+from stoker.dataset.request import Stopped
+from stoker.dataset.stream import stream_in
+from stoker.feed.maker import runs_user_code
+from stoker.loader import Loader
+from stoker.order.schedule import Shuffle
+
+# The rows of an epoch, given its number. Only the latest that it has returned may be used.
+Epochs: TypeAlias = Callable[[int], Iterator[Row]]
+_PIECE_BYTES, _PIECE_ROWS = 1 << 20, 1024
+
+
+@dataclass
+class Run:
+    """What the steps share while one iterator lasts. Its copies share `loaders` and `stopped`."""
+
+    seed: int
+    # Whether anything is read before it is asked for, and whether there may be more than one epoch.
+    ahead: bool = False
+    many: bool = False
+    output: str = "numpy"
+    device: Any = None
+    loaders: list[Loader] = field(default_factory=list)
+    stopped: list[bool] = field(default_factory=list)
+
+    def check(self) -> None:
+        if self.stopped:
+            raise Stopped
+
+    def batches(self, node: Node, size: int, **options: Any) -> Callable[[int], Iterator[Any]]:
+        """An epoch's batches by its number. They run on into the next one, since that is usually what comes."""
+        flows = self.many and not runs_user_code(node)
+        options = ({} if self.ahead else {"workers": 0, "prefetch": 1}) | options
+        # MindSpore's datasets are sharded only by their own arguments.
+        loader = Loader(node, size, seed=self.seed, epochs=None if flows else 1, rank=0, world_size=1, **options)
+        self.loaders.append(loader)
+        endless, steps = iter(loader), len(loader) if flows else 0
+
+        def epoch(number: int) -> Iterator[Any]:
+            loader.set_epoch(number)
+            return islice(endless, steps) if flows else iter(loader)
+
+        return epoch
+
+
+@dataclass(frozen=True)
+class Gather:
+    """A step's rows as a Stoker dataset, so that no Python runs for each."""
+
+    node: Node
+    # Whether any row is as cheap to read as the next. If not, only the loader can `shuffle` them.
+    free: bool = True
+    shuffle: bool | Shuffle = False
+    # Whether shuffling them again would add nothing.
+    mixed: bool = False
+
+    @property
+    def dense(self) -> bool:
+        schema = self.node.schema
+        return schema is not None and all(dense_shape(field) is not None for field in schema.values())
+
+    @property
+    def numbered(self) -> bool:
+        """Whether an epoch has the node's rows in their order."""
+        return not self.shuffle and stream_in(self.node) is None
+
+    def changed(self, change: Callable[[Dataset], Dataset]) -> "Gather":
+        return replace(self, node=change(Dataset(self.node))._node)
+
+    def batches(self, run: Run, size: int, drop_last: bool, pad: Pad | None = None) -> Callable[[int], Iterator[Any]]:
+        pad = pad or (None if self.dense else Pad(columns=()))
+        options = {"output": run.output, "device": run.device, "collate_fn": pad}
+        return run.batches(self.node, size, shuffle=self.shuffle, drop_last=drop_last, **options)
+
+    def open(self, run: Run) -> Epochs:
+        size = min(_PIECE_BYTES // (dense_bytes(self.node.schema or {}) + 1) + 1, _PIECE_ROWS if self.dense else 32)
+        pieces = self.batches(run, size if run.ahead or not runs_user_code(self.node) else 1, False)
+
+        def rows(epoch: int) -> Iterator[Row]:
+            for piece in pieces(epoch):
+                run.check()
+                yield from map(list, zip(*map(rows_of, piece.values()), strict=True))
+
+        return rows
+
+
+class Op(ABC):
+    """Immutable. `size` is the rows in an epoch, or in one pass if it is `endless`; None if they must be counted."""
+
+    # Whether it passes its children's values on without looking at them or holding them.
+    transparent = False
+
+    def __init__(self, names: Sequence[str], size: int | None, children: Sequence["Op"] = ()) -> None:
+        self.names, self.size, self.children = tuple(names), size, tuple(children)
+        self.endless: bool = any(child.endless for child in children)
+        self.sharded: bool = any(child.sharded for child in children)
+        self.depth: int = max((child.depth + 1 for child in children), default=0)
+
+    @cached_property
+    def gather(self) -> Gather | None:
+        parts = [part for child in self.children if (part := child.gather) is not None]
+        return self._gathered(*parts) if len(parts) == len(self.children) else None
+
+    def _gathered(self, *parts: Any) -> Gather | None:
+        return None
+
+    @property
+    def native(self) -> bool:
+        """Whether its values come straight from loaders, which can then run ahead and deliver them."""
+        if self.gather is not None:
+            return self.gather.dense
+        return self.transparent and all(child.native for child in self.children)
+
+    def open(self, run: Run) -> Epochs:
+        return self._open(run) if self.gather is None else self.gather.open(run)
+
+    @abstractmethod
+    def _open(self, run: Run) -> Epochs:
+        """Row by row."""
+
+    def reordered(self, step: Callable[["Op"], "Op"]) -> "Op":
+        """Adds a step that only chooses and orders rows, as early as it can go."""
+        return step(self)
+
+    def once(self) -> "Op":
+        """The same pipeline with one pass for each endless repeat."""
+        if not self.endless:
+            return self
+        op = object.__new__(type(self))
+        vars(op).update(vars(self), children=tuple(child.once() for child in self.children), endless=False)
+        vars(op).pop("gather", None)
+        return op
