@@ -189,6 +189,12 @@ def test_padding_and_buckets(data):
         column(data.batch(2))
 
 
+def test_strings_are_padded_with_longer_ones():
+    data = ds.NumpySlicesDataset([["a"], ["b", "c"]], "a", shuffle=False)
+    assert column(data.padded_batch(2, pad_info={"a": (None, "<pad>")})) == [[["a", "<pad>"], ["b", "c"]]]
+    assert column(data.padded_batch(2, pad_info={})) == [[["a", ""], ["b", "c"]]]
+
+
 def test_functions_replace_columns_and_leave_the_source_alone():
     def doubled(a):
         a *= 2

@@ -51,7 +51,9 @@ class Batch(Op):
         source = self.children[0].gather
         if source is None or callable(self.rows) or self._mapper:
             return None
-        return source if source.node.schema is not None or not self._rules else None
+        # A string's padding may be wider than the column's dtype.
+        schema = source.node.schema or {}
+        return source if all(name in schema and schema[name].dtype.kind not in "SU" for name in self._rules) else None
 
     @property
     def native(self) -> bool:
