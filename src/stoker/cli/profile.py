@@ -2,7 +2,6 @@
 
 import math
 import os
-import re
 import sys
 import tempfile
 import time
@@ -17,9 +16,7 @@ from rich.table import Table
 from rich.text import Text
 
 from stoker.arguments import counted
-from stoker.cli.inspect import _facts, _parse_option
-from stoker.dataset import build
-from stoker.dataset.dataset import Dataset
+from stoker.cli.data import facts_of, naming_flags, open_data, parse_options
 from stoker.feed.options import Processes
 from stoker.order.schedule import Shuffle
 from stoker.storage.home import cache_folder
@@ -77,8 +74,10 @@ def profile(
     ahead = int(prefetch) if prefetch.isdecimal() else prefetch
     crew = Processes(processes) if processes else workers
     given = Settings(batch_size, shuffling, crew, ahead, output, device, skip_errors, world_size)
-    named = {"format": format, "columns": column or None, "reader": reader, "samples_per_file": samples_per_file}
-    options = dict(map(_parse_option, option or ())) | {key: it for key, it in named.items() if it is not None}
+    options = parse_options(option, format=format, columns=column, reader=reader, samples_per_file=samples_per_file)
+    if "reader" in options:
+        # As `python -m` would. It goes last, so that nothing beside the data can stand in for a library.
+        sys.path.append(os.getcwd())
     if out is not None:
         out.mkdir(parents=True, exist_ok=True)
     columns = BarColumn(), TaskProgressColumn(), TextColumn("{task.description}", markup=False)
@@ -92,33 +91,16 @@ def profile(
         def watch(done: float, label: str, rate: float) -> None:
             bar.update(task, completed=done, description=f"{label}: {rate:,.0f} rows/s")
 
-        with _opened(paths, seq_len, options) as dataset:
+        with naming_flags():
+            dataset = open_data(paths, options, seq_len)
+        with dataset:
             study = run_study(dataset, given, step, seconds, tune, watch)
-            facts = {name: fact for name, fact in _facts(dataset, shuffling or Shuffle()) if name != "Warning"}
+            facts = {name: fact for name, fact in facts_of(dataset, shuffling or Shuffle()) if name != "Warning"}
             facts = {name: fact for name, fact in facts.items() if shuffle or name not in ("Shuffle", "Blocks")}
             if reader:
                 facts["Layout"] = f"{counted(len(dataset), 'sample')}, read by {reader}"
             run = record_of(study, facts, list(dict.fromkeys(str(warning.message) for warning in caught)))
     _show(run, out or _new_folder())
-
-
-def _opened(paths: list[str], seq_len: int | None, options: dict[str, Any]) -> Dataset:
-    in_database = len(paths) == 1 and re.match(r"(sqlite|duckdb|postgres)[\w+]*://", paths[0])
-    if (seq_len is not None or in_database) and (unused := sorted(options.keys() & {"format", "reader"})):
-        raise ValueError(f"--{unused[0]} is for files of rows, and not for {'a database' if in_database else 'tokens'}")
-    if "reader" in options:
-        # As `python -m` would. It goes last, so that nothing beside the data can stand in for a library.
-        sys.path.append(os.getcwd())
-    try:
-        if seq_len is not None:
-            names = options.pop("columns", None)
-            tokens = build.tokens(paths, seq_len, **options)
-            return tokens.select(names) if names else tokens
-        return build.sql(paths[0], **options) if in_database else build.open(paths, **options)
-    except ValueError as error:
-        if re.search(r"\b\w+=", str(error)):
-            error.add_note("Here, columns=[...] is -c NAME, and -o NAME=VALUE gives any other option.")
-        raise
 
 
 def _new_folder() -> Path:

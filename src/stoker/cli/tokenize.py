@@ -11,8 +11,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
 from stoker.arguments import counted
-from stoker.cli.inspect import _parse_option
-from stoker.dataset import build
+from stoker.cli.data import is_database, naming_flags, open_data, parse_options
 from stoker.storage.paths import expand
 from stoker.tokenizing import inputs, run
 from stoker.tokenizing.tokenizer import Tokenizer
@@ -56,7 +55,7 @@ def tokenize(
     if eod is not None and no_eod:
         raise ValueError("--eod and --no-eod contradict each other; pass one")
     folder = _output_folder(output, paths)
-    with _opened(paths, document, column, format, dict(map(_parse_option, option or ()))) as source:
+    with naming_flags(), _opened(paths, document, column, format, parse_options(option)) as source:
         loaded = Tokenizer(tokenizer, not no_eod if eod is None else eod, add_special_tokens)
         columns = BarColumn(), TaskProgressColumn(), TextColumn("{task.fields[tokens]:,} tokens"), TimeRemainingColumn()
         with Progress(TextColumn("Tokenizing"), *columns, console=Console(stderr=True), refresh_per_second=4) as bar:
@@ -88,27 +87,15 @@ def _output_folder(output: str, paths: list[str]) -> Path:
 def _opened(
     paths: list[str], document: str | None, column: str | None, format: str | None, options: dict[str, Any]
 ) -> Iterator[inputs.Inputs]:
-    database = bool(re.match(r"(sqlite|duckdb|postgres)[\w+]*://", paths[0]))
-    try:
-        if column is None:
-            if database or format not in (None, "text"):
-                raise ValueError("pass --column NAME to say which column has the text; stoker inspect lists them")
-            yield _text_files(paths, document or "file", format == "text", options)
-            return
-        if document is not None:
-            raise ValueError("with --column each row is a document; leave --document out")
-        if database and len(paths) > 1:
-            raise ValueError("give one database URL, and no other path")
-        with (
-            build.sql(paths[0], columns=column, **options)
-            if database
-            else build.open(paths, format=format, columns=column, **options)
-        ) as dataset:
-            yield inputs.TextColumn(dataset, column, (format, sorted(options.items())))
-    except ValueError as error:
-        if re.search(r"\b\w+=", str(error)):
-            error.add_note("Here, format= is --format, and any other is -o NAME=VALUE.")
-        raise
+    if column is None:
+        if is_database(paths) or format not in (None, "text"):
+            raise ValueError("pass --column NAME to say which column has the text; stoker inspect lists them")
+        yield _text_files(paths, document or "file", format == "text", options)
+        return
+    if document is not None:
+        raise ValueError("with --column each row is a document; leave --document out")
+    with open_data(paths, options | parse_options(None, format=format, columns=[column])) as dataset:
+        yield inputs.TextColumn(dataset, column, (format, sorted(options.items())))
 
 
 def _text_files(paths: list[str], document: str, forced: bool, options: dict[str, Any]) -> inputs.TextFiles:
