@@ -292,3 +292,56 @@ def test_files_may_differ_in_types_order_and_dialect(tmp_path):
 def test_bad_input_is_refused(read, text, options, error, message):
     with pytest.raises(error, match=message):
         read(text, **options)
+
+
+@pytest.mark.parametrize("mark", ["", "\ufeff"])
+@pytest.mark.parametrize("dialect", [{}, {"lineterminator": "\r\n", "quoting": csv.QUOTE_ALL, "delimiter": ";"}])
+def test_files_joined_end_to_end_lose_their_repeated_headers(read, mark, dialect):
+    for times in (2, 5000):
+        joined = read((mark + written(**dialect)) * times, f"{times}.csv")
+        assert joined == {name: column * times for name, column in TABLE.items()}
+
+
+def test_only_a_whole_row_under_a_header_of_several_names_is_a_repeat(read):
+    assert read('q,a\nx,"y\nq,a\nz"\nq,b\nq,a\n') == {"q": ["x", "q"], "a": ["y\nq,a\nz", "b"]}
+    assert read("word\na\nword\n", "one.csv") == {"word": ["a", "word"]}
+    assert read("q,a\nx,y\nq,a\n", "bare.csv", header=False)["column_0"] == ["q", "x", "q"]
+
+
+@pytest.mark.parametrize("text", ["5%,$1.20\n6%,$2\n", "1 234;5 678\n2 345;6 789\n", "€5\n€6\n"])
+def test_a_first_row_of_figures_is_not_taken_for_names(read, text):
+    with pytest.raises(DataError, match="may be names or values; pass header="):
+        read(text)
+    assert len(read(text, header=False)["column_0"]) == 2
+
+
+def test_numbers_parted_by_spaces_name_the_delimiter(read, tmp_path):
+    np.savetxt(tmp_path / "saved", [[0.5, -1], [2, 3], [4, 5]])
+    with pytest.raises(DataError, match='delimiter=" " if spaces part its cells'):
+        read(text := (tmp_path / "saved").read_text())
+    assert read(text, delimiter=" ") == {"column_0": [0.5, 2, 4], "column_1": [-1, 3, 5]}
+
+
+@pytest.mark.parametrize("mark", ";|\t")
+def test_one_column_of_text_may_hold_the_other_delimiters(read, mark):
+    cells = [cell.replace("|", mark) for cell in ("Action|Comedy", "Drama|War", "Western", "a|b|c", "x, y|z", "p|q")]
+    assert read(written([["genres"], *zip(cells)])) == {"genres": cells}
+
+
+@pytest.mark.parametrize("end", ["\n", "\r\n"])
+def test_rows_swallowed_by_stray_quotes_give_a_warning(read, end):
+    text = 'sentence\tlabel\nfirst\t0\n"It was good\t1\nok\t0\nhe said"\t1\n'.replace("\n", end)
+    with pytest.warns(StokerWarning, match=r"'sentence' .* whole rows.* in row 1 of .*a\.tsv; pass quote=None"):
+        read(text, "a.tsv")
+    assert read(text, "a.tsv", quote=None)["label"] == [0, 1, 0, 1]
+    assert read(text, "a.tsv", dtypes={"sentence": "str"})["label"] == [0, 1]
+    assert read('code\tlabel\n"a\tb"\t1\n"c\nd"\t0\n\t2\n', "b.tsv")["label"] == [1, 0, 2]
+
+
+def test_a_lone_row_is_not_lost_as_the_header_of_an_empty_file(tmp_path):
+    for name, text in {"a": "q,a\nx,y\n", "b": "q,a\n", "c": '""\n', "d": ""}.items():
+        (tmp_path / f"{name}.csv").write_text(text)
+    assert len(stoker.open(tmp_path)) == 1
+    (tmp_path / "d.csv").write_text("why,because\n")
+    with pytest.raises(DataError, match=r"d\.csv has one row, which begins with 'why'.*pass header= and names="):
+        stoker.open(tmp_path)

@@ -16,8 +16,8 @@ from stoker.sources.arrow.convert import ArrowArray, ArrowType, pa, to_column
 from stoker.sources.text.csv_cells import FALSE, TRUE, Reading, arrow_type, convert, describe
 from stoker.sources.text.csv_options import Options
 from stoker.sources.text.csv_rows import Dialect
-from stoker.sources.text.index import Survey
-from stoker.sources.text.parsers import reader_of, whole
+from stoker.sources.text.index import Kinds, Seen, Survey
+from stoker.sources.text.parsers import flags, reader_of, whole
 from stoker.sources.text.plain import Misread
 
 
@@ -34,7 +34,18 @@ class Parser:
             survey.kinds[name], weights, lengths = describe(cells, self.options.missing)
             survey.sizes[name] = slice(None), lengths
             np.add(survey.weights, weights, out=survey.weights)
+        if self.dialect.delimiter == "\t" and data.count(b"\t") > len(starts) * (self.dialect.width - 1) > 0:
+            for name, cells in arrays.items():
+                if "text" in survey.kinds[name]:
+                    survey.kinds[name] |= self._swallowed(cells)
         return survey
+
+    def _swallowed(self, cells: ArrowArray) -> Kinds:
+        """Cells with a row's tabs for each line break, as rows become between two quotes that are only text."""
+        tabs, breaks = (compute.count_substring(cells, mark) for mark in "\t\n")
+        whole_rows = compute.equal(tabs, compute.multiply(breaks.cast(pa.int64()), self.dialect.width - 1))
+        rows = np.flatnonzero(flags(compute.and_(whole_rows, compute.greater(breaks, 0)).fill_null(False)))
+        return {"rows": Seen(len(rows), int(rows[0]), cells[int(rows[0])].as_py()[:60])} if len(rows) else {}
 
     def decode(self, readings: Mapping[str, Reading], data: bytes, count: int, columns: Sequence[str]) -> Batch:
         floats = [readings[name].decimal for name in columns if readings[name].dtype.kind == "f"]

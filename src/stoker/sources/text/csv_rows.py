@@ -1,6 +1,7 @@
 """Where the rows of a delimited file begin and end."""
 
 import re
+from codecs import BOM_UTF8
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -21,6 +22,8 @@ class Dialect:
     spaced: bool = False
     width: int = 1
     fill_rows: bool = False
+    # The header's line, with a character for each byte. Files that were joined end to end have it again further down.
+    header: str = ""
 
     @cached_property
     def _quoted(self) -> re.Pattern[bytes]:
@@ -37,7 +40,7 @@ class Dialect:
         return re.compile(f"(?:[ \t{re.escape(self.delimiter)}]{pair})*+".encode())
 
     def split(self, data: bytes, final: bool) -> Split:
-        """Leaves out empty rows."""
+        """Leaves out empty rows, and repeats of the header."""
         breaks = self._outside(line_breaks(data), self._quotes(data, final))
         starts, ends, used = split_at(breaks, len(data), final)
         starts, ends, codes = starts[ends > starts], ends[ends > starts], np.frombuffer(data, np.uint8)
@@ -45,7 +48,16 @@ class Dialect:
         for places in (starts, ends - 1, np.minimum(starts + 1, ends - 1), (starts + ends) // 2):
             suspects = suspects[blank[codes[places[suspects]]]]
         empty = [row for row in suspects.tolist() if self._empty.fullmatch(data, starts[row], ends[row])]
-        return np.delete(starts, empty), np.delete(ends, empty), used
+        unwanted = empty + self._headers(data, starts, ends)
+        return np.delete(starts, unwanted), np.delete(ends, unwanted), used
+
+    def _headers(self, data: bytes, starts: Indices, ends: Indices) -> list[int]:
+        header = self.header.encode("latin-1")
+        if not header or header not in data:
+            return []
+        lines, lengths = (header, BOM_UTF8 + header), ends - starts
+        suspects = np.flatnonzero((lengths == len(lines[0])) | (lengths == len(lines[1])))
+        return [row for row in suspects.tolist() if data[starts[row] : ends[row]] in lines]
 
     def _quotes(self, data: bytes, final: bool) -> Indices:
         """Places that open and close quoted text in turn."""

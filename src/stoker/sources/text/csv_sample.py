@@ -12,6 +12,8 @@ LEAST_ROWS = 8
 _MOST_ROWS, _MOST_CELLS, _JUDGED_ROWS = 100, 20_000, 20
 _NUMBER = r"[+-]?(?:\d[\d.,]*+|[.,]\d++)(?:e[+-]?\d+)?"
 _VALUE = re.compile(rf"{_NUMBER}|[+-]?inf|true|false|\d{{1,4}}[-/:]\d\d?[-/:][\d:.,+\-/ TZ]++", re.IGNORECASE)
+# Numbers with marks or spaces, which are read as text: "$5", "12%", "1 234" or "0.5e+00 1.5e+00".
+_FIGURES = re.compile(r"[^\w]*+\d(?:[\d\W]|(?<=\d)[eE](?=[+-]?\d))*+", re.ASCII)
 
 
 def is_value(cell: str) -> bool:
@@ -112,8 +114,14 @@ def is_header(row: Row, body: Sequence[Row], missing: Collection[str], usual: bo
         return (None if names else False) if verdict is False else verdict or (True if names else None)
     if typed and usual and (typed != [0] or cells[0]):  # only gaps above values, and not that of pandas' index
         return None
+    if usual and all(_are_figures(one.cells) for one in (row, *body[:_JUDGED_ROWS])):
+        return None
     again = (sum(one.cells[at : at + 1] == [cell] for one in body) for at, cell in enumerate(cells) if cell)
     return usual and (None if max(again) > 1 else True)
+
+
+def _are_figures(cells: Sequence[str]) -> bool:
+    return all(_FIGURES.fullmatch(cell) or cell in MISSING for cell in cells)
 
 
 def _numbers_name(heads: Sequence[str], body: Sequence[Sequence[str]]) -> bool | None:

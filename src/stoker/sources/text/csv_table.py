@@ -46,7 +46,7 @@ def _text_bytes(index: Index, name: str) -> Indices:
 
 
 def _chosen(indexes: Sequence[Index], columns: Sequence[str] | None, typed: Sequence[str]) -> list[str]:
-    """Files with no rows have no say, unless all are so."""
+    """Files with no rows have no say, unless all are so, or one has a header that may be its only row."""
     filled = [index for index in indexes if len(index.counts)] or [i for i in indexes if i.facts["names"]][:1]
     if not filled:
         raise DataError(
@@ -66,6 +66,14 @@ def _chosen(indexes: Sequence[Index], columns: Sequence[str] | None, typed: Sequ
         raise ValueError(f"{first}: {error}") from None
     names = list(columns or usual(filled[0]))
     advice = "choose the columns that all have with columns=[...], or pass header= and names= if some have no header"
+    known = set(filled[0].facts["names"])
+    for index in indexes if len(filled[0].counts) else ():
+        written = [name for name in index.facts["names"] if name not in index.facts["unnamed"]]
+        if written and not len(index.counts) and known.isdisjoint(written):
+            raise DataError(
+                f"{index.plain.file.path} has one row, which begins with {written[0]!r:.60} and has no name of a "
+                f"column of {first}; leave the file out, or pass header= and names= if some have no header"
+            )
     for index in filled[1:]:
         path, present = index.plain.file.path, set(index.facts["names"])
         if lacking := [name for name in names if name not in present]:

@@ -52,6 +52,9 @@ def read_top(path: str, head: bytes, whole: bool, options: Options) -> Top | Non
 
 
 def _likeliest(path: str, tables: Sequence["_Table"], usual: str) -> "_Table":
+    plain = next((table for table in tables if table.delimiter == usual and table.is_one_column()), None)
+    if plain and all(table.width == 1 or table.is_cut_text() for table in tables):
+        return plain
     fits = [table.fit() for table in tables]
     best = [table for table, fit in zip(tables, fits, strict=True) if fit == max(fits)]
     if len(best) == 1:
@@ -83,6 +86,17 @@ class _Table:
         even = sum(len(row.cells) == self.width for row in body) / len(body)
         return even, -first, sum(row.values for row in last) / sum(len(row.cells) for row in last)
 
+    def is_one_column(self) -> bool:
+        return all(len(row.cells) == 1 for row in self.rows)
+
+    def is_cut_text(self) -> bool:
+        """Whether it is a lone name above rows of uneven width, as text is that only happens to hold the delimiter."""
+        head, *body = self.rows
+        if len(head.cells) > 1 or head.is_comment or len({len(row.cells) for row in body}) < 2 or body[0].after_gap:
+            return False
+        values = sum(row.values for row in body if len(row.cells) > 1)
+        return not self._options.fill_rows and " " not in head.cells[0] and 4 * values < len(body)
+
     def top(self) -> Top:
         options = self._options
         at = self._below_title() if options.skip_rows is None else 0
@@ -96,7 +110,9 @@ class _Table:
             names = [names[0][2:], *names[1:]]
         width = len(names) if header else max(len(names), self.width * options.fill_rows)
         spaced = self.delimiter != " " and row.spaced == set().union(*(one.spaced for one in body)) == {True}
-        dialect = Dialect(self.delimiter, options.quote, spaced, width, options.fill_rows)
+        # In a table of one column, a cell may well equal its name.
+        line = self._text[row.start : row.end].rstrip("\r\n") if header and width > 1 else ""
+        dialect = Dialect(self.delimiter, options.quote, spaced, width, options.fill_rows, line)
         return Top(dialect, list(map(_decoded, names)) if header else [""] * width, row.end if header else row.start)
 
     def _padded(self, row: Row, body: Sequence[Row]) -> list[str]:
@@ -122,9 +138,10 @@ class _Table:
             )
         verdict = is_header(row, [below for below in body if below.cells != row.cells], missing, names is None)
         if verdict is None:
+            spaces = ', and delimiter=" " if spaces part its cells' * (len(row.cells) == 1 and " " in row.cells[0])
             raise DataError(
                 f"the first row of {self._path}, {self._shown(row)}, may be names or values; pass header=True or "
-                "header=False"
+                f"header=False{spaces}"
             )
         return verdict
 

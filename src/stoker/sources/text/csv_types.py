@@ -45,6 +45,7 @@ class Types:
             return [Reading(asked, direct=asked.hasobject)] * len(found)
         if asked is None and (kinds & {"text", "padded"} or ("bool" in kinds and kinds & _NUMBERS)):
             self._doubt_text(name, found)
+            self._doubt_quotes(name, found)
             return [Reading(_TEXT)] * len(found)
         if asked is None and "bool" in kinds:
             return [Reading(np.dtype(bool), direct="rough" not in some) for some in found]
@@ -119,6 +120,14 @@ class Types:
                 f"column {name!r} is read as text, as among its numbers it has {counted(words, 'cell')} such as "
                 f"{seen.value!r} in row {seen.row} of {self._first_with('text', found)}; pass "
                 f'null_values=[{seen.value!r}] if that is a missing value, or dtypes={{{name!r}: "str"}} if it is text'
+            )
+
+    def _doubt_quotes(self, name: str, found: Sequence[Kinds]) -> None:
+        if seen := next((some["rows"] for some in found if "rows" in some), None):
+            warn(
+                f"column {name!r} has a quoted cell that seems to hold whole rows, {seen.value!r} in row {seen.row} of "
+                f"{self._first_with('rows', found)}; pass quote=None if quotes in this file are only text, or "
+                f'dtypes={{{name!r}: "str"}} if it is one cell'
             )
 
     def _first_with(self, kind: str, found: Sequence[Kinds]) -> str:

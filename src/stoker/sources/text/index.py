@@ -22,7 +22,7 @@ from stoker.storage.home import derived
 T = TypeVar("T")
 
 LONGEST_ROW = 64 << 20
-_VERSION = 1
+_VERSION = 2
 MOST_COLUMNS, _MOST_THREADS = 100_000, 8
 
 
