@@ -63,6 +63,12 @@ def test_a_flat_folder_has_no_label(tmp_path):
         classes(stoker.open(tmp_path / "1.png"))
 
 
+def test_flat_folders_that_are_named_together_are_classes(tmp_path):
+    write(tmp_path, ["cat/1.png", "cat/2.png", "dog/1.png"])
+    for paths in (tmp_path / "*", [tmp_path / "cat", tmp_path / "dog"], tmp_path / "*/*.png"):
+        assert labels(data := stoker.open(paths)) == [0, 0, 1] and classes(data) == ["cat", "dog"]
+
+
 def test_patterns_and_several_folders(tmp_path):
     write(tmp_path, ["train/cat/x/1.png", "train/dog/x/1.png", "val/dog/x/1.png"])
     assert labels(stoker.open([tmp_path / "train", tmp_path / "val"])) == [0, 1, 1]

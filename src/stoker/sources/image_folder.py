@@ -130,7 +130,7 @@ def open_images(
         known = set(names)
         owners = [_among(known, parent, steps) for parent, steps in zip(parents, below, strict=True)]
     else:
-        owners = [steps[0] if steps else None for steps in below] if named else _where_they_differ(parents)
+        owners = [steps[0] if steps else None for steps in below] if any(below) else _where_they_differ(parents)
         names = sorted({owner for owner in owners if owner is not None})
     if not names:
         return source
@@ -181,7 +181,7 @@ def _among(classes: set[str], parent: str, below: list[str] | None) -> str | Non
 
 
 def _where_they_differ(parents: Sequence[str]) -> Sequence[str | None]:
-    """For files that were matched by a pattern. If their folders differ in just one step, that is the class."""
+    """For files or flat folders that were named or matched. If the folders differ in just one step, it is the class."""
     steps = [parent.split("/") for parent in parents]
     levels = [level for level in zip(*steps, strict=False) if len(set(level)) > 1]
     return levels[0] if len(levels) == 1 and len(set(map(len, steps))) == 1 else [None] * len(parents)
