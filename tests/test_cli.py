@@ -38,6 +38,12 @@ def test_inspect_takes_a_database_url_and_says_how_to_give_options(tmp_path):
     assert "Rows 1 Columns y float64" in command("inspect", f"sqlite:///{tmp_path}/x.db", "-o", "table=b")
 
 
+def test_inspect_ignores_no_flag(tmp_path):
+    np.save(path := tmp_path / "ids.npy", np.arange(100, dtype="uint16"))
+    assert "Columns targets int64[4] Layout" in command("inspect", path, "--seq-len", 4, "-c", "targets")
+    assert "--format is for files of rows" in command("inspect", path, "--seq-len", 4, "--format", "csv", status=1)
+
+
 def test_an_error_is_one_line(tmp_path):
     message = command("inspect", tmp_path / "missing.npy", status=1)
     assert message.startswith("stoker: ") and "missing.npy" in message and "Traceback" not in message

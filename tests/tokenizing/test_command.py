@@ -127,3 +127,34 @@ def test_the_corpus_goes_through_gpt2_and_decodes_back_to_itself(tmp_path):
     if printed.startswith("unreachable"):
         pytest.skip(f"the Hugging Face hub is {printed}")
     assert "338,026 tokens of uint16" in printed
+
+
+@pytest.mark.parametrize("line", ["rows.jsonl -c body", "rows.jsonl -c meta.body", r"rows.csv -c body -o delimiter=\t"])
+def test_a_column_of_a_text_table(line, tmp_path):
+    texts = TEXTS * 200
+    (tmp_path / "rows.jsonl").write_text("\n".join(json.dumps({"body": it, "meta": {"body": it}}) for it in texts))
+    (tmp_path / "rows.csv").write_text("id\tbody\n" + "".join(f'1\t"{it}"\n' for it in texts), "utf-8")
+    tokenize(line)
+    assert stoker.open("out")[:]["tokens"].tolist() == ids_of(texts)
+
+
+def test_numbers_in_a_csv_file_can_be_taken_as_written(tmp_path):
+    (tmp_path / "sums.csv").write_text("id,answer\n1,12\n2,1.50\n")
+    with pytest.raises(stoker.DataError, match=r"not text.*-o \"dtypes=\{'answer': 'str'\}\""):
+        tokenize("sums.csv -c answer")
+    tokenize("sums.csv -c answer -o dtypes={'answer':'str'}")
+    assert stoker.open("out")[:]["tokens"].tolist() == ids_of(["12", "1.50"])
+
+
+def test_half_of_a_surrogate_pair_is_replaced(tmp_path, caplog):
+    (tmp_path / "cut.jsonl").write_text("\n".join(json.dumps({"body": it}) for it in ["🙂", "é\ud83d", "\ude42🙂"]))
+    tokenize("cut.jsonl -c body")
+    assert stoker.open("out")[:]["tokens"].tolist() == ids_of(["🙂", "é\ufffd", "\ufffd🙂"])
+    assert caplog.text.count("surrogate pair") == 1 and "row 1 of" in caplog.text
+
+
+@pytest.mark.parametrize("name", ["a.jsonlines", "a.psv", "a.tab.gzip", "a.tar", "a.tfrecord-00000-of-00002", "a.h5"])
+def test_every_kind_of_table_needs_a_column(name, tmp_path):
+    (tmp_path / name).write_text("text")
+    with pytest.raises(ValueError, match="is a table by its name; pass --column"):
+        tokenize(name)

@@ -17,7 +17,9 @@ from stoker.tokenizing import inputs, run
 from stoker.tokenizing.tokenizer import Tokenizer
 
 _TABLE = re.compile(
-    r"\.(jsonl?|ndjson|csv|tsv|parquet|arrow|feather|sqlite3?|db|duckdb)(\.(gz|bz2|xz|zstd?|lz4))?$", re.I
+    r"\.(jsonl?|ndjson|jsonlines|[ctp]sv|tab|parquet|parq|pq|arrows?|feather|ipc|sqlite3?|db|duckdb|ddb|h5|hdf5|np[yz]"
+    r"|tar|tgz|tfrec(ords?)?(-\d+-of-\d+)?)(\.(gz|gzip|bz2|xz|zstd?|lz4))?$",
+    re.I,
 )
 _URL = re.compile(r"[a-zA-Z][\w+]+://")
 

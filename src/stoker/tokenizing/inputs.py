@@ -103,10 +103,12 @@ class TextColumn:
     def __init__(self, dataset: Dataset, column: str, choices: object) -> None:
         self._dataset, self._column, self._choices = dataset.select(column), column, choices
         self.options: dict[str, str | None] = {"column": column}
-        self.total, self._warned = len(dataset), False
+        self.total, self._warned = len(dataset), set[str]()
         field = self._dataset.schema[column]
         if self.total and (field.dtype.kind not in "OUS" or field.shape):
-            raise DataError(f"column {column!r} is {field}, not text; choose another with --column")
+            in_csv = any(getattr(leaf.source, "format", None) == "csv" for leaf in leaves(node_of(self._dataset)))
+            as_written = f", or take it as it is written with -o \"dtypes={{{column!r}: 'str'}}\"" * in_csv
+            raise DataError(f"column {column!r} is {field}, not text; choose another with --column{as_written}")
 
     def _versions(self) -> list[str | None]:
         return [leaf.version() for leaf in leaves(node_of(self._dataset))]
@@ -133,20 +135,33 @@ class TextColumn:
 
     def _texts(self, column: Column, first: int) -> list[str]:
         cells = column if isinstance(column, list) else np.asarray(column).tolist()
-        return [cell if type(cell) is str else self._as_text(cell, row) for row, cell in enumerate(cells, first)]
+        return [
+            cell if type(cell) is str and cell.isascii() else self._as_text(cell, row)
+            for row, cell in enumerate(cells, first)
+        ]
 
     def _as_text(self, cell: object, row: int) -> str:
         if cell is None:
-            if not self._warned:
-                log.warning("%s is null; each null becomes an empty document", self._name(row))
-            self._warned = True
+            self._warn(row, "is null; each null becomes an empty document")
             return ""
         if not isinstance(cell, bytes | str):
             raise DataError(f"{self._name(row)} is of type {type(cell).__name__}, not text; choose another --column")
         try:
-            return cell.decode() if isinstance(cell, bytes) else str(cell)
+            if isinstance(cell, bytes):
+                return cell.decode()
+            cell.encode()
+            return str(cell)
+        except UnicodeEncodeError:
+            # JSON can spell half of a surrogate pair, and does where text was cut inside an emoji.
+            self._warn(row, "has half of a surrogate pair; each such half becomes U+FFFD")
+            return str(cell).encode("utf-16", "surrogatepass").decode("utf-16", "replace")
         except UnicodeDecodeError as error:
             raise DataError(f"{self._name(row)} is not UTF-8 at byte {error.start}; store it as UTF-8") from None
+
+    def _warn(self, row: int, problem: str) -> None:
+        if problem not in self._warned:
+            log.warning("%s %s", self._name(row), problem)
+        self._warned.add(problem)
 
     def _name(self, row: int) -> str:
         return f"column {self._column!r} in {node_of(self._dataset).locate(row)}"
