@@ -134,3 +134,45 @@ def test_a_plugin_that_claims_csv_wins(tmp_path, monkeypatch):
     (folder / "a.csv").write_text("x\n1\n2\n")
     (folder / "b.jsonl").write_text("{}")
     assert values(folder) == values(folder / "a.csv") == values(folder / "a.csv", format="csv") == [6]
+
+
+def pictures(folder, *names):
+    for name in names:
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_bytes(name.encode())
+
+
+def test_images_and_classes_may_start_with_an_underscore(tmp_path):
+    names = ["_background_/1.avif", "cat/2.jp2", "cat/_DSC0001.JPG"]
+    pictures(tmp_path, *names, "cat/._DSC0001.JPG", "_SUCCESS", "_logs/a.npy")
+    rows = stoker.open(tmp_path)[:]
+    assert list(rows["image"]) == [name.encode() for name in names] and rows["label"].tolist() == [0, 1, 1]
+    (tmp_path / "cat" / "2.jp2").unlink()
+    assert len(stoker.open(tmp_path / "cat")) == 1
+
+
+def test_underscored_images_beside_other_data_stay_left_out(folder):
+    pictures(folder, *(f"_plots/{number}.png" for number in range(40)), "tables/_plot.png")
+    (folder / "tables" / "a.csv").write_text("data\n7\n")
+    assert values(folder) == [1, 2, 10] and values(folder / "tables") == [7]
+
+
+def test_the_thumbnails_of_windows_are_no_database(tmp_path):
+    pictures(tmp_path, "a.jpg", "Thumbs.db")
+    assert list(stoker.open(tmp_path)[:]["image"]) == [b"a.jpg"]
+
+
+def test_a_stray_file_that_wins_over_many_is_warned_of(tmp_path):
+    pictures(tmp_path, *(f"{number}.jpg" for number in range(11)))
+    np.save(tmp_path / "mean.npy", [5])
+    with pytest.warns(stoker.StokerWarning, match=r'as npy for mean\.npy.* 11 images files; pass format="images"'):
+        assert values(tmp_path) == [5]
+    assert len(stoker.open(tmp_path, format="images")) == 11 and values(tmp_path, format="npy") == [5]
+
+
+def test_entry_points_are_scanned_once_for_each_search_path(folder, monkeypatch):
+    scans = []
+    monkeypatch.setattr("importlib.metadata.entry_points", lambda group: scans.append(group) or [])
+    for count in (1, 2):
+        monkeypatch.syspath_prepend(folder / str(count))
+        assert values(folder) == values(folder) and len(scans) == count

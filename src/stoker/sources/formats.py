@@ -3,149 +3,37 @@
 import inspect
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext, suppress
 from functools import partial
-from importlib import import_module
-from itertools import chain
+from itertools import chain, filterfalse
 from typing import Any
 
-from stoker.arguments import listing, warn
+from stoker.arguments import counted, listing, warn
 from stoker.errors import DataError
-from stoker.sources.protocol import Chain, Opened
+from stoker.sources.format_table import (
+    BUILT_IN,
+    EVERYDAY,
+    IMAGES,
+    RECORDS,
+    Format,
+    format_named,
+    format_names,
+    format_tiers,
+    plugin_formats,
+)
+from stoker.sources.protocol import Opened
 from stoker.storage.files import File, exists, is_folder, names_in
+from stoker.storage.heads import remembered
 from stoker.storage.paths import Paths, expand
 
 _HEAD_BYTES = 64
 _TFDS_SHARD = re.compile(r"\.tfrecord(-\d+-of-\d+)?$")
-_PACKINGS = ("", ".gz", ".gzip", ".bz2", ".xz", ".zst", ".zstd", ".lz4")
-
-
-@dataclass(frozen=True)
-class Format:
-    name: str
-    # Gives a function of the paths, of `columns` and `folders` (those that the user named) if it has those
-    # parameters, and of the format's keyword options. It is imported only when it is used.
-    opener: Callable[[], Callable[..., Opened]]
-    extensions: tuple[str, ...] = ()
-    magics: tuple[bytes, ...] = ()
-    # A folder that holds one of these names is one store in this format.
-    markers: tuple[str, ...] = ()
-    # For a format that its first bytes alone do not tell.
-    pattern: bytes = b""
-    # Gives a function of a file's path and first bytes, for a format that no pattern tells.
-    test: Callable[[], Callable[[str, bytes], bool]] | None = None
-
-    def marks(self, path: str) -> bool:
-        return any(exists(os.path.join(path, marker)) for marker in self.markers)
-
-    def sniffs(self, path: str, head: bytes) -> bool:
-        if not head:
-            return self.marks(path)
-        if self.test is not None:
-            return self.test()(path, head)
-        return head.startswith(self.magics) or bool(self.pattern and re.match(self.pattern, head, re.DOTALL))
-
-    def suits(self, path: str) -> bool:
-        return path.lower().endswith(self.extensions)
-
-
-def _imported(module: str, function: str) -> Callable[[], Callable[..., Any]]:
-    return lambda: getattr(import_module(f"stoker.sources.{module}"), function)
-
-
-def _packed(*extensions: str) -> tuple[str, ...]:
-    return tuple(extension + packing for extension in extensions for packing in _PACKINGS)
-
-
-_BUILT_IN = (
-    Format("npy", _imported("npy", "open_npy"), (".npy",), (b"\x93NUMPY",)),
-    Format("npz", _imported("npz", "open_npz"), (".npz",), (b"PK\x03\x04",)),
-    Format(
-        "hdf5",
-        _imported("hdf5", "open_hdf5"),
-        (".h5", ".hdf5", ".hdf", ".he5", ".nc", ".mat"),
-        (b"\x89HDF\r\n\x1a\n", b"MATLAB 7.3"),
-    ),
-    Format("zarr", _imported("zarr", "open_zarr"), (".zarr",), markers=("zarr.json", ".zarray", ".zgroup")),
-    Format("parquet", _imported("arrow.parquet", "open_parquet"), (".parquet", ".parq", ".pq"), (b"PAR1",)),
-    Format(
-        "arrow",
-        _imported("arrow.ipc", "open_arrow"),
-        (".arrow", ".arrows", ".feather", ".ipc", ".arrow_file", ".stream"),
-        (b"ARROW1",),
-        ("dataset_info.json", "dataset_dict.json"),
-        pattern=rb"\xff{4}..\0\0\x10\0\0\0",
-    ),
-    Format("sqlite", _imported("sql", "open_sqlite"), (".sqlite", ".sqlite3", ".db"), (b"SQLite format 3\0",)),
-    Format("duckdb", _imported("sql", "open_duckdb"), (".duckdb", ".ddb"), pattern=rb".{8}DUCK"),
-    Format("raw", _imported("raw", "open_raw")),
-)
-# These give way to the formats above and to plugins, which may claim the same name or extension.
-_RECORDS = (
-    Format("megatron", _imported("documents", "open_megatron"), test=_imported("documents", "is_megatron")),
-    Format("datatrove", _imported("documents", "open_datatrove"), (".ds",)),
-    Format(
-        "tfrecord",
-        _imported("tfrecord", "open_tfrecord"),
-        _packed(".tfrecord", ".tfrecords", ".tfrec"),
-        test=_imported("tfrecord", "is_tfrecord"),
-    ),
-    Format("webdataset", _imported("webdataset", "open_webdataset"), (*_packed(".tar"), ".tgz")),
-)
-# These also lie beside data, as its notes, labels and previews.
-_EVERYDAY = (
-    Format(
-        "images",
-        _imported("image_folder", "open_images"),
-        (".jpg", ".jpeg", ".png", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".ppm", ".pgm"),
-        (b"\xff\xd8\xff", b"\x89PNG\r\n\x1a\n"),
-    ),
-    Format("csv", _imported("text", "open_csv"), _packed(".csv", ".tsv", ".tab", ".psv")),
-    Format("jsonl", _imported("text", "open_jsonl"), _packed(".jsonl", ".ndjson", ".jsonlines")),
-    Format("json", _imported("text", "open_json"), _packed(".json")),
-    Format("text", _imported("text", "open_text"), _packed(".txt", ".text")),
-)
 _NOTES, _FEW_NOTES = ("json", "text"), 3
-
-
-def _plugins() -> list[Format]:
-    """An entry point names a callable that opens one file. It may have `extensions` and `magic`."""
-    from importlib.metadata import entry_points
-
-    formats = []
-    for entry in sorted(entry_points(group="stoker.formats"), key=lambda entry: entry.name):
-        try:
-            plugin = entry.load()
-        except Exception as error:
-            warn(f"the format {entry.name!r} ({entry.value}) cannot be loaded: {error!r}; mend or uninstall it")
-            continue
-        extensions, magic = getattr(plugin, "extensions", ()), getattr(plugin, "magic", None)
-        extensions = (extensions,) if isinstance(extensions, str) else tuple(extensions)
-        formats.append(Format(entry.name, partial(_each_file, plugin), extensions, (magic,) if magic else ()))
-    return formats
-
-
-def _each_file(plugin: Callable[..., Any]) -> Callable[..., Opened]:
-    return lambda paths, **options: Chain([plugin(path, **options) for path in paths], paths)
-
-
-def _tiers() -> Iterator[Sequence[Format]]:
-    """Each gives way to those before it."""
-    yield _BUILT_IN
-    yield _plugins()
-    yield _RECORDS
-    yield _EVERYDAY
-
-
-def _named(name: str) -> Format:
-    if found := next((format for tier in _tiers() for format in tier if format.name == name), None):
-        return found
-    raise ValueError(f"there is no format {name!r}; use one of {_known()}")
-
-
-def _known() -> str:
-    return listing((format.name for tier in _tiers() for format in tier), 40)
+# A format's files are far outnumbered by more than so many for each.
+_FAR = 10
+# Opening these reads only a little of each file, all through `File.read` and `File.recalled`.
+_REMEMBERED = ("parquet", "npy", "raw")
 
 
 def _head(path: str) -> bytes:
@@ -153,7 +41,7 @@ def _head(path: str) -> bytes:
 
 
 def _is_store(folder: str) -> bool:
-    return any(format.marks(folder) for format in _BUILT_IN) and not _is_tfds(folder)
+    return any(format.marks(folder) for format in BUILT_IN) and not _is_tfds(folder)
 
 
 def _is_tfds(folder: str) -> bool:
@@ -163,14 +51,14 @@ def _is_tfds(folder: str) -> bool:
 
 def _detect(path: str) -> Format:
     head = _head(path)
-    if found := next((format for format in _BUILT_IN if format.sniffs(path, head)), None):
+    if found := next((format for format in BUILT_IN if format.sniffs(path, head)), None):
         return found
-    for formats in ([*_BUILT_IN, *_plugins()], [*_RECORDS, *_EVERYDAY]):
+    for formats in ([*BUILT_IN, *plugin_formats()], [*RECORDS, *EVERYDAY]):
         by_content = (format for format in formats if format.sniffs(path, head))
         if found := next(chain(by_content, (format for format in formats if format.suits(path))), None):
             return found
     raise DataError(
-        f"{path} is {'in no format that Stoker knows' if head else 'empty'}. The formats are {_known()}; "
+        f"{path} is {'in no format that Stoker knows' if head else 'empty'}. The formats are {format_names()}; "
         'for bare values pass format="raw" with dtype= and shape=, and for tokens use stoker.tokens'
     )
 
@@ -181,11 +69,11 @@ def _choose_in_folder(wanted: Format | None, folder: str, paths: list[str]) -> l
         if len(kinds := sorted({os.path.splitext(path)[1] for path in paths})) > 1:
             raise DataError(f"{folder} holds {listing(map(repr, kinds))} files; choose some with a pattern")
         return paths
-    first, plugins, *later = [[wanted], []] if wanted else _tiers()
+    first, plugins, *later = [[wanted], []] if wanted else format_tiers()
     tiers = [[*first, *plugins], *later]
     formats = [format for tier in tiers for format in tier]
     sorted_out: dict[Format, list[str]] = {}
-    for path in paths:
+    for path in filterfalse(_is_thumbnails, paths):
         format = next((format for format in formats if format.suits(path)), None)
         if format is None:
             head = _head(path)
@@ -203,26 +91,58 @@ def _choose_in_folder(wanted: Format | None, folder: str, paths: list[str]) -> l
     if not found:
         raise DataError(
             f"{folder} holds no {wanted.name if wanted else 'known'} files, only "
-            f"{listing(map(os.path.basename, paths), 3)}; check the path, or pass format=, one of {_known()}"
+            f"{listing(map(os.path.basename, paths), 3)}; check the path, or pass format=, one of {format_names()}"
         )
-    return found.popitem()[1]
+    name, chosen = found.popitem()
+    for other, files in sorted_out.items():
+        if other.name not in _NOTES and len(files) > _FAR * len(chosen):
+            warn(
+                f"{folder} is opened as {name} for {listing(map(os.path.basename, chosen), 3)}, which leaves out "
+                f'{counted(len(files), f"{other.name} file")}; pass format="{other.name}" or format="{name}" to choose'
+            )
+    return chosen
+
+
+def _is_thumbnails(path: str) -> bool:
+    """Windows leaves these among pictures. They have the extension of a database, and are none."""
+    return path[-10:].lower() == f"{os.sep}thumbs.db" and not format_named("sqlite").sniffs(path, _head(path))
+
+
+def _underscored_images(wanted: Format | None, shown: list[str], underscored: Callable[[], list[str]]) -> list[str]:
+    """Cameras write `_DSC0001.JPG`, and a class may be `_background_`. Beside other data, such names stay left out."""
+    if wanted not in (None, IMAGES):
+        return []
+    rivals = 0
+    if wanted is None and not any(map(IMAGES.suits, shown)):
+        formats = [format for tier in format_tiers() for format in tier]
+        for path in filterfalse(_is_thumbnails, shown):
+            if format := next((format for format in formats if format.suits(path)), None):
+                if format not in EVERYDAY:
+                    return []
+                rivals += 1 if format.name in _NOTES else _FAR
+    with suppress(PermissionError):  # another program's unfinished work may be closed to us
+        images = list(filter(IMAGES.suits, underscored()))
+        return images if len(images) > rivals else []
+    return []
 
 
 def open_files(paths: Paths, format: str | None, columns: Sequence[str] | None, options: Mapping[str, Any]) -> Opened:
-    wanted = None if format is None else _named(format)
+    wanted = None if format is None else format_named(format)
     folders: list[str] = []
 
     def choose(folder: str, below: list[str]) -> list[str]:
         folders.append(folder)
         return _choose_in_folder(wanted, folder, below)
 
-    files = expand(paths, choose, _is_store)
+    files = expand(paths, choose, _is_store, partial(_underscored_images, wanted))
     chosen = wanted or _detect(files[0])
     opener = chosen.opener()
     _check_options(chosen.name, opener, list(options))
     parameters = inspect.signature(opener).parameters
     given = {name: value for name, value in (("columns", columns), ("folders", folders)) if name in parameters}
-    return opener(files, **given, **options)
+    # Only `columns` changes which of their bytes are read.
+    with remembered(files, (chosen.name, columns)) if chosen.name in _REMEMBERED else nullcontext():
+        return opener(files, **given, **options)
 
 
 def _check_options(name: str, opener: Callable[..., Opened], given: Sequence[str]) -> None:

@@ -2,8 +2,9 @@
 
 import os
 import stat
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from hashlib import blake2b
 from typing import Any, BinaryIO, ClassVar, NamedTuple, TypeAlias
@@ -21,6 +22,14 @@ Indices: TypeAlias = NDArray[np.int64]
 
 _SAMPLED_FILES = 16
 _SAMPLE_BYTES = 4096
+_MOST_RECALLED_BYTES = 64 << 10
+# What `File.recalled` is asked for, if not the bytes at an offset.
+ENDS, FOOTER, RANGES = -1, -2, -3
+
+# Set by `heads.remembered`, while many files are opened.
+recall: ContextVar[Callable[["File", tuple[int, int], Callable[[], bytes]], bytes] | None] = ContextVar(
+    "recall", default=None
+)
 
 
 @dataclass(frozen=True)
@@ -39,7 +48,10 @@ class File:
     def opened(path: str) -> "File":
         """As `at`, for a file that may not change at all while it is in use."""
         file = File.at(path)
-        return file if file.remote else File(path, file.size, file.stamp, file._sum_ends())
+        if file.remote:
+            return file
+        ends = file.recalled((ENDS, 0), lambda: file._sum_ends().to_bytes(4, "little"))
+        return File(path, file.size, file.stamp, int.from_bytes(ends, "little"))
 
     @staticmethod
     def at(path: str) -> "File":
@@ -54,6 +66,21 @@ class File:
 
     def read(self, offset: int, count: int) -> bytes:
         """Up to `count` bytes."""
+        if 0 <= count <= _MOST_RECALLED_BYTES and 0 <= offset < self.size:
+            return self.recalled((offset, count), lambda: self._read(offset, count))
+        return self._read(offset, count)
+
+    def recalled(self, read: tuple[int, int], fetch: Callable[[], bytes]) -> bytes:
+        """What `fetch` gives, perhaps from a record. It may depend only on the file and on the numbers in `read`."""
+        if (record := recall.get()) is None:
+            return fetch()
+        token = recall.set(None)  # the reads that it is made of need no record
+        try:
+            return record(self, read, fetch)
+        finally:
+            recall.reset(token)
+
+    def _read(self, offset: int, count: int) -> bytes:
         with open(self.path, "rb") as stream:
             stream.seek(offset)
             return stream.read(count)

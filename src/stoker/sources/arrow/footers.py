@@ -4,6 +4,7 @@ import re
 import zlib
 from collections import OrderedDict
 from contextlib import suppress
+from hashlib import blake2b
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -14,7 +15,7 @@ from stoker.columns.arrays import Indices, offsets_of
 from stoker.errors import DataError
 from stoker.sources.arrow.convert import pa
 from stoker.sources.arrow.streamed import DAMAGE
-from stoker.storage.files import File
+from stoker.storage.files import FOOTER, RANGES, File
 
 pq = need("pyarrow.parquet", "arrow", "pyarrow")
 
@@ -33,6 +34,14 @@ class Footer(NamedTuple):
 
 
 def read_footer(file: File) -> Footer:
+    packed = file.recalled((FOOTER, 0), lambda: zlib.compress(_raw_footer(file), 1))
+    try:
+        return Footer(packed, _parse(zlib.decompress(packed)))
+    except DAMAGE as error:
+        raise bad_footer(file, error) from error
+
+
+def _raw_footer(file: File) -> bytes:
     tail = file.read(max(file.size - 8, 0), 8)
     length = int.from_bytes(tail[:4], "little")
     if tail.endswith(b"PARE"):
@@ -43,11 +52,7 @@ def read_footer(file: File) -> Footer:
                 f"{file.path} has no Parquet footer, so it is cut short or still being written; copy or write it again"
             )
         raise DataError(f"{file.path} is not a Parquet file; leave it out, or pass the right format=")
-    raw = file.read(file.size - 8 - length, length + 8)
-    try:
-        return Footer(zlib.compress(raw, 1), _parse(raw))
-    except DAMAGE as error:
-        raise bad_footer(file, error) from error
+    return file.read(file.size - 8 - length, length + 8)
 
 
 def bad_footer(file: File, cause: object) -> DataError:
@@ -89,13 +94,20 @@ def contents(file: File, groups: list[Any], leaves: range) -> tuple[Indices, Ind
     chunks = [(at, group.column(leaf)) for at, group in enumerate(groups) if group.num_rows for leaf in leaves]
     offsets = np.array([_dictionary_offset(chunk) for _, chunk in chunks], np.int64)
     sizes = np.where(offsets < 0, 0, np.clip(file.size - offsets, 0, _HEADER_BYTES))
-    headers, edges = np.empty(sizes.sum(), np.uint8), pairwise(offsets_of(sizes).tolist())
-    if len(headers):
-        file.read_ranges(offsets[sizes > 0], sizes[sizes > 0], headers)
+    headers, edges = _headers(file, offsets[sizes > 0], sizes[sizes > 0]), pairwise(offsets_of(sizes).tolist())
     for (at, chunk), (start, stop) in zip(chunks, edges, strict=True):
         found[0, at] += chunk.num_values
-        found[1, at] += _text_bytes(headers[start:stop].tobytes(), chunk)
+        found[1, at] += _text_bytes(headers[start:stop], chunk)
     return found[0], found[1]
+
+
+def _headers(file: File, offsets: Indices, sizes: Indices) -> bytes:
+    def fetch() -> bytes:
+        file.read_ranges(offsets, sizes, out := np.empty(sizes.sum(), np.uint8))
+        return out.tobytes()
+
+    digest = blake2b(offsets.tobytes() + sizes.tobytes(), digest_size=7).digest()
+    return file.recalled((RANGES, int.from_bytes(digest, "little")), fetch) if len(sizes) else b""
 
 
 def _dictionary_offset(chunk: Any) -> int:

@@ -3,6 +3,7 @@
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from contextvars import copy_context
 from dataclasses import dataclass
 from typing import Any
 
@@ -62,9 +63,10 @@ def _footers(paths: Sequence[str]) -> Generator[tuple[File, Footer], None, None]
     if len(paths) <= _FOOTER_THREADS or is_url(paths[-1]):  # remote footers are fetched ahead anyway
         yield from map(read, paths)
         return
+    context = copy_context()  # it holds the record of heads
     with ThreadPoolExecutor(_FOOTER_THREADS, "stoker-footers") as threads:
         for first in range(0, len(paths), _FOOTERS_AT_ONCE):
-            yield from threads.map(read, paths[first : first + _FOOTERS_AT_ONCE])
+            yield from threads.map(lambda path: context.copy().run(read, path), paths[first : first + _FOOTERS_AT_ONCE])
 
 
 def _first_page(chunk: Any) -> int:

@@ -50,7 +50,7 @@ class RemoteFile(File):
     def check(self) -> None:
         """Every answer is checked as it comes."""
 
-    def read(self, offset: int, count: int) -> bytes:
+    def _read(self, offset: int, count: int) -> bytes:
         stop = self.size if count < 0 else min(offset + count, self.size)
         if offset >= stop:
             return b""
