@@ -1,0 +1,39 @@
+"""Batches that are short, filled or empty, as an epoch's last may be."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from stoker.collate.padding import VALID
+from stoker.delivery.base import changed
+
+
+def present(batch: Any) -> Any:
+    if batch is None:
+        raise ValueError(
+            "this rank has no row in the epoch's last step, so the collate_fn made no batch and the other ranks "
+            "would wait for it; pass drop_last=True, or a batch_size above 1"
+        )
+    return batch
+
+
+def filling_of(batch: Any) -> tuple[int, int] | None:
+    """The real rows and all rows of a batch of `Pad(fill_batch=True)`. A column of the user's is not of this form."""
+    valid = batch.get(VALID) if isinstance(batch, Mapping) else None
+    if valid is None or getattr(valid, "ndim", 0) != 1 or not str(valid.dtype).endswith("bool"):
+        return None
+    real = int(valid.sum())
+    return (real, len(valid)) if valid[:real].all() else None
+
+
+def cut(values: Any, real: int, height: int) -> Any:
+    """Keeps the first `real` rows of whatever has `height`."""
+
+    def part(value: Any) -> Any:
+        return value[:real] if getattr(value, "ndim", 0) and len(value) == height else value
+
+    return values if real == height else changed(values, part)
+
+
+def made_up_row(value: Any) -> Any:
+    """One row like a tensor's. With no rows a padded column has no width, and a language model needs two tokens."""
+    return value.new_ones((1, *(size or 2 for size in value.shape[1:]))) if hasattr(value, "new_ones") else value

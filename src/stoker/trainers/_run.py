@@ -1,0 +1,107 @@
+"""A loader as a trainer takes it: one line of batches, which the trainer cuts into epochs."""
+
+from collections import deque
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+from typing import Any
+
+from stoker import arguments
+from stoker.errors import StateError
+from stoker.loader import Loader
+from stoker.trainers._checks import length_of
+
+VERSION = 1
+END = object()
+
+
+def saved(loader_state: Mapping[str, Any], **counts: int | None) -> dict[str, Any]:
+    """What goes into a trainer's checkpoint."""
+    return {"version": VERSION, "loader": loader_state, **counts}
+
+
+def loader_state_in(state: Any) -> Any:
+    if not isinstance(state, Mapping) or "loader" not in state:
+        raise StateError("the checkpoint has no state of a loader; it was not saved through stoker.trainers")
+    if state.get("version") != VERSION:
+        raise StateError(f"the state has version {state.get('version')!r}, and this Stoker reads {VERSION}; upgrade it")
+    return state["loader"]
+
+
+class Run:
+    """Goes on through the loader's epochs, so no way of counting that a trainer has can lose or repeat a batch.
+
+    It keeps the state before each of the last `depth` batches, as a trainer may hold some that it has not trained on.
+    """
+
+    def __init__(self, loader: Loader, depth: int = 2) -> None:
+        self.loader = loader
+        self._loop: Iterator[Any] | None = None
+        self._before: deque[dict[str, Any]] = deque(maxlen=depth)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Run, (self.loader, self._before.maxlen)
+
+    @cached_property
+    def length(self) -> int | None:
+        """The steps of a trainer's epoch, or None for a stream. Where epochs differ, it is the first one's."""
+        return length_of(self.loader)
+
+    def start(self, epoch: int) -> None:
+        self._leave()
+        self.loader.set_epoch(epoch)
+
+    def state(self, ahead: int = 0) -> dict[str, Any]:
+        """As it was before the last `ahead` batches."""
+        ahead = min(ahead, len(self._before))
+        return saved(self._before[-ahead] if ahead else self.loader.state_dict(), length=self.length)
+
+    def load(self, state: Any) -> None:
+        self._leave()
+        self.loader.load_state_dict(loader_state_in(state))
+        if state.get("length") != self.length:
+            arguments.warn(
+                f"an epoch had {state.get('length')} steps and now has {self.length}. The rows go on where they were, "
+                "but the trainer counts steps, so its epochs no longer end with the loader's; to avoid that, keep "
+                "batch_size times the number of ranks the same"
+            )
+
+    def give_back(self, ahead: int) -> None:
+        """Makes the last `ahead` batches come again."""
+        if ahead and self._before:
+            self.load(self.state(ahead))
+
+    def _leave(self) -> None:
+        _ = self.length  # measured before the loader moves, so that a resumed run has the same
+        self._loop = None
+        self._before.clear()
+
+    def take(self) -> Any:
+        """The next batch, or END once at the end of each of the loader's loops."""
+        before = self.loader.state_dict()
+        self._loop = self._loop or iter(self.loader)
+        if (batch := next(self._loop, END)) is END:
+            self._loop = None
+        else:
+            self._before.append(before)
+        return batch
+
+    def next(self) -> Any:
+        # One loop may be at its end, and the next may be the empty pass that follows `set_epoch`.
+        for _ in range(3):
+            if (batch := self.take()) is not END:
+                return batch
+        raise ValueError(f"{self.loader!r} makes no batch; use a smaller batch_size or drop_last=False")
+
+
+def first_epoch(loader: Loader) -> Iterator[Any]:
+    """For evaluation: the same batches each time, however the last pass ended."""
+    # By way of a later epoch, as a loaded state would keep its position.
+    loader.set_epoch(loader.epoch + 1)
+    loader.set_epoch(0)
+    for batch in loader:
+        # A stream may learn of its end only by starting again.
+        if loader.epoch and loader.state_dict()["position"]:
+            return
+        yield batch
+        if loader.epoch:
+            return

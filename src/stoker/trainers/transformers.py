@@ -1,0 +1,139 @@
+"""Hugging Face's `Trainer`, for loaders."""
+
+from typing import Any
+
+import transformers
+
+from stoker import arguments
+from stoker.errors import StateError
+from stoker.loader import Loader
+from stoker.trainers._run import Run
+from stoker.trainers._transformers_data import UNNAMED, Evaluation, Inputs, Scores, StandIn, Training
+from stoker.trainers.accelerate import _check
+
+__all__ = ["Trainer"]
+
+_KEY = "stoker"
+
+
+class Trainer(transformers.Trainer):  # type: ignore[misc]
+    """Takes a `Loader` wherever the original takes a dataset. To extend a subclass, list this one first as a base."""
+
+    _training: "Training | None" = None
+    _scores: "Scores | None" = None
+
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        self._training = None
+        return super().train(*args, **kwargs)
+
+    def get_train_dataloader(self) -> Any:
+        if not isinstance(loader := self.train_dataset, Loader):
+            return super().get_train_dataloader()
+        if self.args.auto_find_batch_size:
+            raise ValueError("auto_find_batch_size cannot change a loader's batch_size; turn it off")
+        if self._training is None:
+            self._training = Training(Run(loader), self._inputs_of(loader))
+            self._training.run.start(0)
+            if isinstance(loader.batch_size, int):
+                self._train_batch_size = loader.batch_size
+        return self._training
+
+    def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
+        given = self.eval_dataset if eval_dataset is None else eval_dataset
+        given = self.eval_dataset[given] if isinstance(given, str) else given
+        return self._evaluation(given) if isinstance(given, Loader) else super().get_eval_dataloader(eval_dataset)
+
+    def get_test_dataloader(self, test_dataset: Any) -> Any:
+        ours = isinstance(test_dataset, Loader)
+        return self._evaluation(test_dataset) if ours else super().get_test_dataloader(test_dataset)
+
+    def _evaluation(self, loader: Loader) -> "Evaluation":
+        return Evaluation(self.accelerator, loader, self._inputs_of(loader))
+
+    def _inputs_of(self, loader: Loader) -> "Inputs":
+        _check(self.accelerator, loader, self.get_tp_size() * self.get_cp_size())
+        collator = self.data_collator
+        if collator is not transformers.default_data_collator and type(collator).__name__ != "DataCollatorWithPadding":
+            arguments.warn("data_collator is not used, as a loader makes its own batches; pass it as collate_fn=")
+        self._set_signature_columns_if_needed()
+        return Inputs(UNNAMED.union(self._signature_columns) if self.args.remove_unused_columns else None)
+
+    # Resuming
+
+    def get_batch_samples(self, epoch_iterator: Any, *args: Any, **kwargs: Any) -> Any:
+        if self._training is not None:
+            self._training.before = self.state.global_step, self._training.run.state()
+        return super().get_batch_samples(epoch_iterator, *args, **kwargs)
+
+    def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
+        return dataloader if dataloader is self._training else super().get_resumed_dataloader(dataloader, num_batches)
+
+    def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+        if self._training is not None:
+            # A checkpoint on SIGTERM may come between fetching a step's batches and taking the step.
+            step, before = self._training.before
+            self.state.stateful_callbacks[_KEY] = (
+                before if step == self.state.global_step else self._training.run.state()
+            )
+        super()._save_checkpoint(*args, **kwargs)
+
+    def _load_callback_state(self) -> None:
+        state = self.state.stateful_callbacks.pop(_KEY, None)
+        super()._load_callback_state()
+        if self._training is None:
+            return
+        if self.args.ignore_data_skip:
+            self._training.run.start(int(self.state.epoch or 0))
+        elif state is None:
+            raise StateError(
+                "the checkpoint has no state of a loader; pass ignore_data_skip=True to go on from its epoch's start"
+            )
+        elif not hasattr(transformers.Trainer, "get_resumed_dataloader"):
+            raise RuntimeError(f"transformers {transformers.__version__} cannot resume a loader; upgrade it")
+        else:
+            self._training.run.load(state)
+
+    # A rank with no rows
+
+    def _get_num_items_in_batch(self, batch_samples: list[Any], *args: Any, **kwargs: Any) -> Any:
+        if self._scores is None:
+            batch_samples = [batch.unlabelled() if isinstance(batch, StandIn) else batch for batch in batch_samples]
+        return super()._get_num_items_in_batch(batch_samples, *args, **kwargs)
+
+    def training_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        if not isinstance(inputs, StandIn):
+            return super().training_step(model, inputs, *args, **kwargs)
+        # On the instance, so that it covers a subclass's compute_loss too.
+        compute_loss = self.compute_loss
+        self.__dict__["compute_loss"] = lambda *args, **kwargs: compute_loss(*args, **kwargs) * 0
+        try:
+            return super().training_step(model, inputs, *args, **kwargs)
+        finally:
+            del self.__dict__["compute_loss"]
+
+    # Evaluating
+
+    def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
+        if not isinstance(dataloader, Evaluation):
+            return super().evaluation_loop(dataloader, *args, **kwargs)
+        self._scores = scores = Scores(getattr(self, "_loss_shifts_labels", False))
+        # Each rank's loss is then the mean over its own labels, whether or not the model takes their number.
+        averaging, self.args.average_tokens_across_devices = self.args.average_tokens_across_devices, False
+        self.gather_function = scores.gather
+        try:
+            output = super().evaluation_loop(dataloader, *args, **kwargs)
+        finally:
+            self._scores, self.args.average_tokens_across_devices = None, averaging
+            self.gather_function = self.accelerator.gather_for_metrics
+        name = f"{kwargs.get('metric_key_prefix', args[3] if len(args) > 3 else 'eval')}_loss"
+        if name in output.metrics:
+            output.metrics[name] = scores.mean_loss(self.args.device)
+        return output
+
+    def prediction_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        if (scores := self._scores) is None:
+            return super().prediction_step(model, inputs, *args, **kwargs)
+        scores.begin(inputs)
+        result = super().prediction_step(model, inputs, *args, **kwargs)
+        scores.add(result[0])
+        return result
