@@ -1,8 +1,8 @@
-"""Each trainer on a step of about 5 ms: fed through `stoker.trainers`, and from a list of batches in memory.
+"""Each trainer on a step of about 5 ms: fed through `stoker.trainers`, and by the same loader with no glue.
 
 A machine's speed drifts by more than the difference, so the two take short turns, and the median of the turns'
-differences counts. A turn is timed from inside its steps, which leaves out the trainer's start. The difference has the
-loader's work in it as well as the glue's.
+differences counts. A turn is timed from inside its steps, which leaves out the trainer's start. The loader works
+inline, so all is CPU time of one thread. What the loader itself costs a step is the workload `step`.
 """
 
 import contextlib
@@ -12,7 +12,7 @@ import os
 import statistics
 import tempfile
 from itertools import islice
-from time import perf_counter
+from time import thread_time
 
 import torch
 
@@ -20,7 +20,7 @@ import stoker
 from benchmarks import rows
 from benchmarks.harness import Figure, warm
 
-STEP_SECONDS, TURNS, STEPS = 0.005, 31, 20
+STEP_SECONDS, TURNS, STEPS = 0.005, 41, 12
 os.environ |= {"KERAS_BACKEND": "torch", "HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
 
 
@@ -33,8 +33,8 @@ class Work(torch.nn.Module):
         super().__init__()
         self.weight, self.times = torch.nn.Parameter(torch.ones(())), []
 
-    def forward(self, x):
-        self.times.append(perf_counter())
+    def forward(self, x, y=None):
+        self.times.append(thread_time())
         state = x[:32]
         for _ in range(self.calls):
             state = torch.tanh(state) + 0.5
@@ -55,7 +55,8 @@ def with_lightning(work, batches, fed):
 
     (model := Model()).work = work
     quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
-    lightning.Trainer(accelerator="cpu", max_steps=STEPS, **quiet).fit(model, DataModule(batches) if fed else batches)
+    data = DataModule(batches) if fed else batches
+    lightning.Trainer(accelerator="cpu", max_steps=STEPS, **quiet).fit(model, data)
 
 
 def with_accelerate(work, batches, fed):
@@ -77,14 +78,14 @@ def with_transformers(work, batches, fed):
 
     from stoker.trainers.transformers import Trainer
 
-    class FromList(transformers.Trainer):
+    class Bare(transformers.Trainer):
         def get_train_dataloader(self):
-            return [{"x": batch["x"]} for batch in batches]
+            return batches
 
     quiet = {"report_to": [], "disable_tqdm": True, "logging_strategy": "no", "save_strategy": "no"}
     with tempfile.TemporaryDirectory() as folder:
         options = transformers.TrainingArguments(folder, use_cpu=True, max_steps=STEPS, **quiet)
-        (Trainer if fed else FromList)(work, options, train_dataset=batches).train()
+        (Trainer if fed else Bare)(work, options, train_dataset=batches).train()
 
 
 def with_keras(work, batches, fed):
@@ -94,42 +95,45 @@ def with_keras(work, batches, fed):
 
     class Model(keras.Model):
         def call(self, x):
-            return x
+            return x[:, 0]
 
         def train_step(self, data):
             work(data[0])["loss"].backward()
             return {}
 
-    class FromList(keras.utils.PyDataset):
+    class Bare(keras.utils.PyDataset):
         num_batches = STEPS
 
         def __getitem__(self, index):
-            return batches[index]["x"], batches[index]["y"]
+            batch = next(loop)
+            return batch["x"], batch["y"]
 
+    loop = iter(batches)
     (model := Model()).compile("sgd", "mse")
     if fed:
         fit(model, batches, x="x", y="y", steps_per_epoch=STEPS, verbose=0)
     else:
-        model.fit(FromList(), shuffle=False, verbose=0)
+        model.fit(Bare(), shuffle=False, verbose=0)
 
 
-def step_seconds(train, batches, fed):
-    with contextlib.redirect_stdout(io.StringIO()):
-        train(work := Work(), batches, fed)
+def step_seconds(train, data, fed):
+    loader = stoker.Loader(data, rows.BATCH, shuffle=True, output="torch", workers=0, prefetch=1)
+    with loader, contextlib.redirect_stdout(io.StringIO()):
+        train(work := Work(), loader, fed)
     assert len(work.times) == STEPS
     return (work.times[-1] - work.times[0]) / (STEPS - 1)
 
 
-def bare(work, batches, fed):
-    for batch in batches:
+def no_trainer(work, batches, fed):
+    for batch in islice(batches, STEPS):
         work(batch["x"])
 
 
 def run():
     logging.disable(logging.WARNING)
     warm(*rows.files().values())
-    ready, data = list(islice(rows.by_hand(), STEPS)), stoker.open(rows.files())
-    Work.calls = round(Work.calls * STEP_SECONDS / min(step_seconds(bare, ready, False) for _ in range(9)))
+    data = stoker.open(rows.files())
+    Work.calls = round(Work.calls * STEP_SECONDS / min(step_seconds(no_trainer, data, False) for _ in range(9)))
     trainers = {
         "Lightning": with_lightning,
         "Accelerate": with_accelerate,
@@ -140,15 +144,12 @@ def run():
     for name, train in trainers.items():
         alone, added = [], []
         for turn in range(TURNS):
-            # A short prefetch is in its steady state at once, and makes about as many batches as are taken.
-            with stoker.Loader(data, rows.BATCH, shuffle=True, seed=turn, output="torch", prefetch=4) as loader:
-                order = (False, True) if turn % 2 else (True, False)
-                seconds = {fed: step_seconds(train, loader if fed else ready, fed) for fed in order}
+            seconds = {fed: step_seconds(train, data, fed) for fed in ((False, True) if turn % 2 else (True, False))}
             alone.append(seconds[False])
             added.append(seconds[True] - seconds[False])
         figures += [
-            Figure(f"{name}: step on batches in memory", 1000 * statistics.median(alone), "ms"),
-            Figure(f"{name}: added, as a share of 5 ms", 100 * statistics.median(added) / STEP_SECONDS, "%", most=5),
+            Figure(f"{name}: step with no glue", 1000 * statistics.median(alone), "ms"),
+            Figure(f"{name}: glue, as a share of 5 ms", 100 * statistics.median(added) / STEP_SECONDS, "%", most=5),
         ]
     logging.disable(logging.NOTSET)
     return figures

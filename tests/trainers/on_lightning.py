@@ -173,7 +173,7 @@ def check_evaluation_is_that_of_one_process(folder):
 def check_a_wrong_share_is_refused_on_every_rank(folder):
     with pytest.raises(ValueError, match="loader is rank 0 of 2 and the trainer's data-parallel rank is 1 of 2"):
         trainer().fit(Model(), DataModule(shuffled(rank=0, world_size=2)))
-    with pytest.raises(ValueError, match="processes 0 and 1 differ in seed"):
+    with pytest.raises(stoker.StateError, match="the ranks disagree on seed"):
         trainer().fit(Model(), DataModule(stoker.Loader(support.table(), 4, shuffle=True, seed=RANK)))
     with pytest.raises(ValueError, match="splits itself"):
         trainer().fit(Model(), DataModule(shuffled(stoker.from_iterable(lambda index, count: [], sharded=True))))

@@ -85,3 +85,11 @@ def test_a_missing_batch_is_an_error():
     (batch,) = stoker.Loader(table(1), 1, collate_fn=list, rank=1, world_size=2)
     with pytest.raises(ValueError, match="pass drop_last=True"):
         present(batch)
+
+
+def test_a_length_from_before_the_ranks_started_is_not_kept(monkeypatch):
+    run = Run(shuffled(table(16)))
+    assert run.length == 4
+    monkeypatch.setenv("RANK", "0")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    assert run.length == 2

@@ -2,7 +2,6 @@
 
 from collections import deque
 from collections.abc import Iterator, Mapping
-from functools import cached_property
 from typing import Any
 
 from stoker import arguments
@@ -37,14 +36,18 @@ class Run:
         self.loader = loader
         self._loop: Iterator[Any] | None = None
         self._before: deque[dict[str, Any]] = deque(maxlen=depth)
+        self._lengths: dict[int, int | None] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Run, (self.loader, self._before.maxlen)
 
-    @cached_property
+    @property
     def length(self) -> int | None:
         """The steps of a trainer's epoch, or None for a stream. Where epochs differ, it is the first one's."""
-        return length_of(self.loader)
+        # It may be asked for before the trainer has started its ranks.
+        if (world_size := self.loader.world_size) not in self._lengths:
+            self._lengths[world_size] = length_of(self.loader)
+        return self._lengths[world_size]
 
     def start(self, epoch: int) -> None:
         self._leave()

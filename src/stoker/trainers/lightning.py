@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 from stoker.delivery.tensors import to_torch
 from stoker.loader import Loader
-from stoker.trainers._checks import check_share, checked_loader, refuse_indexing
+from stoker.trainers._checks import check_share, checked_loader, length_of, refuse_indexing
 from stoker.trainers._rows import present
 from stoker.trainers._run import END, Run, first_epoch
 
@@ -38,6 +38,9 @@ class DataModule(LightningDataModule):  # type: ignore[misc]
             for name, given in {"val": val, "test": test, "predict": predict}.items()
             if given is not None
         }
+        # Lightning validates if it finds the method.
+        if val is None and type(self).val_dataloader is DataModule.val_dataloader:
+            self.__dict__["val_dataloader"] = None
 
     def train_dataloader(self) -> Any:
         if self._training is None:
@@ -46,8 +49,7 @@ class DataModule(LightningDataModule):  # type: ignore[misc]
         return self._training
 
     def val_dataloader(self) -> Any:
-        fitting = self.trainer is not None and self.trainer.state.fn == "fit"
-        return [] if fitting and "val" not in self._evaluations else self._evaluation("val")
+        return self._evaluation("val")
 
     def test_dataloader(self) -> Any:
         return self._evaluation("test")
@@ -77,12 +79,12 @@ class DataModule(LightningDataModule):  # type: ignore[misc]
 
 class _Evaluation:
     def __init__(self, loader: Loader) -> None:
-        self._loader = loader
+        # Where epochs differ in length, it is the first that is evaluated.
+        loader.set_epoch(0)
+        self._loader, self._length = loader, length_of(loader)
 
     def __len__(self) -> int:
-        # Where epochs differ in length, it is the first that is evaluated.
-        self._loader.set_epoch(0)
-        return len(self._loader)
+        return len(self._loader) if self._length is None else self._length
 
     def __getitem__(self, index: int) -> Any:
         refuse_indexing()
