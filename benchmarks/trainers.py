@@ -20,7 +20,7 @@ import stoker
 from benchmarks import rows
 from benchmarks.harness import Figure, warm
 
-STEP_SECONDS, TURNS, STEPS = 0.005, 41, 12
+STEP_SECONDS, TURNS, STEPS = 0.005, 21, 25
 os.environ |= {"KERAS_BACKEND": "torch", "HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
 
 
