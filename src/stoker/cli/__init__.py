@@ -4,6 +4,7 @@ import sys
 
 import typer
 
+from stoker.cli.bench import bench
 from stoker.cli.demo import demo
 from stoker.cli.inspect import inspect
 from stoker.cli.profile import profile
@@ -20,6 +21,7 @@ app.command()(demo)
 app.command()(inspect)
 app.command()(profile)
 app.command()(tokenize)
+app.command()(bench)
 
 
 def main() -> None:

@@ -1,0 +1,3 @@
+defaults: [cosmoflow]
+train:
+  computation_time: 0.00551

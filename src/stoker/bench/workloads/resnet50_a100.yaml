@@ -1,0 +1,3 @@
+defaults: [resnet50]
+train:
+  computation_time: 0.435

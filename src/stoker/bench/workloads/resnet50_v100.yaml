@@ -1,0 +1,5 @@
+defaults: [resnet50]
+reader:
+  batch_size: 64
+train:
+  computation_time: 0.195

@@ -1,0 +1,3 @@
+defaults: [unet3d]
+train:
+  computation_time: 0.636
