@@ -87,7 +87,8 @@ def test_read_ranges_lays_them_end_to_end(tmp_path):
     (tmp_path / "bytes").write_bytes(data := bytes(range(200)))
     offsets, sizes = np.array([50, 60, 0, 55, 199, 7]), np.array([10, 5, 3, 20, 1, 0])
     with open(tmp_path / "bytes", "rb") as file:
-        assert _kernels.read_ranges(file.fileno(), offsets, sizes, out := np.empty(39, np.uint8))
+        out = np.empty(39, np.uint8)
+        assert _kernels.read_ranges(file.fileno(), offsets, sizes, out)
         assert out.tobytes() == b"".join(data[at : at + size] for at, size in zip(offsets, sizes, strict=True))
         assert not _kernels.read_ranges(file.fileno(), offsets + 1, sizes, out)
         with pytest.raises(ValueError, match="do not fit"):

@@ -380,6 +380,32 @@ def test_other_start_methods_work_and_name_what_cannot_be_sent(context):
         iter(DataLoader(dataset, num_workers=1, multiprocessing_context=context))
 
 
+def test_a_stream_that_fails_to_start_its_second_epoch_is_not_taken_for_empty():
+    class Once(td.IterableDataset):
+        opened = False
+
+        def __iter__(self):
+            assert not self.opened, "again"
+            self.opened = True
+            return iter(range(2))
+
+    loader = DataLoader(Once(), num_workers=1, persistent_workers=True)
+    assert len(list(loader)) == 2
+    with pytest.raises(AssertionError, match="again"):
+        list(loader)
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+def test_a_forked_worker_keeps_the_batches_that_its_parent_has_dropped(persistent):
+    first = DataLoader(Made(4, lambda row: torch.rand(20_000) + 1), num_workers=1, persistent_workers=persistent)
+    features = list(first)
+    second = DataLoader(features, None, num_workers=1, persistent_workers=True, sampler=range(4))
+    before = [batch.clone() for batch in second]
+    features.clear()
+    assert len(list(first) + list(first)) == 8
+    same(list(second), before)
+
+
 def test_failures_in_workers():
     batches = iter(DataLoader(Items(6, bad=[3]), 2, num_workers=2))
     next(batches)

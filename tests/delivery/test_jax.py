@@ -30,6 +30,13 @@ def test_batches_are_placed_on_a_device_or_a_sharding_and_never_change():
         with pytest.raises(ValueError, match="drop_last=True"):
             list(Loader(data, 6, output="jax", device=sharding))
 
+        packed = stoker.Packed("ids", 5, 4, cu_seqlens=True)
+        batch = next(iter(Loader(data.select("ids", "y"), packed, output="jax", device=sharding)))
+        assert batch["ids"].sharding == sharding and batch["y"].is_fully_replicated and batch["cu_seqlens"][-1] == 20
+        with jax.default_device(jax.devices()[1]), jax.enable_x64():
+            y = next(iter(Loader(data, 4, output="jax")))["y"]
+        assert y.devices() == {jax.devices()[1]} and y.dtype == np.int64
+
         for column in (np.array([1, 2**31]), np.array([0, 2**32], "u8"), np.array([1, 1e300])):
             with pytest.raises(stoker.DataError, match="column 'big' holds .*jax_enable_x64"):
                 list(Loader({"big": column}, 2, output="jax"))

@@ -232,6 +232,24 @@ def test_a_collate_fn_gets_the_users_rows_or_packed_rows():
     assert [row["column_0"].tolist() for row in batch] == [[0, 1, 2, 3, 4, 0, 0], [0, 1, 0, 1, 2, 3, 4]]
 
 
+def test_what_is_not_by_token_is_never_taken_for_a_sequence():
+    data = stoker.from_arrays({"ids": [[5] * 6, [9] * 3], "labels": [1, 0], "embedding": np.ones((2, 6))})
+    for grouping in (ByLength("ids", max_tokens=4, truncate=True), Packed("ids", 6, 1)):
+        assert [batch["embedding"].shape for batch in Loader(data, grouping)] == [(1, 6)] * 2
+    with pytest.raises(DataError, match="a label for each token"):
+        list(Loader(data, Packed("ids", 6, 1, hugging_face=True)))
+
+
+def test_a_failure_that_another_rank_might_not_meet_stops_the_scan():
+    def flaky(row):
+        if row["id"] == 7:
+            raise ConnectionError
+        return row
+
+    with pytest.raises(ConnectionError):
+        len(Loader(stoker.Dataset(Documents([3] * 9)).map_rows(flaky), Packed("tokens", 8, 1), skip_errors=5))
+
+
 def test_a_length_that_changes_is_an_error():
     data = stoker.Dataset(Documents([9] * 20)).map_rows(
         lambda row, generator: {"tokens": row["tokens"][: generator.integers(1, 9)]}, random=True

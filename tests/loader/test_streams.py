@@ -138,9 +138,15 @@ def test_a_hugging_face_stream_resumes_by_its_own_state():
     first, state = on_ranks(stream, 4, 1, steps=7)
     assert state["strands"]["marks"][0][2] is not None
     assert ids(first + on_ranks(stream, 3, 2, state)[0]) == list(range(50))
+    shuffled = stream.shuffle(seed=0, buffer_size=10)
+    for source in (stream, shuffled):
+        whole, (first, state) = ids(Loader(source, 4)), on_ranks(source, 4, 1, steps=7)
+        assert ids(first + on_ranks(source, 4, 1, state)[0]) == whole == ids(Loader(source, 4))
     halves = [datasets.distributed.split_dataset_by_node(stream, rank, 2) for rank in range(2)]
     seen = [row for rank in range(2) for row in ids(Loader(halves[rank], 4, rank=rank, world_size=2))]
     assert sorted(seen) == list(range(50))
+    with pytest.raises(ValueError, match="split by rank already"):
+        list(stoker.from_iterable(lambda: halves[0]))
 
 
 def test_real_ranks_with_uneven_shares_end_together(tmp_path):

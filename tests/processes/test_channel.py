@@ -56,6 +56,25 @@ def test_arrays_stay_out_of_the_pickle_and_slots_are_used_again(ends):
     assert len(addresses) <= 2
 
 
+def test_a_slot_that_a_forked_child_sees_is_used_again_only_when_it_has_ended(ends):
+    def address():
+        for _ in range(2):
+            passed(*ends[::-1], None)
+        return ends[0].allocate((5 << 20,), np.dtype(np.uint8)).ctypes.data
+
+    lent = address()
+    held = passed(*ends, ends[0].allocate((5 << 20,), np.dtype(np.uint8)))
+    wait, go = os.pipe()
+    if not (child := os.fork()):
+        os._exit(len(os.read(wait, 1)))
+    del held
+    other = ends[0].allocate((5 << 20,), np.dtype(np.uint8))
+    assert lent not in (address(), other.ctypes.data)
+    os.write(go, b"."), os.waitpid(child, 0), os.close(wait), os.close(go)
+    spare = ends[0].allocate((5 << 20,), np.dtype(np.uint8))
+    assert address() == lent != spare.ctypes.data
+
+
 def test_tensors_keep_their_layout(ends):
     values = torch.arange(120.0).reshape(2, 3, 4, 5)
     for tensor in (

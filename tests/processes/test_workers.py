@@ -82,7 +82,7 @@ def test_workers_last_through_epochs_and_breaks_and_batches_outlast_them(our_thr
     assert not any(map(alive, pids)) and not our_threads() and shared_bytes() < 7 * 410_000
     kept[0] += 1
     assert all((part == stamp + (part is kept[0])).all() for part, stamp in zip(kept, stamps, strict=True))
-    del kept, loader
+    del kept
     gc.collect()
     assert len(os.listdir("/proc/self/fd")) == before
 
@@ -145,6 +145,20 @@ def test_a_death_is_reported_even_while_another_worker_is_stuck(end, message):
     data = stoker.Dataset(Items(2)).map_rows(lambda row: end() if row["id"] else time.sleep(1000))
     with pytest.raises(stoker.WorkerError, match=message):
         list(Loader(data, 1, workers=Processes(2), timeout=30))
+
+
+def test_an_object_may_fill_one_buffer_again_and_again():
+    class Refilled:
+        buffer = np.zeros(2, np.int64)
+
+        def __len__(self):
+            return 400
+
+        def __getitem__(self, rows):
+            self.buffer[:] = rows
+            return {"id": self.buffer}
+
+    assert ids(Loader(stoker.Dataset(Refilled(), batched=True), 2, workers=Processes(1))) == list(range(400))
 
 
 def test_what_cannot_be_sent_is_named():

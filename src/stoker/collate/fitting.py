@@ -1,12 +1,13 @@
 """Holding rows to the lengths that their batches were planned for."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from stoker.arguments import require_columns
 from stoker.collate.grouping import ByLength, Packed
+from stoker.collate.packing import even_sequences
 from stoker.collate.padding import Padding
 from stoker.columns.arrays import Array, Indices
 from stoker.columns.convert import is_record, transpose
@@ -76,7 +77,7 @@ class Fitting:
             f"longest has {longest:,}); pass {fix}, or truncate=True to cut it"
         )
 
-    def fitted(self, read: Any, pieces: Array, describe: Callable[[int], str]) -> Any:
+    def fitted(self, read: Any, pieces: Array, describe: Callable[[int], str], stacked: Collection[str]) -> Any:
         """Columns or rows, which `ByLength` may cut. Whatever is as long as a sequence that is cut is cut with it."""
         if not len(pieces):
             return read
@@ -92,11 +93,12 @@ class Fitting:
         if isinstance(self.grouping, Packed) or lengths.max() <= self._longest:
             return read
         if isinstance(read, Mapping):
-            return self._cut_columns(dict(read), lengths)
+            return self._cut_columns(dict(read), lengths, stacked)
         record = is_record(read)
         return [self._cut_row(row, length, record) for row, length in zip(read, lengths.tolist(), strict=True)]
 
-    def _cut_columns(self, batch: Batch, lengths: Indices) -> Batch:
+    def _cut_columns(self, batch: Batch, lengths: Indices, stacked: Collection[str]) -> Batch:
+        even = even_sequences(self.column, batch, lengths, stacked)
         for name, column in batch.items():
             if isinstance(column, Ragged):
                 kept = np.where(column.lengths == lengths, np.minimum(lengths, self._longest), column.lengths)
@@ -104,9 +106,7 @@ class Fitting:
                 batch[name] = unchecked(cut.values, cut.offsets)
             elif name == self.column and isinstance(column, list):
                 batch[name] = [item[: self._longest] for item in column]
-            elif isinstance(column, np.ndarray) and column.ndim > 1 and (lengths == column.shape[1]).all():
-                batch[name] = column[:, : self._longest].copy()
-        return batch
+        return batch | {name: column[:, : self._longest].copy() for name, column in even.items()}
 
     def _cut_row(self, row: Any, length: int, record: bool) -> Any:
         def cut(part: Any, name: object = None) -> Any:

@@ -1,6 +1,6 @@
 """Laying documents side by side in rows of one length."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from itertools import pairwise
 from typing import Any
@@ -38,6 +38,10 @@ def pack_columns(
         return ragged.unchecked(Scattered(values, at, sizes, setting.allocate).values, offsets)
 
     sequences = _sequences(packed.column, batch, pieces["length"], setting)
+    if packed.hugging_face and LABELS in batch.keys() - sequences.keys():
+        raise DataError(
+            f"a causal model needs a label for each token, and {LABELS!r} has not; leave it out with select"
+        )
     rows: Batch = {name: joined(*_lying(column, starts)) for name, column in sequences.items()}
     columns = pad_columns(_padding_for(packed, padding, sequences), rows, row_bounds, setting)
     numbers = np.arange(1, len(sizes) + 1) - firsts[np.cumsum(begins) - 1]
@@ -68,11 +72,9 @@ def packed_rows(batch: dict[str, Any]) -> list[dict[str, Any]]:
 
 def _sequences(name: str, batch: Batch, lengths: Indices, setting: Setting) -> dict[str, Ragged]:
     """The column, and those that go with it token by token."""
-    main, found = batch[name], {}
-    if isinstance(main, list):
+    if isinstance(batch[name], list):
         raise DataError(f"Packed needs sequences of numbers, and column {name!r} has others; tokenize it with map")
-    # Beside uneven documents, a stored column of one size is something else, whatever this batch holds.
-    uneven = isinstance(main, Ragged) or name in setting.stacked
+    found = {}
     for other, column in batch.items():
         if isinstance(column, Ragged):
             if len(odd := np.flatnonzero(column.lengths != lengths)):
@@ -81,10 +83,21 @@ def _sequences(name: str, batch: Batch, lengths: Indices, setting: Setting) -> d
                     f"{name!r} has {lengths[odd[0]]}, so they cannot be packed together; leave it out with select"
                 )
             found[other] = column
-        elif isinstance(column, np.ndarray) and column.ndim > 1 and (lengths == column.shape[1]).all():
-            by_token = other in setting.stacked or other == name or not uneven
-            found |= {other: ragged.from_even(column)} if by_token else {}
-    return found
+    return found | {
+        other: ragged.from_even(even) for other, even in even_sequences(name, batch, lengths, setting.stacked).items()
+    }
+
+
+def even_sequences(name: str, batch: Batch, lengths: Indices, stacked: Collection[str]) -> dict[str, Array]:
+    """The plain arrays that go with a column token by token."""
+    # Beside uneven sequences, a stored column of one size is something else, whatever this batch holds.
+    uneven = not isinstance(batch[name], np.ndarray) or name in stacked
+    return {
+        other: column
+        for other, column in batch.items()
+        if isinstance(column, np.ndarray) and column.ndim > 1 and (lengths == column.shape[1]).all()
+        if other in stacked or not uneven
+    }
 
 
 def _lying(column: Ragged, starts: Indices) -> tuple[Array, Indices]:

@@ -1,6 +1,6 @@
 """How long each row of a column is, found with as little reading as can be."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -41,8 +41,8 @@ class Lengths:
     With `most_bad`, a row that cannot be read counts as one item, so that it fails again in its turn.
     """
 
-    def __init__(self, column: str, most_bad: int) -> None:
-        self._column, self._most_bad = column, most_bad
+    def __init__(self, column: str, most_bad: int, skippable: Callable[[Exception], bool]) -> None:
+        self._column, self._most_bad, self._skippable = column, most_bad, skippable
         self._good = self._bad = 0
         self._known: dict[tuple[Node, ...], Array] = {}
 
@@ -104,7 +104,9 @@ class Lengths:
             self._good += 1
         except Exception as error:
             hopeless = not self._good and self._bad > self._most_bad
-            if not self._most_bad or hopeless or isinstance(error, MemoryError):
+            # Another rank might read that row, and would then plan other batches.
+            passing = isinstance(error, ConnectionError | TimeoutError) or getattr(error, "errno", None)
+            if not self._most_bad or hopeless or passing or not self._skippable(error):
                 error.add_note(f"while finding the lengths of column {self._column!r}")
                 raise
             if len(request.rows) == 1:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from stoker.columns.arrays import Indices
-from stoker.dataset.stream import Stream
+from stoker.dataset.stream import Stream, keeps_its_place
 from stoker.errors import StateError
 from stoker.order.keys import key, permuted
 from stoker.order.schedule import Schedule
@@ -110,10 +110,10 @@ class Strand:
     def _open(self) -> Iterator[Any]:
         share, (_, anchor, state, _) = self._share, self._start
         iterable = self._stream.iterable(share.epoch, share.number, share.total)
-        if _has_state(iterable) and state is not None:
+        if keeps_its_place(iterable) and state is not None:
             iterable.load_state_dict(deepcopy(state))  # type: ignore[attr-defined]
         rows = iter(iterable)
-        self._keeper = iterable if _has_state(iterable) else rows if _has_state(rows) else None
+        self._keeper = iterable if keeps_its_place(iterable) else rows if keeps_its_place(rows) else None
         if state is None or self._keeper is None:
             if sum(1 for _ in islice(rows, anchor)) < anchor:
                 raise self._shrunk()
@@ -126,7 +126,3 @@ class Strand:
             f"the state is {self._delivered:,} rows into the stream {self._stream}, which now ends before that; give "
             f"it the same rows, or go on from the next epoch with set_epoch({self._share.epoch + 1})"
         )
-
-
-def _has_state(thing: Any) -> bool:
-    return hasattr(thing, "state_dict") and hasattr(thing, "load_state_dict")

@@ -19,6 +19,27 @@ def is_iterable_dataset(thing: Any) -> bool:
     return any(kind.__name__ == "IterableDataset" for kind in type(thing).__mro__)
 
 
+def _is_hugging_faces(thing: Any) -> bool:
+    return is_iterable_dataset(thing) and hasattr(thing, "_ex_iterable")
+
+
+def _is_split(thing: Any) -> bool:
+    """By Hugging Face's `split_dataset_by_node`."""
+    return _is_hugging_faces(thing) and getattr(thing, "_distributed", None) is not None
+
+
+def keeps_its_place(thing: Any) -> bool:
+    """Hugging Face's state leaves out the rows in its shuffle buffer."""
+    if _is_hugging_faces(thing) and _has_buffer(thing._ex_iterable):
+        return False
+    return hasattr(thing, "state_dict") and hasattr(thing, "load_state_dict")
+
+
+def _has_buffer(step: Any) -> bool:
+    inner = getattr(step, "ex_iterables", None) or ([step.ex_iterable] if hasattr(step, "ex_iterable") else [])
+    return "BufferShuffled" in type(step).__name__ or any(map(_has_buffer, inner))
+
+
 class Stream(UserCode):
     """Whoever pulls rows from it hands them down in the context.
 
@@ -37,8 +58,7 @@ class Stream(UserCode):
         if sharded and not (self._is_factory or is_iterable_dataset(thing)):
             raise TypeError("with sharded=True, give a function of (index, count) that returns that share of the rows")
         self.thing, self.buffer = thing, buffer
-        # Hugging Face's `split_dataset_by_node` leaves this mark.
-        self.sharded = sharded or getattr(thing, "_distributed", None) is not None
+        self.sharded = sharded or _is_split(thing)
         self.splits_among_workers = self.sharded or is_iterable_dataset(thing)
 
     def __str__(self) -> str:
@@ -54,6 +74,14 @@ class Stream(UserCode):
             rows = rows(index, count) if self.sharded else rows()
             if not isinstance(rows, Iterable):
                 raise TypeError(f"{self} returned {rows!r:.80}; it must return an iterable of rows, or yield them")
+            if not self.sharded and _is_split(rows):
+                raise ValueError(
+                    f"{self} returns a stream that is split by rank already; give the loader that stream itself"
+                )
+        if _is_hugging_faces(rows):
+            # It would keep a state that is loaded into it, and `copy` gives one that shares its attributes.
+            rows, original = object.__new__(type(rows)), rows
+            vars(rows).update(vars(original))
         if hasattr(rows, "set_epoch"):
             rows.set_epoch(epoch)
         assert isinstance(rows, Iterable)

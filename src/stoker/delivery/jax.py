@@ -1,5 +1,6 @@
 """Batches as JAX arrays, on a device or a sharding."""
 
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -20,16 +21,33 @@ class JaxDelivery(Delivery):
     """JAX starts each transfer and returns, and holds the host's array until it has ended."""
 
     def __init__(self, device: Any) -> None:
-        self._given, self._target = device, _existing(device)
+        # JAX's settings may hold in this thread alone.
+        config = _jax().config
+        self._given, self._target = device, _existing(config.jax_default_device if device is None else device)
+        self._wide = config.jax_enable_x64
         self._sharded = isinstance(self._target, _jax().sharding.Sharding)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return JaxDelivery, (self._given,)
 
-    def batch(self, batch: Any, name: str = "the batch") -> Any:
-        if type(batch) is dict:
-            return {key: self.batch(part, f"column {key!r}") for key, part in batch.items()}
-        return changed(batch, partial(self._placed, name), lambda value: isinstance(value, Ragged))
+    def batch(self, batch: Any) -> Any:
+        with _jax().enable_x64() if self._wide else nullcontext():
+            if type(batch) is not dict:
+                return self._part("the batch", batch, False)
+            # A packed batch's other columns have a value for each document, not for each row.
+            packed = getattr(batch.get("position_ids"), "ndim", 0) == 2 and (
+                "segment_ids" in batch or "use_cache" in batch
+            )
+            rows = batch["position_ids"].shape if packed else None
+            return {
+                name: self._part(
+                    f"column {name!r}", part, packed and name != "valid" and getattr(part, "shape", ())[:2] != rows
+                )
+                for name, part in batch.items()
+            }
+
+    def _part(self, name: str, part: Any, whole: bool) -> Any:
+        return changed(part, partial(self._placed, name, whole=whole), lambda value: isinstance(value, Ragged))
 
     def _placed(self, name: str, value: Any, whole: bool = False) -> Any:
         if isinstance(value, Ragged):
@@ -41,6 +59,8 @@ class JaxDelivery(Delivery):
         if not self._sharded:
             return jax.device_put(array, self._target)
         sharding = self._target
+        if whole and not sharding.is_fully_addressable:
+            return jax.device_put(array)  # each process has its own
         if isinstance(sharding, jax.sharding.NamedSharding):
             axes = tuple(sharding.spec)[: 0 if whole else array.ndim]
             sharding = jax.sharding.NamedSharding(

@@ -42,7 +42,7 @@ def _is_ready(array: Array) -> bool:
 
 def to_torch(value: Any) -> Any:
     """Goes through dicts, tuples and lists, and leaves the user's own classes alone."""
-    return changed(value, tensor_of, lambda value: not isinstance(value, tuple | Ragged))
+    return changed(value, tensor_of, lambda value: not isinstance(value, tuple | dict | Ragged))
 
 
 def tensor_of(array: Any) -> Any:

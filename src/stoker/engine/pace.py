@@ -8,7 +8,7 @@ from stoker import arguments
 _FEWEST_AHEAD, _MOST_AHEAD = 2, 1024
 # Handing a task between threads costs more than a small batch does, and a long one delays the first.
 # The size leaves uneven batches some room below a power of two, so that their buffers are of one class.
-_TASK_BYTES, _TASK_SECONDS, _MOST_IN_TASK = 7 << 20, 0.008, 256
+TASK_BYTES, _TASK_SECONDS, _MOST_IN_TASK = 7 << 20, 0.008, 256
 # A task on a cluster costs milliseconds to start.
 _DISTANT_TASK_SECONDS = 0.25
 
@@ -48,6 +48,6 @@ class Pace:
         if self._prefetch.count is None:
             self.most_ahead = min(max(int(self._prefetch.size / self._bytes), _FEWEST_AHEAD), _MOST_AHEAD)
         share = self.most_ahead // (2 * self._threads) if self._threads else self.most_ahead
-        fitting = min(_TASK_BYTES / self._bytes, self._task_seconds / self._seconds)
+        fitting = min(TASK_BYTES / self._bytes, self._task_seconds / self._seconds)
         limits = (fitting, _MOST_IN_TASK, share, 16 * self._in_task)
         self._in_task = max(int(min(limits)), 1)

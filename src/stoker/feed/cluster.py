@@ -25,7 +25,7 @@ from stoker.dataset.window import Window
 from stoker.errors import WorkerError
 from stoker.feed.maker import Maker, Result, numbers_of
 from stoker.feed.options import Options
-from stoker.feed.outcomes import Outcome, gathered, users_code
+from stoker.feed.outcomes import Outcome, Snapshot, gathered, users_code
 from stoker.meter import Meter
 from stoker.order.schedule import Drawing
 from stoker.order.spans import Spans
@@ -43,7 +43,7 @@ class Cluster:
     def __init__(self, options: Options, task_options: dict[str, Any]) -> None:
         self._maker = maker = options.maker
         self._numbers = {node: number for number, node in enumerate(maker.root.walk())}
-        service = _Service(maker.for_worker(maker.root), options.seed, options.skip_errors)
+        service = _Service(maker.over(maker.root, Snapshot()), options.seed, options.skip_errors)
         pickled, buffers, known = pickled_with_classes(service, users_code(maker))
         self._values = Values(known, by_value=True)
         # In a tuple, so that Ray passes the reference and a worker unpickles it only once.

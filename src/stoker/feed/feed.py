@@ -12,8 +12,7 @@ from stoker.dataset.request import Context
 from stoker.engine.pace import Pace
 from stoker.engine.tasks import Failed, Task
 from stoker.feed.maker import Maker, is_skippable
-from stoker.feed.outcomes import Helpers
-from stoker.feed.tasks import Batches, Filling, Run
+from stoker.feed.tasks import Batches, Filling, Helpers, Run
 from stoker.order.plans import Plan, Stay
 from stoker.order.spans import Spans
 from stoker.order.state import Position

@@ -8,6 +8,7 @@ from typing import Any
 from stoker.dataset.layout import arrange
 from stoker.dataset.lengths import Lengths
 from stoker.dataset.node import Node
+from stoker.feed.maker import is_skippable
 from stoker.feed.options import Options
 from stoker.feed.planner import Planner
 from stoker.order.group_plans import GroupPlan
@@ -28,7 +29,7 @@ class GroupPlanner(Planner):
         super().__init__(options)
         assert options.maker.fitting is not None
         self._fitting = options.maker.fitting
-        self._lengths = Lengths(self._fitting.column, options.skip_errors)
+        self._lengths = Lengths(self._fitting.column, options.skip_errors, is_skippable)
         self._known: dict[Drawing, Groups] = {}
         self._lock = threading.Lock()
 

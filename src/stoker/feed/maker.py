@@ -112,22 +112,16 @@ class Maker:
         size = self.batch_size
         return size.rows if isinstance(size, Packed) else 1 if isinstance(size, ByLength) else size
 
-    def over(self, root: Node) -> "Maker":
-        """For one epoch's tree."""
-        if root is self.root:
+    def over(self, root: Node, delivery: Delivery | None = None) -> "Maker":
+        """For one epoch's tree, or for another process."""
+        if root is self.root and delivery is None:
             return self
         maker = object.__new__(Maker)
-        vars(maker).update(vars(self), root=root)
+        vars(maker).update(vars(self), root=root, delivery=delivery or self.delivery)
         return maker
 
     def in_epoch(self, drawing: Drawing) -> "Maker":
         return self.over(self.root.in_epoch(drawing))
-
-    def for_worker(self, root: Node) -> "Maker":
-        """For another process, which leaves delivery to this one."""
-        maker = object.__new__(Maker)
-        vars(maker).update(vars(self), root=root, delivery=Delivery())
-        return maker
 
     @property
     def user_stages(self) -> set[str]:
@@ -225,7 +219,11 @@ class Maker:
         else:
             reader = self.root.read_finished if self._form == "finished" else self.root.read_rows
             read = reader(request) if len(request.rows) else self.root.stand_in(reader, request)
-        return read if self.fitting is None else self.fitting.fitted(read, pieces, self._describe(request))
+        return (
+            read
+            if self.fitting is None
+            else self.fitting.fitted(read, pieces, self._describe(request), request.stacked)
+        )
 
     def _collated(self, read: Any, request: Request, pieces: Array) -> Any:
         context, rows = request.context, request.rows

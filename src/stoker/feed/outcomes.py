@@ -1,28 +1,36 @@
 """What another process has made, on its way back."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from stoker.arguments import name_of
 from stoker.columns import ragged
-from stoker.columns.arrays import Array
+from stoker.columns.arrays import is_tensor
 from stoker.columns.schema import Batch
 from stoker.dataset.leaf import Leaf
 from stoker.dataset.node import Node
 from stoker.dataset.request import Context
 from stoker.dataset.user_code import Transform, UserCode
+from stoker.delivery.base import Delivery, changed
+from stoker.engine.pace import TASK_BYTES
 from stoker.feed.maker import BadRow, Maker, Result, runs_user_code
 from stoker.meter import Meter
+from stoker.processes.arena import is_shared
 
 
-class Helpers(Protocol):
-    """Whatever makes a loader's batches outside its process. Thread-safe."""
+class Snapshot(Delivery):
+    """A job's batches are sent together, and the user's code may have written to one's arrays again by then."""
 
-    def run(self, maker: Maker, rows: Array, bounds: list[int], context: Context, results: list[Result]) -> None:
-        """As `Maker.run`."""
+    def batch(self, batch: Any) -> Any:
+        return changed(batch, _copied)
 
-    def close(self, then: Callable[[], None]) -> None:
-        """`then` ends the threads that wait for them."""
+
+def _copied(value: Any) -> Any:
+    if isinstance(value, np.ndarray):
+        return value if value.nbytes > TASK_BYTES or is_shared(value) else value.copy("K")
+    return value.clone() if is_tensor(value) and not value.is_sparse and value.nbytes <= TASK_BYTES else value
 
 
 class Outcome(NamedTuple):

@@ -21,7 +21,7 @@ from stoker.dataset.strand import Mark, Share, Strand
 from stoker.dataset.stream import stream_in
 from stoker.feed.maker import Maker, Result, runs_user_code
 from stoker.feed.options import Options
-from stoker.feed.outcomes import Outcome, gathered, users_code
+from stoker.feed.outcomes import Outcome, Snapshot, gathered, users_code
 from stoker.order.blocks import Blocks
 from stoker.order.keys import key
 from stoker.order.schedule import Drawing, Shuffle
@@ -37,7 +37,7 @@ class Remote:
         self._maker = maker = options.maker
         self._kept: list[Node] = []
         _choose_orders(maker.root, options.shuffle)
-        service = _Service(maker.for_worker(self._sent(maker.root)), options.seed, options.skip_errors)
+        service = _Service(maker.over(self._sent(maker.root), Snapshot()), options.seed, options.skip_errors)
         suspects = users_code(maker)
         self._names = listing(suspects)
         self._crew = start_crew(count, service.serving, suspects)

@@ -23,9 +23,8 @@ from stoker.engine.threads import Threads
 from stoker.feed.feed import Feed, Supplies
 from stoker.feed.maker import BadRow
 from stoker.feed.options import OnCluster, Options
-from stoker.feed.outcomes import Helpers
 from stoker.feed.planner import Planner
-from stoker.feed.tasks import Batches, Made
+from stoker.feed.tasks import Batches, Helpers, Made
 from stoker.meter import STAGES, Meter
 from stoker.order.cursor import Cursor
 from stoker.order.schedule import Schedule

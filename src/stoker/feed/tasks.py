@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from operator import sub
-from typing import Any, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 from stoker.columns.arrays import Array
 from stoker.dataset.request import Context
@@ -53,6 +53,16 @@ Made: TypeAlias = tuple[Any, int, int, int | None, Sequence[BadRow]]
 
 # Adds a result for each pair of bounds, here or in another process.
 Run: TypeAlias = Callable[[Maker, Array, list[int], Context, list[Result]], None]
+
+
+class Helpers(Protocol):
+    """Whatever makes a loader's batches outside its process. Thread-safe."""
+
+    def run(self, maker: Maker, rows: Array, bounds: list[int], context: Context, results: list[Result]) -> None:
+        """As `Maker.run`."""
+
+    def close(self, then: Callable[[], None]) -> None:
+        """`then` ends the threads that wait for them."""
 
 
 class Batches(Task):

@@ -41,6 +41,8 @@ class _Arena:
 
     def __init__(self, descriptor: int) -> None:
         self._pid, self.size, self.address = os.getpid(), 0, 0
+        self.forked = False
+        _ARENAS.add(self)
         with suppress(OSError, OverflowError):
             os.ftruncate(descriptor, _ARENA_BYTES)
             self._map = mmap.mmap(descriptor, _ARENA_BYTES)
@@ -148,6 +150,13 @@ class Lender:
                 excess, slot.backed = excess - slot.backed, 0
 
 
+def is_shared(array: Array) -> bool:
+    base: object = array
+    while isinstance(base, np.ndarray):
+        base = base.base
+    return isinstance(base, _Lease)
+
+
 def _note(returned: deque[tuple[int, int]], start: int, uses: int) -> None:
     returned.append((start, uses))
 
@@ -170,6 +179,13 @@ class Borrower:
         self._leases: weakref.WeakValueDictionary[tuple[int, int], _Lease] = weakref.WeakValueDictionary()
         self._ended: deque[tuple[int, int]] = deque()
         self._alone = threading.Event()
+        self._kept: list[tuple[_Child, list[_Lease]]] = []
+        _BORROWERS.add(self)
+
+    def keep_for(self, child: Callable[[], "_Child"]) -> None:
+        """A forked child sees the same memory, so what is borrowed now must not change until it has ended."""
+        if leases := [lease for reference in self._leases.valuerefs() if (lease := reference()) is not None]:
+            self._kept.append((child(), leases))
 
     def borrow(self, start: int, size: int) -> Array:
         if (lease := self._leases.get((start, size))) is None:
@@ -181,22 +197,65 @@ class Borrower:
 
     def ended(self) -> Iterable[tuple[int, int]]:
         """What the lender has not yet been told."""
+        for entry in [entry for entry in self._kept if entry[0].has_ended()]:
+            self._kept.remove(entry)
         return [self._ended.popleft() for _ in range(len(self._ended))]
 
     def outlive(self) -> None:
         """The lender has gone. Frees all but the slots that are still seen, and those as their leases end."""
         self._alone.set()
+        _BORROWERS.discard(self)
         at = 0
         for start, size in sorted(self._leases):
             self._arena.free(at, start - at)
             at = start + size
         self._arena.free(at, self._arena.size - at)
+        self._kept.clear()
 
 
 def _end_loan(
     arena: _Arena, ended: deque[tuple[int, int]], alone: threading.Event, start: int, size: int, loans: int
 ) -> None:
-    if alone.is_set():
-        arena.free(start, size)
-    else:
+    if not alone.is_set():
         ended.append((start, loans))
+    elif not arena.forked:
+        arena.free(start, size)
+
+
+class _Child:
+    """A process that is being forked. It holds one end of a pipe until it exits."""
+
+    def __init__(self) -> None:
+        self._ours, self.theirs = os.pipe()
+        os.set_blocking(self._ours, False)
+        weakref.finalize(self, os.close, self._ours).atexit = False
+
+    def has_ended(self) -> bool:
+        try:
+            return not os.read(self._ours, 1)
+        except BlockingIOError:
+            return False
+
+
+_ARENAS: weakref.WeakSet[_Arena] = weakref.WeakSet()
+_BORROWERS: weakref.WeakSet[Borrower] = weakref.WeakSet()
+_FORKING: list[_Child] = []
+
+
+def _before_fork() -> None:
+    def child() -> _Child:
+        _FORKING.extend(() if _FORKING else [_Child()])
+        return _FORKING[-1]
+
+    for arena in list(_ARENAS):
+        arena.forked = True
+    for borrower in list(_BORROWERS):
+        borrower.keep_for(child)
+
+
+def _after_fork() -> None:
+    while _FORKING:
+        os.close(_FORKING.pop().theirs)
+
+
+os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_FORKING.clear)

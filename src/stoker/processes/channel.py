@@ -112,3 +112,4 @@ class Channel:
         """Once the other process has ended. What has been received stays valid."""
         self._socket.close()
         self._borrower.outlive()
+        del self._lender, self._borrower, self.allocate

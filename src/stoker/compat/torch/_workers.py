@@ -74,6 +74,7 @@ class _Work:
         )
         if setup.init_fn is not None:
             setup.init_fn(number)
+        self._failure: Exception | None = None
         self._fetch: Fetcher | None = Fetcher(self._recipe, self._allocate)
 
     def _seed_pipe(self, seed: int | None) -> None:
@@ -84,8 +85,15 @@ class _Work:
         """A batch with its rows and its seconds, or None if this worker's stream has ended."""
         kind, value = job
         if kind == RESTART:
-            self._seed_pipe(value)
-            self._fetch = Fetcher(self._recipe, self._allocate)
+            # Nobody waits for this job, so its failure belongs to the next.
+            try:
+                self._seed_pipe(value)
+                self._fetch, self._failure = Fetcher(self._recipe, self._allocate), None
+            except Exception as error:
+                self._fetch, self._failure = None, error
+        elif self._failure is not None:
+            failure, self._failure = self._failure, None
+            raise failure
         elif (fetch := self._fetch) is not None:
             try:
                 return fetch(value), fetch.rows, fetch.read, fetch.collated
