@@ -176,3 +176,16 @@ def test_entry_points_are_scanned_once_for_each_search_path(folder, monkeypatch)
     for count in (1, 2):
         monkeypatch.syspath_prepend(folder / str(count))
         assert values(folder) == values(folder) and len(scans) == count
+
+
+def test_text_is_not_taken_for_another_format_or_for_its_neighbours(tmp_path):
+    (tmp_path / "a.csv").write_text("id,name,DUCKS\n1,x,2\n")
+    (tmp_path / "b.jsonl").write_text('{"id": 3}\n')
+    assert stoker.open(tmp_path / "a.csv")[0] == {"id": 1, "name": "x", "DUCKS": 2}
+    with pytest.raises(stoker.DataError, match=r"a\.csv is csv and .*b\.jsonl is jsonl"):
+        stoker.open(tmp_path / "*")
+    (tmp_path / "a.csv").unlink()
+    (tmp_path / "c.json").write_text('[{"id": 4}]')
+    assert stoker.open(tmp_path / "*")[:]["id"].tolist() == [3, 4]
+    with pytest.warns(stoker.StokerWarning, match="leaves out 1 json file"):
+        stoker.open(tmp_path)

@@ -135,3 +135,17 @@ def test_of_several_processes_at_once_only_one_reads_the_files(folder):
         child.stdin.write(b"\n")
     answers = sorted(tuple(map(int, child.communicate()[0].split())) for child in children)
     assert answers == [(3 * COUNT, 0), (3 * COUNT, 0), (3 * COUNT, COUNT)]
+
+
+def test_what_lies_beside_a_token_file_is_never_taken_from_the_record(tmp_path, monkeypatch):
+    monkeypatch.setenv("STOKER_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(heads, "_SETTLED_SECONDS", 0)
+    paths = [tmp_path / f"{number}.ds" for number in range(COUNT)]
+    for width, dtype in ((2, "<u2"), (4, "<u4")):
+        for path in paths:
+            if not path.exists():
+                np.arange(8, dtype="<u2").tofile(path)
+            np.array([16 // width], "<u8").tofile(f"{path}.index")
+        expected = np.fromfile(paths[0], dtype)[:3]
+        assert stoker.tokens(paths, 3)[0]["inputs"].tolist() == expected.tolist()
+        assert len(os.listdir(tmp_path / "cache" / "heads")) == 1

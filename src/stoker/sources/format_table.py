@@ -91,7 +91,23 @@ RECORDS = (
 IMAGES = Format(
     "images",
     _imported("image_folder", "open_images"),
-    (".jpg", ".jpeg", ".png", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".ppm", ".pgm", ".avif", ".jp2"),
+    (
+        ".jpg",
+        ".jpeg",
+        ".png",
+        ".bmp",
+        ".gif",
+        ".webp",
+        ".tif",
+        ".tiff",
+        ".ppm",
+        ".pgm",
+        ".pbm",
+        ".pnm",
+        ".avif",
+        ".jp2",
+        ".j2k",
+    ),
     (b"\xff\xd8\xff", b"\x89PNG\r\n\x1a\n"),
 )
 # These also lie beside data, as its notes, labels and previews.

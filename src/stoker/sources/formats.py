@@ -29,6 +29,7 @@ from stoker.storage.paths import Paths, expand
 
 _HEAD_BYTES = 64
 _TFDS_SHARD = re.compile(r"\.tfrecord(-\d+-of-\d+)?$")
+_TEXT = re.compile(rb"[^\x00-\x08\x0e-\x1f]*")
 _NOTES, _FEW_NOTES = ("json", "text"), 3
 # A format's files are far outnumbered by more than so many for each.
 _FAR = 10
@@ -51,9 +52,11 @@ def _is_tfds(folder: str) -> bool:
 
 def _detect(path: str) -> Format:
     head = _head(path)
-    if found := next((format for format in BUILT_IN if format.sniffs(path, head)), None):
+    # A table may begin with the very letters that mark another format, as in "id,name,DUCKS".
+    binary = () if head and _TEXT.fullmatch(head) and any(format.suits(path) for format in EVERYDAY) else BUILT_IN
+    if found := next((format for format in binary if format.sniffs(path, head)), None):
         return found
-    for formats in ([*BUILT_IN, *plugin_formats()], [*RECORDS, *EVERYDAY]):
+    for formats in ([*binary, *plugin_formats()], [*RECORDS, *EVERYDAY]):
         by_content = (format for format in formats if format.sniffs(path, head))
         if found := next(chain(by_content, (format for format in formats if format.suits(path))), None):
             return found
@@ -95,7 +98,10 @@ def _choose_in_folder(wanted: Format | None, folder: str, paths: list[str]) -> l
         )
     name, chosen = found.popitem()
     for other, files in sorted_out.items():
-        if other.name not in _NOTES and len(files) > _FAR * len(chosen):
+        lists = (
+            name == "jsonl" and other.name == "json" and any(_head(path).lstrip().startswith(b"[") for path in files)
+        )
+        if lists or (other.name not in _NOTES and len(files) > _FAR * len(chosen)):
             warn(
                 f"{folder} is opened as {name} for {listing(map(os.path.basename, chosen), 3)}, which leaves out "
                 f'{counted(len(files), f"{other.name} file")}; pass format="{other.name}" or format="{name}" to choose'
@@ -136,6 +142,8 @@ def open_files(paths: Paths, format: str | None, columns: Sequence[str] | None, 
 
     files = expand(paths, choose, _is_store, partial(_underscored_images, wanted))
     chosen = wanted or _detect(files[0])
+    if wanted is None and chosen in EVERYDAY:
+        _refuse_strays(chosen, files)
     opener = chosen.opener()
     _check_options(chosen.name, opener, list(options))
     parameters = inspect.signature(opener).parameters
@@ -143,6 +151,17 @@ def open_files(paths: Paths, format: str | None, columns: Sequence[str] | None, 
     # Only `columns` changes which of their bytes are read.
     with remembered(files, (chosen.name, columns)) if chosen.name in _REMEMBERED else nullcontext():
         return opener(files, **given, **options)
+
+
+def _refuse_strays(chosen: Format, files: Sequence[str]) -> None:
+    """Text has no mark that would stop it being parsed as the first file's format. JSON's two forms read each other."""
+    others = [format for format in (*BUILT_IN, *EVERYDAY) if {format.name, chosen.name} != {"json", "jsonl"}]
+    for path in filterfalse(chosen.suits, files[1:]):
+        if (other := next((format for format in others if format.suits(path)), None)) and _detect(path) is not chosen:
+            raise DataError(
+                f"{files[0]} is {chosen.name} and {path} is {other.name}; open them apart and concat them, "
+                "or pass format= if they are alike"
+            )
 
 
 def _check_options(name: str, opener: Callable[..., Opened], given: Sequence[str]) -> None:

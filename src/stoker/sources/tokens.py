@@ -14,6 +14,7 @@ from stoker.sources.flat import Stored
 from stoker.sources.protocol import Builtin, Chain, Opened, Place
 from stoker.sources.token_files import find_tokens, token_paths
 from stoker.storage.files import Extent, File
+from stoker.storage.heads import remembered
 from stoker.storage.paths import Paths
 from stoker.storage.records import Records, Stretch
 
@@ -89,7 +90,9 @@ def open_tokens(
     given = None if dtype is None else np.dtype(dtype)
     if given is not None and given.kind not in "iu":
         raise ValueError(f'tokens are integers, so dtype cannot be {given}; use one such as "uint16"')
-    arrays = [find_tokens(File.opened(path), given, check_width) for path in token_paths(paths)]
+    found = token_paths(paths)
+    with remembered(found, ("tokens", str(given), check_width)):
+        arrays = [find_tokens(File.opened(path), given, check_width) for path in found]
     if vocab_size is not None:
         vocab_size = arguments.integer("vocab_size", vocab_size, 1)
         for array in arrays:
