@@ -1,12 +1,12 @@
 """MindSpore's datasets, iterators and `Model`, on Stoker's engine. MindSpore itself is not needed."""
 
 from stoker.compat.mindspore import config
-from stoker.compat.mindspore.batching import BatchInfo
-from stoker.compat.mindspore.callbacks import Callback, LossMonitor, RunContext, TimeMonitor
-from stoker.compat.mindspore.datasets import Dataset, zip_datasets
-from stoker.compat.mindspore.metrics import MAE, MSE, Accuracy, Loss, Metric, TopKCategoricalAccuracy
-from stoker.compat.mindspore.model import Model
-from stoker.compat.mindspore.samplers import (
+from stoker.compat.mindspore._batching import BatchInfo
+from stoker.compat.mindspore._callbacks import Callback, LossMonitor, RunContext, TimeMonitor
+from stoker.compat.mindspore._datasets import Dataset, zip_datasets
+from stoker.compat.mindspore._metrics import MAE, MSE, Accuracy, Loss, Metric, TopKCategoricalAccuracy
+from stoker.compat.mindspore._model import Model
+from stoker.compat.mindspore._samplers import (
     DistributedSampler,
     RandomSampler,
     SequentialSampler,
@@ -14,7 +14,7 @@ from stoker.compat.mindspore.samplers import (
     SubsetSampler,
     WeightedRandomSampler,
 )
-from stoker.compat.mindspore.sources import GeneratorDataset, NumpySlicesDataset, StokerDataset
+from stoker.compat.mindspore._sources import GeneratorDataset, NumpySlicesDataset, StokerDataset
 
 zip = zip_datasets
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from stoker.columns.batch import interleave
 from stoker.columns.schema import Batch, Field
-from stoker.compat.mindspore.samplers import Order, Picker
+from stoker.compat.mindspore._samplers import Order, Picker
 from stoker.dataset.functions import Portable
 from stoker.dataset.node import Node
 from stoker.dataset.request import Request

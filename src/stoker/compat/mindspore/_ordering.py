@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from stoker import arguments
-from stoker.compat.mindspore.nodes import Drawn, Frozen, Repeated
-from stoker.compat.mindspore.plan import Epochs, Gather, Op, Run
-from stoker.compat.mindspore.samplers import BufferShuffle, shuffled
-from stoker.compat.mindspore.values import Row, require_columns
+from stoker.compat.mindspore._nodes import Drawn, Frozen, Repeated
+from stoker.compat.mindspore._plan import Epochs, Gather, Op, Run
+from stoker.compat.mindspore._samplers import BufferShuffle, shuffled
+from stoker.compat.mindspore._values import Row, require_columns
 from stoker.dataset import build
 from stoker.dataset.dataset import Dataset, node_of
 from stoker.dataset.stream import stream_in

@@ -11,13 +11,14 @@ from typing import Any
 import numpy as np
 
 from stoker import arguments
-from stoker.compat.mindspore import config, ordering
-from stoker.compat.mindspore.batching import Batch, BatchInfo, Buckets
-from stoker.compat.mindspore.flow import Flow, flow_of
-from stoker.compat.mindspore.functions import Filter, Map, Replacement
-from stoker.compat.mindspore.iterators import DictIterator, TupleIterator
-from stoker.compat.mindspore.plan import Op
-from stoker.compat.mindspore.values import Row, pad_rules
+from stoker.compat.mindspore import config
+from stoker.compat.mindspore._batching import Batch, BatchInfo, Buckets
+from stoker.compat.mindspore._flow import Flow, flow_of
+from stoker.compat.mindspore._functions import Filter, Map, Replacement
+from stoker.compat.mindspore._iterators import DictIterator, TupleIterator
+from stoker.compat.mindspore._ordering import Concat, Part, Project, Rename, Repeat, Shuffle, Slice, Zip
+from stoker.compat.mindspore._plan import Op
+from stoker.compat.mindspore._values import Row, pad_rules
 
 Names = str | Sequence[str]
 
@@ -41,7 +42,7 @@ class Dataset:
         self, columns: Names | None = None, num_epochs: int = -1, output_numpy: bool = False, do_copy: bool = False
     ) -> TupleIterator:
         """Each row is a list, and each `for` is one epoch. -1 allows any number of them."""
-        op = self._op if columns is None else ordering.Project(self._op, some_names("columns", columns), "columns")
+        op = self._op if columns is None else Project(self._op, some_names("columns", columns), "columns")
         return TupleIterator(op, num_epochs, output_numpy, do_copy)
 
     def create_dict_iterator(
@@ -127,17 +128,17 @@ class Dataset:
         return Dataset(Filter(self._op, predicate, some_names("input_columns", input_columns or self._op.names)))
 
     def shuffle(self, buffer_size: int) -> "Dataset":
-        return self._reordered(ordering.Shuffle, arguments.integer("buffer_size", buffer_size, 2))
+        return self._reordered(Shuffle, arguments.integer("buffer_size", buffer_size, 2))
 
     def repeat(self, count: int | None = None) -> "Dataset":
         """All the passes are one epoch. None or -1 is endless."""
-        return self._reordered(ordering.Repeat, _count_or_all("repeat", -1 if count is None else count))
+        return self._reordered(Repeat, _count_or_all("repeat", -1 if count is None else count))
 
     def take(self, count: int = -1) -> "Dataset":
-        return self._reordered(ordering.Slice, 0, _count_or_all("take", count))
+        return self._reordered(Slice, 0, _count_or_all("take", count))
 
     def skip(self, count: int) -> "Dataset":
-        return self._reordered(ordering.Slice, arguments.integer("count", count, 0), None)
+        return self._reordered(Slice, arguments.integer("count", count, 0), None)
 
     def split(self, sizes: Sequence[float], randomize: bool = True) -> tuple["Dataset", ...]:
         """Parts that never overlap, from counts or fractions. Each has the same rows in every epoch."""
@@ -145,26 +146,26 @@ class Dataset:
             raise RuntimeError("a dataset that is sharded or endless cannot be split; split it first")
         spans = pairwise(accumulate(_split_counts(sizes, len(self)), initial=0))
         seed = config.get_seed()
-        return tuple(self._reordered(ordering.Part, range(*span), len(self), seed, randomize) for span in spans)
+        return tuple(self._reordered(Part, range(*span), len(self), seed, randomize) for span in spans)
 
     def zip(self, datasets: "Dataset | Sequence[Dataset]") -> "Dataset":
         """Columns side by side, to the end of the shortest."""
-        return Dataset(ordering.Zip([self._op, *_ops("zip", datasets)]))
+        return Dataset(Zip([self._op, *_ops("zip", datasets)]))
 
     def concat(self, datasets: "Dataset | Sequence[Dataset]") -> "Dataset":
-        return Dataset(ordering.Concat([self._op, *_ops("concat", datasets)]))
+        return Dataset(Concat([self._op, *_ops("concat", datasets)]))
 
     def __add__(self, datasets: "Dataset | Sequence[Dataset]") -> "Dataset":
         return self.concat(datasets)
 
     def project(self, columns: Names) -> "Dataset":
-        return Dataset(ordering.Project(self._op, some_names("columns", columns)))
+        return Dataset(Project(self._op, some_names("columns", columns)))
 
     def rename(self, input_columns: Names, output_columns: Names) -> "Dataset":
         old, new = some_names("input_columns", input_columns), some_names("output_columns", output_columns)
         if len(old) != len(new):
             raise ValueError(f"there are {len(old)} input_columns and {len(new)} output_columns; give one for each")
-        return Dataset(ordering.Rename(self._op, dict(zip(old, new, strict=True))))
+        return Dataset(Rename(self._op, dict(zip(old, new, strict=True))))
 
     def apply(self, apply_func: Callable[["Dataset"], "Dataset"]) -> "Dataset":
         return apply_func(self)
@@ -195,7 +196,7 @@ class Dataset:
         return -1 if callable(rows) else rows
 
     def get_repeat_count(self) -> int:
-        return next((op.times or -1 for op in self._steps() if isinstance(op, ordering.Repeat)), 1)
+        return next((op.times or -1 for op in self._steps() if isinstance(op, Repeat)), 1)
 
     def reset(self) -> None:
         """Does nothing. To start again, make a new iterator."""
@@ -233,7 +234,7 @@ class Dataset:
 
 def zip_datasets(datasets: Sequence[Dataset]) -> Dataset:
     """The columns of the datasets side by side, to the end of the shortest."""
-    return Dataset(ordering.Zip(_ops("zip", datasets)))
+    return Dataset(Zip(_ops("zip", datasets)))
 
 
 def _inline(op: Op) -> Flow:

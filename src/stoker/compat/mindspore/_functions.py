@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from stoker.arguments import name_of
-from stoker.compat.mindspore.ordering import distinct
-from stoker.compat.mindspore.plan import Epochs, Op, Run
-from stoker.compat.mindspore.values import Row, as_row, called, require_columns
+from stoker.compat.mindspore._ordering import distinct
+from stoker.compat.mindspore._plan import Epochs, Op, Run
+from stoker.compat.mindspore._values import Row, as_row, called, require_columns
 
 
 class Replacement:

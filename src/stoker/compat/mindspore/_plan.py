@@ -9,8 +9,8 @@ from typing import Any, TypeAlias
 
 from stoker.collate.pad import Pad
 from stoker.columns.schema import dense_bytes, dense_shape
-from stoker.compat.mindspore.values import Row, rows_of
-from stoker.dataset.dataset import Dataset
+from stoker.compat.mindspore._values import Row, rows_of
+from stoker.dataset.dataset import Dataset, node_of
 from stoker.dataset.node import Node
 from stoker.dataset.request import Stopped
 from stoker.dataset.stream import stream_in
@@ -78,7 +78,7 @@ class Gather:
         return not self.shuffle and stream_in(self.node) is None
 
     def changed(self, change: Callable[[Dataset], Dataset]) -> "Gather":
-        return replace(self, node=change(Dataset(self.node))._node)
+        return replace(self, node=node_of(change(Dataset(self.node))))
 
     def batches(self, run: Run, size: int, drop_last: bool, pad: Pad | None = None) -> Callable[[int], Iterator[Any]]:
         pad = pad or (None if self.dense else Pad(columns=()))

@@ -7,7 +7,7 @@ from time import perf_counter
 from typing import Any, Self
 
 from stoker import arguments
-from stoker.compat.mindspore.metrics import as_array, loss_in
+from stoker.compat.mindspore._metrics import as_array, loss_in
 
 
 class Arguments(dict[str, Any]):

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from stoker.arguments import name_of
-from stoker.compat.mindspore.nodes import Drawn, Fetched, Numbers
-from stoker.compat.mindspore.plan import Epochs, Gather, Op, Run
-from stoker.compat.mindspore.samplers import DistributedSampler, Order
-from stoker.compat.mindspore.values import Row, as_row, called, failure, stacked
+from stoker.compat.mindspore._nodes import Drawn, Fetched, Numbers
+from stoker.compat.mindspore._plan import Epochs, Gather, Op, Run
+from stoker.compat.mindspore._samplers import DistributedSampler, Order
+from stoker.compat.mindspore._values import Row, as_row, called, failure, stacked
 from stoker.dataset.node import Node
 from stoker.dataset.stream import stream_in
 from stoker.feed.options import Processes

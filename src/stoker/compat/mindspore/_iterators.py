@@ -9,9 +9,9 @@ import numpy as np
 
 from stoker import arguments
 from stoker.compat.mindspore import config
-from stoker.compat.mindspore.flow import flow_of
-from stoker.compat.mindspore.plan import Op
-from stoker.compat.mindspore.values import Row
+from stoker.compat.mindspore._flow import flow_of
+from stoker.compat.mindspore._plan import Op
+from stoker.compat.mindspore._values import Row
 from stoker.delivery.base import changed
 
 

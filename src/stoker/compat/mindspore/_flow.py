@@ -11,8 +11,8 @@ from typing import Any
 
 from stoker.columns.batch import size_of
 from stoker.compat.mindspore import config
-from stoker.compat.mindspore.plan import Op, Run
-from stoker.compat.mindspore.values import Row
+from stoker.compat.mindspore._plan import Op, Run
+from stoker.compat.mindspore._values import Row
 from stoker.delivery.base import Delivery
 from stoker.delivery.choice import delivery_for
 from stoker.engine.pace import Pace, Prefetch

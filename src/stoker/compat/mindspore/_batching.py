@@ -9,9 +9,9 @@ from typing import Any
 from stoker import arguments
 from stoker.collate.pad import Pad
 from stoker.columns.schema import is_ragged
-from stoker.compat.mindspore.functions import Replacement
-from stoker.compat.mindspore.plan import Epochs, Gather, Op, Run
-from stoker.compat.mindspore.values import PadRule, Row, as_value, called, evened, stacked
+from stoker.compat.mindspore._functions import Replacement
+from stoker.compat.mindspore._plan import Epochs, Gather, Op, Run
+from stoker.compat.mindspore._values import PadRule, Row, as_value, called, evened, stacked
 
 
 @dataclass(frozen=True)

@@ -11,12 +11,12 @@ import numpy as np
 
 from stoker import arguments
 from stoker.columns.arrays import is_tensor
-from stoker.compat.mindspore import leaves
-from stoker.compat.mindspore.datasets import Dataset, some_names
-from stoker.compat.mindspore.ordering import Slice
-from stoker.compat.mindspore.plan import Gather, Op
-from stoker.compat.mindspore.samplers import Order, chosen_order
-from stoker.compat.mindspore.values import Row, as_value, require_columns, rows_of
+from stoker.compat.mindspore._datasets import Dataset, some_names
+from stoker.compat.mindspore._leaves import Getter, Indexed, Iterated, Sampled, Shape, Stored, in_order, row_numbers
+from stoker.compat.mindspore._ordering import Slice
+from stoker.compat.mindspore._plan import Gather, Op
+from stoker.compat.mindspore._samplers import Order, chosen_order
+from stoker.compat.mindspore._values import Row, as_value, require_columns, rows_of
 from stoker.dataset import build, dataset
 from stoker.dataset.layout import choose_order
 from stoker.dataset.stream import is_iterable_dataset, stream_in
@@ -68,14 +68,14 @@ class StokerDataset(Dataset):
         node = dataset.node_of(data)
         if stream_in(node):
             _refuse_order("a stream", sampler, num_shards)
-            op: Op = leaves.Stored(names, Gather(node, False, shuffle or False))
+            op: Op = Stored(names, Gather(node, False, shuffle or False))
         elif sampler is not None or (_is_free(data) and not isinstance(shuffle, Shuffle)):
             op = _sampled(data, order)
         else:
             if num_shards is not None and shard_id is not None:
                 data = _shard(data, num_shards, shard_id)
             mixes = True if shuffle is None else shuffle
-            op = leaves.Stored(names, Gather(dataset.node_of(data), False, mixes, bool(mixes)), num_shards is not None)
+            op = Stored(names, Gather(dataset.node_of(data), False, mixes, bool(mixes)), num_shards is not None)
         super().__init__(Slice(op, 0, num_samples) if num_samples else op)
 
 
@@ -113,17 +113,17 @@ class GeneratorDataset(Dataset):
             raise ValueError("a batch_sampler decides the order; leave out sampler, shuffle, num_samples and shards")
         op: Op
         if isinstance(source, Sized) and hasattr(source, "__getitem__") and not is_iterable_dataset(source):
-            getter = leaves.Getter(source, shape)
+            getter = Getter(source, shape)
             if batch_sampler is not None:
-                op = leaves.Sampled(getter, batch_sampler, collate_fn)
+                op = Sampled(getter, batch_sampler, collate_fn)
             else:
                 workers = None if count == 1 else _processes(source, count) if python_multiprocessing else count
-                op = leaves.Indexed(shape.names, leaves.row_numbers(len(source), order), getter, workers)
+                op = Indexed(shape.names, row_numbers(len(source), order), getter, workers)
         elif isinstance(source, Iterable) or callable(source):
             _refuse_order(shape.source, sampler if batch_sampler is None else batch_sampler, num_shards)
             if shuffle:
                 arguments.warn(f"shuffle=True does nothing, as {shape.source} can only be iterated; add .shuffle(1000)")
-            op = leaves.Iterated(source, shape)
+            op = Iterated(source, shape)
             op = Slice(op, 0, num_samples) if num_samples else op
         else:
             raise TypeError(
@@ -169,8 +169,8 @@ def _is_free(data: dataset.Dataset, mode: Literal["full"] | None = None) -> bool
 
 def _sampled(data: dataset.Dataset, order: Order | Iterable[Any]) -> Op:
     if isinstance(order, Order) and _is_free(data, "full"):
-        return leaves.in_order(data.columns, dataset.node_of(data), order)
-    return leaves.Indexed(data.columns, leaves.row_numbers(len(data), order), partial(_row, data))
+        return in_order(data.columns, dataset.node_of(data), order)
+    return Indexed(data.columns, row_numbers(len(data), order), partial(_row, data))
 
 
 def _row(data: dataset.Dataset, number: int) -> Row:
@@ -213,7 +213,7 @@ def _column(name: str, part: Any) -> Any:
         return [as_value(row, name) for row in given]
 
 
-def _shape(source: str, names: Any, types: Any, schema: Any) -> leaves.Shape:
+def _shape(source: str, names: Any, types: Any, schema: Any) -> Shape:
     if schema is not None:
         columns = json.loads(Path(schema).read_text())["columns"] if isinstance(schema, str) else schema.columns
         if isinstance(columns, Mapping):
@@ -224,7 +224,7 @@ def _shape(source: str, names: Any, types: Any, schema: Any) -> leaves.Shape:
     names = some_names("column_names", names)
     if types is not None and len(types) != len(names):
         raise ValueError(f"there are {len(types)} column_types for {len(names)} column_names; give one for each")
-    return leaves.Shape(names, source, tuple(map(_dtype, types or ())))
+    return Shape(names, source, tuple(map(_dtype, types or ())))
 
 
 def _dtype(given: Any) -> np.dtype[Any]:

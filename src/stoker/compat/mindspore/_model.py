@@ -8,12 +8,12 @@ from typing import Any
 
 from stoker import arguments
 from stoker.compat.mindspore import config
-from stoker.compat.mindspore.callbacks import Arguments, ProgressBar, RunContext
-from stoker.compat.mindspore.datasets import Dataset
-from stoker.compat.mindspore.feeding import Feeder, checked_data
-from stoker.compat.mindspore.metrics import checked_metrics, wants_loss
-from stoker.compat.mindspore.network import Network, joined
-from stoker.compat.mindspore.values import Row
+from stoker.compat.mindspore._callbacks import Arguments, ProgressBar, RunContext
+from stoker.compat.mindspore._datasets import Dataset
+from stoker.compat.mindspore._feeding import Feeder, checked_data
+from stoker.compat.mindspore._metrics import checked_metrics, wants_loss
+from stoker.compat.mindspore._network import Network, joined
+from stoker.compat.mindspore._values import Row
 from stoker.delivery.choice import delivery_for
 from stoker.loader import Loader
 

@@ -11,10 +11,10 @@ import numpy as np
 
 from stoker import arguments
 from stoker.columns.arrays import is_tensor
-from stoker.compat.mindspore.feeding import Target
-from stoker.compat.mindspore.iterators import mindspore_tensors
-from stoker.compat.mindspore.metrics import as_array, loss_in
-from stoker.compat.mindspore.values import Row
+from stoker.compat.mindspore._feeding import Target
+from stoker.compat.mindspore._iterators import mindspore_tensors
+from stoker.compat.mindspore._metrics import as_array, loss_in
+from stoker.compat.mindspore._values import Row
 from stoker.delivery.base import changed
 from stoker.delivery.choice import delivery_for
 

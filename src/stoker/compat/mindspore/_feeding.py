@@ -1,0 +1,87 @@
+"""A model's epochs, from a pipeline or from a `Loader`."""
+
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+from stoker import arguments
+from stoker.compat.mindspore._datasets import Dataset
+from stoker.compat.mindspore._flow import flow_of
+from stoker.compat.mindspore._twin import loader_flow
+from stoker.compat.mindspore._values import Row
+from stoker.dataset.dataset import node_of
+from stoker.dataset.stream import stream_in
+from stoker.loader import Loader
+
+_EMPTY = "the dataset is empty; give it rows, or use a smaller batch_size or keep the remainder"
+
+
+@dataclass(frozen=True)
+class Target:
+    """What the network wants its arguments as. `convert` is for a framework that Stoker does not deliver to."""
+
+    output: str
+    device: Any = None
+    convert: Callable[[Any], Any] | None = None
+
+
+def checked_data(name: str, data: Any) -> None:
+    if not isinstance(data, Dataset | Loader):
+        raise TypeError(
+            f"{name} must be a dataset of {__package__} or a stoker.Loader, not {arguments.name_of(data)}; "
+            "give a stoker.Dataset to a Loader or to StokerDataset, and other rows to GeneratorDataset"
+        )
+
+
+def known_size(data: Dataset | Loader) -> int | None:
+    """The steps in a pass, if nothing has to be read to tell."""
+    if isinstance(data, Dataset):
+        size: int | None = vars(data).get("_size", data._op.size)
+        return size
+    return None if stream_in(node_of(data.dataset)) else len(data)
+
+
+class Feeder:
+    """Each `epoch()` is one pass, or else `steps` steps from where the one before stopped."""
+
+    def __init__(
+        self, data: Dataset | Loader, epochs: range, steps: int | None, sink: bool, target: Target, seed: int
+    ) -> None:
+        if isinstance(data, Dataset) and data._op.endless:
+            steps = steps or len(data)
+        size = known_size(data)
+        if size == 0:
+            raise ValueError(_EMPTY)
+        self.size, self._steps, self._convert = steps or size, steps, target.convert
+        first, skip = epochs.start, 0
+        if steps and first and isinstance(data, Dataset):
+            first, skip = (0, first * steps) if data._op.endless else divmod(first * steps, len(data) or 1)
+        passes = len(epochs) if not steps else sys.maxsize // 2
+        if isinstance(data, Loader):
+            self._flow = loader_flow(data, None if steps else passes, sink, target.output, target.device)
+        else:
+            where = {"output": target.output, "device": target.device}
+            self._flow = flow_of(data._op, seed, range(first, first + passes), ahead=sink, skip=skip, **where)
+        self._rows_in_pass = skip
+
+    def epoch(self) -> Iterator[Row]:
+        rows = islice(self._rows(), self._steps)
+        return rows if self._convert is None else map(self._convert, rows)
+
+    def _rows(self) -> Iterator[Row]:
+        while True:
+            if (row := self._flow.next()) is not None:
+                self._rows_in_pass += 1
+                yield row
+                continue
+            count, self._rows_in_pass = self._rows_in_pass, 0
+            if not count:
+                raise ValueError(_EMPTY)
+            if not self._steps:
+                self.size = count
+                return
+
+    def close(self) -> None:
+        self._flow.close()
