@@ -5,6 +5,7 @@ import operator
 import re
 import sys
 import warnings
+from collections import Counter
 from collections.abc import Collection, Iterable
 from importlib import import_module
 from typing import Any
@@ -53,20 +54,25 @@ def column_names(name: str, value: Any) -> tuple[str, ...]:
     names = tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else (value,)
     if not all(isinstance(item, str) for item in names):
         raise TypeError(f"{name} must be column names, which are strings, not {value!r}")
-    if len(set(names)) < len(names):
-        repeated = next(item for item in names if names.count(item) > 1)
-        raise ValueError(f"{name} has the column {repeated!r} twice; name each column once")
+    if twice := repeats(names):
+        raise ValueError(f"{name} has the column {twice[0]!r} twice; name each column once")
     return names
 
 
-def require_columns(wanted: Iterable[str], present: Collection[str]) -> None:
+def repeats(names: Iterable[str]) -> list[str]:
+    """Those that come more than once, in the order of their first coming."""
+    return [name for name, count in Counter(names).items() if count > 1]
+
+
+def require_columns(wanted: Iterable[str], present: Collection[str], where: object = None) -> None:
     for name in wanted:
         if name not in present:
             import difflib
 
             near = difflib.get_close_matches(name, list(present), 1)
             hint = f"did you mean {near[0]!r}? The" if near else "the"
-            raise ValueError(f"there is no column {name!r}; {hint} columns are {listing(map(repr, present), 20)}")
+            problem = f"there is no column {name!r}; {hint} columns are {listing(map(repr, present), 20)}"
+            raise ValueError(problem if where is None else f"{where}: {problem}")
 
 
 def need(module: str, extra: str, packages: str) -> Any:

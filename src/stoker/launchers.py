@@ -7,8 +7,9 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+# Each launcher's variables for the rank, the ranks, and the ranks on this machine.
 # Inner launchers first: torchrun may be started by mpirun, and that inside a Slurm job.
-_VARIABLES = (
+VARIABLES = (
     ("RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"),
     ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE"),
     ("MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE", "MV2_COMM_WORLD_LOCAL_SIZE"),
@@ -49,7 +50,7 @@ def find_place() -> Place:
         return Place(jax.process_index(), jax.process_count())
     if context := _ray_train():
         return Place(context.get_world_rank(), context.get_world_size())
-    for rank, world_size, _ in _VARIABLES:
+    for rank, world_size, _ in VARIABLES:
         if os.environ.get(rank) or os.environ.get(world_size):
             return _from_environment(rank, world_size)
     if _is_slurm_task():
@@ -84,7 +85,7 @@ def _from_environment(rank_name: str, size_name: str) -> Place:
 
 def ranks_on_host() -> int:
     finders: list[Callable[[], Any]] = [
-        lambda: next(filter(None, (os.environ.get(local) for *_, local in _VARIABLES)), None),
+        lambda: next(filter(None, (os.environ.get(local) for *_, local in VARIABLES)), None),
         lambda: (context := _ray_train()) and context.get_local_world_size(),
         lambda: _is_slurm_task() and _slurm_tasks_here(),
     ]

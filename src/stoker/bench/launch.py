@@ -1,6 +1,5 @@
 """Starting the ranks of a run, or finding those that torchrun, mpirun or srun has started."""
 
-import fcntl
 import json
 import os
 import socket
@@ -13,15 +12,11 @@ from dataclasses import asdict, dataclass
 from hashlib import blake2b
 from time import monotonic, sleep
 
+from stoker import launchers
 from stoker.bench.ranks import OverFiles, OverSockets, RankError, Ranks, late
+from stoker.storage import locks
 
-# Each launcher's variables for the rank, the ranks, and the ranks on this machine.
-_LAUNCHERS = (
-    ("RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"),
-    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE"),
-    ("PMI_RANK", "PMI_SIZE", "MPI_LOCALNRANKS"),
-    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_STEP_TASKS_PER_NODE"),
-)
+_LAUNCHERS = (*launchers.VARIABLES, ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_STEP_TASKS_PER_NODE"))
 # These tell one launch from another.
 _LAUNCH = (
     *("MASTER_PORT", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT"),
@@ -140,10 +135,8 @@ def _connect(path: str, rank: int, patience: float) -> socket.socket:
 def _accept(path: str, size: int, patience: float) -> list[socket.socket]:
     links, deadline = dict[int, socket.socket](), monotonic() + patience
     with open(f"{path}.lock", "wb") as lock, socket.socket(socket.AF_UNIX) as listener, ExitStack() as cleanup:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise RankError("another launch of this command is starting in this folder; run one at a time") from None
+        if locks.take(lock.fileno()) is False:
+            raise RankError("another launch of this command is starting in this folder; run one at a time")
         cleanup.callback(os.unlink, lock.name)
         with suppress(FileNotFoundError):
             os.unlink(path)

@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-from stoker.arguments import listing, need
+from stoker.arguments import listing, need, repeats
 
 Path: TypeAlias = tuple[str, ...]
 
@@ -130,9 +130,8 @@ def _parsed(content: bytes | str, where: str) -> Any:
             if isinstance(node, yaml.SequenceNode):
                 nodes += [(item, depth + 1) for item in node.value]
             elif isinstance(node, yaml.MappingNode):
-                keys = [key.value for key, _ in node.value if isinstance(key.value, str)]
-                if len(set(keys)) < len(keys):
-                    raise ValueError(f"it has {next(key for key in keys if keys.count(key) > 1)} twice in one section")
+                if twice := repeats(key.value for key, _ in node.value if isinstance(key.value, str)):
+                    raise ValueError(f"it has {twice[0]} twice in one section")
                 nodes += [(part, depth + 1) for pair in node.value for part in pair]
             elif node and not node.style and re.fullmatch(r"[-+]?\d[\d.]*[eE][-+]?\d+", node.value):
                 node.tag = "tag:yaml.org,2002:float"  # as OmegaConf reads 1e-3

@@ -6,6 +6,9 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+from rich.table import Table
+from rich.text import Text
+
 from stoker.arguments import counted, listing, name_of, size_text
 from stoker.dataset import build
 from stoker.dataset.dataset import Dataset, node_of
@@ -91,3 +94,12 @@ def facts_of(dataset: Dataset, shuffle: Shuffle) -> list[tuple[str, str]]:
     if warning := poor_mixing(order, 1):
         facts.append(("Warning", warning))
     return facts
+
+
+def facts_table(facts: Iterable[tuple[str, str]]) -> Table:
+    table = Table.grid(padding=(0, 2))
+    table.add_column(style="bold", no_wrap=True)
+    table.add_column(overflow="fold")
+    for label, value in facts:
+        table.add_row(label, Text(value))
+    return table

@@ -5,10 +5,8 @@ from typing import Annotated
 
 import typer
 from rich.console import Console
-from rich.table import Table
-from rich.text import Text
 
-from stoker.cli.data import facts_of, naming_flags, open_data, parse_options
+from stoker.cli.data import facts_of, facts_table, naming_flags, open_data, parse_options
 from stoker.order.schedule import Shuffle
 
 
@@ -28,10 +26,6 @@ def inspect(
     with warnings.catch_warnings(record=True) as caught, naming_flags():
         warnings.simplefilter("always")
         dataset = open_data(paths, options, seq_len)
-    table = Table.grid(padding=(0, 2))
-    table.add_column(style="bold", no_wrap=True)
-    table.add_column(overflow="fold")
     with dataset:
-        for label, value in [*facts_of(dataset, shuffle), *(("Warning", str(warning.message)) for warning in caught)]:
-            table.add_row(label, Text(value))
-    Console().print(table)
+        facts = [*facts_of(dataset, shuffle), *(("Warning", str(warning.message)) for warning in caught)]
+    Console().print(facts_table(facts))

@@ -12,11 +12,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
-from rich.table import Table
 from rich.text import Text
 
 from stoker.arguments import counted
-from stoker.cli.data import facts_of, naming_flags, open_data, parse_options
+from stoker.cli.data import facts_of, facts_table, naming_flags, open_data, parse_options
 from stoker.feed.options import Processes
 from stoker.order.schedule import Shuffle
 from stoker.storage.home import cache_folder
@@ -95,8 +94,8 @@ def profile(
             dataset = open_data(paths, options, seq_len)
         with dataset:
             study = run_study(dataset, given, step, seconds, tune, watch)
-            facts = {name: fact for name, fact in facts_of(dataset, shuffling or Shuffle()) if name != "Warning"}
-            facts = {name: fact for name, fact in facts.items() if shuffle or name not in ("Shuffle", "Blocks")}
+            hidden = ("Warning",) if shuffle else ("Warning", "Shuffle", "Blocks")
+            facts = {name: fact for name, fact in facts_of(dataset, shuffling or Shuffle()) if name not in hidden}
             if reader:
                 facts["Layout"] = f"{counted(len(dataset), 'sample')}, read by {reader}"
             run = record_of(study, facts, list(dict.fromkeys(str(warning.message) for warning in caught)))
@@ -112,12 +111,9 @@ def _show(run: "Run", folder: Path) -> None:
     from stoker.report import write_report, write_trace
     from stoker.report.words import plain
 
-    console, table = Console(highlight=False), Table.grid(padding=(0, 2))
-    table.add_column(style="bold", no_wrap=True)
-    table.add_column(overflow="fold")
-    for label, value in [*run.facts.items(), *(("Warning", warning) for warning in run.warnings)]:
-        table.add_row(label, Text(plain(value)))
-    console.print(table, "", Text(plain(run.verdict), style="bold"), "", sep="\n")
+    facts = [*run.facts.items(), *(("Warning", warning) for warning in run.warnings)]
+    table = facts_table((label, plain(value)) for label, value in facts)
+    Console(highlight=False).print(table, "", Text(plain(run.verdict), style="bold"), "", sep="\n")
     for label, write, name in (("Report", write_report, "report.html"), ("Trace", write_trace, "trace.json")):
         write(run, folder / name)
         print(f"{label}: {plain(folder / name)}")

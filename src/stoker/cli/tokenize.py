@@ -13,6 +13,7 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, T
 from stoker.arguments import counted
 from stoker.cli.data import is_database, naming_flags, open_data, parse_options
 from stoker.storage.paths import expand
+from stoker.storage.remote.urls import is_url
 from stoker.tokenizing import inputs, run
 from stoker.tokenizing.tokenizer import Tokenizer
 
@@ -21,7 +22,6 @@ _TABLE = re.compile(
     r"|tar|tgz|tfrec(ords?)?(-\d+-of-\d+)?)(\.(gz|gzip|bz2|xz|zstd?|lz4))?$",
     re.I,
 )
-_URL = re.compile(r"[a-zA-Z][\w+]+://")
 
 
 def tokenize(
@@ -76,11 +76,11 @@ def tokenize(
 
 
 def _output_folder(output: str, paths: list[str]) -> Path:
-    if _URL.match(output):
+    if is_url(output):
         raise ValueError("--output must be a local folder; copy it to the store once it is finished")
     folder = Path(output).expanduser()
     for path in paths:
-        if not _URL.match(path) and folder.resolve().is_relative_to(Path(path).expanduser().resolve()):
+        if not is_url(path) and folder.resolve().is_relative_to(Path(path).expanduser().resolve()):
             raise ValueError(f"{output} is inside the input {path}; give --output a folder elsewhere, or use a pattern")
     return folder
 

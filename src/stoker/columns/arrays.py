@@ -1,7 +1,8 @@
 """Plain arrays: where their memory comes from, and picking their rows."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from itertools import pairwise
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -110,3 +111,21 @@ def offsets_of(lengths: Array) -> Indices:
     offsets = np.zeros(len(lengths) + 1, np.int64)
     np.cumsum(lengths, out=offsets[1:])
     return offsets
+
+
+def part_at(starts: Indices, row: int) -> tuple[int, int]:
+    """Which of the parts that begin at `starts` holds a row, and the row's number there."""
+    part = int(starts.searchsorted(row, "right")) - 1
+    return part, row - int(starts[part])
+
+
+def runs_of(values: Array) -> Iterator[tuple[int, int]]:
+    """The start and the stop of each run of equal values."""
+    changes = np.flatnonzero(values[1:] != values[:-1]) + 1
+    return pairwise([0, *changes.tolist(), len(values)] if len(values) else [])
+
+
+def spread_rows(count: int, most: int) -> Indices:
+    """Up to `most` rows, evenly from the first to the last. Fingerprints, and so saved states, depend on which."""
+    most = min(most, count)
+    return np.arange(most, dtype=np.int64) * (count - 1) // max(most - 1, 1)

@@ -25,9 +25,9 @@ _WORK = {
 def record_of(study: Study, data: Mapping[str, str], warnings: Sequence[str]) -> Run:
     """`data` are facts about the dataset."""
     first = study.first
-    rates = {_label(study, settings): fmean(study.rates(settings)) for settings in study.trials}
+    rates = {study.label(settings): fmean(study.rates(settings)) for settings in study.trials}
     note = f"Each is the mean of its runs. A change is advised if it won twice, by over {GAIN - 1:.0%}."
-    chart = Bars("Settings tried", "rows/s", rates, _label(study, study.better or study.given), note)
+    chart = Bars("Settings tried", "rows/s", rates, study.label(study.better or study.given), note)
     return Run(
         f"Profile of {leaves(node_of(study.dataset))[0]}",
         " ".join(filter(None, [_speed(study), _limit(study), *_advice(study)])),
@@ -38,10 +38,6 @@ def record_of(study: Study, data: Mapping[str, str], warnings: Sequence[str]) ->
         [*warnings, *_warnings(study)],
         passed=study.keeps_up if study.step else None,
     )
-
-
-def _label(study: Study, settings: Settings) -> str:
-    return settings.written(study.given) or "as given"
 
 
 def _speed(study: Study) -> str:
@@ -117,10 +113,10 @@ def _facts(study: Study) -> Iterator[tuple[str, str]]:
     if total.skipped_rows:
         yield "Skipped", counted(total.skipped_rows, "row")
     if len(study.trials) > 1:
-        runs = {_label(study, one): ", then ".join(map(number, study.rates(one))) for one in study.trials}
+        runs = {study.label(one): ", then ".join(map(number, study.rates(one))) for one in study.trials}
         yield "Tried", "\n".join(f"{label}: {rates} rows/s" for label, rates in runs.items())
     if study.untried:
-        yield "Unsettled", "\n".join(f"{_label(study, one)}: {why}" for one, why in study.untried.items())
+        yield "Unsettled", "\n".join(f"{study.label(one)}: {why}" for one, why in study.untried.items())
 
 
 def _warnings(study: Study) -> Iterator[str]:

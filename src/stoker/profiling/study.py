@@ -48,6 +48,9 @@ class Study:
     def keeps_up(self) -> bool:
         return bool(self.step) and self.first.waiting <= _KEEPS_UP
 
+    def label(self, settings: Settings) -> str:
+        return settings.written(self.given) or "as given"
+
     def rates(self, settings: Settings) -> list[float]:
         return [trial.rate for trial in self.trials.get(settings, ())]
 
@@ -66,7 +69,7 @@ class _Bench:
 
     def run(self, settings: Settings, step: float, share: float, limit: float | None = None) -> Trial | None:
         """Each has a seed of its own, so as not to read just what the last one left in the page cache."""
-        label = settings.written(self._study.given) or "as given"
+        label = self._study.label(settings)
         watch = partial(self._tell, label + ", with no step" * (step != self._study.step))
         self._seed += 1
         limit = self._left if limit is None else limit

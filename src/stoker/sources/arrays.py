@@ -9,14 +9,14 @@ import numpy as np
 
 from stoker import arguments
 from stoker.columns import batch
-from stoker.columns.arrays import Indices, is_tensor, native
+from stoker.columns.arrays import Indices, is_tensor, native, spread_rows
 from stoker.columns.convert import as_column, is_record, name_parts, transpose
 from stoker.columns.ragged import Ragged
 from stoker.columns.schema import OBJECT_BYTES, Batch, Column, dense_bytes, schema_of
 from stoker.errors import DataError
 from stoker.sources.protocol import Builtin, Place
 
-_SAMPLED_ROWS = 16
+SAMPLED_ROWS = 16
 
 
 class Arrays(Builtin):
@@ -51,7 +51,7 @@ class Arrays(Builtin):
 
     @property
     def fingerprint(self) -> str:
-        rows = np.unique(np.arange(_SAMPLED_ROWS) * (len(self) - 1) // (_SAMPLED_ROWS - 1))[: len(self)]
+        rows = spread_rows(len(self), SAMPLED_ROWS)
         summary = blake2b(digest_size=8)
         for column in self._columns.values():
             for row in rows.tolist():

@@ -35,10 +35,7 @@ def choose_members(
             raise DataError(f"{where} holds no array with rows; check that it is the right file")
     chosen: dict[str, dict[str, str | None]] = {}
     for name in columns:
-        try:
-            require_columns([name if name in offered else name.lstrip("/")], offered)
-        except ValueError as error:
-            raise ValueError(f"{where}: {error}") from None
+        require_columns([name if name in offered else name.lstrip("/")], offered, where)
         path, field = offered.get(name) or offered[name.lstrip("/")]
         if members[path].rows is None:
             raise DataError(f"{name!r} in {where} is a single value and has no rows; leave it out of columns")

@@ -9,7 +9,7 @@ from itertools import groupby, takewhile
 
 import numpy as np
 
-from stoker.arguments import counted, listing, size_text, warn
+from stoker.arguments import counted, listing, repeats, size_text, warn
 from stoker.columns.arrays import Array, Indices, offsets_of
 from stoker.columns.schema import OBJECT_BYTES, OBJECTS, Batch, Column, Field
 from stoker.errors import DataError
@@ -155,9 +155,8 @@ def _checked(classes: Iterable[str]) -> list[str]:
     names = list(classes)
     if not all(isinstance(name, str) for name in names):
         raise TypeError(f"classes must be folder names, which are strings, not {listing(map(repr, names))}")
-    if len(set(names)) < len(names):
-        repeated = next(name for name in names if names.count(name) > 1)
-        raise ValueError(f"classes has {repeated!r} twice; name each class once")
+    if twice := repeats(names):
+        raise ValueError(f"classes has {twice[0]!r} twice; name each class once")
     return list(map(str, names))
 
 

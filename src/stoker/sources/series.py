@@ -6,7 +6,7 @@ from typing import Any, Generic, NamedTuple, Protocol, TypeAlias, TypeVar
 
 import numpy as np
 
-from stoker.columns.arrays import Array, Indices, native, offsets_of
+from stoker.columns.arrays import Array, Indices, native, offsets_of, part_at
 from stoker.columns.schema import OBJECTS, Batch, Column, Field
 from stoker.sources.chunked import Chunked, Range
 from stoker.sources.protocol import Beside, Chain, Opened
@@ -72,9 +72,8 @@ class Series(Chunked, Generic[P]):
     def extents(self, rows: Indices, columns: Sequence[str]) -> Iterator[Extent]:
         found = []
         for _, low, high in self._by_block(rows):
-            owner = int(self._starts[1:-1].searchsorted(rows[low], "right"))
-            first = int(self._starts[owner])
-            found.append(self.parts[owner].extents(int(rows[low]) - first, int(rows[high - 1]) + 1 - first))
+            owner, start = part_at(self._starts, int(rows[low]))
+            found.append(self.parts[owner].extents(start, start + int(rows[high - 1] - rows[low]) + 1))
         return chain.from_iterable(found)
 
     def _memory(self, asked: Range, whole: str | None) -> Array:
@@ -88,8 +87,8 @@ class Series(Chunked, Generic[P]):
         return values.tolist() if values.dtype.hasobject else values
 
     def locate(self, row: int) -> str:
-        owner = int(self._starts[1:-1].searchsorted(row, "right"))
-        return f"row {row - self._starts[owner]} of {self.parts[owner].where}"
+        owner, there = part_at(self._starts, row)
+        return f"row {there} of {self.parts[owner].where}"
 
 
 def _in_groups(ranges: Sequence[Range], whole: str | None) -> Iterator[Sequence[Range]]:

@@ -1,6 +1,5 @@
 """Folders that appear whole or not at all, however many processes make them and whichever of those die."""
 
-import fcntl
 import glob
 import logging
 import os
@@ -10,6 +9,7 @@ from contextlib import contextmanager
 from typing import TypeVar
 
 from stoker.errors import DataError
+from stoker.storage import locks
 
 log = logging.getLogger("stoker")
 
@@ -28,14 +28,14 @@ def open_or_make(path: str, open_folder: Callable[[str], T], fill: Callable[[str
                 return open_folder(path)
             except (FileNotFoundError, DataError) as error:
                 log.warning("making %s again: %s", path, error)
-                os.rename(path, _scratch_name(path))
-        for leftover in glob.glob(f"{glob.escape(path)}.unfinished-*") if alone else ():
+                os.rename(path, scratch_name(path))
+        for leftover in leftovers(path) if alone else ():
             shutil.rmtree(leftover, ignore_errors=True)
-        os.mkdir(scratch := _scratch_name(path))
+        os.mkdir(scratch := scratch_name(path))
         try:
             fill(scratch)
             for name in (*os.listdir(scratch), "."):
-                _flush(os.path.join(scratch, name))
+                flush(os.path.join(scratch, name))
             try:
                 os.rename(scratch, path)
             except OSError:
@@ -46,11 +46,16 @@ def open_or_make(path: str, open_folder: Callable[[str], T], fill: Callable[[str
         return open_folder(path)
 
 
-def _scratch_name(path: str) -> str:
+def scratch_name(path: str) -> str:
     return f"{path}.unfinished-{os.urandom(8).hex()}"
 
 
-def _flush(path: str) -> None:
+def leftovers(path: str) -> list[str]:
+    """The scratch names of `path` that are in use. Under its lock, their makers have died."""
+    return glob.glob(f"{glob.escape(path)}.unfinished-*")
+
+
+def flush(path: str | os.PathLike[str]) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -60,19 +65,12 @@ def _flush(path: str) -> None:
 
 @contextmanager
 def _locked(path: str) -> Iterator[bool]:
-    """The system frees the lock if its holder dies. Gives False on a file system that has no locks."""
+    """Gives False on a file system that has no locks."""
     with open(f"{path}.lock", "ab") as lock:
+        if (held := locks.take(lock.fileno())) is False:
+            log.warning("waiting for another process to finish %s", path)
+            held = locks.take(lock.fileno(), wait=True)
         try:
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                log.warning("waiting for another process to finish %s", path)
-                fcntl.flock(lock, fcntl.LOCK_EX)
-            held = True
-        except OSError:
-            held = False
-        try:
-            yield held
+            yield bool(held)
         finally:
-            if held:  # closing would not do it while a forked child has the descriptor
-                fcntl.flock(lock, fcntl.LOCK_UN)
+            locks.release(lock.fileno())

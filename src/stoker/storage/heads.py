@@ -4,7 +4,6 @@ A record is the bytes that were read, end to end, then a table that says which r
 It holds no conclusions, so a format makes the same checks, and raises the same errors, with it as without.
 """
 
-import fcntl
 import os
 import struct
 import threading
@@ -12,13 +11,14 @@ import time
 from array import array
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from glob import escape, glob
 from hashlib import blake2b
 from zlib import crc32
 
 import numpy as np
 
 from stoker.errors import DataError
+from stoker.storage import locks
+from stoker.storage.atomic import leftovers, scratch_name
 from stoker.storage.files import File, recall
 from stoker.storage.home import cache_folder
 from stoker.storage.remote.urls import is_url, located
@@ -81,7 +81,7 @@ def _join(name: bytes, numbers: dict[File, int], stack: ExitStack) -> "_Reader |
     lock = os.open(f"{path}.lock", os.O_WRONLY | os.O_CREAT, 0o666)
     stack.callback(os.close, lock)
     beat, since, pause = 0, time.monotonic(), 0.01
-    while (held := _take(lock)) is False:
+    while (held := locks.take(lock)) is False:
         time.sleep(pause := min(pause * 1.5, 0.5))
         if reader := _Reader.at(path, name, numbers):
             return stack.enter_context(reader)
@@ -90,27 +90,13 @@ def _join(name: bytes, numbers: dict[File, int], stack: ExitStack) -> "_Reader |
         elif time.monotonic() - since > _STALLED_SECONDS:
             break
     if reader := _Reader.at(path, name, numbers):
-        _release(lock)
+        locks.release(lock)
         return stack.enter_context(reader)
-    stack.callback(_release, lock)
-    for leftover in glob(f"{escape(path)}.unfinished-*") if held else ():
+    stack.callback(locks.release, lock)
+    for leftover in leftovers(path) if held else ():
         with suppress(OSError):
             os.unlink(leftover)
     return stack.enter_context(_Writer(path, name, numbers, lock))
-
-
-def _take(lock: int) -> bool | None:
-    """None on a file system that has no locks."""
-    try:
-        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except OSError as error:
-        return False if isinstance(error, BlockingIOError) else None
-    return True
-
-
-def _release(lock: int) -> None:
-    with suppress(OSError):
-        fcntl.flock(lock, fcntl.LOCK_UN)
 
 
 class _Reader:
@@ -156,7 +142,7 @@ class _Reader:
 class _Writer:
     def __init__(self, path: str, name: bytes, numbers: dict[File, int], lock: int) -> None:
         self._path, self._name, self._numbers, self._lock = path, name, numbers, lock
-        self._scratch = f"{path}.unfinished-{os.urandom(8).hex()}"
+        self._scratch = scratch_name(path)
         self._stream = open(self._scratch, "xb")  # noqa: SIM115
         self._table, self._sound, self._beat, self._turn = array("q"), True, 0.0, threading.Lock()
 
@@ -169,7 +155,7 @@ class _Writer:
                     self._stream.write(data)
                 except OSError:
                     self._sound = False
-                    _release(self._lock)
+                    locks.release(self._lock)
             if (now := time.monotonic()) > self._beat:
                 self._beat = now + 1
                 with suppress(OSError):

@@ -4,7 +4,6 @@ The manifest is replaced only after what it counts is on the disk, and the shard
 whole. So a run may die anywhere.
 """
 
-import fcntl
 import json
 import os
 import re
@@ -16,6 +15,8 @@ from typing import Any
 from stoker.arguments import listing
 from stoker.errors import DataError
 from stoker.sources.documents import manifest
+from stoker.storage import locks
+from stoker.storage.atomic import flush
 
 _WORK = ".stoker-unfinished"
 _DRAFT = f".{manifest.NAME}.new"
@@ -23,18 +24,14 @@ _DRAFT = f".{manifest.NAME}.new"
 
 @contextmanager
 def claimed(folder: Path) -> Iterator[None]:
-    """Makes the folder, and keeps other runs out of it. The system frees the lock if its holder dies."""
+    """Makes the folder, and keeps other runs out of it."""
     if folder.exists() and not folder.is_dir():
         raise NotADirectoryError(f"{folder} is a file; give --output a new or empty folder")
     folder.mkdir(parents=True, exist_ok=True)
     descriptor = os.open(folder, os.O_RDONLY)
     try:
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise OSError(f"another stoker tokenize is writing to {folder}; wait for it, or stop it") from None
-        except OSError:
-            pass  # the file system has no locks
+        if locks.take(descriptor) is False:
+            raise OSError(f"another stoker tokenize is writing to {folder}; wait for it, or stop it")
         yield
     finally:
         os.close(descriptor)
@@ -66,11 +63,11 @@ def load(folder: Path, fresh: dict[str, Any]) -> dict[str, Any]:
 
 def save(folder: Path, content: dict[str, Any]) -> None:
     if (folder / _WORK).exists():
-        _flush(folder / _WORK)
+        flush(folder / _WORK)
     (folder / _DRAFT).write_text(json.dumps(content, indent=1) + "\n")
-    _flush(folder / _DRAFT)
+    flush(folder / _DRAFT)
     os.replace(folder / _DRAFT, folder / manifest.NAME)
-    _flush(folder)
+    flush(folder)
 
 
 def work_folder(folder: Path) -> Path:
@@ -89,17 +86,9 @@ def publish(folder: Path, shards: int) -> None:
                 raise FileExistsError(f"{folder / name} is not of this run; move it away, and run the command again")
             case False, False:
                 raise DataError(f"{folder / name} is missing; restore it, or give --output a new folder")
-    _flush(folder)
+    flush(folder)
     for path in work.glob("shard-*"):
         if re.fullmatch(r"shard-\d+\.(bin|idx|ends)", path.name):
             path.unlink()
     with suppress(OSError):  # it has gone already, or holds somebody else's files
         work.rmdir()
-
-
-def _flush(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

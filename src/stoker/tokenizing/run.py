@@ -1,8 +1,6 @@
 """One run, from its start or from where it was stopped."""
 
-from collections import deque
-from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable
 from contextlib import closing
 from pathlib import Path
 from time import monotonic
@@ -14,6 +12,7 @@ from stoker.arguments import integer, one_of
 from stoker.engine.cpus import usable_cpus
 from stoker.errors import DataError
 from stoker.sources.documents import manifest
+from stoker.sources.threads import in_threads
 from stoker.tokenizing import output
 from stoker.tokenizing.inputs import Inputs
 from stoker.tokenizing.pieces import Encoded, Position, batches, encode
@@ -87,8 +86,14 @@ def _write_shards(
     options, saved = state["options"], monotonic()
     shards = Shards(output.work_folder(folder), np.dtype(options["dtype"]), options["shard_tokens"], state["shards"])
     tokens = sum(count["tokens"] for count in shards.counts)
-    with closing(shards), ThreadPoolExecutor(_IN_FLIGHT, "stoker-tokenize") as threads:
-        for encoded, position, done in _encoded(inputs, tokenizer, Position(*state["position"]), threads):
+
+    def work(batch: tuple[list[str], Position, int]) -> tuple[Encoded, Position, int]:
+        pieces, position, done = batch
+        return encode(tokenizer, pieces), position, done
+
+    coming = batches(inputs, tokenizer, Position(*state["position"]), CHARACTERS_A_CORE * usable_cpus())
+    with closing(shards), closing(in_threads(work, coming, _IN_FLIGHT, "stoker-tokenize")) as results:
+        for encoded, position, done in results:
             shards.write(encoded)
             state |= {"shards": shards.counts, "position": position}
             if monotonic() - saved >= SAVE_SECONDS:
@@ -103,20 +108,3 @@ def _write_shards(
         shards.finish()
     state |= {"shards": shards.counts, "written": True}
     output.save(folder, state)
-
-
-def _encoded(
-    inputs: Inputs, tokenizer: Tokenizer, start: Position, threads: ThreadPoolExecutor
-) -> Iterator[tuple[Encoded, Position, int]]:
-    waiting: deque[tuple[Future[Encoded], Position, int]] = deque()
-
-    def oldest() -> tuple[Encoded, Position, int]:
-        future, position, done = waiting.popleft()
-        return future.result(), position, done
-
-    for pieces, position, done in batches(inputs, tokenizer, start, CHARACTERS_A_CORE * usable_cpus()):
-        waiting.append((threads.submit(encode, tokenizer, pieces), position, done))
-        if len(waiting) > _IN_FLIGHT:
-            yield oldest()
-    while waiting:
-        yield oldest()

@@ -9,7 +9,7 @@ import zlib
 import numpy as np
 
 from stoker.bench.formats.base import Format, Samples
-from stoker.bench.formats.disk import cut_short
+from stoker.bench.formats.disk import cut_short, damaged
 from stoker.bench.settings import Settings
 from stoker.columns.arrays import Array, Indices
 from stoker.errors import DataError
@@ -70,5 +70,5 @@ class Npz(Npy):
         except KeyError:
             raise DataError(f"{path} has no array x; name a reader for it in reader.reader_classname") from None
         except (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, RuntimeError, ValueError) as error:
-            raise DataError(f"{path} is cut short or damaged ({error}); generate the data again") from error
+            raise damaged(path, error) from error
         return self._samples(path, np.frombuffer(content, np.uint8)), stored

@@ -9,15 +9,12 @@ import numpy as np
 
 from stoker.arguments import need
 from stoker.bench.formats.base import Format, Samples
+from stoker.bench.formats.disk import damaged
 from stoker.bench.settings import Settings
 from stoker.columns.arrays import Array, Indices, offsets_of
 from stoker.errors import DataError
 from stoker.storage import unpack
 from stoker.storage.files import File
-
-
-def _damaged(path: str, error: object) -> DataError:
-    return DataError(f"{path} is cut short or damaged ({error}); generate the data again")
 
 
 class Image(Format):
@@ -35,7 +32,7 @@ class Image(Format):
             try:
                 pixels = self._pillow.open(io.BytesIO(data.data), formats=("JPEG", "PNG")).tobytes()
             except (OSError, SyntaxError, ValueError, self._pillow.DecompressionBombError) as error:
-                raise _damaged(path, error) from error
+                raise damaged(path, error) from error
             samples.append(np.frombuffer(pixels, np.uint8))
         return samples, stored
 
@@ -47,7 +44,7 @@ def csv_lines(path: str, data: bytes) -> list[bytes]:
             with zipfile.ZipFile(io.BytesIO(data)) as archive:
                 data = archive.read(archive.namelist()[0])
         except Exception as error:
-            raise _damaged(path, error) from error
+            raise damaged(path, error) from error
     elif packing := unpack.packing_of(data):
         data = b"".join(unpack.pieces(_Held(path, data), packing))
     lines = data.splitlines()
@@ -58,7 +55,7 @@ def csv_values(path: str, line: bytes) -> Array:
     try:
         return np.loadtxt([line.decode()], np.float64, delimiter=",", ndmin=1)
     except ValueError as error:
-        raise _damaged(path, error) from error
+        raise damaged(path, error) from error
 
 
 class _Held(File):
@@ -103,7 +100,7 @@ class Parquet(Format):
                 parts += list(np.hstack([self._bytes(column.combine_chunks()) for column in rows.columns]))
                 stored += each * len(rows)
         except self._arrow.ArrowException as error:
-            raise _damaged(path, error) from error
+            raise damaged(path, error) from error
         return parts, stored
 
     def _footer(self, path: str) -> tuple[Any, Indices]:

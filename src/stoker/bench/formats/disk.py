@@ -19,6 +19,10 @@ def cut_short(path: str) -> DataError:
     return DataError(f"{path} is cut short; generate the data again")
 
 
+def damaged(path: str, cause: object) -> DataError:
+    return DataError(f"{path} is cut short or damaged ({cause}); generate the data again")
+
+
 def _aligned(size: int) -> Array:
     memory = np.empty(size + _BLOCK, np.uint8)
     return memory[-memory.__array_interface__["data"][0] % _BLOCK :][:size]

@@ -8,7 +8,7 @@ import numpy as np
 
 from stoker.bench.formats.base import Format, Samples
 from stoker.bench.settings import Settings
-from stoker.columns.arrays import Array, Indices
+from stoker.columns.arrays import Array, Indices, runs_of
 from stoker.errors import DataError
 from stoker.sources.hdf5.layout import Layout
 from stoker.sources.hdf5.library import FAILURES, h5py
@@ -47,8 +47,8 @@ class Hdf5(Format):
         file = h5py.h5f.open(os.fsencode(path), h5py.h5f.ACC_RDONLY)
         reader = Reader(h5py.h5d.open(file, part.name), part.layout, [None], True, path)
         out = np.empty((len(items), *part.layout.shape[1:]), part.layout.dtype)
-        for run in np.split(np.arange(len(items)), np.flatnonzero(np.diff(items) != 1) + 1):
-            reader.read(int(items[run[0]]), int(items[run[-1]]) + 1, out[run[0] : run[-1] + 1])
+        for low, high in runs_of(items - np.arange(len(items))):
+            reader.read(int(items[low]), int(items[high - 1]) + 1, out[low:high])
         return out.reshape(len(items), -1).view(np.uint8)
 
     def _describe(self, path: str) -> list[_Part]:

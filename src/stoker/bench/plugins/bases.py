@@ -3,12 +3,12 @@
 import io
 import time
 from collections.abc import Iterator
-from importlib import import_module
 from typing import Any
 
 import numpy as np
 
 from stoker.arguments import need
+from stoker.bench.formats import format_of
 from stoker.bench.plugins.common import ConfigArguments
 
 
@@ -153,7 +153,7 @@ class _OwnReader(FormatReader):
     _format: Any = None
 
     def get_sample(self, filename: str, sample_index: int) -> Any:
-        self._format = self._format or import_module("stoker.bench.formats").format_of(self._args._settings)
+        self._format = self._format or format_of(self._args._settings)
         return self._format.read(filename, np.array([sample_index]))[0][0].copy()
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from stoker.columns.arrays import runs_of
 from stoker.columns.batch import interleave
 from stoker.columns.schema import Batch, Field
 from stoker.compat.mindspore._samplers import Order, Picker
@@ -94,7 +95,7 @@ class Repeated(_View):
         if not self.child.varies or passes.min() == passes.max():
             return self._pass(int(passes[0])).read(request.moved(rows))
         by_pass, inner = np.argsort(passes, kind="stable"), request.moved(rows)
-        groups = np.split(by_pass, np.flatnonzero(np.diff(passes[by_pass])) + 1)
+        groups = (by_pass[low:high] for low, high in runs_of(passes[by_pass]))
         pieces = [(places, self._pass(int(passes[places[0]])).read(inner.part(places))) for places in groups]
         return interleave(pieces, request.context.allocate)
 

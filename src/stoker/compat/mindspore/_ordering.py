@@ -50,7 +50,7 @@ class Rename(Op):
 
 
 def distinct(call: str, names: list[str]) -> list[str]:
-    if twice := [name for name in names if names.count(name) > 1]:
+    if twice := arguments.repeats(names):
         raise RuntimeError(f"{call} would give two columns the name {twice[0]!r}; rename or project one of them first")
     return names
 

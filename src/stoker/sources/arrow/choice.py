@@ -65,10 +65,7 @@ class Choice:
         names = usual if self._asked is None else list(self._asked)
         if self._first is None:
             self._first = path, names
-            try:
-                require_columns(names, dict.fromkeys([*usual, *offered]))
-            except ValueError as error:
-                raise ValueError(f"{path}: {error}") from None
+            require_columns(names, dict.fromkeys([*usual, *offered]), path)
             if not names:
                 raise DataError(f"{path} has no columns; check that it is the right file")
         first, wanted = self._first

@@ -15,7 +15,7 @@ from stoker import _kernels
 from stoker.columns import batch, ragged
 from stoker.columns.arrays import Allocate, Array, Indices, offsets_of
 from stoker.columns.convert import settle_mask
-from stoker.columns.schema import OBJECTS, Column, Field, is_ragged
+from stoker.columns.schema import OBJECT_BYTES, OBJECTS, Column, Field, is_ragged
 from stoker.sources.arrow.convert import ArrowArray, check_offsets, field_for, is_text, pa, take, to_column
 
 # Is given the array that holds each row, and the row's place in it.
@@ -39,7 +39,7 @@ class Chunks:
 
     @property
     def nbytes(self) -> int:
-        return sum(array.nbytes for array in self._arrays) + 64 * len(self) * self.field.dtype.hasobject
+        return sum(array.nbytes for array in self._arrays) + OBJECT_BYTES * len(self) * self.field.dtype.hasobject
 
     def take(self, rows: Indices, allocate: Allocate) -> Column:
         if not len(rows):

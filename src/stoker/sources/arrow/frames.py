@@ -8,7 +8,7 @@ import numpy as np
 from stoker.columns import batch
 from stoker.columns.arrays import Allocate, Array, Indices
 from stoker.columns.convert import as_column, settle_mask
-from stoker.columns.schema import Column, field_of
+from stoker.columns.schema import OBJECT_BYTES, Column, field_of
 
 
 class Plain:
@@ -20,7 +20,7 @@ class Plain:
 
     @property
     def nbytes(self) -> int:
-        return 64 * len(self) if isinstance(self._column, list) else self._column.nbytes
+        return OBJECT_BYTES * len(self) if isinstance(self._column, list) else self._column.nbytes
 
     def take(self, rows: Indices, allocate: Allocate) -> Column:
         return batch.take(self._column, rows, allocate, later=True)

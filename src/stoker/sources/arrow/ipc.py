@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from stoker.columns.arrays import Indices, offsets_of
+from stoker.columns.arrays import Indices, offsets_of, part_at
 from stoker.columns.schema import Batch, Schema
 from stoker.errors import DataError
 from stoker.sources.arrow.choice import Choice
@@ -93,8 +93,8 @@ class MappedArrow(Builtin):
         return self.files_version()
 
     def locate(self, row: int) -> str:
-        number = int(self._edges.searchsorted(row, "right")) - 1
-        return f"row {row - self._edges[number]} of {self.files[number].path}"
+        number, there = part_at(self._edges, row)
+        return f"row {there} of {self.files[number].path}"
 
     def close(self) -> None:
         self._columns = {}

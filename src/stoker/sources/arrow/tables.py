@@ -8,15 +8,13 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from stoker.arguments import listing, need
-from stoker.columns.arrays import Allocate, Indices
+from stoker.arguments import listing, need, repeats
+from stoker.columns.arrays import Allocate, Indices, spread_rows
 from stoker.columns.convert import as_column
 from stoker.columns.schema import Batch, Column, Field, dense_bytes, dense_shape
-from stoker.sources.arrays import Arrays
+from stoker.sources.arrays import SAMPLED_ROWS, Arrays
 from stoker.sources.arrow.frames import Plain, column_name, from_pandas
 from stoker.sources.protocol import Builtin, Opened, Place
-
-_SAMPLED_ROWS = 16
 
 
 class Held(Protocol):
@@ -41,10 +39,8 @@ class Table(Builtin):
         self.format, self._columns, self._order = format, dict(columns), order
         if not columns:
             raise ValueError(f"the {format} has no columns; give at least one")
-        if len(self._columns) < len(columns):
-            names = [name for name, _ in columns]
-            twice = next(name for name in names if names.count(name) > 1)
-            raise ValueError(f"the {format} has two columns named {twice!r}; rename or drop one")
+        if twice := repeats(name for name, _ in columns):
+            raise ValueError(f"the {format} has two columns named {twice[0]!r}; rename or drop one")
         self.schema = {name: column.field for name, column in columns}
         self._stored = len(columns[0][1])
 
@@ -65,7 +61,7 @@ class Table(Builtin):
 
     @cached_property
     def fingerprint(self) -> str:
-        rows = np.unique(np.arange(_SAMPLED_ROWS) * (len(self) - 1) // (_SAMPLED_ROWS - 1))[: len(self)]
+        rows = spread_rows(len(self), SAMPLED_ROWS)
         sample = self.fetch(rows, list(self.schema), lambda _, shape, dtype: np.empty(shape, dtype))
         for name, column in sample.items():
             if isinstance(column, list):

@@ -45,7 +45,7 @@ class _ColumnWriter:
     """Whether sequences from the user's code are even is known only at the end, and their bytes are the same."""
 
     def __init__(self, stem: str, name: str, first: Column) -> None:
-        self._stem, self._name, self._first = stem, name, field_of(first)
+        self._name, self._first = name, field_of(first)
         self._rows, self._lengths = 0, set[int | None]()
         self._offsets = self._tags = None
         objects = isinstance(first, list)

@@ -2,14 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 from functools import partial
-from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from stoker.arguments import require_columns
 from stoker.columns import ragged
-from stoker.columns.arrays import Array, Indices, offsets_of
+from stoker.columns.arrays import Array, Indices, offsets_of, part_at, runs_of
 from stoker.columns.schema import Batch, Field
 from stoker.sources.flat import Stored
 from stoker.sources.protocol import Builtin, Place
@@ -70,7 +69,7 @@ class Documents(Builtin):
         offsets = offsets_of(lengths)
         values = place(name, (int(offsets[-1]),), dtype)
         places, sizes = (starts - self._first_tokens[owners]) * dtype.itemsize, lengths * dtype.itemsize
-        for low, high in pairwise([0, *(np.flatnonzero(np.diff(owners)) + 1).tolist(), len(rows)]):
+        for low, high in runs_of(owners):
             if len(out := values[offsets[low] : offsets[high]].view(np.uint8)):
                 self._holders[name][owners[low]].read_ranges(places[low:high], sizes[low:high], out)
         return ragged.unchecked(values, offsets)
@@ -88,8 +87,8 @@ class Documents(Builtin):
         return self.files_version()
 
     def locate(self, row: int) -> str:
-        owner = int(self._first_rows.searchsorted(row, "right")) - 1
-        return f"document {row - self._first_rows[owner]} of {self._holders['tokens'][owner].path}"
+        owner, there = part_at(self._first_rows, row)
+        return f"document {there} of {self._holders['tokens'][owner].path}"
 
 
 def _scratch(name: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:

@@ -69,10 +69,7 @@ def _open(database: Database, table: str | None, query: str | None, key: Names, 
     try:
         relation = _relation(database, table, query)
         types = database.describe(relation)
-        try:
-            require_columns([*(columns or ()), *(key or ())], types)
-        except ValueError as error:
-            raise ValueError(f"{relation}: {error}") from None
+        require_columns([*(columns or ()), *(key or ())], types, relation)
         found = database.find_key(relation, types, key)
         if found is None:
             return Held(database, relation, types, list(columns or types))

@@ -7,7 +7,7 @@ from contextlib import closing
 from dataclasses import dataclass
 from typing import Any, TypeAlias, TypeVar
 
-from stoker.arguments import need
+from stoker.arguments import need, repeats
 from stoker.errors import DataError
 from stoker.sources.sql import text
 from stoker.sources.sql.pool import Connection, Lost, Pool, Refused
@@ -123,7 +123,7 @@ class Database(ABC):
 
     def column_names(self, relation: Relation) -> list[str]:
         names = self.scan(relation, f"SELECT * FROM {relation.sql} AS s LIMIT 0", as_table).schema.names
-        if repeated := [name for name in names if names.count(name) > 1]:
+        if repeated := repeats(names):
             raise DataError(f"{relation} has two columns named {repeated[0]!r}; rename one with AS")
         if not names:
             raise DataError(f"{relation} has no columns; choose another table")

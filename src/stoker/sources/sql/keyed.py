@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from stoker.columns import batch
-from stoker.columns.arrays import Array, Indices
+from stoker.columns.arrays import Array, Indices, spread_rows
 from stoker.columns.schema import Batch, Field, dense_shape
 from stoker.errors import DataError
 from stoker.meter import Meter
@@ -48,11 +48,8 @@ class Keyed(Chunked):
         self.block_bytes = {name: sizes[size] for name, size in self._row_bytes.items()}
 
     def _sample(self, count: int) -> Batch:
-        count = min(count, len(self))
-        if not count:
-            return batch.empty(self.schema)
-        rows = np.arange(count, dtype=np.int64) * (len(self) - 1) // max(count - 1, 1)
-        return self._rising(rows, list(self.schema))
+        rows = spread_rows(len(self), count)
+        return self._rising(rows, list(self.schema)) if len(rows) else batch.empty(self.schema)
 
     def __len__(self) -> int:
         return self._keys.count

@@ -2,12 +2,11 @@
 
 from collections.abc import Iterable, Iterator
 from hashlib import blake2b
-from itertools import pairwise
 from typing import Any, NoReturn, Protocol
 
 import numpy as np
 
-from stoker.columns.arrays import Array, Indices
+from stoker.columns.arrays import Array, Indices, runs_of
 from stoker.errors import DataError
 from stoker.sources.sql.database import Database, Key, Relation, pa
 
@@ -77,7 +76,7 @@ class LiteralKeys:
     def at(self, rows: Indices) -> Array:
         pages, places = np.divmod(rows, _TEXT_PAGE)
         keys: list[str] = []
-        for low, high in pairwise([0, *(np.flatnonzero(np.diff(pages)) + 1).tolist(), len(rows)]):
+        for low, high in runs_of(pages):
             packed, size = self._pages[pages[low]]
             page = pa.decompress(packed, size, "zstd", asbytes=True).decode().split("\0")
             keys += map(page.__getitem__, places[low:high].tolist())

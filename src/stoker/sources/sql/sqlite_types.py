@@ -1,16 +1,16 @@
 """One type for each SQLite column, from what it holds: any value may be stored under any declared type."""
 
-import os
-from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
 from stoker.sources.sql import text
 from stoker.sources.sql.database import Database, Relation, Selected, Types
+from stoker.sources.threads import MOST_THREADS, in_threads
 
 _EXAMPLES = {"integer": "0", "real": "0.0", "text": "''", "blob": "x''"}
 _GUESSED_FROM = 200
-_ROWS_A_THREAD, _MOST_THREADS = 100_000, 8
+_ROWS_A_THREAD = 100_000
 _COLUMNS_A_CENSUS = 500
 _EXACT = 1 << 53
 
@@ -72,14 +72,11 @@ def _any_row(database: Database, relation: Relation, condition: str) -> bool:
     if relation.kind == "table" and (key := rowid(relation, database.describe(relation))):
         ends = (f"(SELECT ifnull({end}({key}), 0) FROM {relation.sql} AS s)" for end in ("min", "max"))
         [(low, high)] = database.rows(relation, f"SELECT {', '.join(ends)}")
-        count = max(min((high - low) // _ROWS_A_THREAD, os.cpu_count() or 1, _MOST_THREADS), 1)
+        count = max(min((high - low) // _ROWS_A_THREAD, MOST_THREADS), 1)
         edges = (low + (high + 1 - low) * part // count for part in range(count + 1))
         parts = [f"AND {key} BETWEEN {start} AND {stop - 1}" for start, stop in pairwise(edges)]
     queries = [f"{search} {part} LIMIT 1" for part in parts]
-    if len(queries) == 1:
-        return bool(database.rows(relation, queries[0]))
-    with ThreadPoolExecutor(len(queries)) as threads:
-        return any(threads.map(lambda sql: database.rows(relation, sql), queries))
+    return any(list(in_threads(partial(database.rows, relation), queries, len(queries))))
 
 
 def _affinity(declared: str) -> str:

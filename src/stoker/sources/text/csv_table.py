@@ -60,10 +60,7 @@ def _chosen(indexes: Sequence[Index], columns: Sequence[str] | None, typed: Sequ
         return [name for name in index.facts["names"] if name not in stray] or index.facts["names"]
 
     first = filled[0].plain.file.path
-    try:
-        require_columns([*(columns or ()), *typed], filled[0].facts["names"])
-    except ValueError as error:
-        raise ValueError(f"{first}: {error}") from None
+    require_columns([*(columns or ()), *typed], filled[0].facts["names"], first)
     names = list(columns or usual(filled[0]))
     advice = "choose the columns that all have with columns=[...], or pass header= and names= if some have no header"
     known = set(filled[0].facts["names"])

@@ -2,13 +2,11 @@
 
 import json
 import os
-from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeAlias
 from zlib import crc32
 
 import numpy as np
@@ -17,13 +15,12 @@ from stoker.arguments import size_text
 from stoker.columns.arrays import Indices
 from stoker.errors import DataError
 from stoker.sources.text.plain import Misread, NotUtf8, Plain
+from stoker.sources.threads import MOST_THREADS, in_threads
 from stoker.storage.home import derived
-
-T = TypeVar("T")
 
 LONGEST_ROW = 64 << 20
 _VERSION = 2
-MOST_COLUMNS, _MOST_THREADS = 100_000, 8
+MOST_COLUMNS = 100_000
 
 
 class Seen(NamedTuple):
@@ -111,7 +108,7 @@ def _scanned(scan: Scan) -> bytes:
             raise scan.plain.explain(error, offset) from None
 
     tally = _Tally(scan.block_bytes)
-    with closing(in_threads(survey, _chunks(scan), scan.stop > scan.chunk_bytes)) as surveys:
+    with closing(in_threads(survey, _chunks(scan), MOST_THREADS if scan.stop > scan.chunk_bytes else 1)) as surveys:
         for offsets, found in surveys:
             tally.add(offsets, found)
             if len(tally.kinds) > MOST_COLUMNS:
@@ -133,29 +130,6 @@ def _chunks(scan: Scan) -> Iterator[tuple[int, bytes, Indices, Indices]]:
         if len(starts):
             yield offset, data[:used], starts, ends
         offset, size = offset + used, scan.chunk_bytes if used else min(4 * size, LONGEST_ROW + 2)
-
-
-def in_threads(work: Callable[[Any], T], items: Iterable[Any], worthwhile: bool) -> Generator[T, None, None]:
-    """As `map`, with few items in hand at a time. The failure that is raised is the earliest item's."""
-    count = min(os.cpu_count() or 1, _MOST_THREADS)
-    if not worthwhile or count == 1:
-        yield from map(work, items)
-        return
-    ahead: deque[Future[T]] = deque()
-    with ThreadPoolExecutor(count, "stoker-index") as threads:
-        try:
-            for item in items:
-                ahead.append(threads.submit(work, item))
-                if len(ahead) > count:
-                    if ahead[0].exception():
-                        break
-                    yield ahead.popleft().result()
-        except DataError:
-            for waiting in ahead:
-                waiting.result()
-            raise
-        for waiting in ahead:
-            yield waiting.result()
 
 
 class _Tally:

@@ -36,10 +36,7 @@ def open_rows(
             kinds.setdefault(name, set()).update(found)
     if not kinds:
         raise DataError(f"{paths[0]} has no rows with a key, and so no columns; check that it is the right file")
-    try:
-        require_columns(columns or (), kinds)
-    except ValueError as error:
-        raise ValueError(f"{paths[0]}: {error}") from None
+    require_columns(columns or (), kinds, paths[0])
     settled = {name: settle(kinds[name] - {"key"}) for name in columns or kinds}
     keys = {name for name in settled if "key" in kinds[name]}
     boxed = {

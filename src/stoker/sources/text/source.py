@@ -7,12 +7,13 @@ from typing import TypeAlias
 import numpy as np
 
 from stoker.columns import batch
-from stoker.columns.arrays import Indices, offsets_of
+from stoker.columns.arrays import Indices, offsets_of, part_at
 from stoker.columns.schema import Batch, Field, Schema, dense_shape
 from stoker.errors import DataError
 from stoker.sources.chunked import Chunked, Range
-from stoker.sources.text.index import Index, Scan, in_threads, index_of
+from stoker.sources.text.index import Index, Scan, index_of
 from stoker.sources.text.plain import Misread, Plain
+from stoker.sources.threads import MOST_THREADS, in_threads
 from stoker.storage.files import Extent, File
 
 # Gives these columns of a block's bytes, which hold so many rows. It raises `Misread` with a row, not with a byte.
@@ -32,7 +33,7 @@ def indexes_of(
 
     indexes: list[Index] = []
     for small, run in groupby(map(File.opened, paths), lambda file: file.size <= _SMALL_FILE_BYTES):
-        indexes += in_threads(index, run, small and len(paths) > 1)
+        indexes += in_threads(index, run, MOST_THREADS if small and len(paths) > 1 else 1)
     return indexes
 
 
@@ -72,8 +73,8 @@ class TextSource(Chunked):
         return self.files_version(self._choices)
 
     def locate(self, row: int) -> str:
-        number = int(self._file_starts.searchsorted(row, "right")) - 1
-        return f"row {row - self._file_starts[number]} of {self.files[number].path}"
+        number, there = part_at(self._file_starts, row)
+        return f"row {there} of {self.files[number].path}"
 
     def extents(self, rows: Indices, columns: Sequence[str]) -> Iterator[Extent]:
         for block, _, _ in self._by_block(rows):

@@ -4,13 +4,12 @@ import zlib
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
 from stoker.arguments import one_of, require_columns, warn
-from stoker.columns.arrays import Indices, offsets_of
+from stoker.columns.arrays import Indices, offsets_of, part_at, runs_of
 from stoker.columns.schema import OBJECT_BYTES, OBJECTS, Batch, Column, Field
 from stoker.errors import DataError
 from stoker.sources.protocol import Builtin, Place
@@ -55,8 +54,8 @@ class WebDataset(Builtin):
         return self.files_version(list(columns), self._decode)
 
     def locate(self, row: int) -> str:
-        number = int(self._starts.searchsorted(row, "right")) - 1
-        where = f"row {row - self._starts[number]} of {self.files[number].path}"
+        number, there = part_at(self._starts, row)
+        where = f"row {there} of {self.files[number].path}"
         with suppress(OSError, DataError):
             where += f" (key {_key(self._members(np.array([row]), [KEY])[KEY][0])!r:.200})"
         return where
@@ -75,7 +74,7 @@ class WebDataset(Builtin):
 
     def _by_shard(self, rising: Indices) -> Iterator[tuple[Shard, Indices]]:
         owners = self._starts.searchsorted(rising, "right") - 1
-        for low, high in pairwise([*np.flatnonzero(np.diff(owners, prepend=-1)).tolist(), len(rising)]):
+        for low, high in runs_of(owners):
             yield self._shards[owners[low]], rising[low:high] - self._starts[owners[low]]
 
     def _members(self, rows: Indices, extensions: Sequence[str]) -> dict[str, list[Any]]:

@@ -90,7 +90,7 @@ class Hub(Store):
                 fault = Fault.of(error)
             if fault.status == 404:
                 return None, None
-            if self._gives_up(fault, tries, key, bool(self.known)):
+            if self._gives_up(fault, tries, key):
                 raise fault.error(str(Url(self, key)), tries)
             time.sleep(pause(tries))
         raise AssertionError

@@ -125,15 +125,16 @@ class Store:
             # Credentials that have worked may have expired, and a new client looks for their successors.
             if fault.denied and client.proven and renewals < _MOST_RENEWALS:
                 renewals += 1
-            elif self._gives_up(fault, tries - renewals, key, bool(self.known)):
+            elif self._gives_up(fault, tries - renewals, key):
                 raise fault.error(str(Url(self, key)), tries)
             else:
                 await asyncio.sleep(pause(tries))
         raise AssertionError
 
-    def _gives_up(self, fault: Fault, tries: int, key: str, reached: bool) -> bool:
+    def _gives_up(self, fault: Fault, tries: int, key: str) -> bool:
         """A store that has never answered is more likely misnamed than down, so it gets less patience."""
-        most = self.options.retries if reached or (fault.status and not fault.denied) else min(self.options.retries, 2)
+        reached = self.known or (fault.status and not fault.denied)
+        most = self.options.retries if reached else min(self.options.retries, 2)
         if fault.passing and tries <= most:
             log.log(logging.INFO if tries < 4 else logging.WARNING, "trying %s again: %s", Url(self, key), fault.cause)
             return False
