@@ -34,5 +34,14 @@ def test_from_rows(rows, dtype):
     assert ragged.tolist() == list(map(list, rows)) and ragged.dtype == dtype
 
 
+@pytest.mark.parametrize(
+    "rows", [[[2**63 + 1], [], [1, 2]], [[2**63 + 1, 1]], [np.array([2**53 + 1], "u8"), np.array([-1, 2])]]
+)
+def test_from_rows_never_rounds_integers(rows):
+    assert Ragged.from_rows(rows).tolist() == [list(map(int, row)) for row in rows]
+    with pytest.raises(ValueError, match="no integer dtype holds both"):
+        Ragged.from_rows([*rows, [-1], [2**63]])
+
+
 def test_repr_is_short():
     assert repr(Ragged(range(9), [0, 1, 9])) == "Ragged([[0], [1, 2, 3, 4, 5, 6, ...]], dtype=int64)"

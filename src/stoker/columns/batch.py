@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from stoker.arguments import listing
-from stoker.columns import arrays, ragged
+from stoker.columns import arrays, ragged, times
 from stoker.columns.arrays import Allocate, Array, Indices, is_masked, native, offsets_of
 from stoker.columns.ragged import Ragged
 from stoker.columns.schema import Batch, Column, Field, Schema, field_of, is_ragged
@@ -59,7 +59,8 @@ def join_arrays(parts: Sequence[Array], allocate: Allocate = np.empty) -> Array:
     dtypes = {part.dtype for part in parts if part.size} or {parts[0].dtype}
     dtype = native(np.result_type(*dtypes) if len(dtypes) > 1 else next(iter(dtypes)))  # result_type drops padding
     kinds = {given.kind for given in dtypes}
-    if (kinds <= set("iu") and dtype.kind == "f") or (len(kinds) > 1 and dtype.kind in "SU"):
+    wraps = len(dtypes) > 1 and dtype.kind in "mM" and any(times.beyond(part, dtype).any() for part in parts)
+    if wraps or (kinds <= set("iu") and dtype.kind == "f") or (len(kinds) > 1 and dtype.kind in "SU"):
         raise TypeError(f"no dtype holds {' and '.join(sorted(map(str, dtypes)))} unchanged")
     out = allocate((sum(map(len, parts)), *parts[0].shape[1:]), dtype)
     return np.concatenate(parts, out=out, casting="unsafe")

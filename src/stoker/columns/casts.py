@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from stoker.columns import ragged
+from stoker.columns import ragged, times
 from stoker.columns.arrays import BFLOAT16, Array, computable, is_masked, native, to_bfloat16
 from stoker.columns.convert import settle_mask
 from stoker.columns.ragged import Ragged
@@ -44,13 +44,26 @@ def cast(name: str, column: Column, dtype: np.dtype[Any], describe: Callable[[in
     if source.dtype.kind == "V" or (source.dtype.kind == "c" and dtype.kind != "c"):
         raise DataError(f"column {name!r} is {source.dtype}, which has no cast to {dtype}; convert it with map")
     with np.errstate(all="ignore"):
+        if dtype.kind in "mM":
+            _refuse(name, source, _no_times(source, dtype), dtype, describe)
         result = to_bfloat16(source) if dtype == BFLOAT16 else source.astype(dtype)
-        wrong = _out_of_range(source, result)
+        _refuse(name, source, _out_of_range(source, result), dtype, describe)
+    return settle_mask(np.ma.MaskedArray(result, np.ma.getmaskarray(column))) if masked else result
+
+
+def _refuse(name: str, values: Array, wrong: Array, dtype: np.dtype[Any], describe: Callable[[int], str]) -> None:
     if wrong.any():
         at = tuple(np.argwhere(wrong)[0])
-        fix = "replace it with fill_null first" if source[at] != source[at] else "choose a wider dtype"
-        raise DataError(f"column {name!r} holds {source[at]} in {describe(int(at[0]))}, which {dtype} cannot; {fix}")
-    return settle_mask(np.ma.MaskedArray(result, np.ma.getmaskarray(column))) if masked else result
+        fix = "replace it with fill_null first" if values[at] != values[at] else "choose a wider dtype"
+        raise DataError(f"column {name!r} holds {values[at]} in {describe(int(at[0]))}, which {dtype} cannot; {fix}")
+
+
+def _no_times(source: Array, dtype: np.dtype[Any]) -> Array:
+    """Marks what `dtype` cannot hold. A number counts the unit, and NaN becomes NaT."""
+    if source.dtype.kind in "mM":
+        return times.beyond(source, dtype)
+    wrong: Array = _out_of_range(source, source.astype(np.int64)) & (source == source)
+    return wrong
 
 
 def _out_of_range(source: Array, result: Array) -> Array:
@@ -83,4 +96,6 @@ def _parse(name: str, items: list[Any], dtype: np.dtype[Any], describe: Callable
             raise DataError(
                 f"column {name!r} holds {item!r:.60} in {describe(place)}, which is no {dtype}; convert it with map"
             ) from None
+    if dtype.kind in "mM":
+        _refuse(name, np.fromiter(items, object), times.values_beyond(items, dtype), dtype, describe)
     return settle_mask(np.ma.MaskedArray(values, [item is None for item in items]))

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from stoker.arguments import listing
-from stoker.columns import ragged
+from stoker.columns import ragged, times
 from stoker.columns.arrays import Array, is_masked, is_tensor, offsets_of, tensor_to_array
 from stoker.columns.batch import join_arrays
 from stoker.columns.ragged import Ragged
@@ -84,7 +84,7 @@ def _plain(item: Any) -> Any:
 def _from_numbers(name: str, items: Sequence[Any], kinds: set[type], gaps: bool, floats: type) -> Column:
     present = [item for item in items if item is not None] if gaps else items
     if any(issubclass(kind, np.datetime64 | np.timedelta64) for kind in kinds):
-        if len(kinds) > 1:
+        if len(kinds) > 1 or times.lack_a_unit(present):
             return list(items)
         values = np.array(present)
     else:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from stoker.columns import ragged
+from stoker.columns import ragged, times
 from stoker.columns.arrays import BFLOAT16, Array, computable, is_masked, to_bfloat16
 from stoker.columns.batch import interleave
 from stoker.columns.ragged import Ragged, Scattered
@@ -65,11 +65,13 @@ def exactly(value: Any, dtype: np.dtype[Any]) -> Array | None:
     try:
         with np.errstate(all="ignore"):
             made = given.astype(dtype)
-    except (TypeError, ValueError):
+    except (TypeError, ValueError, OverflowError):
         return None
     if dtype.kind in "fc":
         return made if np.isfinite(made) == np.isfinite(given) else None
-    return made if dtype.kind in "mM" or made.item() == given.item() else None
+    if dtype.kind in "mM":
+        return None if times.values_beyond([given[()]], dtype).any() else made
+    return made if made.item() == given.item() else None
 
 
 def filler(name: str, value: Any, dtype: np.dtype[Any]) -> Array:

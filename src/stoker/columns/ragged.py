@@ -38,8 +38,11 @@ class Ragged:
         rows = list(rows)
         parts = [np.asarray(row, dtype) for row in rows]
         values = np.concatenate([part for part in parts if len(part)] or parts or [np.empty(0, dtype or np.int64)])
-        if dtype is None and values.dtype == np.float64 and not any(hasattr(row, "dtype") for row in rows):
-            values = values.astype(np.float32 if len(values) else np.int64)
+        if dtype is None and values.dtype == np.float64:
+            if (np.abs(values) >= 2.0**53).any() and all(map(_are_integers, rows)):
+                values = _wide_integers(rows)  # float64 is NumPy's answer to int64 beside uint64
+            elif not any(hasattr(row, "dtype") for row in rows):
+                values = values.astype(np.float32 if len(values) else np.int64)
         return cls(values, offsets_of(np.array(list(map(len, parts)), np.int64)))
 
     @property
@@ -106,6 +109,20 @@ class Scattered(Ragged):
         _kernels.gather_ragged(self.source, self.starts, self.offsets, out)
         self.values = out
         return out
+
+
+def _are_integers(row: Any) -> bool:
+    return all(map(is_index, np.asarray(row, object).flat))
+
+
+def _wide_integers(rows: list[Any]) -> Array:
+    whole = np.concatenate([np.asarray(row, object) for row in rows if len(row)])
+    try:
+        return whole.astype(np.uint64 if whole.min() >= 0 else np.int64)
+    except OverflowError:
+        raise ValueError(
+            f"the rows hold {whole.min()} and {whole.max()}, and no integer dtype holds both; pass dtype= to round them"
+        ) from None
 
 
 def unchecked(values: Array, offsets: Indices, absent: Array | None = None) -> Ragged:
