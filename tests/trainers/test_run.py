@@ -75,10 +75,18 @@ def test_a_share_that_is_not_the_trainers_is_refused():
         check_share(shuffled(rank=1, world_size=2), 0, 1)
 
 
-def test_filling_is_cut_off_and_a_users_column_of_that_name_is_left():
-    *_, last = stoker.Loader(table(6), 4, collate_fn=stoker.Pad(fill_batch=True))
-    assert cut(last, *filling_of(last))["row"].tolist() == [4, 5]
-    assert filling_of({"valid": np.array([False, True])}) is filling_of({"valid": np.array([1, 0])}) is None
+@pytest.mark.parametrize("wrap", [lambda pad: pad, lambda pad: lambda rows: pad(rows)], ids=["Pad", "own function"])
+def test_filling_is_cut_off(wrap):
+    *_, last = loader = stoker.Loader(table(6), 4, collate_fn=wrap(stoker.Pad(fill_batch=4)))
+    assert cut(last, *filling_of(last, loader))["row"].tolist() == [4, 5]
+
+
+def test_a_users_column_named_valid_is_no_filling():
+    valid = np.array([True, False, False, False])
+    stored, made = stoker.from_arrays({"valid": valid}), table(4).map(lambda batch: {"valid": valid[batch["row"]]})
+    for data, collate_fn in ((stored, None), (made, None), (stored, lambda rows: stoker.Pad()(rows))):
+        loader = stoker.Loader(data, 2, collate_fn=collate_fn)
+        assert [filling_of(batch, loader) for batch in loader] == [None, None]
 
 
 def test_a_missing_batch_is_an_error():

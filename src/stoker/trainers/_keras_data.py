@@ -24,8 +24,8 @@ class Columns:
         if not all(isinstance(name, str) for name in self._flat) or (self._flat and names[0] is None):
             raise TypeError('x, y and sample_weight must be the names of columns, as in x="image", y="label"')
 
-    def __call__(self, batch: Any) -> Any:
-        if filling := filling_of(present(batch)):
+    def __call__(self, batch: Any, loader: Loader) -> Any:
+        if filling := filling_of(present(batch), loader):
             batch = cut(batch, *filling)
         if not self._flat:
             return batch
@@ -68,7 +68,7 @@ class Evaluation(keras.utils.PyDataset):  # type: ignore[misc]
             self._batches = first_epoch(self._loader)
         if (batch := next(self._batches, END)) is END:
             raise ValueError(f"the stream ended after {index} of {self._length} batches; ask for no more than it has")
-        return self._columns(batch)
+        return self._columns(batch, self._loader)
 
 
 class Training(keras.utils.PyDataset):  # type: ignore[misc]
@@ -85,7 +85,7 @@ class Training(keras.utils.PyDataset):  # type: ignore[misc]
 
     def __getitem__(self, index: int) -> Any:
         self.given = index + 1
-        batch = self._columns(self.run.next())
+        batch = self._columns(self.run.next(), self.run.loader)
         if not height(batch):
             raise ValueError(NO_ROWS)
         return batch

@@ -5,6 +5,7 @@ from typing import Any
 
 from stoker.collate.padding import VALID
 from stoker.delivery.base import changed
+from stoker.loader import Loader
 
 
 def present(batch: Any) -> Any:
@@ -16,13 +17,19 @@ def present(batch: Any) -> Any:
     return batch
 
 
-def filling_of(batch: Any) -> tuple[int, int] | None:
-    """The real rows and all rows of a batch of `Pad(fill_batch=True)`. A column of the user's is not of this form."""
-    valid = batch.get(VALID) if isinstance(batch, Mapping) else None
+def filling_of(batch: Any, loader: Loader) -> tuple[int, int] | None:
+    """The real rows and all rows of a batch of `Pad(fill_batch=True)`. The user's data may have a `valid` too."""
+    valid = batch.get(VALID) if isinstance(batch, Mapping) and _may_fill(loader) else None
     if valid is None or getattr(valid, "ndim", 0) != 1 or not str(valid.dtype).endswith("bool"):
         return None
     real = int(valid.sum())
     return (real, len(valid)) if valid[:real].all() else None
+
+
+def _may_fill(loader: Loader) -> bool:
+    """A `collate_fn` of the user's may call such a `Pad`, and then only the column's form tells."""
+    maker = loader._options.maker
+    return VALID not in (maker.root.schema or ()) if maker._padding is None else bool(maker._padding.fill_batch)
 
 
 def cut(values: Any, real: int, height: int) -> Any:

@@ -41,8 +41,8 @@ def _height(batch: Mapping[str, Any]) -> int:
 class Inputs:
     """Turns a batch into a model's arguments. `wanted` is their names, or None for any."""
 
-    def __init__(self, wanted: frozenset[str] | None) -> None:
-        self._wanted, self._latest = wanted, None
+    def __init__(self, loader: Loader, wanted: frozenset[str] | None) -> None:
+        self._loader, self._wanted, self._latest = loader, wanted, None
 
     def __call__(self, batch: Any) -> Any:
         if batch is None:
@@ -52,7 +52,7 @@ class Inputs:
                 f"the Trainer needs dicts of the model's arguments, and a batch is a {type(batch).__name__}"
             )
         inputs = to_torch(dict(batch))
-        if filling := filling_of(inputs):
+        if filling := filling_of(inputs, self._loader):
             del inputs[VALID]
             if filling[0] < filling[1] and not _BOUNDARIES.isdisjoint(inputs):
                 raise ValueError("the rows of fill_batch cannot be taken out of cu_seqlens; leave fill_batch out")

@@ -52,7 +52,7 @@ def _check(accelerator: Any, loader: Loader, sharing: int | None = None) -> None
 def _gather_for_metrics(state: Any, original: Any, input_data: Any, use_gather_object: bool = False) -> Any:
     if not isinstance(batches := state.active_dataloader, _Batches):
         return original(input_data, use_gather_object=use_gather_object)
-    return gather_rows(input_data, filling_of(batches._latest), use_gather_object)
+    return gather_rows(input_data, filling_of(batches._latest, batches._loader), use_gather_object)
 
 
 class _Batches:

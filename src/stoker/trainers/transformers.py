@@ -56,7 +56,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         if collator is not transformers.default_data_collator and type(collator).__name__ != "DataCollatorWithPadding":
             arguments.warn("data_collator is not used, as a loader makes its own batches; pass it as collate_fn=")
         self._set_signature_columns_if_needed()
-        return Inputs(UNNAMED.union(self._signature_columns) if self.args.remove_unused_columns else None)
+        return Inputs(loader, UNNAMED.union(self._signature_columns) if self.args.remove_unused_columns else None)
 
     # Resuming
 
