@@ -345,3 +345,11 @@ def test_a_lone_row_is_not_lost_as_the_header_of_an_empty_file(tmp_path):
     (tmp_path / "d.csv").write_text("why,because\n")
     with pytest.raises(DataError, match=r"d\.csv has one row, which begins with 'why'.*pass header= and names="):
         stoker.open(tmp_path)
+
+
+@pytest.mark.parametrize(("dtype", "fit", "unfit"), [("float32", "inf", "-1e300"), ("int8", "-1", "0xFF")])
+def test_a_number_too_large_for_the_dtype_that_was_given_is_refused(read, dtype, fit, unfit):
+    options = {"header": True, "dtypes": {"a": dtype}}
+    assert read(f"a,b\n{fit},1\n2,1\n", **options)["a"] == [float(fit), 2]
+    with pytest.raises(DataError, match=f"row 2 of .* has '{unfit}' in column 'a', which is no {dtype}"):
+        read(f"a,b\n{fit},1\n,1\n{unfit},1\n", "other.csv", **options)

@@ -202,3 +202,9 @@ def test_bad_input_is_refused(opened, text, message):
 def test_nesting_up_to_the_limit_is_read(opened):
     text = "[" * 63 + "]" * 63
     assert opened(f'{{"a": {text}}}')[0]["a"] == json.loads(text)
+
+
+@pytest.mark.parametrize("columns", [None, ["a.b"], ["a.b", "a"]])
+def test_a_key_with_a_dot_is_that_key_in_every_row_whichever_parser_reads_it(opened, columns):
+    data = opened('{"a.b": 1}\n{"a": {"b": 2.7}}\n', columns=columns).fill_null({"a.b": -1})
+    assert data[:]["a.b"].tolist() == [1, -1]

@@ -190,4 +190,14 @@ def _convert(cells: ArrowArray, reading: Reading, missing: list[str]) -> ArrowAr
             cells = compute.replace_substring(cells, ",", ".")
         if reading.dtype.kind != "f":
             cells = compute.replace_substring_regex(cells, r"^\+?(-?\d+)(?:\.0*)?$", r"\1")
-    return cells.cast(type)
+    values = cells.cast(type)
+    # Arrow rounds 1e300 to infinity, and takes 0xFF for the bits of -1.
+    if reading.dtype == np.float32 and has_infinity(values.filter(compute.is_finite(cells.cast(pa.float64())))):
+        raise pa.ArrowInvalid("a number is too large")
+    if reading.dtype.kind == "i" and _matches(cells.filter(compute.less(values, 0)), "^0[xX]").any():
+        raise pa.ArrowInvalid("a number is too large")
+    return values
+
+
+def has_infinity(values: ArrowArray) -> bool:
+    return bool(compute.any(compute.is_inf(values)).as_py())

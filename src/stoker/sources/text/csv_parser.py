@@ -13,7 +13,7 @@ from stoker.arguments import counted
 from stoker.columns.arrays import Indices
 from stoker.columns.schema import Batch, Field
 from stoker.sources.arrow.convert import ArrowArray, ArrowType, pa, to_column
-from stoker.sources.text.csv_cells import FALSE, TRUE, Reading, arrow_type, convert, describe
+from stoker.sources.text.csv_cells import FALSE, TRUE, Reading, arrow_type, convert, describe, has_infinity
 from stoker.sources.text.csv_options import Options
 from stoker.sources.text.csv_rows import Dialect
 from stoker.sources.text.index import Kinds, Seen, Survey
@@ -56,9 +56,11 @@ class Parser:
         }
         types = {name: arrow_type(readings[name].dtype) if direct[name] else pa.string() for name in columns}
         nulls = self.options.null_values is not None
-        try:
+        arrays = None
+        with suppress(pa.ArrowInvalid):
             arrays = self._arrays(data, count, types, decimal, False)
-        except pa.ArrowInvalid:  # a cell does not fit the type that the user gave, and `convert` will say which
+        # A cell may not fit the type that the user gave, and `convert` will say which.
+        if arrays is None or any(array.type == pa.float32() and has_infinity(array) for array in arrays.values()):
             direct = {name: readings[name].dtype.hasobject for name in columns}
             arrays = self._arrays(data, count, dict.fromkeys(columns, pa.string()), decimal, False)
         batch: Batch = {}

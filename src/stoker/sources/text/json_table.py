@@ -67,7 +67,7 @@ def _decode(
             arrays = {name: json_scan.array_at(table, name) for name in columns}
             return {name: to_column(array, settled[name][0]) for name, array in arrays.items()}
     rows = json.loads(b"[%s]" % b",".join(json_scan.lines_of(data)))
-    return {name: _column(_values(rows, name), settled[name][0]) for name in columns}
+    return {name: _column(_values(rows, name, name in keys), settled[name][0]) for name in columns}
 
 
 def _schema(types: Mapping[str, ArrowType], keys: Collection[str]) -> Any:
@@ -80,8 +80,9 @@ def _schema(types: Mapping[str, ArrowType], keys: Collection[str]) -> Any:
     return pa.schema(fields({(name,) if name in keys else tuple(name.split(".")): types[name] for name in types}))
 
 
-def _values(rows: list[Any], name: str) -> list[Any]:
-    return [json_scan.value_at(row, name) for row in rows] if "." in name else [row.get(name) for row in rows]
+def _values(rows: list[Any], name: str, is_key: bool) -> list[Any]:
+    """As for Arrow's parser, a name that any row has as a key is never a way into objects."""
+    return [row.get(name) for row in rows] if is_key else [json_scan.value_at(row, name) for row in rows]
 
 
 def _column(values: list[Any], field: Field) -> Column:
