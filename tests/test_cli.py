@@ -38,6 +38,12 @@ def test_inspect_takes_a_database_url_and_says_how_to_give_options(tmp_path):
     assert "Rows 1 Columns y float64" in command("inspect", f"sqlite:///{tmp_path}/x.db", "-o", "table=b")
 
 
+def test_an_option_that_is_text_may_look_like_a_number(tmp_path):
+    (path := tmp_path / "x.csv").write_text("a,b\n1,-999.0\n2,3\n")
+    assert "b float64" in command("inspect", path, "-o", "skip_rows=0")
+    assert "b int64" in command("inspect", path, "-o", "null_values=-999.0")
+
+
 def test_inspect_ignores_no_flag(tmp_path):
     np.save(path := tmp_path / "ids.npy", np.arange(100, dtype="uint16"))
     assert "Columns targets int64[4] Layout" in command("inspect", path, "--seq-len", 4, "-c", "targets")

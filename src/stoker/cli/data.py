@@ -17,6 +17,8 @@ from stoker.order.schedule import Shuffle
 from stoker.order.windows import blocks_in_window
 
 _DATABASE = re.compile(r"(sqlite|duckdb|postgres)[\w+]*://")
+# A shell takes the quotes off, so in these what looks like a number is text.
+_TEXT_OPTIONS = ("encoding", "field", "key", "names", "null_values", "split", "table")
 _ACCESS = {
     "memory": "held in memory",
     "mapped": "uncompressed, read in place",
@@ -37,9 +39,10 @@ def _parse_option(text: str) -> tuple[str, Any]:
     if value == r"\t":  # a shell leaves it as two characters
         return name, "\t"
     try:
-        return name, ast.literal_eval({"true": "True", "false": "False"}.get(value, value))
+        parsed = ast.literal_eval({"true": "True", "false": "False"}.get(value, value))
     except (ValueError, SyntaxError):
         return name, value
+    return name, value if name in _TEXT_OPTIONS and type(parsed) in (int, float) else parsed
 
 
 def is_database(paths: Sequence[str]) -> bool:

@@ -109,5 +109,4 @@ def _text_files(paths: list[str], document: str, forced: bool, options: dict[str
             f"{table} is a table by its name; pass --column NAME for the text in it, --format text to take it as "
             "it stands, or a pattern that leaves it out"
         )
-    encoding = options.get("encoding")
-    return inputs.TextFiles(found, document, None if encoding is None else str(encoding))
+    return inputs.TextFiles(found, document, options.get("encoding"))
