@@ -312,3 +312,14 @@ def test_a_failure_comes_in_its_turn_and_ends_the_iterator(our_threads):
 def test_bad_input_is_explained(attempt, error, words):
     with pytest.raises(error, match=words):
         attempt()
+
+
+def test_an_endless_repeat_is_not_empty_once_a_whole_pass_is_skipped():
+    rest = ds.NumpySlicesDataset([1, 2, 3], shuffle=False).repeat().skip(4)
+    taken = [row.item() for (row,) in rest.take(5).create_tuple_iterator(num_epochs=1, output_numpy=True)]
+    assert taken == [2, 3, 1, 2, 3] and len(rest.take(5)) == 5 and len(rest) == 3
+
+
+def test_integers_that_need_uint64_are_not_rounded():
+    rows = ds.NumpySlicesDataset([2**63 + 1, 1], shuffle=False).create_tuple_iterator(num_epochs=1, output_numpy=True)
+    assert [row.item() for (row,) in rows] == [2**63 + 1, 1]

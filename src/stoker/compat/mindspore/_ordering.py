@@ -65,6 +65,8 @@ class Slice(Op):
         if child.endless and stop is not None:
             # A filter may leave nothing of a pass, and then an endless repeat ends.
             self.endless, self.size = False, stop - start if child.size else child.size
+        elif child.endless:
+            self.size = size or child.size  # skipping the whole first pass leaves the others
 
     def _gathered(self, *parts: Gather) -> Gather | None:
         return parts[0].changed(lambda data: data.take(slice(self._start, self._stop))) if parts[0].numbered else None

@@ -11,6 +11,7 @@ import numpy as np
 
 from stoker import arguments
 from stoker.columns.arrays import is_tensor
+from stoker.columns.convert import as_column
 from stoker.compat.mindspore._datasets import Dataset, some_names
 from stoker.compat.mindspore._leaves import Getter, Indexed, Iterated, Sampled, Shape, Stored, in_order, row_numbers
 from stoker.compat.mindspore._ordering import Slice
@@ -208,9 +209,12 @@ def _column(name: str, part: Any) -> Any:
         return part
     given: Any = part.tolist() if str(getattr(part, "dtype", "")) in ("object", "str", "string") else part  # type: ignore[attr-defined]
     try:
-        return as_value(given, name)
+        array = as_value(given, name)
     except TypeError:
         return [as_value(row, name) for row in given]
+    # NumPy makes floats of integers if some need uint64.
+    rounded = isinstance(given, list) and array.dtype == np.float64 and (np.abs(array) >= 2.0**63).any()
+    return as_column(name, given, np.float64) if rounded else array
 
 
 def _shape(source: str, names: Any, types: Any, schema: Any) -> Shape:
