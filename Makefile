@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-all gpu fuzz lint bench
+.PHONY: demo test test-all gpu fuzz sanitize soak lint bench docs release-check
 
 demo: $(VENV)/.core
 	$(BIN)/stoker demo
@@ -22,6 +22,12 @@ gpu: $(VENV)/.dev
 fuzz: $(VENV)/.dev
 	scripts/fuzz $(ARGS)
 
+sanitize: $(VENV)/.dev
+	PATH="$(abspath $(BIN)):$$PATH" scripts/sanitize $(ARGS)
+
+soak: $(VENV)/.dev
+	PATH="$(abspath $(BIN)):$$PATH" scripts/soak $(ARGS)
+
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -32,6 +38,9 @@ bench: $(VENV)/.dev
 	scripts/ensure-postgres
 	scripts/ensure-seaweedfs
 	$(BIN)/python -m benchmarks $(ARGS)
+
+release-check:
+	PYTHON=$(PYTHON) scripts/check-release
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
