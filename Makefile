@@ -39,6 +39,9 @@ bench: $(VENV)/.dev
 	scripts/ensure-seaweedfs
 	$(BIN)/python -m benchmarks $(ARGS)
 
+docs: $(VENV)/.docs
+	PATH="$(abspath $(BIN)):$$PATH" mkdocs build
+
 release-check:
 	PYTHON=$(PYTHON) scripts/check-release
 
@@ -48,6 +51,10 @@ $(BIN)/python:
 
 $(VENV)/.core: pyproject.toml CMakeLists.txt $(wildcard csrc/*) | $(BIN)/python
 	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+$(VENV)/.docs: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install --quiet --group docs
 	touch $@
 
 # PyTorch comes first and alone, so that no other package chooses its version.
