@@ -1,0 +1,55 @@
+"""What a process and its descendants hold, as Linux tells it, and whether that has grown."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+from statistics import median
+
+# How far a median may rise from a soak's second quarter to its last. The first is for warming up.
+SLACK = {"private MiB": 24, "threads": 6, "descriptors": 4, "shared MiB": 4, "mappings": 60, "processes": 0.5}
+
+
+def status(pid):
+    """Empty for a process that has ended."""
+    with suppress(OSError):
+        lines = (line.partition(":") for line in Path(f"/proc/{pid}/status").read_text().splitlines())
+        fields = {name: value.split() for name, _, value in lines}
+        if fields["State"][0] not in "ZX" and "RssAnon" in fields:
+            return fields
+    return {}
+
+
+def family(pid):
+    """The process, and then its living descendants."""
+    parents = {int(name): status(name).get("PPid") for name in os.listdir("/proc") if name.isdigit()}
+    found = [pid]
+    for member in found:
+        found += [child for child, parent in parents.items() if parent == [str(member)]]
+    return found
+
+
+def measure(pid):
+    totals, shared = dict.fromkeys(SLACK, 0), {}
+    for member in family(pid):
+        with suppress(OSError, KeyError):  # it may end meanwhile
+            fields, descriptors = status(member), list(Path(f"/proc/{member}/fd").iterdir())
+            totals["private MiB"] += int(fields["RssAnon"][0]) / 1024
+            totals["threads"] += int(fields["Threads"][0])
+            totals["descriptors"] += len(descriptors)
+            totals["mappings"] += Path(f"/proc/{member}/maps").read_text().count("\n")
+            totals["processes"] += 1
+            for path in descriptors:
+                with suppress(OSError):
+                    if os.readlink(path).startswith(("/memfd:", "/dev/shm/")):
+                        shared[path.stat().st_ino] = path.stat().st_blocks / 2048
+    return totals | {"shared MiB": sum(shared.values())}
+
+
+def trend(samples):
+    """For each measure, its medians in the four quarters of the samples."""
+    quarters = [samples[len(samples) * part // 4 : len(samples) * (part + 1) // 4] for part in range(4)]
+    return {name: [median(sample[name] for sample in quarter) for quarter in quarters] for name in SLACK}
+
+
+def grown(samples):
+    return [name for name, medians in trend(samples).items() if medians[3] - medians[1] > SLACK[name]]
