@@ -20,6 +20,7 @@ from stoker.engine.pace import Pace, Prefetch
 from stoker.engine.stats import Stats
 from stoker.engine.tasks import Task
 from stoker.engine.threads import Threads
+from stoker.feed.failures import release
 from stoker.feed.feed import Feed, Supplies
 from stoker.feed.maker import BadRow
 from stoker.feed.options import OnCluster, Options
@@ -142,10 +143,14 @@ class Session:
                 timed_out, self._error = False, task.error
                 self._meter.add(task.meter)
                 self._receive(task)
+                # This frame is about to be in the error's traceback, and the task leads back to the error.
+                task.error = None
+                del task
         except BaseException as error:
             # After a timeout the work goes on, so that asking again waits for the same batch.
             if not (timed_out and isinstance(error, TimeoutError)):
                 self._abandon()
+                release(error)
             if isinstance(error, StopIteration):
                 raise RuntimeError(
                     "the dataset's code raised StopIteration, which would have ended the loop"
@@ -198,6 +203,7 @@ class Session:
             self._refill()
         for where, error in rows:
             log.warning("skipped %s: %s: %s", where, type(error).__name__, error)
+            release(error)
         self._skipped += len(rows)
         self._skipped_in_epoch += len(rows)
 
