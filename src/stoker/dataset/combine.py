@@ -11,6 +11,7 @@ from stoker.arguments import listing
 from stoker.columns import batch
 from stoker.columns.arrays import Indices, offsets_of
 from stoker.columns.schema import Batch, Schema, common_field
+from stoker.dataset.limits import require_countable
 from stoker.dataset.node import Node
 from stoker.dataset.request import Request
 from stoker.dataset.stream import require_length
@@ -31,6 +32,7 @@ class Concat(Node):
         # A part with no rows often has a made-up schema.
         kept = [at for at, part in enumerate(parts) if part.count] or [0]
         parts, self._labels, self._advice = [parts[at] for at in kept], [labels[at] for at in kept], advice
+        require_countable(sum(part.count for part in parts))
         self._starts = offsets_of(np.array([part.count for part in parts]))
         super().__init__(int(self._starts[-1]), parts)
         forms = {part.form for part in parts}

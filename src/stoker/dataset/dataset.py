@@ -13,6 +13,7 @@ from stoker.columns.schema import Batch, Schema, schema_of
 from stoker.dataset import encode, subsets, views
 from stoker.dataset.layout import leaves
 from stoker.dataset.leaf import BareArray, Leaf
+from stoker.dataset.limits import require_within_limits
 from stoker.dataset.node import Node
 from stoker.dataset.opened import node_from
 from stoker.dataset.request import Context, Request, Turns
@@ -37,6 +38,7 @@ class Dataset:
 
     def __init__(self, obj: Any, *, batched: bool = False) -> None:
         self._node: Node = _node_for(obj, batched)
+        require_within_limits(self._node)
         self._probed: Schema | None = None
 
     def __len__(self) -> int:

@@ -11,6 +11,7 @@ from stoker.columns.arrays import Indices
 from stoker.dataset.combine import Concat
 from stoker.dataset.layout import SelfOrdered, arrange, order_of_parts
 from stoker.dataset.leaf import UNKNOWN_ROW_BYTES
+from stoker.dataset.limits import MOST_ROWS
 from stoker.dataset.node import Node
 from stoker.dataset.request import Context, Request
 from stoker.order.arrangements import Arrangement, Hold
@@ -53,6 +54,11 @@ class Mix(Concat, SelfOrdered):
     @cached_property
     def _passes(self) -> list["_Passes"]:
         drawing, first = self.drawing, self.drawing.epoch * self.count
+        if first + self.count > MOST_ROWS:
+            raise ValueError(
+                f"a mix has 2**62 rows over all its epochs, and epoch {drawing.epoch:,} of {self.count:,} rows is past "
+                "them; use a smaller length or epoch"
+            )
         edges = [first + cut for cut in (0, *drawing.cuts, self.count)]
         parts = zip(self.children, self.order(drawing.shuffle).parts, self.shuffles(drawing.shuffle), strict=True)
         return [
@@ -67,10 +73,10 @@ class Mix(Concat, SelfOrdered):
 
     def origins(self, rows: Indices) -> Iterator[tuple[Node, Indices, Indices]]:
         """Each node that has some of the rows, their places, and their numbers there."""
-        order = np.argsort(rows, kind="stable")
+        passes, order = self._passes, np.argsort(rows, kind="stable")
         turns = rows[order] + self.drawing.epoch * self.count
         for part, places, draws in self._shares_of_turns.draws(turns, order):
-            for node, span, inner in self._passes[part].rows(draws):
+            for node, span, inner in passes[part].rows(draws):
                 yield node, places[span], inner
 
     def holds(self, start: int, stop: int) -> Iterator[Hold]:

@@ -9,6 +9,7 @@ import numpy as np
 
 from stoker import arguments
 from stoker.errors import StateError
+from stoker.order.schedule import MOST_LANES
 from stoker.launchers import jax_distributed, torch_distributed
 from stoker.order.keys import key
 
@@ -38,6 +39,8 @@ def given_ranks(rank: Any, world_size: Any, group: Any = None) -> tuple[int, int
     rank = arguments.integer("rank", 0 if rank is None else rank, 0)
     if rank >= arguments.integer("world_size", world_size, 1):
         raise ValueError(f"rank={rank} is outside world_size={world_size}; ranks run from 0 to {world_size - 1}")
+    if world_size > MOST_LANES:
+        raise ValueError(f"world_size must be at most {MOST_LANES:,}, not {world_size:,}; give the number of ranks")
     return rank, int(world_size)
 
 

@@ -1,5 +1,6 @@
 """Where a loader is, and that place as JSON."""
 
+import reprlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from itertools import pairwise
@@ -68,9 +69,11 @@ def encode(state: State, identity: Mapping[str, Any]) -> dict[str, Any]:
 def decode(saved: Any, identity: Mapping[str, Any], most_lanes: int, count: Callable[[State], int]) -> State:
     """`count` gives the positions in a state's epoch."""
     if not isinstance(saved, Mapping) or "version" not in saved:
-        raise StateError(f"{saved!r:.80} is not a loader's state; pass what Loader.state_dict() returned")
+        raise StateError(f"{reprlib.repr(saved)} is not a loader's state; pass what Loader.state_dict() returned")
     if saved["version"] != VERSION:
-        raise StateError(f"the state has version {saved['version']!r}, and this Stoker reads {VERSION}; upgrade it")
+        raise StateError(
+            f"the state has version {reprlib.repr(saved['version'])}, and this Stoker reads {VERSION}; upgrade it"
+        )
     damaged = StateError("the state is damaged; pass what Loader.state_dict() returned, unchanged")
     saved, identity = {**_OPTIONAL, **saved}, {**_OPTIONAL, **identity}
     try:
@@ -78,8 +81,10 @@ def decode(saved: Any, identity: Mapping[str, Any], most_lanes: int, count: Call
         position = Position(_whole(saved["epoch"]), _whole(saved["position"]), cuts)
         lanes, loop = (None if saved[name] is None else _whole(saved[name]) for name in ("lanes", "loop"))
         changed = [name for name in _IDENTITY if saved[name] != identity[name]]
-    except (KeyError, TypeError, ValueError) as error:
+    except (KeyError, TypeError, ValueError, RecursionError) as error:
         raise damaged from error
+    if any(isinstance(saved[name], list | tuple | Mapping) for name in changed):
+        raise damaged
     if changed:
         news = [name for name in changed if not set(_CAUSES.get(name, ())) & set(changed)]
         reasons = "; ".join(_IDENTITY[name].format(saved=saved[name], now=identity[name]) for name in news)
