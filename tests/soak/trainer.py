@@ -1,5 +1,6 @@
 """The processes that the soak watches. Each prints a line of totals after each round."""
 
+import ctypes
 import json
 import logging
 import os
@@ -109,7 +110,9 @@ def steady(book):
             job.open(random.randint(1, 3))
             job.run(random.randint(1, STEPS))
             job.end()
-        print(json.dumps(totals), flush=True)
+        # glibc keeps freed memory for each thread, and how much goes on creeping up long after what is in use has settled.
+        getattr(ctypes.CDLL(None), "malloc_trim", int)(0)
+        print(json.dumps(totals | Counter(objects=sys.getallocatedblocks())), flush=True)
 
 
 def doomed(book, checkpoint):

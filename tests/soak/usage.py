@@ -7,6 +7,9 @@ from statistics import median
 
 # How far a median may rise from a soak's second quarter to its last. The first is for warming up.
 SLACK = {"private MiB": 24, "threads": 6, "descriptors": 4, "shared MiB": 4, "mappings": 60, "processes": 0.5}
+# obstore starts about one for each request in flight, and keeps it a while, so their number follows the timing.
+SLACK["store threads"] = 64
+SLACK["1,000 objects"] = 20  # of Python's, which only the process itself can count
 
 
 def status(pid):
@@ -34,7 +37,9 @@ def measure(pid):
         with suppress(OSError, KeyError):  # it may end meanwhile
             fields, descriptors = status(member), list(Path(f"/proc/{member}/fd").iterdir())
             totals["private MiB"] += int(fields["RssAnon"][0]) / 1024
-            totals["threads"] += int(fields["Threads"][0])
+            for thread in Path(f"/proc/{member}/task").iterdir():
+                with suppress(OSError):
+                    totals["store threads" if (thread / "comm").read_text().startswith("tokio") else "threads"] += 1
             totals["descriptors"] += len(descriptors)
             totals["mappings"] += Path(f"/proc/{member}/maps").read_text().count("\n")
             totals["processes"] += 1

@@ -82,7 +82,7 @@ def soak(folder, seconds):
         while time.monotonic() - began < seconds or len(samples) < LEAST_ROUNDS:
             steady.stdin.write(b"\n")
             lasting = totals_of(steady)
-            samples.append(measure(steady.pid))
+            samples.append(measure(steady.pid) | {"1,000 objects": lasting.pop("objects") / 1000})
             store.reset()
             if len(samples) % ROUNDS_A_KILL == 0:
                 with trainer("doomed", folder, store.url) as doomed:
@@ -105,10 +105,10 @@ def main():
     with tempfile.TemporaryDirectory(prefix="stoker-soak-") as folder:
         totals, samples = soak(Path(folder), 60 * arguments.minutes)
     print(f"\n{len(samples)} rounds: " + ", ".join(f"{count:,} {name}" for name, count in totals.items()))
-    print(f"\n{'Median in each quarter':>48}{'Peak':>9}{'May rise':>10}")
+    print(f"\n{'Median in each quarter':>50}{'Peak':>9}{'May rise':>10}")
     for name, medians in trend(samples).items():
         figures = "".join(f"{value:9.1f}" for value in [*medians, max(sample[name] for sample in samples)])
-        print(f"{name:12}{figures}{SLACK[name]:10}")
+        print(f"{name:14}{figures}{SLACK[name]:10}")
     require(not grown(samples), f"these have grown: {', '.join(grown(samples))}")
     missing = [name for name in MUST_HAPPEN if not totals[name]]
     require(not missing, f"there were no {', '.join(missing)}; soak for longer")
