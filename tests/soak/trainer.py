@@ -110,7 +110,7 @@ def steady(book):
             job.open(random.randint(1, 3))
             job.run(random.randint(1, STEPS))
             job.end()
-        # glibc keeps freed memory for each thread, and how much goes on creeping up long after what is in use has settled.
+        # The freed memory that glibc keeps for each thread creeps up long after what is in use has settled.
         getattr(ctypes.CDLL(None), "malloc_trim", int)(0)
         print(json.dumps(totals | Counter(objects=sys.getallocatedblocks())), flush=True)
 

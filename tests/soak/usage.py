@@ -9,7 +9,7 @@ from statistics import median
 SLACK = {"private MiB": 24, "threads": 6, "descriptors": 4, "shared MiB": 4, "mappings": 60, "processes": 0.5}
 # obstore starts about one for each request in flight, and keeps it a while, so their number follows the timing.
 SLACK["store threads"] = 64
-SLACK["1,000 objects"] = 20  # of Python's, which only the process itself can count
+SLACK["objects, 1000s"] = 20  # of Python's, which only the process itself can count
 
 
 def status(pid):

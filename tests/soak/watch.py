@@ -82,7 +82,7 @@ def soak(folder, seconds):
         while time.monotonic() - began < seconds or len(samples) < LEAST_ROUNDS:
             steady.stdin.write(b"\n")
             lasting = totals_of(steady)
-            samples.append(measure(steady.pid) | {"1,000 objects": lasting.pop("objects") / 1000})
+            samples.append(measure(steady.pid) | {"objects, 1000s": lasting.pop("objects") / 1000})
             store.reset()
             if len(samples) % ROUNDS_A_KILL == 0:
                 with trainer("doomed", folder, store.url) as doomed:

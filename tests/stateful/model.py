@@ -5,7 +5,7 @@ disturbs: inline, and unbroken since the epoch began or the ranks last changed. 
 """
 
 from collections import Counter
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -34,6 +34,7 @@ class Run:
     grouping: ByLength | Packed | None
     options: dict
     lanes: int
+    epochs_seen: dict = field(default_factory=dict)
 
     def loaders(self, world, **options):
         size = self.grouping or world.rows
@@ -116,8 +117,11 @@ class Model:
     empty_pass: bool = False
 
     def at(self, epoch):
-        steps, owed = self.run.undisturbed(self.world, epoch), self.run.owed_in(epoch, self.world)
-        self.run.check_each_once(steps, owed, self.world)
+        run, world = self.run, self.world
+        if (world, epoch) not in run.epochs_seen:
+            run.epochs_seen[world, epoch] = run.undisturbed(world, epoch), run.owed_in(epoch, world)
+        steps, owed = run.epochs_seen[world, epoch]
+        run.check_each_once(steps, owed, world)
         return replace(self, epoch=epoch, begun=False, owed=owed, ahead=tuple(steps))
 
     def loading(self, state, world):

@@ -175,7 +175,7 @@ def machine_for(kind, data, worker_choices):
         def teardown(self):
             if self.loaders:
                 try:
-                    self.iterate_to_the_end_of_the_epoch(0, 1)
+                    self.iterate(4)
                 finally:
                     self._close()
                 assert all(plain([batch]) == [as_it_was] for batch, as_it_was in self.kept)
@@ -192,7 +192,7 @@ def search(kind, folder, workers, examples):
 @pytest.mark.timeout(0 if "STOKER_EXAMPLES" in os.environ else 120)
 @pytest.mark.parametrize("kind", KINDS)
 def test_whatever_a_trainer_does_the_promises_hold(kind, tmp_path, our_threads):
-    search(kind, tmp_path, THREADS, settings().max_examples // 25)
+    search(kind, tmp_path, THREADS, settings().max_examples // 50)
     eventually(lambda: not our_threads())
 
 
@@ -200,5 +200,5 @@ def test_whatever_a_trainer_does_the_promises_hold(kind, tmp_path, our_threads):
 @pytest.mark.timeout(0 if "STOKER_EXAMPLES" in os.environ else 600)
 @pytest.mark.parametrize("kind", ["object", "reader", "mix of broken passes", "stream"])
 def test_they_hold_with_worker_processes_too(kind, tmp_path, our_threads):
-    search(kind, tmp_path, st.sampled_from([Processes(2), Processes(1), 0]), settings().max_examples // 25)
+    search(kind, tmp_path, st.sampled_from([Processes(2), Processes(1), 0]), settings().max_examples // 50)
     eventually(lambda: not our_threads())

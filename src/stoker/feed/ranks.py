@@ -9,9 +9,9 @@ import numpy as np
 
 from stoker import arguments
 from stoker.errors import StateError
-from stoker.order.schedule import MOST_LANES
 from stoker.launchers import jax_distributed, torch_distributed
 from stoker.order.keys import key
+from stoker.order.schedule import MOST_LANES
 
 # Every rank calls it with as many numbers below 2^31, and gets those of all.
 Gather: TypeAlias = Callable[[list[int]], Sequence[Sequence[int]]]
