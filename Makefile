@@ -34,7 +34,7 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: $(VENV)/.dev
+bench: $(VENV)/.peers
 	scripts/ensure-postgres
 	scripts/ensure-seaweedfs
 	$(BIN)/python -m benchmarks $(ARGS)
@@ -55,6 +55,10 @@ $(VENV)/.core: pyproject.toml CMakeLists.txt $(wildcard csrc/*) | $(BIN)/python
 
 $(VENV)/.docs: pyproject.toml | $(BIN)/python
 	$(BIN)/pip install --quiet --group docs
+	touch $@
+
+$(VENV)/.peers: $(VENV)/.dev
+	$(BIN)/pip install --quiet --group peers
 	touch $@
 
 # PyTorch comes first and alone, so that no other package chooses its version.

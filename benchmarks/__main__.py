@@ -1,66 +1,46 @@
-"""`python -m benchmarks [WORKLOAD ...]` prints each figure beside its target, and saves them as JSON."""
+"""`python -m benchmarks [WORKLOAD ...]` prints each figure beside its target, and saves it in `results.json`.
+
+Once that file has every workload, each run also writes the figures and the chart of docs/performance.md.
+"""
 
 import json
+import subprocess
 import sys
 import warnings
 from dataclasses import asdict
 from importlib import import_module
 from pathlib import Path
 
-WORKLOADS = [
-    "rows",
-    "cold",
-    "tokens",
-    "ragged",
-    "step",
-    "startup",
-    "memory",
-    "hdf5",
-    "zarr",
-    "parquet",
-    "sqlite",
-    "postgres",
-    "tfrecord",
-    "tables",
-    "images",
-    "cloud",
-    "tokenize",
-    "lengths",
-    "dropin",
-    "mindspore",
-    "dlio",
-    "trainers",
-    "ray",
-    "scale",
-    "gpu",
-    "mixing",
-    "stores",
-]
+from benchmarks import page
+
+# `scale` has a page of its own, and `gpu` gives no figures on most machines.
+WORKLOADS = [*page.SHOWN, "scale", "gpu"]
+RESULTS = Path(__file__).with_name("results.json")
 
 
-def number(value):
-    for suffix, scale in (("G", 1e9), ("M", 1e6), ("k", 1e3)):
-        if abs(value) >= 10 * scale or (scale > 1e3 and abs(value) >= scale):
-            return f"{value / scale:.3g}{suffix}"
-    return f"{value:,.0f}" if abs(value) >= 999 else f"{value:.3g}"
+def measure(name):
+    print(f"\n{name}", flush=True)
+    warnings.simplefilter("ignore")
+    module, figures = import_module(f"benchmarks.{name}"), []
+    for figure in module.run():
+        verdict = f"target {figure.target}: {'met' if figure.met else 'MISSED'}" if figure.target else ""
+        print(f"  {figure.name:<56}{figure.text:>18}  {verdict}", flush=True)
+        figures.append(asdict(figure))
+    results = json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
+    results[name] = {"about": module.__doc__.partition("\n")[0], "figures": figures}
+    RESULTS.write_text(json.dumps(results, indent=1))
+    if results.keys() >= set(page.SHOWN):
+        page.write(results)
 
 
 def main(names):
     if unknown := set(names) - set(WORKLOADS):
         sys.exit(f"there is no workload {min(unknown)!r}; choose from {', '.join(WORKLOADS)}")
-    warnings.simplefilter("ignore")
-    results = {}
-    for name in names or WORKLOADS:
-        print(f"\n{name}", flush=True)
-        results[name] = import_module(f"benchmarks.{name}").run()
-        for figure in results[name]:
-            bounds = [
-                f"{word} {bound:g}" for word, bound in (("≥", figure.least), ("≤", figure.most)) if bound is not None
-            ]
-            verdict = f"target {bounds[0]}: {'met' if figure.met else 'MISSED'}" if bounds else ""
-            print(f"  {figure.name:<52}{number(figure.value):>9} {figure.unit:<9}{verdict}", flush=True)
-    saved = {name: list(map(asdict, figures)) for name, figures in results.items()}
-    Path(__file__).with_name("results.json").write_text(json.dumps(saved, indent=1))
+    if len(names) == 1:
+        measure(*names)
+    # In a new process, no workload finds another's threads, imports or memory.
+    elif failed := [name for name in names or WORKLOADS if subprocess.call([sys.executable, "-m", "benchmarks", name])]:
+        sys.exit(f"these did not finish: {', '.join(failed)}")
 
 
 if __name__ == "__main__":

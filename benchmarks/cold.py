@@ -25,9 +25,9 @@ def file():
     return made("cold.raw", lambda path: write(path, ROWS))
 
 
-def with_stoker():
+def with_stoker(**settings):
     data = stoker.open(file(), format="raw", dtype="int32", shape=WIDTH)
-    return stoker.Loader(data, BATCH, shuffle=True, output="torch")
+    return stoker.Loader(data, BATCH, shuffle=True, output="torch", **settings)
 
 
 def memory_map(advice):
@@ -58,5 +58,7 @@ def run():
     return [
         *speeds_as_figures(speeds),
         Figure("Stoker / the better memory map", speeds["Stoker"] / best_map, "×", least=100),
-        Figure("Stoker / sequential read", 100 * speeds["Stoker"] / speeds["limit: sequential read"], "%", least=50),
+        Figure(
+            "Stoker / sequential read", 100 * speeds["Stoker"] / speeds["limit: sequential read"], "%", least=50, aim=90
+        ),
     ]

@@ -9,6 +9,7 @@ from datetime import datetime
 from pathlib import Path
 from time import perf_counter
 
+from benchmarks.environments import environment
 from benchmarks.harness import DATA, Figure, made
 
 # DLIO also asks for DALI, which only its DALI loader uses.
@@ -18,15 +19,7 @@ SIZES = {"small": (2048, 4096, 16, 3), "large": (16, 16 << 20, 2, 1)}
 
 
 def peer():
-    """DLIO's environment."""
-    if given := os.environ.get("STOKER_BENCH_DLIO"):
-        return Path(given)
-    folder = DATA / "dlio-environment"
-    if not (folder / "bin/dlio_benchmark").exists():
-        subprocess.run([sys.executable, "-m", "venv", folder], check=True)
-        for words in (PACKAGES, "--no-deps dlio-benchmark==2.0.0"):
-            subprocess.run([folder / "bin/pip", "install", "-q", *words.split()], check=True)
-    return folder
+    return environment("dlio", PACKAGES, "--no-deps dlio-benchmark==2.0.0")
 
 
 def launch(tool, keys, **variables):

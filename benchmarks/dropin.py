@@ -53,5 +53,7 @@ def run():
         # Reading a value from each page counts the cost of mapping a batch, which a training step would pay.
         speeds = race(contenders, {}, lambda batch: (batch[0].view(-1)[::1024].sum(), len(batch[1]))[1], rounds=7)
         figures += [Figure(f"{name}: PyTorch", speeds["theirs"], "rows/s")]
-        figures += [Figure(f"{name}: ratio", speeds["ours"] / speeds["theirs"], "×", least=least)]
+        figures += [
+            Figure(f"{name}: ratio", speeds["ours"] / speeds["theirs"], "×", least=least, aim=3 if least == 2 else None)
+        ]
     return figures

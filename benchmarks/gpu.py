@@ -29,4 +29,4 @@ def run():
     require_each_once([batch["y"].cpu().numpy() for batch in with_stoker(1)], ROWS)
     speeds = race({"Stoker": with_stoker, "bare pinned copies": bare}, {}, lambda batch: batch["x"].nbytes, rounds=5)
     share = 100 * speeds["Stoker"] / speeds["bare pinned copies"]
-    return [*speeds_as_figures(speeds, "bytes/s"), Figure("Stoker / bare pinned copies", share, "%", least=80)]
+    return [*speeds_as_figures(speeds, "bytes/s"), Figure("Stoker / bare pinned copies", share, "%", least=80, aim=95)]

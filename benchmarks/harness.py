@@ -3,6 +3,7 @@
 import gc
 import json
 import os
+import re
 import statistics
 import subprocess
 import sys
@@ -15,19 +16,42 @@ import numpy as np
 DATA = Path(os.environ.get("STOKER_BENCH_DATA", Path(__file__).parent / "data"))
 # A slow peer is timed over this long, and not over a whole epoch.
 SLOW_SECONDS = 2.0
+CPUS = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+
+
+def number(value):
+    for suffix, scale in (("G", 1e9), ("M", 1e6), ("k", 1e3)):
+        if abs(value) >= 10 * scale or (scale > 1e3 and abs(value) >= scale):
+            return f"{value / scale:.3g}{suffix}"
+    return f"{value:,.0f}" if abs(value) >= 999 else f"{value:.3g}"
 
 
 @dataclass
 class Figure:
+    """`least` or `most` is what it must reach."""
+
     name: str
     value: float
     unit: str
     least: float | None = None
     most: float | None = None
+    aim: float | None = None
 
     @property
     def met(self):
         return (self.least is None or self.value >= self.least) and (self.most is None or self.value <= self.most)
+
+    @property
+    def text(self):
+        return self.with_unit(self.value)
+
+    @property
+    def target(self):
+        bounds = {"≥": self.least, "≤": self.most}
+        return "".join(f"{sign} {self.with_unit(bound)}" for sign, bound in bounds.items() if bound is not None)
+
+    def with_unit(self, value):
+        return number(value) + (self.unit if self.unit in "×%" else f" {self.unit}")
 
 
 def made(name, write):
@@ -71,18 +95,19 @@ def timed(batches, count, limit=None):
 
 
 def race(fast, slow, count, rounds=11, before=lambda: None):
-    """Median speeds by name. The contenders take turns, and the slow ones run in only three rounds."""
-    speeds = {name: [] for name in fast | slow}
+    """Median speeds by name. The contenders take turns, and the slow ones run in only three rounds.
+
+    Of those that are named "NAME, N workers", the best counts, as NAME.
+    """
+    speeds, best = {name: [] for name in fast | slow}, {}
     for turn in range(rounds):
         for name, batches in (fast | slow if turn < 3 else fast).items():
             before()
             speeds[name].append(timed(batches, count, SLOW_SECONDS if name in slow else None))
-    return {name: statistics.median(values) for name, values in speeds.items()}
-
-
-def best_torch(speeds, name):
-    """Keeps the better of a peer's runs with 0 and 2 workers."""
-    speeds[name] = max(speeds.pop(f"{name}, {workers} workers") for workers in (0, 2))
+    for name, values in speeds.items():
+        peer = re.sub(r", \d+ workers$", "", name)
+        best[peer] = max(best.get(peer, 0), statistics.median(values))
+    return best
 
 
 def with_workers(name, make):
@@ -91,6 +116,12 @@ def with_workers(name, make):
 
 def speeds_as_figures(speeds, unit="rows/s"):
     return [Figure(name, speed, unit) for name, speed in speeds.items()]
+
+
+def shuffled_rows(count, batch_size):
+    """The rows of each batch of an epoch."""
+    order = np.random.default_rng(0).permutation(count)
+    return [order[start : start + batch_size] for start in range(0, count, batch_size)]
 
 
 def require_each_once(ids, count):

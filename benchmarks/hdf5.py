@@ -14,10 +14,20 @@ import torch
 from torch.utils.data import DataLoader
 
 import stoker
-from benchmarks.harness import Figure, best_torch, made, race, require_each_once, speeds_as_figures, warm, with_workers
+from benchmarks.harness import (
+    CPUS,
+    Figure,
+    made,
+    race,
+    require_each_once,
+    shuffled_rows,
+    speeds_as_figures,
+    warm,
+    with_workers,
+)
 
-ROWS, WIDTH, CHUNK, BATCH, THREADS = 500_000, 64, 1024, 1024, 2
-UNSHUFFLED, LIMIT = "h5py, unshuffled slices", "limit: libdeflate, 2 threads"
+ROWS, WIDTH, CHUNK, BATCH = 500_000, 64, 1024, 1024
+UNSHUFFLED, LIMIT = "h5py, unshuffled slices", "limit: libdeflate on every core"
 
 
 def values(kind):
@@ -33,8 +43,12 @@ def write(x, path):
         file.create_dataset("x", data=x, chunks=(CHUNK, WIDTH), compression="gzip")
 
 
-def with_stoker(path):
-    loader = stoker.Loader(stoker.open(path), BATCH, shuffle=stoker.Shuffle("32MiB"), output="torch")
+def file(kind):
+    return made(f"hdf5-{kind}.h5", lambda path: write(values(kind), path))
+
+
+def with_stoker(path, **settings):
+    loader = stoker.Loader(stoker.open(path), BATCH, shuffle=stoker.Shuffle("32MiB"), output="torch", **settings)
     return (batch["x"] for batch in loader)
 
 
@@ -46,11 +60,10 @@ def in_order(path):
 
 
 def sorted_index(path):
-    order = np.random.default_rng(0).permutation(ROWS)
     with h5py.File(path) as file:
         x = file["x"]
-        for start in range(0, ROWS, BATCH):
-            yield torch.from_numpy(x[np.sort(order[start : start + BATCH])])
+        for rows in shuffled_rows(ROWS, BATCH):
+            yield torch.from_numpy(x[np.sort(rows)])
 
 
 def chunk_places(path):
@@ -68,7 +81,7 @@ def decompress_only(path, places):
         return [deflate.zlib_decompress(data, CHUNK * WIDTH * 4) for data in raw]
 
     groups = [places[start : start + 4] for start in range(0, len(places), 4)]
-    with open(path, "rb") as stream, ThreadPoolExecutor(THREADS) as threads:
+    with open(path, "rb") as stream, ThreadPoolExecutor(CPUS) as threads:
         for some, chunks in zip(groups, threads.map(decode, groups), strict=True):
             for place, chunk in zip(some, chunks, strict=True):
                 yield np.frombuffer(chunk, np.float32).reshape(CHUNK, WIDTH)[: ROWS - place.chunk_offset[0]]
@@ -105,7 +118,7 @@ def check(batches, x, whole):
 
 def measure(kind, slow_peers):
     x = values(kind)
-    warm(path := made(f"hdf5-{kind}.h5", partial(write, x)))
+    warm(path := file(kind))
     fast = {
         "Stoker": partial(with_stoker, path),
         UNSHUFFLED: partial(in_order, path),
@@ -118,12 +131,10 @@ def measure(kind, slow_peers):
     for name, batches in (fast | slow).items():
         check(batches(), x, whole=name in fast)
     speeds = race(fast, slow, len)
-    if slow_peers:
-        best_torch(speeds, "PyTorch per row")
     return [
         *speeds_as_figures({f"{kind}: {name}": speed for name, speed in speeds.items()}),
         Figure(f"{kind}: Stoker shuffled / h5py unshuffled", speeds["Stoker"] / speeds[UNSHUFFLED], "×", least=2.5),
-        Figure(f"{kind}: Stoker / limit", 100 * speeds["Stoker"] / speeds[LIMIT], "%"),
+        Figure(f"{kind}: Stoker / limit", 100 * speeds["Stoker"] / speeds[LIMIT], "%", aim=90),
     ]
 
 

@@ -1,7 +1,4 @@
-"""JPEG files of about 500 × 375, in a folder for each class, to shuffled and flipped random crops of 224 × 224.
-
-SPDL runs too if it is installed and finds FFmpeg.
-"""
+"""JPEG files of about 500 × 375, in a folder for each class, to shuffled and flipped random crops of 224 × 224."""
 
 import io
 import os
@@ -15,8 +12,8 @@ from PIL import Image
 from torch.utils.data import DataLoader
 
 import stoker
-from benchmarks import memory
-from benchmarks.harness import Figure, best_torch, made, race, speeds_as_figures, warm, with_workers
+from benchmarks import memory, peers
+from benchmarks.harness import CPUS, Figure, made, race, shuffled_rows, speeds_as_figures, warm, with_workers
 from stoker.columns.pixels import crops
 from stoker.images import Decode
 
@@ -82,12 +79,12 @@ class WithPillow:
 
 def spdl_peer(paths):
     """A contender by name, or none."""
-    try:
-        import spdl.io
-        from spdl.pipeline import PipelineBuilder
+    import spdl.io
 
+    try:
         spdl.io.load_image(str(paths[0]))
-    except (ImportError, RuntimeError):
+    except RuntimeError:
+        print("  SPDL is left out: it finds no FFmpeg")
         return {}
 
     def load(rows):
@@ -101,14 +98,31 @@ def spdl_peer(paths):
         labels = torch.tensor([int(paths[row].parent.name[-2:]) for row in rows])
         return {"image": spdl.io.to_torch(spdl.io.convert_frames(frames)), "label": labels}
 
-    def batches():
-        threads = len(os.sched_getaffinity(0))
-        builder = PipelineBuilder().add_source(torch.randperm(len(paths)).view(-1, BATCH).tolist())
-        pipeline = builder.pipe(load, concurrency=threads).add_sink(4).build(num_threads=threads)
-        with pipeline.auto_stop():
-            yield from pipeline
+    return {"SPDL": lambda: peers.through_spdl(load, shuffled_rows(len(paths), BATCH), CPUS)}
 
-    return {"SPDL": batches}
+
+def with_dali(folder):
+    from nvidia.dali import fn, pipeline_def, types
+
+    @pipeline_def(batch_size=BATCH, num_threads=CPUS, device_id=None)
+    def steps():
+        files, labels = fn.readers.file(file_root=str(folder), shuffle_after_epoch=True)
+        cropped = fn.decoders.image_random_crop(files, random_area=[0.08, 1], random_aspect_ratio=[3 / 4, 4 / 3])
+        resized = fn.resize(cropped, size=[SIDE, SIDE], interp_type=types.INTERP_LINEAR)
+        return fn.flip(resized, horizontal=fn.random.coin_flip()), labels
+
+    pipeline = steps()
+    for _ in range(IMAGES // BATCH):
+        images, labels = (torch.from_numpy(output.as_array()) for output in pipeline.run())
+        yield {"image": images, "label": labels.view(-1)}
+
+
+def with_stoker(data, **settings):
+    return stoker.Loader(data.map(Decode(**TRAINING)), BATCH, shuffle=True, output="torch", **settings)
+
+
+def from_folder(**settings):
+    return with_stoker(stoker.open(made("images", write)), **settings)
 
 
 def check(name, batches):
@@ -126,28 +140,25 @@ def run():
     shard = made("images.tar", partial(write_shard, paths))
     warm(*paths, shard)
 
-    def with_stoker(data):
-        return stoker.Loader(data.map(Decode(**TRAINING)), BATCH, shuffle=True, output="torch")
-
     def with_torch(workers):
         return DataLoader(WithPillow(paths), BATCH, shuffle=True, num_workers=workers)
 
     names = {"jpg": "image", "cls": "label"}
     ways = {
-        "Stoker": lambda: with_stoker(stoker.open(folder)),
+        "Stoker": from_folder,
         "Stoker, from a tar shard": lambda: with_stoker(stoker.open(shard, columns=list(names)).rename(names)),
         **with_workers("PyTorch with Pillow", with_torch),
         **spdl_peer(paths),
+        "DALI on the CPU": partial(with_dali, folder),
     }
     for name, batches in ways.items():
         check(name, batches())
     slow = {name: ways.pop(name) for name in ["PyTorch with Pillow, 0 workers"]}
-    speeds = race(ways, slow, lambda batch: len(batch["image"]), rounds=3)
-    best_torch(speeds, "PyTorch with Pillow")
+    speeds = race(ways, slow, lambda batch: len(batch["image"]), rounds=5)
     figures = speeds_as_figures(speeds, "images/s")
     figures.append(Figure("Stoker / PyTorch", speeds["Stoker"] / speeds["PyTorch with Pillow"], "×", least=1.5))
-    if "SPDL" in speeds:
-        figures.append(Figure("Stoker / SPDL", speeds["Stoker"] / speeds["SPDL"], "×"))
+    for name in sorted(speeds.keys() & {"SPDL", "DALI on the CPU"}):
+        figures.append(Figure(f"Stoker / {name}", speeds["Stoker"] / speeds[name], "×", aim=1))
     for name, target, column in (("files", folder, "image"), ("shards", shard, "jpg")):
         small, large = (made(f"images-{name}-{copies}", partial(write_links, target, copies)) for copies in (1, 10))
         arguments = f"stoker.open(path).map(stoker.images.Decode({column!r}, **{TRAINING})), True, 32"

@@ -35,8 +35,8 @@ def run():
     data = stoker.from_arrays({"ids": stoker.Ragged(values, offsets)})
     figures = [
         Figure("padding of random batches", empty_share(data, ragged.BATCH), "%"),
-        Figure("padding with ByLength", empty_share(data, GROUPINGS["ByLength"]), "%", most=5),
-        Figure("fill with Packed", 100 - empty_share(data, GROUPINGS["Packed"]), "%", least=99),
+        Figure("padding with ByLength", empty_share(data, GROUPINGS["ByLength"]), "%", most=5, aim=1),
+        Figure("fill with Packed", 100 - empty_share(data, GROUPINGS["Packed"]), "%", least=99, aim=99.9),
     ]
     many = ragged.lengths_of(10_000_000, np.random.default_rng(0))
     for name, grouping in GROUPINGS.items():

@@ -1,30 +1,20 @@
 """MindSpore's interface: its iterators on the rows workload, short epochs, and a sink that hides slow loading."""
 
-import os
 import statistics
-import subprocess
-import sys
 import time
-from pathlib import Path
 
 import numpy as np
 
 import stoker.compat.mindspore as ds
-from benchmarks.harness import DATA, SLOW_SECONDS, Figure, check_rows, race, speeds_as_figures, timed
+from benchmarks.environments import command, conversation, environment
+from benchmarks.harness import SLOW_SECONDS, Figure, check_rows, race, speeds_as_figures, timed
 
-PEERS = ["mindspore==2.10.0", "numpy==1.26.4", "cloudpickle"]
 SHORT_EPOCHS, SHORT_ROWS = 200, 256
 STEPS, STEP_SECONDS = 60, 0.01
 
 
-def peer_python():
-    folder = Path(os.environ.get("STOKER_BENCH_MINDSPORE") or DATA / "mindspore").absolute()
-    if not os.environ.get("STOKER_BENCH_MINDSPORE") and not (folder / "ready").exists():
-        subprocess.run([sys.executable, "-m", "venv", "--clear", folder], check=True)
-        install = [folder / "bin" / "python", "-m", "pip", "install", "--quiet", *PEERS]
-        subprocess.run(install, check=True, stdout=sys.stderr)
-        (folder / "ready").touch()
-    return folder / "bin" / "python"
+def peer():
+    return environment("mindspore", "mindspore==2.10.0 numpy==1.26.4 cloudpickle")
 
 
 def iterators():
@@ -43,14 +33,10 @@ def iterators():
     check_rows(dataset().create_dict_iterator(), x, whole=True)
     ways = {"MindSpore": "1 tensor", "MindSpore, NumPy output": "1 numpy", "MindSpore, 2 workers": "2 numpy"}
     runs = {name: [] for name in ours | ways}
-    # -P keeps this folder, whose modules have the names of libraries, off the peer's path.
-    command = [peer_python(), "-P", Path(__file__).with_name("mindspore_peer.py"), *paths, rows.BATCH, SLOW_SECONDS]
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    with subprocess.Popen(list(map(str, command)), env=os.environ | {"GLOG_v": "3"}, **pipes) as peer:
+    with conversation(command(peer(), "mindspore_peer.py", *paths, rows.BATCH, SLOW_SECONDS), GLOG_v="3") as ask:
         for _ in range(3):
             for name, way in ways.items():
-                print(way, file=peer.stdin, flush=True)
-                runs[name].append(float(peer.stdout.readline()))
+                runs[name].append(float(ask(way)))
             for name, epoch in ours.items():
                 runs[name] += [epoch() for _ in range(3)]
     speeds = {name: statistics.median(found) for name, found in runs.items()}

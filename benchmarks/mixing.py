@@ -1,11 +1,13 @@
-"""Label entropy of 256-row batches from 100 sorted classes in 5,000 blocks. Also draws docs/mixing.svg."""
+"""Label entropy of 256-row batches from 100 sorted classes in 5,000 blocks.
 
-from pathlib import Path
+Also draws docs/mixing.svg.
+"""
 
 import numpy as np
 
 import stoker
 from benchmarks.harness import Figure
+from benchmarks.page import save
 
 BLOCKS, BLOCK_ROWS, BLOCK_BYTES, CLASSES, BATCH = 5000, 256, 1 << 20, 100, 256
 WINDOWS = [2, 4, 8, 16, 32, 64, 128, 250, 512, 1024]
@@ -41,7 +43,6 @@ def random_blocks(window):
 
 
 def draw(curves):
-    import matplotlib
     from matplotlib.figure import Figure as Plot
 
     plot = Plot(figsize=(6.4, 3.4), layout="constrained")
@@ -53,8 +54,7 @@ def draw(curves):
     axes.minorticks_off()
     axes.grid(alpha=0.3)
     axes.legend(loc="lower right")
-    with matplotlib.rc_context({"svg.hashsalt": "", "svg.fonttype": "none"}):
-        plot.savefig(Path(__file__).parent.parent / "docs" / "mixing.svg", metadata={"Date": None, "Creator": None})
+    save(plot, "mixing.svg")
 
 
 def run():
@@ -67,7 +67,7 @@ def run():
     return [
         Figure("blocks in a random order, 250 a window", curves["blocks in a random order"][WINDOWS.index(250)], "%"),
         *(
-            Figure(f"Stoker, 250 a window, {ranks} rank(s)", with_stoker(250, ranks) / true, "%", least=97)
+            Figure(f"Stoker, 250 a window, {ranks} rank(s)", with_stoker(250, ranks) / true, "%", least=97, aim=99.5)
             for ranks in (1, 3, 8)
         ),
     ]

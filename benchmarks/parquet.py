@@ -1,6 +1,5 @@
 """500k rows of 64 float32 and an int64 label in Parquet, in row groups of 16,384, shuffled in a window of 32 MiB."""
 
-import os
 import warnings
 from collections import deque
 from concurrent.futures import ThreadPoolExecutor
@@ -12,7 +11,8 @@ import pyarrow.dataset
 import pyarrow.parquet as pq
 
 import stoker
-from benchmarks.harness import DATA, Figure, check_rows, made, race, speeds_as_figures, warm
+from benchmarks import peers
+from benchmarks.harness import CPUS, Figure, check_rows, made, race, speeds_as_figures, warm
 from benchmarks.memory import compare
 
 ROWS, GROUP, BATCH = 500_000, 16_384, 1024
@@ -30,8 +30,8 @@ def file():
     return made("parquet.parquet", lambda path: pq.write_table(table(), path, row_group_size=GROUP))
 
 
-def with_stoker():
-    return stoker.Loader(stoker.open(file()), BATCH, shuffle=stoker.Shuffle("32MiB"), output="torch")
+def with_stoker(**settings):
+    return stoker.Loader(stoker.open(file()), BATCH, shuffle=stoker.Shuffle("32MiB"), output="torch", **settings)
 
 
 def as_arrays(batch):
@@ -47,17 +47,17 @@ def scanner():
 
 
 def group_by_group():
-    metadata, cpus = pq.read_metadata(file()), len(os.sched_getaffinity(0))
+    metadata = pq.read_metadata(file())
 
     def read(group):
         reader = pq.ParquetFile(file(), metadata=metadata, memory_map=True, pre_buffer=False)
         return [as_arrays(batch) for batch in reader.iter_batches(4096, [group], use_threads=False)]
 
-    with ThreadPoolExecutor(cpus) as threads:
+    with ThreadPoolExecutor(CPUS) as threads:
         ahead = deque()
         for group in range(metadata.num_row_groups):
             ahead.append(threads.submit(read, group))
-            if len(ahead) > 2 * cpus:
+            if len(ahead) > 2 * CPUS:
                 yield from ahead.popleft().result()
         for waiting in ahead:
             yield from waiting.result()
@@ -65,10 +65,7 @@ def group_by_group():
 
 def hugging_face():
     """The conversion to its own files, which it needs first, is not timed."""
-    os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1", HF_HOME=str(DATA / "hugging-face"))
-    import datasets
-
-    datasets.disable_progress_bars()
+    datasets = peers.hugging_face()
     converted = datasets.Dataset.from_parquet(str(file()))
 
     def shuffled():
@@ -107,7 +104,7 @@ def run():
     limit = max(speed for name, speed in speeds.items() if name.startswith("limit"))
     return [
         *speeds_as_figures(speeds),
-        Figure("Stoker / pyarrow's best unshuffled scan", 100 * speeds["Stoker"] / limit, "%", least=55),
+        Figure("Stoker / pyarrow's best unshuffled scan", 100 * speeds["Stoker"] / limit, "%", least=55, aim=90),
         Figure("Stoker / Hugging Face", speeds["Stoker"] / max(speeds[name] for name in slow), "×"),
         *memory(),
     ]

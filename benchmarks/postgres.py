@@ -41,5 +41,5 @@ def run():
     return [
         *speeds_as_figures(speeds),
         Figure("Stoker / hand loop", ours / speeds["hand loop (one = ANY query a batch)"], "×", least=3),
-        Figure("Stoker / limit", ours / speeds["limit: ADBC ranges, 2 threads"], "×"),
+        Figure("Stoker / limit", 100 * ours / speeds["limit: ADBC ranges, 2 threads"], "%"),
     ]

@@ -1,12 +1,14 @@
 """500k int32 sequences of log-normal length, 4 to 1,024, shuffled and padded in batches of 256."""
 
 import numpy as np
+import pyarrow as pa
 import torch
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader
 
 import stoker
-from benchmarks.harness import Figure, best_torch, race, require_each_once, speeds_as_figures, with_workers
+from benchmarks import peers
+from benchmarks.harness import Figure, race, require_each_once, shuffled_rows, speeds_as_figures, with_workers
 
 ROWS, BATCH = 500_000, 256
 
@@ -25,31 +27,40 @@ def sequences():
     return lengths, offsets, values
 
 
+def with_stoker(offsets, values, **settings):
+    data = stoker.from_arrays({"ids": stoker.Ragged(values, offsets)})
+    return (batch["ids"] for batch in stoker.Loader(data, BATCH, shuffle=True, output="torch", **settings))
+
+
 def run():
     lengths, offsets, values = sequences()
     tensors = torch.from_numpy(values).split(lengths.tolist())
+    table = pa.table({"ids": pa.LargeListArray.from_arrays(offsets, values)})
+    converted = peers.hugging_face().Dataset(table, fingerprint="ragged")
 
-    def with_stoker():
-        data = stoker.from_arrays({"ids": stoker.Ragged(values, offsets)})
-        return (batch["ids"] for batch in stoker.Loader(data, BATCH, shuffle=True, output="torch"))
-
-    def by_hand():
-        order = np.random.default_rng(0).permutation(ROWS)
-        for start in range(0, ROWS, BATCH):
-            rows = order[start : start + BATCH]
-            sizes, ends = lengths[rows], np.cumsum(lengths[rows])
-            out = np.zeros((len(rows), sizes.max()), np.int32)
-            steps = np.arange(ends[-1]) - np.repeat(ends - sizes, sizes)
-            places = np.repeat(np.arange(len(rows)) * out.shape[1], sizes) + steps
-            out.ravel()[places] = values.take(np.repeat(offsets[rows], sizes) + steps)
-            yield torch.from_numpy(out)
+    def fetch(rows):
+        sizes, ends = lengths[rows], np.cumsum(lengths[rows])
+        out = np.zeros((len(rows), sizes.max()), np.int32)
+        steps = np.arange(ends[-1]) - np.repeat(ends - sizes, sizes)
+        places = np.repeat(np.arange(len(rows)) * out.shape[1], sizes) + steps
+        out.ravel()[places] = values.take(np.repeat(offsets[rows], sizes) + steps)
+        return torch.from_numpy(out)
 
     def with_torch(workers):
         return DataLoader(
             tensors, BATCH, shuffle=True, num_workers=workers, collate_fn=lambda rows: pad_sequence(rows, True)
         )
 
-    fast, slow = {"Stoker": with_stoker, "hand loop (NumPy)": by_hand}, with_workers("PyTorch", with_torch)
+    def with_hugging_face():
+        for batch in peers.shuffled_by_hugging_face(converted, BATCH):
+            yield pad_sequence(list(map(torch.from_numpy, batch["ids"])), True)
+
+    fast = {
+        "Stoker": lambda: with_stoker(offsets, values),
+        "hand loop (NumPy)": lambda: map(fetch, shuffled_rows(ROWS, BATCH)),
+    }
+    slow = with_workers("PyTorch", with_torch) | peers.loaders(lambda: fetch, ROWS, BATCH)
+    slow["Hugging Face"] = with_hugging_face
     for name, batches in (fast | slow).items():
         ids = []
         for batch in batches():
@@ -57,5 +68,5 @@ def run():
             assert np.array_equal(np.count_nonzero(batch.numpy(), axis=1), lengths[ids[-1]]), name
         require_each_once(ids, ROWS)
     speeds = race(fast, slow, len)
-    best_torch(speeds, "PyTorch")
-    return [*speeds_as_figures(speeds), Figure("Stoker / PyTorch", speeds["Stoker"] / speeds["PyTorch"], "×", least=12)]
+    ratio = speeds["Stoker"] / speeds["PyTorch"]
+    return [*speeds_as_figures(speeds), Figure("Stoker / PyTorch", ratio, "×", least=12, aim=30)]

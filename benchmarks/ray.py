@@ -1,13 +1,11 @@
 """A shuffled epoch of Parquet files with a transform, on a local Ray cluster: `stoker.ray.Workers` and Ray Data."""
 
-import os
-
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 import stoker
-from benchmarks.harness import Figure, made, race, require_each_once, speeds_as_figures
+from benchmarks.harness import CPUS, Figure, made, race, require_each_once, speeds_as_figures
 from tests.ray_cluster import local_ray
 
 FILES, ROWS, WIDTH, BATCH = 16, 65_536, 64, 1024
@@ -28,7 +26,7 @@ def transform(batch):
 
 
 def run():
-    folder, cpus = made("ray-parquet", write), len(os.sched_getaffinity(0))
+    folder, cpus = made("ray-parquet", write), CPUS
     with local_ray(cpus):
         import ray.data
 

@@ -1,11 +1,15 @@
 """2M rows of 64 float32 and an int64 label in NPY files, fully shuffled in batches of 1,024."""
 
+from functools import partial
+
 import numpy as np
+import pyarrow as pa
 import torch
 from torch.utils.data import BatchSampler, DataLoader, RandomSampler
 
 import stoker
-from benchmarks.harness import Figure, best_torch, check_rows, made, race, speeds_as_figures, warm, with_workers
+from benchmarks import peers
+from benchmarks.harness import Figure, check_rows, made, race, shuffled_rows, speeds_as_figures, warm, with_workers
 
 ROWS, BATCH = 2_000_000, 1024
 
@@ -27,45 +31,56 @@ class Mapped:
     def __getitem__(self, rows):
         return {"x": self.x[rows], "y": self.y[rows]}
 
-
-def with_stoker():
-    return stoker.Loader(stoker.open(files()), BATCH, shuffle=True, output="torch")
-
-
-def by_hand():
-    data, order = Mapped(), np.random.default_rng(0).permutation(ROWS)
-    for start in range(0, ROWS, BATCH):
-        rows = order[start : start + BATCH]
-        yield {"x": torch.from_numpy(data.x.take(rows, axis=0)), "y": torch.from_numpy(data.y.take(rows))}
+    def take(self, rows):
+        return {"x": torch.from_numpy(self.x.take(rows, axis=0)), "y": torch.from_numpy(self.y.take(rows))}
 
 
-def in_order():
+def with_stoker(batch_size=BATCH, **settings):
+    return stoker.Loader(stoker.open(files()), batch_size, shuffle=True, output="torch", **settings)
+
+
+def by_hand(batch_size=BATCH):
+    return map(Mapped().take, shuffled_rows(ROWS, batch_size))
+
+
+def in_order(batch_size):
     data = Mapped()
-    for start in range(0, ROWS, BATCH):
-        yield {name: column.copy() for name, column in data[start : start + BATCH].items()}
+    for start in range(0, ROWS, batch_size):
+        yield {name: column.copy() for name, column in data[start : start + batch_size].items()}
 
 
-def per_row(workers):
-    return DataLoader(Mapped(), BATCH, shuffle=True, num_workers=workers)
+def slow_peers(batch_size):
+    def per_row(workers):
+        return DataLoader(Mapped(), batch_size, shuffle=True, num_workers=workers)
+
+    def batch_sampler(workers):
+        lists = BatchSampler(RandomSampler(range(ROWS)), batch_size, False)
+        return DataLoader(Mapped(), None, sampler=lists, num_workers=workers)
+
+    data = Mapped()
+    x = pa.FixedSizeListArray.from_arrays(data.x.ravel(), 64)
+    table = peers.hugging_face().Dataset(pa.table({"x": x, "y": data.y}), fingerprint="rows")
+    return {
+        **with_workers("PyTorch per row", per_row),
+        **with_workers("PyTorch BatchSampler", batch_sampler),
+        **peers.loaders(lambda: Mapped().take, ROWS, batch_size),
+        "Hugging Face": partial(peers.shuffled_by_hugging_face, table, batch_size),
+    }
 
 
-def batch_sampler(workers):
-    return DataLoader(
-        Mapped(), None, sampler=BatchSampler(RandomSampler(range(ROWS)), BATCH, False), num_workers=workers
-    )
+def measure(batch_size, rounds):
+    warm(*files().values())
+    ways = {"Stoker": with_stoker, "hand loop (take)": by_hand, "limit: unshuffled copy, one core": in_order}
+    fast, slow = {name: partial(way, batch_size) for name, way in ways.items()}, slow_peers(batch_size)
+    for name, batches in (fast | slow).items():
+        check_rows(batches(), Mapped().x, whole=name in fast)
+    return race(fast, slow, lambda batch: len(batch["y"]), rounds)
 
 
 def run():
-    warm(*files().values())
-    fast = {"Stoker": with_stoker, "hand loop (take)": by_hand, "limit: unshuffled copy, one core": in_order}
-    slow = with_workers("PyTorch per row", per_row) | with_workers("PyTorch BatchSampler", batch_sampler)
-    for name, batches in (fast | slow).items():
-        check_rows(batches(), Mapped().x, whole=name in fast)
-    speeds = race(fast, slow, lambda batch: len(batch["y"]))
-    best_torch(speeds, "PyTorch per row")
-    best_torch(speeds, "PyTorch BatchSampler")
+    speeds = measure(BATCH, rounds=11)
     return [
         *speeds_as_figures(speeds),
-        Figure("Stoker / PyTorch per row", speeds["Stoker"] / speeds["PyTorch per row"], "×", least=70),
-        Figure("Stoker / hand loop", speeds["Stoker"] / speeds["hand loop (take)"], "×", least=1.2),
+        Figure("Stoker / PyTorch per row", speeds["Stoker"] / speeds["PyTorch per row"], "×", least=70, aim=200),
+        Figure("Stoker / hand loop", speeds["Stoker"] / speeds["hand loop (take)"], "×", least=1.2, aim=2.5),
     ]

@@ -96,7 +96,7 @@ def shares(folder):
         for what, amount, whole in zip(("read", "decoded"), own.tolist(), costs[1].tolist(), strict=True):
             yield Figure(f"a rank of {size}, {what}", amount / 1e6, "MB")
             if size > 1:
-                yield Figure(f"a rank of {size}, {what}, over an even share", amount * size / whole, "x", most=1.25)
+                yield Figure(f"a rank of {size}, {what}, over an even share", amount * size / whole, "×", most=1.25)
 
 
 def run():

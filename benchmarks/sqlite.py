@@ -10,7 +10,16 @@ import torch
 from torch.utils.data import DataLoader
 
 import stoker
-from benchmarks.harness import Figure, best_torch, made, race, require_each_once, speeds_as_figures, warm, with_workers
+from benchmarks.harness import (
+    Figure,
+    made,
+    race,
+    require_each_once,
+    shuffled_rows,
+    speeds_as_figures,
+    warm,
+    with_workers,
+)
 
 ROWS, BATCH, RANGE = 500_000, 1024, 16_384
 FEATURES = [f"x{number}" for number in range(16)]
@@ -31,13 +40,16 @@ def file():
     return made("table.sqlite", write)
 
 
-def shuffled(dataset):
-    return stoker.Loader(dataset, BATCH, shuffle=stoker.Shuffle("16MiB"), output="torch")
+def shuffled(dataset, **settings):
+    return stoker.Loader(dataset, BATCH, shuffle=stoker.Shuffle("16MiB"), output="torch", **settings)
+
+
+def with_stoker(**settings):
+    return shuffled(stoker.open(file()), **settings)
 
 
 def shuffled_keys():
-    order = np.random.default_rng(0).permutation(ROWS)
-    return (order[start : start + BATCH].tolist() for start in range(0, ROWS, BATCH))
+    return (rows.tolist() for rows in shuffled_rows(ROWS, BATCH))
 
 
 def as_batch(rows):
@@ -97,17 +109,16 @@ def check(batches, whole):
 
 def run():
     warm(file())
-    fast = {"Stoker": lambda: shuffled(stoker.open(file())), "limit: ADBC ranges, 2 threads": limit}
+    fast = {"Stoker": with_stoker, "limit: ADBC ranges, 2 threads": limit}
     slow = {"hand loop (one IN query a batch)": in_loop} | with_workers(
         "PyTorch per row", lambda workers: DataLoader(PerRow(), BATCH, shuffle=True, num_workers=workers)
     )
     for name, batches in (fast | slow).items():
         check(batches(), whole=name in fast)
     speeds = race(fast, slow, lambda batch: len(batch["id"]))
-    best_torch(speeds, "PyTorch per row")
     ours = speeds["Stoker"]
     return [
         *speeds_as_figures(speeds),
         Figure("Stoker / hand loop", ours / speeds["hand loop (one IN query a batch)"], "×", least=4),
-        Figure("Stoker / limit", ours / speeds["limit: ADBC ranges, 2 threads"], "×"),
+        Figure("Stoker / limit", 100 * ours / speeds["limit: ADBC ranges, 2 threads"], "%", aim=90),
     ]

@@ -43,5 +43,5 @@ def run():
     return [
         Figure("step on batches in memory", 1000 * alone / steps, "ms"),
         Figure("step fed by Stoker", 1000 * fed / steps, "ms"),
-        Figure("slowdown", 100 * (fed / alone - 1), "%", most=5),
+        Figure("slowdown", 100 * (fed / alone - 1), "%", most=5, aim=1),
     ]

@@ -9,7 +9,7 @@ import torch
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset, RandomSampler, get_worker_info
 
 import stoker
-from benchmarks.harness import best_torch, made, race, require_each_once, speeds_as_figures, warm, with_workers
+from benchmarks.harness import made, race, require_each_once, speeds_as_figures, warm, with_workers
 
 ROWS, BATCH, BLOCK = 200_000, 256, 512
 
@@ -87,6 +87,4 @@ def run():
     for batches in ways.values():
         require_each_once([batch["x"][:, 0].numpy().copy() for batch in batches()], ROWS)
     speeds = race(ways, {}, lambda batch: len(batch["x"]), rounds=3)
-    best_torch(speeds, "a PyTorch batch sampler")
-    best_torch(speeds, "a PyTorch stream, rows not mixed")
     return speeds_as_figures(speeds)

@@ -13,6 +13,7 @@ import numpy as np
 from pyarrow import csv, json
 
 import stoker
+from benchmarks import peers
 from benchmarks.harness import DATA, Figure, check_rows, in_new_process, made, race, speeds_as_figures, warm
 
 ROWS, BATCH = 200_000, 1024
@@ -48,10 +49,7 @@ def as_arrays(batches):
 
 def hugging_face(kind, path):
     """The conversion to its own files, which it needs first, is timed apart."""
-    os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1", HF_HOME=str(DATA / "hugging-face"))
-    import datasets
-
-    datasets.disable_progress_bars()
+    datasets = peers.hugging_face()
     maker = "from_csv" if kind == "csv" else "from_json"
     shutil.rmtree(cache := DATA / "hugging-face" / "tables", ignore_errors=True)
     began = perf_counter()

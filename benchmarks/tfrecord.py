@@ -9,17 +9,17 @@ import subprocess
 import sys
 import tempfile
 from contextlib import contextmanager
-from pathlib import Path
 from unittest import mock
 
 import numpy as np
 
 import stoker
+from benchmarks.environments import command, conversation, environment
 from benchmarks.harness import DATA, Figure, check_rows, in_new_process, made, speeds_as_figures, timed, warm
 from benchmarks.memory import compare
 
 ROWS, FILES, BATCH, ROUNDS = 200_000, 4, 1024, 3
-PEERS = ["tensorflow-cpu" if sys.platform == "linux" and os.uname().machine == "x86_64" else "tensorflow"]
+PACKAGE = "tensorflow-cpu" if sys.platform == "linux" and os.uname().machine == "x86_64" else "tensorflow"
 
 
 def values():
@@ -27,13 +27,7 @@ def values():
 
 
 def peer_command(*arguments):
-    folder = Path(os.environ.get("STOKER_BENCH_TENSORFLOW") or DATA / "tensorflow")
-    if "STOKER_BENCH_TENSORFLOW" not in os.environ and not (folder / "ready").exists():
-        subprocess.run([sys.executable, "-m", "venv", "--clear", folder], check=True)
-        subprocess.run([folder / "bin" / "python", "-m", "pip", "install", "--quiet", *PEERS], check=True)
-        (folder / "ready").touch()
-    # -P keeps this folder, whose modules have the names of libraries, off the peer's path.
-    return [folder / "bin" / "python", "-P", Path(__file__).with_name("tfrecord_peer.py"), *map(str, arguments)]
+    return command(environment("tensorflow", PACKAGE), "tfrecord_peer.py", *arguments)
 
 
 def files():
@@ -48,15 +42,13 @@ def files():
 @contextmanager
 def tensorflow(source, folder):
     """Gives its ways by name. Each runs an epoch in the other process, and returns its speed."""
-    command = peer_command("read", source, folder, BATCH)
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as peer:
+    with conversation(peer_command("read", source, folder, BATCH)) as ask:
+        yield {name: lambda name=name: float(ask(name)) for name in ask("").split(";")}
 
-        def epoch(name):
-            print(name, file=peer.stdin, flush=True)
-            return float(peer.stdout.readline())
 
-        names = peer.stdout.readline().strip().split(";")
-        yield {name: lambda name=name: epoch(name) for name in names}
+def with_stoker(shuffle=True, **settings):
+    data = stoker.open(DATA / "tfrecord/train.tfrecord-*")
+    return stoker.Loader(data, BATCH, shuffle=shuffle, output="torch", **settings)
 
 
 def memory(folder):
@@ -81,24 +73,21 @@ def run():
     source, folder = files()
     warm(*folder.iterdir())
 
-    def loader(shuffle=True):
-        return stoker.Loader(stoker.open(folder / "train.tfrecord-*"), BATCH, shuffle=shuffle, output="torch")
-
     def speed(batches):
         return timed(batches, lambda batch: len(batch["y"]))
 
     def first_time():
         with tempfile.TemporaryDirectory(dir=DATA) as empty, mock.patch.dict(os.environ, STOKER_CACHE=empty):
-            return speed(loader)
+            return speed(with_stoker)
 
     ours = {
-        "Stoker": lambda: speed(loader),
-        "Stoker, 16 MiB windows": lambda: speed(lambda: loader(stoker.Shuffle("16MiB"))),
+        "Stoker": lambda: speed(with_stoker),
+        "Stoker, 16 MiB windows": lambda: speed(lambda: with_stoker(stoker.Shuffle("16MiB"))),
         "Stoker, with the indexing pass": first_time,
     }
     with mock.patch.dict(os.environ, STOKER_CACHE=str(DATA / "cache"), TF_CPP_MIN_LOG_LEVEL="3"):
         for shuffle in (True, stoker.Shuffle("16MiB")):
-            check_rows(loader(shuffle), values(), whole=True)
+            check_rows(with_stoker(shuffle), values(), whole=True)
         with tensorflow(source, folder) as theirs:
             runs = {name: [] for name in ours | theirs}
             for _ in range(ROUNDS):
@@ -109,7 +98,9 @@ def run():
         return [
             *speeds_as_figures(speeds),
             Figure("Stoker / tf.data with a shuffle buffer", speeds["Stoker"] / speeds[next(iter(theirs))], "×"),
-            Figure("Stoker / the best tf.data", speeds["Stoker"] / best, "×", least=10),
-            Figure("Stoker in windows / the best tf.data", speeds["Stoker, 16 MiB windows"] / best, "×", least=10),
+            Figure("Stoker / the best tf.data", speeds["Stoker"] / best, "×", least=10, aim=30),
+            Figure(
+                "Stoker in windows / the best tf.data", speeds["Stoker, 16 MiB windows"] / best, "×", least=10, aim=30
+            ),
             *memory(folder),
         ]

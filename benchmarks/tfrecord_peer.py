@@ -22,7 +22,7 @@ def write(x, folder, files):
 
 
 def read(x, folder, batch_size):
-    """Prints the names of its ways, and then the speed of an epoch for each name that it is given."""
+    """Answers a first line with the names of its ways, and then each name with the speed of an epoch."""
     paths = sorted(map(str, Path(folder).iterdir()))
 
     def records(names, **options):
@@ -54,6 +54,7 @@ def read(x, folder, batch_size):
             assert np.array_equal(batch["x"], x[batch["y"]])
             seen.append(batch["y"])
         assert np.array_equal(np.sort(np.concatenate(seen)), np.arange(len(x)))
+    input()
     print(";".join(ways), flush=True)
     for name in sys.stdin:
         batches = ways[name.strip()]()  # tracing is not timed

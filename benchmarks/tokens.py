@@ -5,7 +5,8 @@ import torch
 from torch.utils.data import DataLoader
 
 import stoker
-from benchmarks.harness import Figure, best_torch, made, race, speeds_as_figures, warm, with_workers
+from benchmarks import peers
+from benchmarks.harness import Figure, made, race, shuffled_rows, speeds_as_figures, warm, with_workers
 
 TOKENS, BATCH, LENGTH = 300_000_000, 32, 1024
 ROWS = (TOKENS - 1) // LENGTH
@@ -19,8 +20,9 @@ def mapped():
     return np.memmap(file(), np.uint16, "r")
 
 
-def with_stoker():
-    return stoker.Loader(stoker.tokens(file(), LENGTH, dtype="uint16"), BATCH, shuffle=True, output="torch").tuples()
+def with_stoker(**settings):
+    data = stoker.tokens(file(), LENGTH, dtype="uint16")
+    return stoker.Loader(data, BATCH, shuffle=True, output="torch", **settings).tuples()
 
 
 def with_reader():
@@ -31,12 +33,18 @@ def with_reader():
             yield reader.next_batch()
 
 
+def fetcher():
+    table = np.lib.stride_tricks.sliding_window_view(np.asarray(mapped()), LENGTH + 1)[::LENGTH]
+
+    def fetch(rows):
+        both = table[rows]
+        return torch.from_numpy(both[:, :-1].astype(np.int64)), torch.from_numpy(both[:, 1:].astype(np.int64))
+
+    return fetch
+
+
 def by_hand():
-    rows = np.lib.stride_tricks.sliding_window_view(np.asarray(mapped()), LENGTH + 1)[::LENGTH]
-    order = np.random.default_rng(0).permutation(ROWS)
-    for start in range(0, ROWS, BATCH):
-        both = rows[order[start : start + BATCH]]
-        yield torch.from_numpy(both[:, :-1].astype(np.int64)), torch.from_numpy(both[:, 1:].astype(np.int64))
+    return map(fetcher(), shuffled_rows(ROWS, BATCH))
 
 
 def like_nanogpt():
@@ -69,6 +77,7 @@ def run():
     slow = {"nanoGPT's way": like_nanogpt} | with_workers(
         "PyTorch per row", lambda workers: DataLoader(Rows(), BATCH, shuffle=True, num_workers=workers)
     )
+    slow |= peers.loaders(fetcher, ROWS, BATCH)
     row_sums = np.sort(mapped()[: ROWS * LENGTH].reshape(ROWS, LENGTH).sum(axis=1, dtype=np.int64))
     for batches in fast.values():
         assert np.array_equal(
@@ -78,11 +87,10 @@ def run():
         inputs, targets = next(iter(batches()))
         assert inputs.shape == (BATCH, LENGTH) and torch.equal(inputs[:, 1:], targets[:, :-1])
     speeds = race(fast, slow, lambda batch: batch[0].numel())
-    best_torch(speeds, "PyTorch per row")
     figures = speeds_as_figures(speeds, "tokens/s")
     for name in ("Stoker", "TokenReader"):
         figures += [
-            Figure(f"{name} / nanoGPT's way", speeds[name] / speeds["nanoGPT's way"], "×", least=25),
-            Figure(f"{name} / hand loop", speeds[name] / speeds["hand loop (strided view)"], "×", least=1),
+            Figure(f"{name} / nanoGPT's way", speeds[name] / speeds["nanoGPT's way"], "×", least=25, aim=60),
+            Figure(f"{name} / hand loop", speeds[name] / speeds["hand loop (strided view)"], "×", least=1, aim=2),
         ]
     return figures

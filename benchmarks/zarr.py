@@ -1,19 +1,18 @@
 """500k rows of 64 float32 in Zarr v3, zstd, chunks of 1,024 rows, shuffled through a 32 MiB window."""
 
-import os
 from concurrent.futures import ThreadPoolExecutor
-from importlib.util import find_spec
 
 import numcodecs
 import numpy as np
+import tensorstore
 import torch
 import zarr
 
 import stoker
-from benchmarks.harness import Figure, made, race, require_each_once, speeds_as_figures
+from benchmarks.harness import CPUS, Figure, made, race, shuffled_rows, speeds_as_figures
+from benchmarks.hdf5 import check
 
 ROWS, CHUNK, BATCH = 500_000, 1024, 1024
-THREADS = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
 STARTS = range(0, ROWS, CHUNK)
 
 
@@ -28,8 +27,8 @@ def store():
     return made("rows.zarr", lambda path: zarr.create_array(path, data=values(), chunks=(CHUNK, 64)))
 
 
-def with_stoker():
-    loader = stoker.Loader(stoker.open(store()), BATCH, shuffle=stoker.Shuffle("32MiB"), output="torch")
+def with_stoker(**settings):
+    loader = stoker.Loader(stoker.open(store()), BATCH, shuffle=stoker.Shuffle("32MiB"), output="torch", **settings)
     return (batch["data"] for batch in loader)
 
 
@@ -40,14 +39,11 @@ def slices():
 
 
 def by_index():
-    array, order = zarr.open_array(store(), mode="r"), np.random.default_rng(0).permutation(ROWS)
-    for start in range(0, ROWS, BATCH):
-        yield torch.from_numpy(array.oindex[np.sort(order[start : start + BATCH])])
+    array = zarr.open_array(store(), mode="r")
+    return (torch.from_numpy(array.oindex[np.sort(rows)]) for rows in shuffled_rows(ROWS, BATCH))
 
 
 def with_tensorstore():
-    import tensorstore
-
     array = tensorstore.open({"driver": "zarr3", "kvstore": {"driver": "file", "path": str(store())}}).result()
     for first in range(0, len(STARTS), 32):
         for read in [array[start : min(start + CHUNK, ROWS)].read() for start in STARTS[first : first + 32]]:
@@ -66,26 +62,15 @@ def bare_decoding(keep=False):
             chunks.append((out.copy() if keep else out)[: ROWS - start])
         return chunks
 
-    with ThreadPoolExecutor(THREADS) as threads:
+    with ThreadPoolExecutor(CPUS) as threads:
         for chunks in threads.map(decode, [STARTS[first : first + 16] for first in range(0, len(STARTS), 16)]):
             yield from chunks
-
-
-def check(batches, x, whole):
-    ids = []
-    for batch in map(np.asarray, batches):
-        ids.append(batch[:, 0].astype(np.int64))
-        assert np.array_equal(batch, x[ids[-1]])
-        if not whole:
-            return
-    require_each_once(ids, ROWS)
 
 
 def run():
     limit, unshuffled = "limit: numcodecs on chunk files, unshuffled", "zarr slices, unshuffled"
     fast, slow = {"Stoker": with_stoker, unshuffled: slices}, {"hand loop (oindex)": by_index}
-    if find_spec("tensorstore"):
-        fast["tensorstore chunk reads, unshuffled"] = with_tensorstore
+    fast["tensorstore chunk reads, unshuffled"] = with_tensorstore
     x = values()
     # The checks also bring the chunks into the page cache.
     for name, batches in (fast | slow | {limit: lambda: bare_decoding(keep=True)}).items():
@@ -94,5 +79,5 @@ def run():
     return [
         *speeds_as_figures(speeds),
         Figure("Stoker / zarr unshuffled", speeds["Stoker"] / speeds[unshuffled], "×", least=1.3),
-        Figure("Stoker / limit", 100 * speeds["Stoker"] / speeds[limit], "%"),
+        Figure("Stoker / limit", 100 * speeds["Stoker"] / speeds[limit], "%", aim=90),
     ]
