@@ -14,6 +14,7 @@ nanobind_add_module(_kernels NOMINSIZE
   csrc/module.cpp
   csrc/packing.cpp
   csrc/pad.cpp
+  csrc/parquet.cpp
   csrc/permute.cpp
   csrc/ranges.cpp
   csrc/resample.cpp

@@ -114,6 +114,7 @@ void bind_files(nb::module_&);
 void bind_gather(nb::module_&);
 void bind_packing(nb::module_&);
 void bind_pad(nb::module_&);
+void bind_parquet(nb::module_&);
 void bind_permute(nb::module_&);
 void bind_ranges(nb::module_&);
 void bind_resample(nb::module_&);

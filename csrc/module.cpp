@@ -8,6 +8,7 @@ NB_MODULE(_kernels, module) {
   stoker::bind_gather(module);
   stoker::bind_packing(module);
   stoker::bind_pad(module);
+  stoker::bind_parquet(module);
   stoker::bind_permute(module);
   stoker::bind_ranges(module);
   stoker::bind_resample(module);

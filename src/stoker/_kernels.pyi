@@ -83,6 +83,17 @@ class Files:
     def touched(self) -> list[int]:
         """The files that have been opened."""
 
+def list_starts(
+    repetition: NDArray[np.uint8], definition: NDArray[np.uint8], present: int, out: _Indices
+) -> int | None:
+    """Puts in `out` the places at which a row starts, among a Parquet page's `len(out)` levels, and counts them.
+
+    None if the levels are cut short, or a definition level is not `present`.
+    """
+
+def look_up(codes: NDArray[np.uint8], dictionary: NDArray[Any], out: NDArray[Any]) -> bool:
+    """Fills `out` from a Parquet page's dictionary codes. False if they are too few, or one is out of range."""
+
 def crc32c(data: NDArray[np.uint8], portable: bool = False) -> int:
     """The Castagnoli checksum, by the CPU's own instruction if it has one, unless `portable`."""
 

@@ -11,6 +11,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from pyarrow.parquet import encryption
 
 import stoker
 from stoker.dataset.dataset import node_of
@@ -271,6 +272,23 @@ def test_a_bad_file_among_many_is_named(tmp_path, change, words):
     with pytest.raises(stoker.DataError, match=rf"10\.parquet .*{words}"):
         stoker.open(tmp_path)
     assert threading.active_count() == before
+
+
+@pytest.mark.parametrize("x", [[1.0], ["a"], [[1.0, 2.0]], pa.array([[1.0]], pa.list_(pa.float32(), 1))])
+def test_an_encrypted_column_beside_a_plain_footer_is_refused_and_the_others_are_read(tmp_path, x):
+    class Keys(encryption.KmsClient):
+        def wrap_key(self, key, _):
+            return key.hex()
+
+    table, path = pa.table({"x": x, "y": [[7]]}), tmp_path / "a.parquet"
+    leaf = "x.list.element" if pa.types.is_nested(table["x"].type) else "x"
+    options = encryption.EncryptionConfiguration("f", column_keys={"k": [leaf]}, plaintext_footer=True)
+    keys = encryption.CryptoFactory(lambda _: Keys())
+    properties = keys.file_encryption_properties(encryption.KmsConnectionConfig(), options)
+    pq.write_table(table, path, encryption_properties=properties)
+    with pytest.raises(stoker.DataError, match="column 'x' of .*a.parquet is encrypted"):
+        stoker.open(path)
+    assert stoker.open(path, columns=["y"])[0]["y"].tolist() == [7]
 
 
 def test_a_file_that_changes_is_an_error(tmp_path):

@@ -31,14 +31,30 @@ _DICTIONARY_HEADER = re.compile(rb"\x15\x04\x15(%b)\x15%b(?:\x15%b\x3c|\x4c)\x15
 class Footer(NamedTuple):
     packed: bytes
     metadata: Any
+    # Whether a signature follows it, as in a file that has encrypted columns beside a plain footer.
+    signed: bool = False
 
 
 def read_footer(file: File) -> Footer:
     packed = file.recalled((FOOTER, 0), lambda: zlib.compress(_raw_footer(file), 1))
     try:
-        return Footer(packed, _parse(zlib.decompress(packed)))
+        metadata = _parse(raw := zlib.decompress(packed))
     except DAMAGE as error:
         raise bad_footer(file, error) from error
+    return Footer(packed, metadata, len(raw) - 8 > metadata.serialized_size)
+
+
+def require_plain(file: File, metadata: Any, name: str, leaves: range) -> None:
+    """pyarrow ends the process if it is asked about an encrypted column, and only raises if asked to read one."""
+    reader = pq.ParquetFile(pa.BufferReader(b""), metadata=metadata, pre_buffer=False).reader
+    for leaf in leaves:
+        try:
+            next(reader.iter_batches(1, range(metadata.num_row_groups), column_indices=[leaf]), None)
+        except DAMAGE as error:
+            if "decrypt" in str(error).lower():
+                raise DataError(
+                    f"column {name!r} of {file.path} is encrypted; leave it out of columns=, or save a decrypted copy"
+                ) from None
 
 
 def _raw_footer(file: File) -> bytes:
@@ -86,6 +102,11 @@ class Parsed:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Parsed, ()
+
+
+def first_page(chunk: Any) -> int:
+    dictionary, data = chunk.dictionary_page_offset or 0, chunk.data_page_offset
+    return int(dictionary if 0 < dictionary < data else data)
 
 
 def contents(file: File, groups: list[Any], leaves: range) -> tuple[Indices, Indices]:

@@ -12,10 +12,20 @@ import numpy as np
 from stoker.arguments import one_of
 from stoker.columns.arrays import Indices
 from stoker.columns.schema import Field, dense_shape
+from stoker.sources.arrow import pages
 from stoker.sources.arrow.choice import Choice, Layout
 from stoker.sources.arrow.convert import ArrowArray, ArrowType, field_for, pa
 from stoker.sources.arrow.cursors import Decoder, Piece
-from stoker.sources.arrow.footers import Footer, Parsed, bad_footer, contents, pq, read_footer
+from stoker.sources.arrow.footers import (
+    Footer,
+    Parsed,
+    bad_footer,
+    contents,
+    first_page,
+    pq,
+    read_footer,
+    require_plain,
+)
 from stoker.sources.arrow.partitions import partition_type, partition_values, repeated
 from stoker.sources.arrow.streamed import DAMAGE, Streamed, damaged, decoded_bytes
 from stoker.sources.protocol import Opened
@@ -69,11 +79,6 @@ def _footers(paths: Sequence[str]) -> Generator[tuple[File, Footer], None, None]
             yield from threads.map(lambda path: context.copy().run(read, path), paths[first : first + _FOOTERS_AT_ONCE])
 
 
-def _first_page(chunk: Any) -> int:
-    dictionary, data = chunk.dictionary_page_offset or 0, chunk.data_page_offset
-    return int(dictionary if 0 < dictionary < data else data)
-
-
 @dataclass
 class _Shared:
     parsed: Parsed
@@ -106,6 +111,8 @@ class _ParquetFile:
                 raise bad_footer(file, "a row group does not fit the schema")
             if self.counts.sum() != metadata.num_rows:
                 raise bad_footer(file, f"it counts {metadata.num_rows} rows, and its row groups {self.counts.sum()}")
+            for name, spot in self._layout.items() if footer.signed else ():
+                require_plain(file, metadata, name, spot.leaves)
             self._contents = {
                 name: contents(file, groups, spot.leaves)
                 for name, spot in self._layout.items()
@@ -113,6 +120,8 @@ class _ParquetFile:
             }
         except DAMAGE as error:
             raise bad_footer(file, error) from error
+        # Whether to try `pages`. A remote stream fetches ahead in the way that pyarrow reads.
+        self._usual = not file.remote
         shared.parsed.keep(footer)
 
     def sizes(self, name: str, field: Field) -> Indices:
@@ -121,7 +130,7 @@ class _ParquetFile:
     def extent(self, block: int, columns: Sequence[str]) -> Extent:
         group = self._shared.parsed.get(self._packed).row_group(block)
         leaves = {leaf for name in columns if name in self._layout for leaf in self._layout[name].leaves}
-        spans = [(_first_page(chunk), chunk.total_compressed_size) for chunk in map(group.column, sorted(leaves))]
+        spans = [(first_page(chunk), chunk.total_compressed_size) for chunk in map(group.column, sorted(leaves))]
         offsets, sizes = np.clip(np.array(spans, np.int64).reshape(-1, 2).T, 0, self.file.size)
         return Extent(self.file, offsets, np.minimum(sizes, self.file.size - offsets))
 
@@ -145,7 +154,7 @@ class _ParquetFile:
         }
         with self._open(block, stored) as stream:
             try:
-                for rows, arrays in self._arrays(stream, block, stored, step):
+                for rows, arrays in self._pieces(stream, block, stored, step):
                     arrays |= {name: array[:rows] for name, array in constant.items()}
                     yield Piece(start, start + rows, arrays, size * rows // count)
                     start += rows
@@ -154,6 +163,34 @@ class _ParquetFile:
                 name = next((name for name in stored if self._fails(stream, block, name, step)), stored[0])
                 first = int(self.counts[:block].sum())
                 raise damaged(self.file.path, name, first + start, first + count, error) from error
+
+    def _pieces(
+        self, stream: Any, block: int, columns: Sequence[str], step: int
+    ) -> Iterator[tuple[int, dict[str, ArrowArray]]]:
+        """Lists of numbers come straight from their pages, until one is unusual. Then pyarrow goes on from there."""
+        done = 0
+        try:
+            if self._usual and (lists := self._lists(stream, block, columns)):
+                for rows, arrays in self._arrays(stream, block, [name for name in columns if name not in lists], step):
+                    yield rows, arrays | {name: reader.take(rows) for name, reader in lists.items()}
+                    done += rows
+                return
+        except pages.Unusual:
+            self._usual = False
+        for rows, arrays in self._arrays(stream, block, columns, step):
+            if done < rows:
+                yield rows - done, {name: array[done:] for name, array in arrays.items()} if done else arrays
+            done = max(done - rows, 0)
+
+    def _lists(self, stream: Any, block: int, columns: Sequence[str]) -> dict[str, pages.Lists]:
+        metadata, lists = self._shared.parsed.get(self._packed), {}
+        for name in columns:
+            spot = self._layout[name]
+            if len(spot.names) == 1 and pages.suits(spot.field.type):
+                (leaf,) = spot.leaves
+                chunk, column = metadata.row_group(block).column(leaf), pq.ParquetSchema(metadata).column(leaf)
+                lists[name] = pages.Lists(stream, chunk, column, spot.field.type, int(self.counts[block]))
+        return lists
 
     def _arrays(
         self, stream: Any, block: int, columns: Sequence[str], step: int
