@@ -1,12 +1,14 @@
 """300M uint16 tokens, shuffled, as int64 inputs and targets of 32 × 1,024."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import torch
 from torch.utils.data import DataLoader
 
 import stoker
 from benchmarks import peers
-from benchmarks.harness import Figure, made, race, shuffled_rows, speeds_as_figures, warm, with_workers
+from benchmarks.harness import CPUS, Figure, made, race, shuffled_rows, speeds_as_figures, warm, with_workers
 
 TOKENS, BATCH, LENGTH = 300_000_000, 32, 1024
 ROWS = (TOKENS - 1) // LENGTH
@@ -45,6 +47,19 @@ def fetcher():
 
 def by_hand():
     return map(fetcher(), shuffled_rows(ROWS, BATCH))
+
+
+def filling():
+    """An epoch's bytes, written over and over to 28 MiB for each core. Nothing is read."""
+
+    def fill(count):
+        memory = np.zeros(28 << 20, np.uint8)
+        for _ in range(count):
+            memory.fill(1)
+
+    with ThreadPoolExecutor(CPUS) as threads:
+        list(threads.map(fill, [16 * ROWS * LENGTH // (CPUS * 28 << 20)] * CPUS))
+    yield [torch.empty(ROWS, LENGTH, device="meta")]
 
 
 def like_nanogpt():
@@ -86,7 +101,7 @@ def run():
     for batches in (fast | slow).values():
         inputs, targets = next(iter(batches()))
         assert inputs.shape == (BATCH, LENGTH) and torch.equal(inputs[:, 1:], targets[:, :-1])
-    speeds = race(fast, slow, lambda batch: batch[0].numel())
+    speeds = race(fast | {"limit: filling memory on every core": filling}, slow, lambda batch: batch[0].numel())
     figures = speeds_as_figures(speeds, "tokens/s")
     for name in ("Stoker", "TokenReader"):
         figures += [

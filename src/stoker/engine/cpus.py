@@ -1,4 +1,4 @@
-"""How many CPUs this rank may keep busy."""
+"""How many CPUs this rank may keep busy, and how its threads share them."""
 
 import math
 import os
@@ -20,3 +20,13 @@ def usable_cpus() -> int:
         quota, period = limit.read().split()
         shared = min(shared, math.ceil(int(quota) / int(period)))
     return min(max(min(own, shared // ranks_on_host()), 1), _MOST_USEFUL)
+
+
+def never_preempt() -> None:
+    """On Linux, the calling thread keeps its share of the CPU, but waits for its turn when it wakes.
+
+    Else it may stop the very thread that woke it, while that one holds the GIL, and then neither can run.
+    """
+    with suppress(AttributeError, OSError):
+        if os.sched_getscheduler(0) == os.SCHED_OTHER:
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))

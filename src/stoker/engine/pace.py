@@ -8,7 +8,7 @@ from stoker import arguments
 _FEWEST_AHEAD, _MOST_AHEAD = 2, 1024
 # Handing a task between threads costs more than a small batch does, and a long one delays the first.
 # The size leaves uneven batches some room below a power of two, so that their buffers are of one class.
-TASK_BYTES, _TASK_SECONDS, _MOST_IN_TASK = 7 << 20, 0.008, 256
+TASK_BYTES, _TASK_SECONDS, _MOST_IN_TASK = 14 << 20, 0.008, 256
 # A task on a cluster costs milliseconds to start.
 _DISTANT_TASK_SECONDS = 0.25
 

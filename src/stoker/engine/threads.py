@@ -6,6 +6,7 @@ from collections import deque
 from time import monotonic
 
 from stoker.engine import stalls
+from stoker.engine.cpus import never_preempt
 from stoker.engine.tasks import Failed, Producer, Task
 
 log = logging.getLogger("stoker")
@@ -34,10 +35,11 @@ class Threads:
     """Threads start when there is work, and end when there has been none for a while and nobody is iterating.
 
     With `lasting`, they stay until `close`, for objects that belong to the thread that first used them.
+    With `polite`, one that wakes takes no core from a running thread, which suits those that do not mostly wait.
     """
 
-    def __init__(self, count: int, lasting: bool, in_order: bool = True) -> None:
-        self._count, self._lasting, self._in_order = count, lasting, in_order
+    def __init__(self, count: int, lasting: bool, in_order: bool = True, polite: bool = False) -> None:
+        self._count, self._lasting, self._in_order, self._polite = count, lasting, in_order, polite
         # Reentrant, as the collector may close a loader from inside any thread.
         self._lock = threading.RLock()
         self._work, self._finished = threading.Condition(self._lock), threading.Condition(self._lock)
@@ -150,6 +152,8 @@ class Threads:
 
     def _serve(self) -> None:
         me = threading.current_thread()
+        if self._polite:
+            never_preempt()
         with self._lock:
             while me in self._threads:
                 delay = self._delay()

@@ -68,8 +68,10 @@ class Session:
         # Unless the user says that their object is thread-safe, it stays in one thread.
         confined = options.workers == 0 or (options.workers is None and maker.has_object)
         threads = int(options.timeout is not None) if confined else options.threads or usable_cpus()
+        # Any process that a thread starts would inherit its manners.
+        polite = isinstance(options.workers, int | None) and not maker.user_stages
         self._engine = (
-            Threads(threads, lasting=confined and maker.has_object)
+            Threads(threads, lasting=confined and maker.has_object, polite=polite)
             if threads
             else Inline(watched=options.workers is None)
         )
