@@ -27,7 +27,7 @@ def seconds(batches, calls):
 def run():
     warm(*rows.files().values())
     ready = list(islice(rows.by_hand(), TURNS * STEPS))
-    calls = round(500 * 0.005 * STEPS / min(seconds(ready, 500) for _ in range(3)))
+    calls = round(500 * 0.005 * STEPS / min(seconds(ready, 500) for _ in range(15)))
     alone = fed = 0
     for _ in range(2):
         with rows.with_stoker() as loader:

@@ -33,7 +33,7 @@ class Pace:
     def __init__(self, prefetch: Prefetch, threads: int, at_first: int, distant: bool = False) -> None:
         self._task_seconds = _DISTANT_TASK_SECONDS if distant else _TASK_SECONDS
         self._prefetch, self._threads = prefetch, threads
-        self._bytes = self._seconds = 0.0
+        self._bytes = self._seconds = self._made = 0.0
         self.most_ahead = prefetch.count or max(at_first, _FEWEST_AHEAD)
         self._in_task = 1
 
@@ -48,6 +48,9 @@ class Pace:
         if self._prefetch.count is None:
             self.most_ahead = min(max(int(self._prefetch.size / self._bytes), _FEWEST_AHEAD), _MOST_AHEAD)
         share = self.most_ahead // (2 * self._threads) if self._threads else self.most_ahead
-        fitting = min(TASK_BYTES / self._bytes, self._task_seconds / self._seconds)
+        # Fresh memory is dear, so a short run does not repay large buffers.
+        self._made += size
+        room = min(max(self._made / 32, TASK_BYTES / 4), TASK_BYTES)
+        fitting = min(room / self._bytes, self._task_seconds / self._seconds)
         limits = (fitting, _MOST_IN_TASK, share, 16 * self._in_task)
         self._in_task = max(int(min(limits)), 1)
