@@ -161,6 +161,21 @@ def test_an_object_may_fill_one_buffer_again_and_again():
     assert ids(Loader(stoker.Dataset(Refilled(), batched=True), 2, workers=Processes(1))) == list(range(400))
 
 
+def test_a_huge_buffer_that_follows_small_batches_may_be_filled_again_too():
+    class Refilled:
+        buffer = np.zeros(2 << 20, np.int64)
+
+        def __len__(self):
+            return 100
+
+        def __getitem__(self, rows):
+            self.buffer[0] = rows[0]
+            return {"id": self.buffer if rows[0] % 30 > 27 else self.buffer[:1]}
+
+    loader = Loader(stoker.Dataset(Refilled(), batched=True), 1, workers=Processes(1))
+    assert [batch["id"][0] for batch in loader] == list(range(100))
+
+
 def test_what_cannot_be_sent_is_named():
     items, lock = Items(3), threading.Lock()
     items.parts = {"db": [sqlite3.connect(":memory:")]}

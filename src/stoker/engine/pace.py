@@ -8,7 +8,7 @@ from stoker import arguments
 _FEWEST_AHEAD, _MOST_AHEAD = 2, 1024
 # Handing a task between threads costs more than a small batch does, and a long one delays the first.
 # The size leaves uneven batches some room below a power of two, so that their buffers are of one class.
-TASK_BYTES, _TASK_SECONDS, _MOST_IN_TASK = 14 << 20, 0.008, 256
+_TASK_BYTES, _TASK_SECONDS, _MOST_IN_TASK = 14 << 20, 0.008, 256
 # A task on a cluster costs milliseconds to start.
 _DISTANT_TASK_SECONDS = 0.25
 
@@ -50,7 +50,7 @@ class Pace:
         share = self.most_ahead // (2 * self._threads) if self._threads else self.most_ahead
         # Fresh memory is dear, so a short run does not repay large buffers.
         self._made += size
-        room = min(max(self._made / 32, TASK_BYTES / 4), TASK_BYTES)
+        room = min(max(self._made / 32, _TASK_BYTES / 4), _TASK_BYTES)
         fitting = min(room / self._bytes, self._task_seconds / self._seconds)
         limits = (fitting, _MOST_IN_TASK, share, 16 * self._in_task)
         self._in_task = max(int(min(limits)), 1)

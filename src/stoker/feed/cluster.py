@@ -22,10 +22,11 @@ from stoker.columns.schema import Batch
 from stoker.dataset.node import Node
 from stoker.dataset.request import Context, Request, Stopped
 from stoker.dataset.window import Window
+from stoker.delivery.base import Delivery
 from stoker.errors import WorkerError
 from stoker.feed.maker import Maker, Result, numbers_of
 from stoker.feed.options import Options
-from stoker.feed.outcomes import Outcome, Snapshot, gathered, users_code
+from stoker.feed.outcomes import Outcome, gathered, run_job, users_code
 from stoker.meter import Meter
 from stoker.order.schedule import Drawing
 from stoker.order.spans import Spans
@@ -43,7 +44,7 @@ class Cluster:
     def __init__(self, options: Options, task_options: dict[str, Any]) -> None:
         self._maker = maker = options.maker
         self._numbers = {node: number for number, node in enumerate(maker.root.walk())}
-        service = _Service(maker.over(maker.root, Snapshot()), options.seed, options.skip_errors)
+        service = _Service(maker.over(maker.root, Delivery()), options.seed, options.skip_errors)
         pickled, buffers, known = pickled_with_classes(service, users_code(maker))
         self._values = Values(known, by_value=True)
         # In a tuple, so that Ray passes the reference and a worker unpickles it only once.
@@ -167,7 +168,7 @@ class _Service:
         if pieces and len(rows):
             wanted = Window(maker.root, Spans.of_rows(numbers_of(rows)), np.empty, np.empty).shelves
             context.windows = {node: self._joined(node, shelf.spans, pieces) for node, shelf in wanted.items()}
-        maker.run(rows, bounds, context, results)
+        run_job(maker, rows, bounds, context, results)
 
     def _joined(self, node: Node, wanted: Spans, pieces: Sequence[_Piece]) -> list[_Piece]:
         """The task's rows as one piece, so that each of its batches need not go through them all."""

@@ -7,30 +7,32 @@ import numpy as np
 
 from stoker.arguments import name_of
 from stoker.columns import ragged
-from stoker.columns.arrays import is_tensor
+from stoker.columns.arrays import Array, is_tensor
 from stoker.columns.schema import Batch
 from stoker.dataset.leaf import Leaf
 from stoker.dataset.node import Node
 from stoker.dataset.request import Context
 from stoker.dataset.user_code import Transform, UserCode
 from stoker.delivery.base import Delivery, changed
-from stoker.engine.pace import TASK_BYTES
 from stoker.feed.maker import BadRow, Maker, Result, runs_user_code
 from stoker.meter import Meter
 from stoker.processes.arena import is_shared
 
 
-class Snapshot(Delivery):
+def run_job(maker: Maker, rows: Array, bounds: list[int], context: Context, results: list[Result]) -> None:
     """A job's batches are sent together, and the user's code may have written to one's arrays again by then."""
+    (maker.over(maker.root, _Snapshot()) if len(bounds) > 2 else maker).run(rows, bounds, context, results)
 
+
+class _Snapshot(Delivery):
     def batch(self, batch: Any) -> Any:
         return changed(batch, _copied)
 
 
 def _copied(value: Any) -> Any:
     if isinstance(value, np.ndarray):
-        return value if value.nbytes > TASK_BYTES or is_shared(value) else value.copy("K")
-    return value.clone() if is_tensor(value) and not value.is_sparse and value.nbytes <= TASK_BYTES else value
+        return value if is_shared(value) else value.copy("K")
+    return value.clone() if is_tensor(value) and not value.is_sparse else value
 
 
 class Outcome(NamedTuple):

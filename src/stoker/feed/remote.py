@@ -19,9 +19,10 @@ from stoker.dataset.node import Node
 from stoker.dataset.request import Context, Request
 from stoker.dataset.strand import Mark, Share, Strand
 from stoker.dataset.stream import stream_in
+from stoker.delivery.base import Delivery
 from stoker.feed.maker import Maker, Result, runs_user_code
 from stoker.feed.options import Options
-from stoker.feed.outcomes import Outcome, Snapshot, gathered, users_code
+from stoker.feed.outcomes import Outcome, gathered, run_job, users_code
 from stoker.order.blocks import Blocks
 from stoker.order.keys import key
 from stoker.order.schedule import Drawing, Shuffle
@@ -37,7 +38,7 @@ class Remote:
         self._maker = maker = options.maker
         self._kept: list[Node] = []
         _choose_orders(maker.root, options.shuffle)
-        service = _Service(maker.over(self._sent(maker.root), Snapshot()), options.seed, options.skip_errors)
+        service = _Service(maker.over(self._sent(maker.root), Delivery()), options.seed, options.skip_errors)
         suspects = users_code(maker)
         self._names = listing(suspects)
         self._crew = start_crew(count, service.serving, suspects)
@@ -162,7 +163,7 @@ class _Service:
         given: dict[int, Any],
     ) -> None:
         context.epoch, context.given = epoch, given
-        self._maker_for(drawing).run(rows, bounds, context, results)
+        run_job(self._maker_for(drawing), rows, bounds, context, results)
 
     def pull(
         self, context: Context, results: list[Result], count: int, start: tuple[Share, Mark] | None
