@@ -202,6 +202,13 @@ def test_a_cast_that_would_change_a_value_names_it(values, dtype):
         data[:]
 
 
+def test_text_becomes_infinite_only_if_it_says_so():
+    data = from_arrays({"x": ["-Infinity", "inf", "1e308", "1e400"]}).cast({"x": "float64"})
+    assert data[:3]["x"].tolist() == [-np.inf, np.inf, 1e308]
+    with pytest.raises(DataError, match="holds 1e400 in row 3"):
+        data[:]
+
+
 def test_fill_null_covers_nan_among_text_and_a_batch_of_nothing_but_none():
     assert from_arrays({"t": ["a", float("nan")]}).fill_null("z")[:]["t"] == ["a", "z"]
     for value in (0.5, {"a": 0.5}):

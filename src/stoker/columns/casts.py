@@ -96,6 +96,9 @@ def _parse(name: str, items: list[Any], dtype: np.dtype[Any], describe: Callable
             raise DataError(
                 f"column {name!r} holds {item!r:.60} in {describe(place)}, which is no {dtype}; convert it with map"
             ) from None
+    if values.dtype.kind in "fc" and (wrong := np.isinf(values)).any():
+        wrong[wrong] = ["inf" not in str(items[place]).lower() for place in np.flatnonzero(wrong)]
+        _refuse(name, np.fromiter(items, object), wrong, dtype, describe)
     if dtype.kind in "mM":
         _refuse(name, np.fromiter(items, object), times.values_beyond(items, dtype), dtype, describe)
     return settle_mask(np.ma.MaskedArray(values, [item is None for item in items]))
