@@ -1,16 +1,13 @@
-"""Checks on arguments, and the words that messages are made of."""
+"""Checks on arguments, and on the extras that they need."""
 
-import math
 import operator
 import re
-import sys
-import warnings
 from collections import Counter
 from collections.abc import Collection, Iterable
 from importlib import import_module
 from typing import Any
 
-from stoker.errors import StokerWarning
+from stoker.messages import listing
 
 _UNITS = {
     "b": 1,
@@ -86,32 +83,3 @@ def need(module: str, extra: str, packages: str) -> Any:
             f"this needs {module}, which comes with the extra stoker[{extra}]; install it with: pip install {packages}",
             name=error.name,
         ) from None
-
-
-def listing(items: Iterable[object], most: int = 8) -> str:
-    words = list(items)
-    shown = ", ".join(map(str, words[:most]))
-    return shown if len(words) <= most else f"{shown} and {len(words) - most:,} more"
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}" + ("" if number == 1 else "s")
-
-
-def size_text(size: float) -> str:
-    power = min(int(math.log2(max(size, 1))) // 10, 4)
-    return f"{size / 1024**power:.4g} {('B', 'KiB', 'MiB', 'GiB', 'TiB')[power]}"
-
-
-def name_of(code: object) -> str:
-    """What to call a user's function or object. Its repr may be slow, huge or secret."""
-    name = getattr(code, "__qualname__", None)
-    return name if isinstance(name, str) else type(code).__qualname__
-
-
-def warn(message: str) -> None:
-    """Warns at the nearest line of the user's code."""
-    frame, level = sys._getframe(), 1
-    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] == "stoker":
-        frame, level = frame.f_back, level + 1
-    warnings.warn(message, StokerWarning, stacklevel=level)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from numbers import Real
 from typing import Any, Literal
 
-from stoker import arguments
+from stoker import arguments, messages
 from stoker.columns.pixels.picture import libraries
 from stoker.dataset.dataset import Dataset, node_of
 from stoker.dataset.decode import Decoded, Decoder
@@ -78,8 +78,8 @@ def classes(dataset: Dataset) -> list[str]:
         raise ValueError("the dataset has no classes; they come from stoker.open on a folder with a folder for each")
     if len(found) > 1:
         raise ValueError(
-            f"one part of the dataset has the classes {arguments.listing(found[0])} and another has "
-            f"{arguments.listing(found[1])}, so their labels disagree; open them with the same classes=[...]"
+            f"one part of the dataset has the classes {messages.listing(found[0])} and another has "
+            f"{messages.listing(found[1])}, so their labels disagree; open them with the same classes=[...]"
         )
     return list(found[0])
 

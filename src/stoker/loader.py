@@ -9,7 +9,7 @@ from functools import partial
 from itertools import repeat
 from typing import Any, Self
 
-from stoker import arguments
+from stoker import arguments, messages
 from stoker.collate.grouping import ByLength, Packed
 from stoker.columns.convert import name_parts
 from stoker.dataset.dataset import Dataset, node_of
@@ -227,7 +227,7 @@ class Loader:
         cursor, schedule, planner = self._cursor, self._schedule(), self._session.planner
         self._ranks, self._lanes = (schedule.rank, schedule.world_size), schedule.lanes
         if not self._warned and (warning := poor_mixing(self._options.order, schedule.lanes)):
-            arguments.warn(warning)
+            messages.warn(warning)
         self._warned = True
         before, end = cursor.position, cursor.begin_loop()
         if cursor.row and not planner.steps(schedule, cursor.position) and cursor.epoch != end:
@@ -236,7 +236,7 @@ class Loader:
             if end is None:
                 raise ValueError(
                     f"epochs=None would wait for ever: {len(self._dataset)} rows make no batch of {self.batch_size} on "
-                    f"{arguments.counted(schedule.world_size, 'rank')}; use a smaller batch_size or drop_last=False"
+                    f"{messages.counted(schedule.world_size, 'rank')}; use a smaller batch_size or drop_last=False"
                 )
             cursor.start_epoch(max(end, cursor.epoch))
         if cursor.position != before:

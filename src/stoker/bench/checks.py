@@ -5,9 +5,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import fields, replace
 from typing import Any
 
-from stoker.arguments import listing
 from stoker.bench.settings import Settings
 from stoker.bench.workload import Path, Workload
+from stoker.messages import listing
 
 _FIELDS = {key: one for one in fields(Settings) for key in one.metadata["keys"]}
 _OLD = {key for one in fields(Settings) for key in one.metadata["keys"][1:]}

@@ -5,13 +5,13 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from itertools import islice
 
-from stoker.arguments import counted
 from stoker.bench import layout, writers
 from stoker.bench.display import Display
 from stoker.bench.ledger import Ledger
 from stoker.bench.ranks import Ranks
 from stoker.bench.settings import Settings
 from stoker.engine.cpus import usable_cpus
+from stoker.messages import counted
 
 # Ranks meet after each has written about this much, so that none waits long for another.
 _ROUND_BYTES, _FEWEST_FILES, _ROUND_FILES = 256 << 20, 16, 256

@@ -5,8 +5,8 @@ import os
 
 import numpy as np
 
-from stoker.arguments import counted
 from stoker.bench.settings import Settings, Split
+from stoker.messages import counted
 
 GENERATE = "add ++workload.workflow.generate_data=True"
 

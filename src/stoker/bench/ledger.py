@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from hashlib import blake2b
 
-from stoker.arguments import size_text
+from stoker.messages import size_text
 from stoker.storage.home import cache_folder
 
 _VERSION = 1

@@ -7,7 +7,6 @@ from time import perf_counter
 
 import numpy as np
 
-from stoker.arguments import counted
 from stoker.bench import cache, layout
 from stoker.bench.checkpoints import Checkpoints
 from stoker.bench.display import Display
@@ -16,6 +15,7 @@ from stoker.bench.metrics import Block, Saved, by_epoch
 from stoker.bench.order import Share
 from stoker.bench.ranks import Ranks
 from stoker.bench.settings import Settings
+from stoker.messages import counted
 
 
 class Loop:

@@ -8,8 +8,8 @@ from contextlib import suppress
 from time import monotonic, sleep
 from typing import Any
 
-from stoker.arguments import listing
 from stoker.errors import StokerError
+from stoker.messages import listing
 
 
 class RankError(StokerError, RuntimeError):

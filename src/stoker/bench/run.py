@@ -11,7 +11,6 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
-from stoker.arguments import counted, size_text
 from stoker.bench import cache, generate, launch, layout, results, verdict, workload
 from stoker.bench.checkpoints import Checkpoints
 from stoker.bench.checks import settings_of
@@ -23,6 +22,7 @@ from stoker.bench.order import Share
 from stoker.bench.ranks import OverSockets, Ranks
 from stoker.bench.scale import scaled
 from stoker.bench.settings import Settings, Split
+from stoker.messages import counted, size_text
 from stoker.report import write_report, write_trace
 
 

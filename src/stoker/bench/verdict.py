@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from stoker.arguments import counted, size_text
 from stoker.bench.loop import Loop
 from stoker.bench.ranks import Ranks
 from stoker.bench.settings import Settings
+from stoker.messages import counted, size_text
 from stoker.report import Bars, Run, Steps
 
 _REMEDIES = {

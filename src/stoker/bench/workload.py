@@ -9,7 +9,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-from stoker.arguments import listing, need, repeats
+from stoker.arguments import need, repeats
+from stoker.messages import listing
 
 Path: TypeAlias = tuple[str, ...]
 

@@ -9,10 +9,10 @@ from typing import Any
 from rich.table import Table
 from rich.text import Text
 
-from stoker.arguments import counted, listing, name_of, size_text
 from stoker.dataset import build
 from stoker.dataset.dataset import Dataset, node_of
 from stoker.dataset.layout import choose_order, leaves, poor_mixing
+from stoker.messages import counted, listing, name_of, size_text
 from stoker.order.schedule import Shuffle
 from stoker.order.windows import blocks_in_window
 

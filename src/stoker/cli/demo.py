@@ -12,11 +12,11 @@ import typer
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
-from stoker.arguments import size_text
 from stoker.columns.arrays import Array
 from stoker.dataset import build
 from stoker.errors import StokerError
 from stoker.loader import Loader
+from stoker.messages import size_text
 
 _FEATURES, _BATCH_SIZE = 64, 1024
 _PER_ROW_SECONDS = 1.0

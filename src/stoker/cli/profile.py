@@ -14,9 +14,9 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 from rich.text import Text
 
-from stoker.arguments import counted
 from stoker.cli.data import facts_of, facts_table, naming_flags, open_data, parse_options
 from stoker.feed.options import Processes
+from stoker.messages import counted
 from stoker.order.schedule import Shuffle
 from stoker.storage.home import cache_folder
 

@@ -10,8 +10,8 @@ import typer
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
-from stoker.arguments import counted
 from stoker.cli.data import is_database, naming_flags, open_data, parse_options
+from stoker.messages import counted
 from stoker.storage.paths import expand
 from stoker.storage.remote.urls import is_url
 from stoker.tokenizing import inputs, run

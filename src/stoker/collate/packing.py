@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from stoker.arguments import listing
 from stoker.collate.grouping import Packed
 from stoker.collate.padding import Padding, Setting, pad_columns
 from stoker.columns import ragged
@@ -16,6 +15,7 @@ from stoker.columns.batch import to_rows
 from stoker.columns.ragged import Ragged, Scattered
 from stoker.columns.schema import Batch, Column
 from stoker.errors import DataError
+from stoker.messages import listing
 
 POSITIONS, SEGMENTS, LABELS = "position_ids", "segment_ids", "labels"
 # The label that PyTorch's and Hugging Face's losses skip.

@@ -9,13 +9,14 @@ from typing import Any
 import numpy as np
 
 from stoker import _kernels
-from stoker.arguments import require_columns, warn
+from stoker.arguments import require_columns
 from stoker.columns import nulls, ragged
 from stoker.columns.arrays import Allocate, Array, Indices
 from stoker.columns.batch import join
 from stoker.columns.ragged import Ragged, Scattered
 from stoker.columns.schema import Batch, Column, Schema, is_ragged
 from stoker.errors import DataError
+from stoker.messages import warn
 from stoker.meter import Meter
 
 VALID = "valid"

@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from stoker.arguments import listing
 from stoker.columns import arrays, ragged, times
 from stoker.columns.arrays import Allocate, Array, Indices, is_masked, native, offsets_of
 from stoker.columns.ragged import Ragged
 from stoker.columns.schema import Batch, Column, Field, Schema, field_of, is_ragged
 from stoker.errors import DataError
+from stoker.messages import listing
 
 _MUTABLE = (list, dict, set, tuple, bytearray, np.ndarray)
 

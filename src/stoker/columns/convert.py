@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from stoker.arguments import listing
 from stoker.columns import ragged, times
 from stoker.columns.arrays import Array, is_masked, is_tensor, offsets_of, tensor_to_array
 from stoker.columns.batch import join_arrays
 from stoker.columns.ragged import Ragged
 from stoker.columns.schema import Column
 from stoker.errors import DataError
+from stoker.messages import listing
 
 _NUMBERS = (int, float, complex, np.number, np.bool_, np.datetime64)
 _SEQUENCES = (list, tuple, range, np.ndarray)

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from stoker.arguments import listing
 from stoker.columns import batch
 from stoker.columns.arrays import Indices, offsets_of
 from stoker.columns.schema import Batch, Schema, common_field
@@ -17,6 +16,7 @@ from stoker.dataset.request import Request
 from stoker.dataset.stream import require_length
 from stoker.dataset.views import select
 from stoker.errors import DataError
+from stoker.messages import listing
 from stoker.order.blocks import Blocks, one_after_another, side_by_side
 from stoker.order.keys import key
 from stoker.order.spans import Spans

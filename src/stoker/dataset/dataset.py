@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from stoker import arguments
+from stoker import arguments, messages
 from stoker.columns.arrays import Array, Indices, as_row, as_rows, is_index, is_tensor, tensor_to_array
 from stoker.columns.casts import as_dtype
 from stoker.columns.schema import Batch, Schema, schema_of
@@ -63,8 +63,8 @@ class Dataset:
 
     def __repr__(self) -> str:
         schema = self._node.schema or self._probed
-        columns = arguments.listing((f"{name}: {field}" for name, field in (schema or {}).items()), 20)
-        rows = "a stream" if stream_in(self._node) else arguments.counted(len(self), "row")
+        columns = messages.listing((f"{name}: {field}" for name, field in (schema or {}).items()), 20)
+        rows = "a stream" if stream_in(self._node) else messages.counted(len(self), "row")
         return f"Dataset({rows}; {columns or 'columns known once it is read'})"
 
     def __getitem__(self, key: Any) -> Any:
@@ -177,7 +177,7 @@ class Dataset:
         size, stride = arguments.integer("size", size, 1), arguments.integer("stride", stride, 1)
         node = Sliding(self._fixed("sliding"), size, stride)
         if not node.count:
-            arguments.warn(
+            messages.warn(
                 f"sliding({size}) gives no rows, as these {len(self):,} hold no {size} that are consecutive; "
                 "use a smaller size, and split by time with shuffle=False"
             )
@@ -234,9 +234,9 @@ class Dataset:
 
 def warn_if_drawn(root: Node) -> None:
     if any(isinstance(node, Transform) and node.random for node in root.walk()):
-        arguments.warn("outside a stoker.Loader there are no epochs, so a random map draws the same in every pass")
+        messages.warn("outside a stoker.Loader there are no epochs, so a random map draws the same in every pass")
     if root.varies:
-        arguments.warn("outside a stoker.Loader there are no epochs, so mix and resample draw the same rows in each")
+        messages.warn("outside a stoker.Loader there are no epochs, so mix and resample draw the same rows in each")
 
 
 def node_of(dataset: Any) -> Node:
@@ -260,7 +260,7 @@ def _node_for(obj: Any, batched: bool) -> Node:
         return Leaf(obj)
     if not hasattr(obj, "__len__") or not hasattr(obj, "__getitem__") or isinstance(obj, type):
         raise TypeError(
-            f"{arguments.name_of(obj)} is not a dataset; give an object with __len__ and __getitem__, "
+            f"{messages.name_of(obj)} is not a dataset; give an object with __len__ and __getitem__, "
             "or a Source with __len__ and read, or use from_iterable"
         )
     if batched:

@@ -5,7 +5,7 @@ from functools import partial
 from types import CodeType
 from typing import Any
 
-from stoker.arguments import name_of
+from stoker.messages import name_of
 
 
 class Portable:

@@ -5,10 +5,10 @@ from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from stoker.arguments import counted, size_text
 from stoker.columns.arrays import Indices
 from stoker.dataset.leaf import Leaf
 from stoker.dataset.node import Node
+from stoker.messages import counted, size_text
 from stoker.order.arrangements import Arrangement, Hold
 from stoker.order.schedule import Drawing, Order, Shuffle
 from stoker.order.windows import blocks_in_window

@@ -9,13 +9,13 @@ from typing import Any, Literal
 
 import numpy as np
 
-from stoker.arguments import listing, name_of
 from stoker.columns import batch
 from stoker.columns.arrays import Indices
 from stoker.columns.schema import OBJECT_BYTES, Batch, Column, dense_bytes, dense_shape
 from stoker.dataset.node import Node
 from stoker.dataset.request import Context, Request
 from stoker.errors import DataError
+from stoker.messages import listing, name_of
 from stoker.order.blocks import VIRTUAL_BYTES, Blocks
 from stoker.order.keys import key
 from stoker.sources import foreign

@@ -10,9 +10,9 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from stoker.arguments import name_of
 from stoker.columns.arrays import Allocate, Array, Indices
 from stoker.columns.schema import Batch
+from stoker.messages import name_of
 from stoker.meter import Meter
 
 _FUNCTION_LOCKS: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()

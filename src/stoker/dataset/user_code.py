@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from stoker.arguments import listing, name_of
 from stoker.columns import batch
 from stoker.columns.arrays import Indices
 from stoker.columns.convert import as_column, from_values, name_parts, transpose
@@ -18,6 +17,7 @@ from stoker.dataset.leaf import UNKNOWN_ROW_BYTES
 from stoker.dataset.node import Node
 from stoker.dataset.request import Request
 from stoker.errors import DataError
+from stoker.messages import listing, name_of
 from stoker.order.blocks import Blocks
 from stoker.order.keys import key
 

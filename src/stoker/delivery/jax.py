@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from stoker import arguments
+from stoker import arguments, messages
 from stoker.columns.arrays import BFLOAT16, Array, is_tensor, native, tensor_to_array
 from stoker.columns.ragged import Ragged
 from stoker.delivery.base import Delivery, changed
@@ -91,7 +91,7 @@ def _existing(device: Any) -> Any:
         return jax.local_devices(backend=platform)[int(index or 0)]
     except (RuntimeError, ValueError, IndexError):
         raise ValueError(
-            f"device={device!r} does not exist: JAX finds {arguments.listing(jax.local_devices())}; pass one of those"
+            f"device={device!r} does not exist: JAX finds {messages.listing(jax.local_devices())}; pass one of those"
         ) from None
 
 

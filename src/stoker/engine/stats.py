@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from stoker.arguments import size_text
+from stoker.messages import size_text
 
 # Below this share of the time, waiting for batches is not worth tuning.
 _NEGLIGIBLE = 0.05

@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from stoker.arguments import name_of
 from stoker.columns import ragged
 from stoker.columns.arrays import Array, is_tensor
 from stoker.columns.schema import Batch
@@ -15,6 +14,7 @@ from stoker.dataset.request import Context
 from stoker.dataset.user_code import Transform, UserCode
 from stoker.delivery.base import Delivery, changed
 from stoker.feed.maker import BadRow, Maker, Result, runs_user_code
+from stoker.messages import name_of
 from stoker.meter import Meter
 from stoker.processes.arena import is_shared
 

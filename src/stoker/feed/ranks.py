@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from stoker import arguments
+from stoker import arguments, messages
 from stoker.errors import StateError
 from stoker.launchers import jax_distributed, torch_distributed
 from stoker.order.keys import key
@@ -87,8 +87,8 @@ def require_agreement(rank: int, facts: Mapping[str, Any], world_size: int, gath
         usual = max(column, key=column.count)
         if odd := sorted({other for other, digest in zip(ranks, column, strict=True) if digest != usual}):
             raise StateError(
-                f"the ranks disagree on {_TOPICS.get(name, name)}: rank {arguments.listing(odd)} differs from the "
+                f"the ranks disagree on {_TOPICS.get(name, name)}: rank {messages.listing(odd)} differs from the "
                 f"rest, and this rank, {rank}, has {own!r:.80}; build the same loader over the same data on each"
             )
     if missing := sorted(set(range(world_size)) - set(ranks)):
-        raise StateError(f"no process is rank {arguments.listing(missing)} of {world_size}; give each its own rank=")
+        raise StateError(f"no process is rank {messages.listing(missing)} of {world_size}; give each its own rank=")

@@ -11,7 +11,6 @@ from dataclasses import replace
 from functools import cached_property, lru_cache, partial
 from typing import Any
 
-from stoker.arguments import listing
 from stoker.columns.arrays import Array
 from stoker.columns.schema import Batch
 from stoker.dataset.mix import Mix
@@ -23,6 +22,7 @@ from stoker.delivery.base import Delivery
 from stoker.feed.maker import Maker, Result, runs_user_code
 from stoker.feed.options import Options
 from stoker.feed.outcomes import Outcome, gathered, run_job, users_code
+from stoker.messages import listing
 from stoker.order.blocks import Blocks
 from stoker.order.keys import key
 from stoker.order.schedule import Drawing, Shuffle

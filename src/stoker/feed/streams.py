@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
-from stoker import arguments
+from stoker import arguments, messages
 from stoker.dataset.request import Context
 from stoker.dataset.strand import Mark, Share, Strand
 from stoker.dataset.stream import Stream, stream_in
@@ -89,7 +89,7 @@ class StreamPlanner(Planner):
 
 
 def _readers(share: Any, count: int) -> str:
-    return arguments.counted(count, "reader") + (f" on rank {share[0]} of {share[1]}" if share else "")
+    return messages.counted(count, "reader") + (f" on rank {share[0]} of {share[1]}" if share else "")
 
 
 class _Pull(Task):

@@ -4,11 +4,11 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from statistics import fmean
 
-from stoker.arguments import counted, size_text
 from stoker.dataset.dataset import node_of
 from stoker.dataset.layout import leaves
 from stoker.engine.cpus import usable_cpus
 from stoker.feed.options import Processes
+from stoker.messages import counted, size_text
 from stoker.profiling.settings import WASTEFUL, Settings, has_reader
 from stoker.profiling.study import GAIN, Study
 from stoker.report import Bars, Run

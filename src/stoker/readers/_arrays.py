@@ -2,8 +2,9 @@
 
 from collections.abc import Collection, Iterable, Mapping
 
-from stoker.arguments import column_names, listing
+from stoker.arguments import column_names
 from stoker.errors import DataError
+from stoker.messages import listing
 
 
 def checked_keys(keys: str | Iterable[str] | None) -> tuple[str, ...] | None:

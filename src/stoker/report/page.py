@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from stoker.arguments import counted
+from stoker.messages import counted
 from stoker.report import plots
 from stoker.report.record import Bars, Run
 from stoker.report.words import duration, number, text

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from stoker import arguments
+from stoker import messages
 from stoker.columns import batch
 from stoker.columns.arrays import Indices, is_tensor, native, spread_rows
 from stoker.columns.convert import as_column, is_record, name_parts, transpose
@@ -76,7 +76,7 @@ def _sample(value: Any) -> bytes:
 
 def require_equal_lengths(lengths: Mapping[str, int], fix: str) -> None:
     if len(set(lengths.values())) > 1:
-        found = arguments.listing((f"{name} has {count} rows" for name, count in lengths.items()), 20)
+        found = messages.listing((f"{name} has {count} rows" for name, count in lengths.items()), 20)
         raise DataError(f"columns differ in length: {found}; {fix}")
 
 
@@ -100,8 +100,8 @@ def named_columns(data: Any, names: Sequence[str] | None) -> dict[str, Any]:
         return {name: columns[name] for name in names}
     if len(names) != len(columns):
         raise ValueError(
-            f"column_names has {arguments.counted(len(names), 'name')} for "
-            f"{arguments.counted(len(columns), 'column')}; give one for each, and several arrays as a tuple"
+            f"column_names has {messages.counted(len(names), 'name')} for "
+            f"{messages.counted(len(columns), 'column')}; give one for each, and several arrays as a tuple"
         )
     return dict(zip(names, columns.values(), strict=True))
 

@@ -3,8 +3,9 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from stoker.arguments import listing, require_columns
+from stoker.arguments import require_columns
 from stoker.errors import DataError
+from stoker.messages import listing
 
 
 class Member(NamedTuple):

@@ -6,13 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from stoker.arguments import name_of, require_columns
+from stoker.arguments import require_columns
 from stoker.columns import batch
 from stoker.columns.arrays import Indices, native
 from stoker.columns.casts import cast
 from stoker.columns.convert import as_column
 from stoker.columns.schema import Batch, Column, Field, Schema, common_field, dense_shape, field_of
 from stoker.errors import DataError
+from stoker.messages import name_of
 from stoker.sources.protocol import Place
 
 

@@ -9,7 +9,7 @@ from functools import lru_cache, partial
 from importlib import import_module
 from typing import Any
 
-from stoker.arguments import listing, warn
+from stoker.messages import listing, warn
 from stoker.sources.protocol import Chain, Opened
 from stoker.storage.files import exists
 

@@ -9,8 +9,8 @@ from functools import partial
 from itertools import chain, filterfalse
 from typing import Any
 
-from stoker.arguments import counted, listing, warn
 from stoker.errors import DataError
+from stoker.messages import counted, listing, warn
 from stoker.sources.format_table import (
     BUILT_IN,
     EVERYDAY,

@@ -9,10 +9,11 @@ from itertools import groupby, takewhile
 
 import numpy as np
 
-from stoker.arguments import counted, listing, repeats, size_text, warn
+from stoker.arguments import repeats
 from stoker.columns.arrays import Array, Indices, offsets_of
 from stoker.columns.schema import OBJECT_BYTES, OBJECTS, Batch, Column, Field
 from stoker.errors import DataError
+from stoker.messages import counted, listing, size_text, warn
 from stoker.sources.protocol import Builtin, Place
 from stoker.storage import files
 from stoker.storage.files import Extent, File, expecting

@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from stoker.arguments import warn
 from stoker.errors import DataError
+from stoker.messages import warn
 from stoker.sources.arrays import Arrays, named_columns
 from stoker.sources.flat import Stored, open_stored
 from stoker.sources.protocol import Chain, Opened

@@ -9,11 +9,12 @@ from typing import Any, Protocol, TypeAlias, runtime_checkable
 
 import numpy as np
 
-from stoker.arguments import counted, require_columns
+from stoker.arguments import require_columns
 from stoker.columns.arrays import Array, Indices
 from stoker.columns.batch import contents
 from stoker.columns.nulls import refuse
 from stoker.columns.schema import Batch, Schema, dense_bytes
+from stoker.messages import counted
 from stoker.storage import files
 from stoker.storage.files import Extent, File
 from stoker.storage.remote.reading import reading

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from stoker.arguments import warn
 from stoker.errors import DataError
+from stoker.messages import warn
 from stoker.sources import npy
 from stoker.sources.documents import datatrove, manifest, megatron
 from stoker.sources.flat import Stored

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from stoker import arguments
+from stoker import arguments, messages
 from stoker.columns.arrays import Indices
 from stoker.columns.schema import Batch, Field
 from stoker.errors import DataError
@@ -117,5 +117,5 @@ def _long_enough(arrays: list[Stored], seq_len: int) -> list[Stored]:
         )
         if len(short) == len(arrays):
             raise DataError(problem)
-        arguments.warn(f"{arguments.counted(len(short), 'token file')} will give no rows: {problem}")
+        messages.warn(f"{messages.counted(len(short), 'token file')} will give no rows: {problem}")
     return [array for array in arrays if array.shape[0] > seq_len]

@@ -7,8 +7,9 @@ from collections.abc import Iterator
 from importlib import import_module
 from typing import Any, BinaryIO
 
-from stoker.arguments import need, size_text
+from stoker.arguments import need
 from stoker.errors import DataError
+from stoker.messages import size_text
 from stoker.storage.files import File
 from stoker.storage.home import derived
 

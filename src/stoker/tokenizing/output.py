@@ -12,8 +12,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from stoker.arguments import listing
 from stoker.errors import DataError
+from stoker.messages import listing
 from stoker.sources.documents import manifest
 from stoker.storage import locks
 from stoker.storage.atomic import flush

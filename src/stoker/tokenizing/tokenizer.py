@@ -7,8 +7,9 @@ from hashlib import blake2b
 from pathlib import Path
 from typing import Any
 
-from stoker.arguments import listing, need
+from stoker.arguments import need
 from stoker.errors import DataError
+from stoker.messages import listing
 
 _USUAL_ENDS = ("<|endoftext|>", "<|end_of_text|>", "<eos>", "</s>", "[EOS]", "[SEP]")
 

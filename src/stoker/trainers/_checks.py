@@ -2,11 +2,11 @@
 
 from typing import Any, NoReturn
 
-from stoker.arguments import name_of
 from stoker.dataset.dataset import node_of
 from stoker.dataset.stream import stream_in
 from stoker.launchers import jax_distributed, torch_distributed
 from stoker.loader import Loader
+from stoker.messages import name_of
 
 
 def checked_loader(name: str, loader: Any) -> Loader:

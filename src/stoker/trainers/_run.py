@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from stoker import arguments
+from stoker import messages
 from stoker.errors import StateError
 from stoker.loader import Loader
 from stoker.trainers._checks import length_of
@@ -62,7 +62,7 @@ class Run:
         self._leave()
         self.loader.load_state_dict(loader_state_in(state))
         if state.get("length") != self.length:
-            arguments.warn(
+            messages.warn(
                 f"an epoch had {state.get('length')} steps and now has {self.length}. The rows go on where they were, "
                 "but the trainer counts steps, so its epochs no longer end with the loader's; to avoid that, keep "
                 "batch_size times the number of ranks the same"

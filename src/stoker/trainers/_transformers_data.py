@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from stoker import arguments
+from stoker import messages
 from stoker.collate.packing import IGNORED, LABELS
 from stoker.collate.padding import VALID
 from stoker.delivery.tensors import to_torch
@@ -63,7 +63,7 @@ class Inputs:
             inputs = {name: value for name, value in inputs.items() if name in self._wanted}
         if not inputs:
             raise ValueError(
-                f"the model takes none of the columns {arguments.listing(map(repr, batch))}; "
+                f"the model takes none of the columns {messages.listing(map(repr, batch))}; "
                 "rename them as its arguments, or pass remove_unused_columns=False"
             )
         self._latest = inputs

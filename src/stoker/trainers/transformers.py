@@ -4,7 +4,7 @@ from typing import Any
 
 import transformers
 
-from stoker import arguments
+from stoker import messages
 from stoker.errors import StateError
 from stoker.loader import Loader
 from stoker.trainers._run import Run
@@ -54,7 +54,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         _check(self.accelerator, loader, self.get_tp_size() * self.get_cp_size())
         collator = self.data_collator
         if collator is not transformers.default_data_collator and type(collator).__name__ != "DataCollatorWithPadding":
-            arguments.warn("data_collator is not used, as a loader makes its own batches; pass it as collate_fn=")
+            messages.warn("data_collator is not used, as a loader makes its own batches; pass it as collate_fn=")
         self._set_signature_columns_if_needed()
         return Inputs(loader, UNNAMED.union(self._signature_columns) if self.args.remove_unused_columns else None)
 

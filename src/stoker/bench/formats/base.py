@@ -5,11 +5,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeAlias, TypeVar
 
-from stoker.arguments import counted
 from stoker.bench.formats.disk import Disk
 from stoker.bench.settings import Settings
 from stoker.columns.arrays import Array, Indices
 from stoker.errors import DataError
+from stoker.messages import counted
 
 T = TypeVar("T")
 

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from stoker import Loader, Processes, from_iterable
-from stoker.arguments import name_of
 from stoker.bench.feeds import Fetched
 from stoker.bench.order import Share
 from stoker.bench.plugins import names
@@ -19,6 +18,7 @@ from stoker.dataset.plugins.classes import Factory, overrides, reads_many
 from stoker.dataset.plugins.reader import FormatReader
 from stoker.dataset.plugins.shift import Shift
 from stoker.errors import StokerError
+from stoker.messages import name_of
 
 # DLIO counts epochs from 1. In these two, each worker only starts, or only ends.
 _BEGIN, _END = 0, 1 << 31

@@ -9,12 +9,12 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from stoker.arguments import listing, name_of
 from stoker.bench.display import now
 from stoker.bench.plugins import bases, common
 from stoker.bench.settings import Settings
 from stoker.dataset.plugins import classes
 from stoker.dataset.plugins.reader import FormatReader
+from stoker.messages import listing, name_of
 
 PACKAGE = "dlio_benchmark"
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import count, islice, pairwise
 from typing import Any
 
-from stoker import arguments
+from stoker import arguments, messages
 from stoker.collate.pad import Pad
 from stoker.columns.schema import is_ragged
 from stoker.compat.mindspore._functions import Replacement
@@ -97,8 +97,8 @@ class Batch(Op):
         parts = result if isinstance(result, tuple) else (result,)
         if len(parts) != len(where.outputs) or not all(hasattr(part, "__len__") and len(part) for part in parts):
             raise RuntimeError(
-                f"per_batch_map({arguments.name_of(function)}) must return a tuple with a list of rows for each of "
-                f"{arguments.listing(map(repr, where.outputs))}; it returned {result!r:.80}"
+                f"per_batch_map({messages.name_of(function)}) must return a tuple with a list of rows for each of "
+                f"{messages.listing(map(repr, where.outputs))}; it returned {result!r:.80}"
             )
         named = zip(where.outputs, parts, strict=True)
         return where.placed(columns, [[as_value(item, name) for item in part] for name, part in named])

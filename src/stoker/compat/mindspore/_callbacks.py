@@ -6,7 +6,7 @@ from collections.abc import Callable
 from time import perf_counter
 from typing import Any, Self
 
-from stoker import arguments
+from stoker import arguments, messages
 from stoker.compat.mindspore._metrics import as_array, loss_in
 
 
@@ -26,7 +26,7 @@ class Arguments(dict[str, Any]):
 
     def __getattr__(self, name: str) -> Any:
         if name not in self and name not in vars(self).get("_lazy", ()):
-            raise AttributeError(f"the run has no {name!r}; it has {arguments.listing(self, 30)}")
+            raise AttributeError(f"the run has no {name!r}; it has {messages.listing(self, 30)}")
         return self[name]
 
     def __setattr__(self, name: str, value: Any) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from stoker import arguments
+from stoker import arguments, messages
 from stoker.compat.mindspore import config
 from stoker.compat.mindspore._batching import Batch, BatchInfo, Buckets
 from stoker.compat.mindspore._flow import Flow, flow_of
@@ -202,8 +202,8 @@ class Dataset:
         """Does nothing. To start again, make a new iterator."""
 
     def __repr__(self) -> str:
-        rows = "uncounted rows" if self._op.size is None else arguments.counted(self._op.size, "row")
-        return f"{type(self).__name__}({rows}; {arguments.listing(self._op.names, 20)})"
+        rows = "uncounted rows" if self._op.size is None else messages.counted(self._op.size, "row")
+        return f"{type(self).__name__}({rows}; {messages.listing(self._op.names, 20)})"
 
     @cached_property
     def _size(self) -> int:

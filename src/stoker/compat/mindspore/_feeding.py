@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
-from stoker import arguments
+from stoker import messages
 from stoker.compat.mindspore._datasets import Dataset
 from stoker.compat.mindspore._flow import flow_of
 from stoker.compat.mindspore._twin import loader_flow
@@ -30,7 +30,7 @@ class Target:
 def checked_data(name: str, data: Any) -> None:
     if not isinstance(data, Dataset | Loader):
         raise TypeError(
-            f"{name} must be a dataset of {__package__} or a stoker.Loader, not {arguments.name_of(data)}; "
+            f"{name} must be a dataset of {__package__} or a stoker.Loader, not {messages.name_of(data)}; "
             "give a stoker.Dataset to a Loader or to StokerDataset, and other rows to GeneratorDataset"
         )
 

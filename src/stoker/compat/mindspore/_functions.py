@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from stoker.arguments import name_of
 from stoker.compat.mindspore._ordering import distinct
 from stoker.compat.mindspore._plan import Epochs, Op, Run
 from stoker.compat.mindspore._values import Row, as_row, called, require_columns
+from stoker.messages import name_of
 
 
 class Replacement:

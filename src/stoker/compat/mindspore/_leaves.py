@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from stoker.arguments import name_of
 from stoker.compat.mindspore._nodes import Drawn, Fetched, Numbers
 from stoker.compat.mindspore._plan import Epochs, Gather, Op, Run
 from stoker.compat.mindspore._samplers import DistributedSampler, Order
@@ -17,6 +16,7 @@ from stoker.compat.mindspore._values import Row, as_row, called, failure, stacke
 from stoker.dataset.node import Node
 from stoker.dataset.stream import stream_in
 from stoker.feed.options import Processes
+from stoker.messages import name_of
 
 _ENDED = object()
 _ROWS_A_JOB = 4

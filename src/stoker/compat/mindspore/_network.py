@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from stoker import arguments
+from stoker import arguments, messages
 from stoker.columns.arrays import is_tensor
 from stoker.compat.mindspore._feeding import Target
 from stoker.compat.mindspore._iterators import mindspore_tensors
@@ -31,7 +31,7 @@ class Network:
                 arguments.function(name, given)
         if optimizer is not None and not (hasattr(optimizer, "step") and hasattr(optimizer, "zero_grad")):
             raise TypeError(
-                f"optimizer must have zero_grad and step, as torch's do, and {arguments.name_of(optimizer)} has not; "
+                f"optimizer must have zero_grad and step, as torch's do, and {messages.name_of(optimizer)} has not; "
                 "train a MindSpore network with mindspore.Model, fed from a stoker.Loader through its GeneratorDataset"
             )
         self.network, self.loss_fn, self.optimizer, self.eval_network = network, loss_fn, optimizer, eval_network
@@ -92,7 +92,7 @@ class Network:
             loss = loss_in(outputs)
             if not hasattr(loss, "backward"):
                 raise TypeError(
-                    f"the optimizer needs a loss, and the step gave {arguments.name_of(loss)}; "
+                    f"the optimizer needs a loss, and the step gave {messages.name_of(loss)}; "
                     "give a loss_fn, or return the loss from the network"
                 )
             (loss.sum() if getattr(loss, "ndim", 0) else loss).backward()

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from stoker import arguments
+from stoker import arguments, messages
 from stoker.compat.mindspore._nodes import Drawn, Frozen, Repeated
 from stoker.compat.mindspore._plan import Epochs, Gather, Op, Run
 from stoker.compat.mindspore._samplers import BufferShuffle, shuffled
@@ -188,8 +188,8 @@ class Concat(Op):
         for child in children:
             if child.names != names:
                 raise RuntimeError(
-                    f"concat: one dataset has the columns {arguments.listing(names)} and another has "
-                    f"{arguments.listing(child.names)}; make them agree with project or rename"
+                    f"concat: one dataset has the columns {messages.listing(names)} and another has "
+                    f"{messages.listing(child.names)}; make them agree with project or rename"
                 )
         super().__init__(names, None if None in sizes else sum(size or 0 for size in sizes), children)
 

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from stoker import _kernels, arguments
+from stoker import _kernels, arguments, messages
 from stoker.columns.arrays import Indices, as_rows
 from stoker.compat.mindspore import config
 from stoker.dataset.resample import checked_weights
@@ -50,7 +50,7 @@ class SequentialSampler(Order):
 
     def _whole(self, count: int) -> int:
         if self._start >= max(count, 1):
-            raise ValueError(f"start_index={self._start} is past the last of {arguments.counted(count, 'row')}")
+            raise ValueError(f"start_index={self._start} is past the last of {messages.counted(count, 'row')}")
         return count - self._start
 
     def _picker(self, count: int, seed: int, epoch: int) -> Picker:
@@ -178,6 +178,6 @@ def chosen_order(sampler: Any, shuffle: Any, num_samples: Any, num_shards: Any, 
     if isinstance(sampler, str) or not isinstance(sampler, Order | Iterable):
         raise TypeError(
             f"sampler must be a list of rows, an iterable of them, or one of the samplers in {__package__}, "
-            f"not {arguments.name_of(sampler)}"
+            f"not {messages.name_of(sampler)}"
         )
     return sampler

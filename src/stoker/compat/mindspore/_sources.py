@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from stoker import arguments
+from stoker import arguments, messages
 from stoker.columns.arrays import is_tensor
 from stoker.columns.convert import as_column
 from stoker.compat.mindspore._datasets import Dataset, some_names
@@ -103,7 +103,7 @@ class GeneratorDataset(Dataset):
         batch_sampler: Iterable[Sequence[int]] | None = None,
         collate_fn: Callable[[list[Any]], Any] | None = None,
     ) -> None:
-        shape = _shape(arguments.name_of(source), column_names, column_types, schema)
+        shape = _shape(messages.name_of(source), column_names, column_types, schema)
         order = chosen_order(sampler, shuffle, num_samples, num_shards, shard_id)
         count = (
             1 if num_parallel_workers is None else arguments.integer("num_parallel_workers", num_parallel_workers, 1)
@@ -123,7 +123,7 @@ class GeneratorDataset(Dataset):
         elif isinstance(source, Iterable) or callable(source):
             _refuse_order(shape.source, sampler if batch_sampler is None else batch_sampler, num_shards)
             if shuffle:
-                arguments.warn(f"shuffle=True does nothing, as {shape.source} can only be iterated; add .shuffle(1000)")
+                messages.warn(f"shuffle=True does nothing, as {shape.source} can only be iterated; add .shuffle(1000)")
             op = Iterated(source, shape)
             op = Slice(op, 0, num_samples) if num_samples else op
         else:
@@ -148,8 +148,8 @@ def _processes(source: Any, count: int) -> Processes | None:
         with open(os.devnull, "wb") as nowhere:
             cloudpickle.dump(source, nowhere)
     except Exception as error:
-        arguments.warn(
-            f"{arguments.name_of(source)} cannot be sent to worker processes ({error}), so one thread reads it; "
+        messages.warn(
+            f"{messages.name_of(source)} cannot be sent to worker processes ({error}), so one thread reads it; "
             "if it is thread-safe, pass python_multiprocessing=False"
         )
         return None
@@ -189,12 +189,12 @@ def _columns(data: Any, column_names: Any) -> dict[str, Any]:
         names = list(some_names("column_names", column_names))
     if len(names) != len(parts):
         raise ValueError(
-            f"column_names has {arguments.counted(len(names), 'name')} for {arguments.counted(len(parts), 'column')}; "
+            f"column_names has {messages.counted(len(names), 'name')} for {messages.counted(len(parts), 'column')}; "
             "a list or an array is one column, so give several as a tuple or a dict"
         )
     columns = {name: _column(name, part) for name, part in zip(names, parts, strict=True)}
     if len(lengths := set(map(len, columns.values()))) > 1:
-        found = arguments.listing(f"{name} has {len(column)} rows" for name, column in columns.items())
+        found = messages.listing(f"{name} has {len(column)} rows" for name, column in columns.items())
         raise ValueError(f"columns differ in length: {found}; give each the same rows")
     if not any(lengths):
         raise ValueError("data is empty; give at least one row")

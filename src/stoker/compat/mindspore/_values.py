@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from stoker import arguments
+from stoker import arguments, messages
 from stoker.columns.arrays import Array, is_tensor, tensor_to_array
 from stoker.columns.ragged import Ragged
 
@@ -35,7 +35,7 @@ def called(operation: str, function: Callable[..., Any], *values: Any) -> Any:
     try:
         return function(*values)
     except Exception as error:
-        raise failure(f"{operation}({arguments.name_of(function)})", error) from error
+        raise failure(f"{operation}({messages.name_of(function)})", error) from error
 
 
 def as_value(item: Any, name: str) -> Any:
@@ -59,8 +59,8 @@ def as_value(item: Any, name: str) -> Any:
 def as_row(items: Sequence[Any], names: Sequence[str], maker: str, argument: str) -> Row:
     if len(items) != len(names):
         raise RuntimeError(
-            f"{maker} gave {arguments.counted(len(items), 'item')} for {arguments.counted(len(names), 'column')} "
-            f"({arguments.listing(map(repr, names))}); give a tuple with one item a column, or change {argument}"
+            f"{maker} gave {messages.counted(len(items), 'item')} for {messages.counted(len(names), 'column')} "
+            f"({messages.listing(map(repr, names))}); give a tuple with one item a column, or change {argument}"
         )
     return list(map(as_value, items, names))
 
@@ -145,7 +145,7 @@ def rows_of(column: Any) -> Sequence[Any]:
 
 def _uneven(name: str, shapes: Iterable[tuple[int, ...]]) -> RuntimeError:
     return RuntimeError(
-        f"batch: the rows of column {name!r} differ in shape: {arguments.listing(sorted(shapes), 4)}; "
+        f"batch: the rows of column {name!r} differ in shape: {messages.listing(sorted(shapes), 4)}; "
         "use padded_batch, and name the column in pad_info or pass pad_info={}"
     )
 

@@ -10,7 +10,6 @@ import numpy as np
 import torch
 from torch.utils.data import IterableDataset, Subset, TensorDataset, default_collate
 
-from stoker.arguments import listing, name_of
 from stoker.collate.padding import Padding, Setting, pad_batch
 from stoker.columns.arrays import Allocate, Indices, gather, tensor_to_array
 from stoker.columns.batch import to_rows
@@ -18,6 +17,7 @@ from stoker.columns.schema import Batch
 from stoker.compat.torch._collate import Collate
 from stoker.dataset.dataset import Dataset, node_of, warn_if_drawn
 from stoker.delivery.tensors import tensor_of
+from stoker.messages import listing, name_of
 
 
 class Recipe(NamedTuple):

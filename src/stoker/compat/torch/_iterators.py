@@ -12,7 +12,6 @@ from typing import Any
 import torch
 from torch.utils.data import IterableDataset, IterDataPipe, MapDataPipe, _utils, dataloader
 
-from stoker.arguments import name_of
 from stoker.columns.batch import size_of
 from stoker.compat.torch import _progress
 from stoker.compat.torch._fetch import Fetcher, Recipe
@@ -21,6 +20,7 @@ from stoker.compat.torch._workers import FETCH, RESTART, Setup, start_crew
 from stoker.engine.tasks import Task
 from stoker.engine.threads import Threads
 from stoker.errors import StateError, WorkerError
+from stoker.messages import name_of
 from stoker.processes.crew import Worker
 
 # The size of a batch is measured now and then, as that can cost more than making it.

@@ -12,9 +12,9 @@ import torch
 from torch.utils.data import IterDataPipe, _utils
 from torch.utils.data.graph_settings import apply_random_seed
 
-from stoker.arguments import name_of
 from stoker.compat.torch._collate import share_stacks
 from stoker.compat.torch._fetch import Fetcher, Recipe
+from stoker.messages import name_of
 from stoker.processes.crew import Crew
 from stoker.processes.serving import Server
 from stoker.processes.shipping import fault_among

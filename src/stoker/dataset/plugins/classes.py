@@ -7,9 +7,9 @@ from collections.abc import Mapping
 from importlib import import_module
 from typing import Any
 
-from stoker.arguments import listing, name_of
 from stoker.dataset.functions import Portable
 from stoker.dataset.plugins.reader import FormatReader
+from stoker.messages import listing, name_of
 
 # DLIO passes these by position, so a constructor that is written for it may have other names for some.
 _GIVEN = ("dataset_type", "thread_index", "epoch")

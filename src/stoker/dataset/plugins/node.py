@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 
-from stoker.arguments import listing, name_of
 from stoker.dataset.functions import Portable, outline
 from stoker.dataset.leaf import Leaf
 from stoker.dataset.node import Node
@@ -21,6 +20,7 @@ from stoker.dataset.plugins.shift import Shift
 from stoker.dataset.request import Context, Request
 from stoker.dataset.user_code import UserObject
 from stoker.errors import DataError
+from stoker.messages import listing, name_of
 from stoker.order.blocks import Blocks
 from stoker.storage.remote.reading import reading
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from stoker.arguments import counted, integer, listing, name_of, warn
+from stoker.arguments import integer
 from stoker.dataset.node import Node
 from stoker.dataset.plugins.classes import Factory, overrides, reader_class
 from stoker.dataset.plugins.node import Plugin
@@ -14,6 +14,7 @@ from stoker.dataset.plugins.roster import Roster
 from stoker.dataset.plugins.samples import Numbering, Samples
 from stoker.dataset.plugins.shift import Shift
 from stoker.errors import DataError
+from stoker.messages import counted, listing, name_of, warn
 from stoker.storage.files import File
 from stoker.storage.paths import Paths, expand
 

@@ -13,8 +13,9 @@ from typing import Any
 
 import numpy as np
 
-from stoker.arguments import integer, name_of
+from stoker.arguments import integer
 from stoker.dataset.plugins.reader import FormatReader
+from stoker.messages import name_of
 
 log = logging.getLogger("stoker")
 

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from stoker.arguments import warn
 from stoker.columns.arrays import Indices
 from stoker.columns.schema import Field, dense_shape
 from stoker.errors import DataError
+from stoker.messages import warn
 from stoker.sources.arrow.choice import Choice
 from stoker.sources.arrow.convert import ArrowArray, check_offsets, field_for, pa
 from stoker.sources.arrow.cursors import Decoder, Piece

@@ -5,8 +5,8 @@ import os
 import re
 from typing import Any, NamedTuple
 
-from stoker.arguments import listing
 from stoker.errors import DataError
+from stoker.messages import listing
 from stoker.storage.files import File, exists, names_in
 from stoker.storage.paths import natural
 

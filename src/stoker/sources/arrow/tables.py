@@ -8,10 +8,11 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from stoker.arguments import listing, need, repeats
+from stoker.arguments import need, repeats
 from stoker.columns.arrays import Allocate, Indices, spread_rows
 from stoker.columns.convert import as_column
 from stoker.columns.schema import Batch, Column, Field, dense_bytes, dense_shape
+from stoker.messages import listing
 from stoker.sources.arrays import SAMPLED_ROWS, Arrays
 from stoker.sources.arrow.frames import Plain, column_name, from_pandas
 from stoker.sources.protocol import Builtin, Opened, Place

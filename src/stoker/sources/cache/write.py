@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from stoker.arguments import listing
 from stoker.columns import ragged
 from stoker.columns.arrays import Array
 from stoker.columns.ragged import Ragged
 from stoker.columns.schema import Batch, Column, field_of
 from stoker.errors import DataError
+from stoker.messages import listing
 from stoker.sources.cache.cells import MANIFEST, VERSION, to_cell
 
 # So that the header need not move when the shape is known.

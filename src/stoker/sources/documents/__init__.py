@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from itertools import groupby
 
-from stoker.arguments import counted, warn
+from stoker.messages import counted, warn
 from stoker.sources.documents import datatrove, megatron
 from stoker.sources.documents.megatron import is_megatron as is_megatron
 from stoker.sources.documents.source import Documents, Shard

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from contextlib import closing, suppress
 from typing import Any
 
-from stoker.arguments import listing, warn
+from stoker.messages import listing, warn
 from stoker.sources.containers import Member, choose_members
 from stoker.sources.hdf5.access import Holder, identity, inside
 from stoker.sources.hdf5.library import FAILURES, decoded, h5py

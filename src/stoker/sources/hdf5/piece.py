@@ -6,9 +6,9 @@ from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from stoker.arguments import listing
 from stoker.columns.schema import Schema, dense_shape
 from stoker.errors import DataError
+from stoker.messages import listing
 from stoker.sources.flat import Stored
 from stoker.sources.hdf5 import values
 from stoker.sources.hdf5.access import CHUNK_CACHE_BYTES, CHUNK_CACHE_SLOTS, Holder, inside

@@ -5,10 +5,10 @@ from itertools import groupby
 
 import numpy as np
 
-from stoker.arguments import listing
 from stoker.columns.arrays import Indices, offsets_of
 from stoker.columns.schema import Batch, dense_shape
 from stoker.errors import DataError
+from stoker.messages import listing
 from stoker.sources.chunked import Chunked, Range
 from stoker.sources.flat import FlatArrays
 from stoker.sources.hdf5 import values

@@ -7,8 +7,8 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from stoker.arguments import listing
 from stoker.errors import DataError
+from stoker.messages import listing
 from stoker.sources import npy
 from stoker.sources.arrays import Arrays
 from stoker.sources.containers import Member, choose_members

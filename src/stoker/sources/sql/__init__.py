@@ -3,8 +3,9 @@
 from collections.abc import Callable, Sequence
 
 from stoker import arguments
-from stoker.arguments import listing, require_columns
+from stoker.arguments import require_columns
 from stoker.errors import DataError
+from stoker.messages import listing
 from stoker.sources.protocol import Builtin, Chain, Opened
 from stoker.sources.sql import text, urls
 from stoker.sources.sql.database import Database, Relation

@@ -3,11 +3,11 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from stoker.arguments import size_text
 from stoker.columns import batch
 from stoker.columns.arrays import Indices
 from stoker.columns.schema import Batch, Schema
 from stoker.errors import DataError
+from stoker.messages import size_text
 from stoker.sources.protocol import Builtin, Place
 from stoker.sources.sql.database import Database, Relation, Types, as_table
 from stoker.sources.sql.results import Projection, convert, digest, stable_bytes

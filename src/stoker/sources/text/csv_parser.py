@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from pyarrow import compute, csv
 
-from stoker.arguments import counted
 from stoker.columns.arrays import Indices
 from stoker.columns.schema import Batch, Field
+from stoker.messages import counted
 from stoker.sources.arrow.convert import ArrowArray, ArrowType, pa, to_column
 from stoker.sources.text.csv_cells import FALSE, TRUE, Reading, arrow_type, convert, describe, has_infinity
 from stoker.sources.text.csv_options import Options

@@ -5,9 +5,9 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict
 
-from stoker.arguments import counted, size_text
 from stoker.columns.convert import position_name
 from stoker.errors import DataError
+from stoker.messages import counted, size_text
 from stoker.sources.text.csv_options import Options
 from stoker.sources.text.csv_parser import Parser
 from stoker.sources.text.csv_rows import QUOTE_ADVICE, Dialect

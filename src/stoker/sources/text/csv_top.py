@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from stoker.arguments import counted
 from stoker.errors import DataError
+from stoker.messages import counted
 from stoker.sources.text.csv_options import Options
 from stoker.sources.text.csv_rows import Dialect
 from stoker.sources.text.csv_sample import LEAST_ROWS, Row, is_header, is_second_header, is_value, names_values, sample

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from stoker.arguments import counted, warn
 from stoker.errors import DataError
+from stoker.messages import counted, warn
 from stoker.sources.text.csv_cells import Reading
 from stoker.sources.text.index import Index, Kinds
 from stoker.sources.text.integers import integer_dtype

@@ -11,9 +11,9 @@ from zlib import crc32
 
 import numpy as np
 
-from stoker.arguments import size_text
 from stoker.columns.arrays import Indices
 from stoker.errors import DataError
+from stoker.messages import size_text
 from stoker.sources.text.plain import Misread, NotUtf8, Plain
 from stoker.sources.threads import MOST_THREADS, in_threads
 from stoker.storage.home import derived

@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from stoker.arguments import listing
 from stoker.columns.arrays import Array, Indices
 from stoker.errors import DataError
+from stoker.messages import listing
 
 _IS_MARK = bytes(code in b'"[]{},\r\n' for code in range(256))
 _STEPS = np.array([(code in b"[{") - (code in b"]}") for code in range(256)], np.int8)

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from stoker import _kernels
-from stoker.arguments import counted
 from stoker.columns import ragged
 from stoker.columns.arrays import Array, Indices
 from stoker.columns.schema import Batch, Column
+from stoker.messages import counted
 from stoker.sources.protocol import Place
 from stoker.sources.tfrecord.features import INT64, KIND_NAMES, Feature
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from stoker import _kernels
-from stoker.arguments import size_text
 from stoker.columns.arrays import Array, Indices
 from stoker.errors import DataError
+from stoker.messages import size_text
 from stoker.sources.tfrecord import is_zlib
 from stoker.storage import unpack
 from stoker.storage.files import File

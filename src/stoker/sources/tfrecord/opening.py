@@ -10,10 +10,11 @@ from typing import Any
 import numpy as np
 
 from stoker import _kernels
-from stoker.arguments import byte_size, listing, one_of, require_columns, warn
+from stoker.arguments import byte_size, one_of, require_columns
 from stoker.columns.arrays import Indices
 from stoker.columns.schema import OBJECT_BYTES, dense_shape
 from stoker.errors import DataError
+from stoker.messages import listing, warn
 from stoker.sources.protocol import Opened
 from stoker.sources.tfrecord.decode import BadRecord, decode, fresh
 from stoker.sources.tfrecord.features import BYTES, FEATURE_LISTS, FEATURES, RAW, Feature, declared

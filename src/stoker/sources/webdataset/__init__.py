@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from stoker.arguments import one_of, require_columns, warn
+from stoker.arguments import one_of, require_columns
 from stoker.columns.arrays import Indices, offsets_of, part_at, runs_of
 from stoker.columns.schema import OBJECT_BYTES, OBJECTS, Batch, Column, Field
 from stoker.errors import DataError
+from stoker.messages import warn
 from stoker.sources.protocol import Builtin, Place
 from stoker.sources.webdataset.index import KEY
 from stoker.sources.webdataset.shard import Shard

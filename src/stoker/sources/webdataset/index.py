@@ -12,9 +12,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from stoker.arguments import listing
 from stoker.columns.arrays import Indices, offsets_of
 from stoker.errors import DataError
+from stoker.messages import listing
 from stoker.sources.webdataset.tar import members
 from stoker.storage.files import File
 from stoker.storage.home import derived

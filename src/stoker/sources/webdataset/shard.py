@@ -6,9 +6,9 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from stoker.arguments import size_text
 from stoker.columns.arrays import Indices, offsets_of
 from stoker.errors import DataError
+from stoker.messages import size_text
 from stoker.sources.webdataset.index import KEY, Index, index_of
 from stoker.sources.webdataset.values import MOST_BYTES
 from stoker.storage.files import Extent, File

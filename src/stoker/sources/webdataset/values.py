@@ -6,7 +6,7 @@ import json
 from collections.abc import Callable
 from typing import Any
 
-from stoker.arguments import size_text
+from stoker.messages import size_text
 
 MOST_BYTES = 1 << 30
 

@@ -8,11 +8,11 @@ from typing import TypeAlias
 
 import numpy as np
 
-from stoker.arguments import counted
 from stoker.columns import ragged
 from stoker.columns.arrays import Array, native, offsets_of
 from stoker.columns.schema import OBJECT_BYTES, Column, Field
 from stoker.errors import DataError
+from stoker.messages import counted
 from stoker.sources.protocol import Opened
 from stoker.sources.series import Chosen, Fields, Series, open_runs
 from stoker.sources.zarr.arrays import Foreign, Local

@@ -6,8 +6,8 @@ import re
 from http import HTTPStatus
 from typing import NamedTuple
 
-from stoker.arguments import counted
 from stoker.errors import DataError
+from stoker.messages import counted
 
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.1, 15.0
 # The first that a client's message matches: the cause, and whether to try again.

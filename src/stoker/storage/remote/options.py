@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any
 
-from stoker import arguments
+from stoker import arguments, messages
 
 # What fsspec calls them, and what obstore does.
 _SYNONYMS = {
@@ -54,7 +54,7 @@ class Options:
 
     def allow(self, root: str, *names: str) -> None:
         if unknown := [name for name in self.rest if name not in names]:
-            known = arguments.listing([*names, "headers", "retries", "timeout", "disk_cache"])
+            known = messages.listing([*names, "headers", "retries", "timeout", "disk_cache"])
             raise ValueError(f"{root} has no storage option {unknown[0]!r}; it has {known}")
 
     def for_client(self, headers: Mapping[str, str], plain_http: bool) -> dict[str, Any]:
