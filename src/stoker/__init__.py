@@ -25,7 +25,7 @@ from stoker.token_reader import TokenReader
 if TYPE_CHECKING:
     from stoker.dataset.plugins.reader import FormatReader
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # `open` and `zip` are left out, so that `from stoker import *` cannot hide the built-ins.
 __all__ = [

@@ -2,7 +2,7 @@ import os
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 import stoker
@@ -93,6 +93,7 @@ def test_a_file_cut_short_anywhere_is_refused(tmp_path):
 
 
 @given(st.integers(0, 127), st.integers(0, 255))
+@example(7, 1)
 def test_a_damaged_header_is_refused_or_read_as_numpy_reads_it(tmp_path, at, byte):
     np.save(path := tmp_path / "x.npy", np.arange(12).reshape(4, 3))
     content = bytearray(path.read_bytes())

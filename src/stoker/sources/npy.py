@@ -78,7 +78,7 @@ def parse_header(file: File, where: str, read: Callable[[int, int], bytes], size
     version = head[6:7]
     start = 10 if version == b"\x01" else 12
     length = int.from_bytes(head[8:start], "little")
-    if version not in (b"\x01", b"\x02", b"\x03", b"") or length > _MOST_HEADER_BYTES:
+    if version not in (b"\x01", b"\x02", b"\x03", b"") or any(head[7:8]) or length > _MOST_HEADER_BYTES:
         raise DataError(f"{where} has an unknown NPY version, or a header over 1 MiB; save it with numpy.save")
     if start + length > size:
         raise DataError(f"{where} is cut short inside its header, at {size} bytes; copy or write it again")
