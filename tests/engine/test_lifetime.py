@@ -6,6 +6,7 @@ import subprocess
 import sys
 import textwrap
 import time
+import tracemalloc
 from collections import OrderedDict
 from itertools import islice
 
@@ -34,6 +35,20 @@ def test_a_buffer_is_reused_only_once_every_view_of_it_is_gone():
     assert address(second) != where
     del view
     assert address(pool.allocate(*layout)) == where
+
+
+def test_buffers_of_a_size_that_is_no_longer_asked_for_are_freed():
+    pool, byte = Pool(1 << 30), np.dtype(np.uint8)
+    tracemalloc.start()
+    try:
+        held = [pool.allocate((500_000,), byte) for _ in range(40)]
+        held.clear()
+        assert tracemalloc.get_traced_memory()[0] > 20e6
+        for _ in range(200):
+            pool.allocate((100_000,), byte)
+        assert tracemalloc.get_traced_memory()[0] < 2e6
+    finally:
+        tracemalloc.stop()
 
 
 @pytest.mark.parametrize("output", ["numpy", "torch"])

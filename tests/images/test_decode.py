@@ -137,8 +137,7 @@ def test_a_row_that_a_mix_or_resample_repeats_draws_afresh():
 
 
 def test_a_hugging_face_image_column():
-    import datasets
-
+    datasets = pytest.importorskip("datasets")
     table = datasets.Dataset.from_dict({"image": [{"bytes": data, "path": None} for data in FILES]})
     data = stoker.from_arrays(table.cast_column("image", datasets.Image()))
     assert_array_equal(data.map(Decode())[:]["image"], PIXELS)

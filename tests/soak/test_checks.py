@@ -13,13 +13,14 @@ from tests.soak.trainer import Job
 from tests.soak.usage import grown, measure
 
 LEAKER = """
-    import os, sys, threading
+    import os, socket, sys, threading
     kept = []
     for line in sys.stdin:
         if line.strip():
             kept.append(b"x" * (8 << 20))
             os.write(os.memfd_create("leak"), bytes(2 << 20))
             os.pipe()
+            kept += [socket.socketpair() for _ in range(4)]
             for _ in range(2):
                 threading.Thread(target=threading.Event().wait, daemon=True).start()
         print(flush=True)
@@ -36,7 +37,8 @@ def test_leaks_are_seen_and_a_steady_process_passes():
     command = [sys.executable, "-c", textwrap.dedent(LEAKER)]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
         assert not grown([after("") for _ in range(8)])
-        assert grown([after("leak") for _ in range(8)]) == ["private MiB", "threads", "descriptors", "shared MiB"]
+        leaked = ["private MiB", "threads", "descriptors", "shared MiB", "sockets"]
+        assert grown([after("leak") for _ in range(8)]) == leaked
 
 
 @pytest.mark.parametrize(

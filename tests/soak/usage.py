@@ -7,8 +7,8 @@ from statistics import median
 
 # How far a median may rise from a soak's second quarter to its last. The first is for warming up.
 SLACK = {"private MiB": 24, "threads": 6, "descriptors": 4, "shared MiB": 4, "mappings": 60, "processes": 0.5}
-# obstore starts about one for each request in flight, and keeps it a while, so their number follows the timing.
-SLACK["store threads"] = 64
+# obstore starts about one of each for a request in flight, and keeps it a while, so their number follows the timing.
+SLACK |= {"store threads": 64, "sockets": 24}
 SLACK["objects, 1000s"] = 20  # of Python's, which only the process itself can count
 
 
@@ -40,12 +40,13 @@ def measure(pid):
             for thread in Path(f"/proc/{member}/task").iterdir():
                 with suppress(OSError):
                     totals["store threads" if (thread / "comm").read_text().startswith("tokio") else "threads"] += 1
-            totals["descriptors"] += len(descriptors)
             totals["mappings"] += Path(f"/proc/{member}/maps").read_text().count("\n")
             totals["processes"] += 1
             for path in descriptors:
                 with suppress(OSError):
-                    if os.readlink(path).startswith(("/memfd:", "/dev/shm/")):
+                    target = os.readlink(path)
+                    totals["sockets" if target.startswith("socket:") else "descriptors"] += 1
+                    if target.startswith(("/memfd:", "/dev/shm/")):
                         shared[path.stat().st_ino] = path.stat().st_blocks / 2048
     return totals | {"shared MiB": sum(shared.values())}
 

@@ -28,7 +28,7 @@ def datasets(tmp_path_factory):
         for name in ("HF_HUB_OFFLINE", "HF_DATASETS_OFFLINE", "HF_HUB_DISABLE_TELEMETRY"):
             patch.setenv(name, "1")
         patch.setenv("HF_HOME", str(tmp_path_factory.mktemp("hugging-face")))
-        import datasets
+        datasets = pytest.importorskip("datasets")
         import tqdm
 
         patch.setattr(tqdm.tqdm, "monitor_interval", 0)  # its thread would outlive these tests

@@ -15,10 +15,12 @@ _LEAST_POOLED = 64 << 10
 _LEAST_MAPPED = 1 << 20
 _HUGE_PAGE = 2 << 20
 _FEW = 4
+# A buffer that has lain idle while so many others came back is of a size, or a thread, that is no longer at work.
+_STALE = 16
 
 
 class _Buffer:
-    __slots__ = ("address", "memory", "size", "writer")
+    __slots__ = ("address", "memory", "returned", "size", "writer")
 
     def __init__(self, size: int) -> None:
         alignment = _HUGE_PAGE if size >= _HUGE_PAGE else 64
@@ -34,7 +36,7 @@ class _Buffer:
             self.memory = np.frombuffer(mapped, np.uint8)
         start = self.memory.__array_interface__["data"][0]
         self.address, self.size = start + -start % alignment, size
-        self.writer = threading.get_ident()
+        self.writer, self.returned = threading.get_ident(), 0
 
 
 def _has_huge_pages() -> bool:
@@ -65,14 +67,15 @@ class _Lease:
 class Pool:
     """An empty pool allocates.
 
-    It keeps `most_idle` bytes of idle buffers, and a few whatever their size. With None it keeps them all, but
-    frees one for each that it has to allocate, so that it never holds more than were once in use together.
+    It keeps `most_idle` bytes of buffers that were used lately, and a few whatever their size. With None it keeps
+    them all, but frees one for each that it has to allocate, so that it never holds more than were once in use
+    together.
     """
 
     def __init__(self, most_idle: int | None) -> None:
         self._most_idle, self._closed = most_idle, False
         self._idle: deque[_Buffer] = deque()
-        self._idle_bytes = 0
+        self._idle_bytes = self._returns = 0
         self._lock = threading.Lock()
 
     def allocate(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
@@ -103,10 +106,18 @@ class Pool:
         try:
             self._idle.append(buffer)
             self._idle_bytes += buffer.size
-            while self._most_idle is not None and self._idle_bytes > self._most_idle and len(self._idle) > _FEW:
+            buffer.returned = self._returns = self._returns + 1
+            while self._has_too_many():
                 self._idle_bytes -= self._idle.popleft().size
         finally:
             self._lock.release()
+
+    def _has_too_many(self) -> bool:
+        if self._most_idle is None or len(self._idle) <= _FEW:
+            return False
+        # A batch of many columns gives back many at once, and the next one needs them all.
+        stale = self._returns - self._idle[0].returned > _STALE + 2 * len(self._idle)
+        return stale or self._idle_bytes > self._most_idle
 
     def close(self) -> None:
         """Frees the idle buffers now, and the others as their leases end."""
