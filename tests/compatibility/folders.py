@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 from pathlib import Path
 from unittest import mock
 
@@ -26,13 +27,18 @@ def _contents(dataset):
     return {name: _plain(column) for name, column in dataset[:].items()}
 
 
-def _cached(datasets, prepare=lambda: None, needs=()):
+def _cached(datasets, prepare=lambda: None, needs=(), mapped=False):
+    """A map's bytecode is part of a cache's name, so another Python than the fixtures' makes that cache again."""
+
     def write():
         for dataset, key in datasets():
             dataset.cache(HERE / "cache", key=key)
         return [_contents(dataset) for dataset, _ in datasets()]
 
-    return Case(prepare, write, lambda: [_contents(d.cache(HERE / "cache", key=key)) for d, key in datasets()], needs)
+    def read():
+        return [_contents(dataset.cache(HERE / "cache", key=key)) for dataset, key in datasets()]
+
+    return Case(prepare, write, read, needs, in_place=not mapped or sys.version_info[:2] == (3, 11))
 
 
 def _cells(batch):
@@ -64,7 +70,7 @@ def _in_memory():
 
 def _cache_of(name):
     sample, key = SAMPLES[name], "v1" if name == "tokens" else None
-    return _cached(lambda: [(sample.open().take(slice(None, None, 57)), key)], sample.write, sample.needs)
+    return _cached(lambda: [(sample.open().take(slice(None, None, 57)), key)], sample.write, sample.needs, bool(key))
 
 
 def _derived(sample):
@@ -146,7 +152,7 @@ def _finish_half():
 
 
 CASES = {
-    "cache": _cached(_in_memory),
+    "cache": _cached(_in_memory, mapped=True),
     **{f"cache-of-{name}": _cache_of(name) for name in SAMPLES},
     **{f"index-{name}": _derived(SAMPLES[name]) for name in ("csv", "jsonl", "tfrecord", "webdataset")},
     **{f"home-{name}": _derived(sample) for name, sample in VARIANTS.items()},

@@ -413,3 +413,17 @@ def test_a_contiguous_array_written_again_at_the_same_size_is_not_misread(tmp_pa
     write(np.arange(4.0), 2)
     with pytest.raises(stoker.DataError, match=r"x\.h5 has changed"):
         list(loader)
+
+
+def test_a_raw_chunk_is_not_read_while_another_thread_is_inside_hdf5(tmp_path):
+    save(path := tmp_path / "a.h5", {"x": X}, **GZIP)
+    readers, real = [], Reader._decode
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Reader, "_decode", lambda reader, *where: (readers.append(reader), real(reader, *where))[1])
+        (data := stoker.open(path))[:500]
+    with data, ThreadPoolExecutor(1) as other:
+        with h5py._objects.phil:
+            chunk = other.submit(readers[0]._decode, (0, 0), (500, 8))
+            with pytest.raises(TimeoutError):
+                chunk.result(0.1)
+        assert np.array_equal(chunk.result(), X[:500])

@@ -259,12 +259,16 @@ def test_damaged_metadata_matters_only_if_the_array_is_chosen(tmp_path):
     group(tmp_path, x=noise(5), y=noise(5))
     sound = json.loads((tmp_path / "y/zarr.json").read_text())
     changes = [{"shape": [-1]}, {"data_type": "odd"}, {"codecs": [{"name": "odd"}]}, {"codecs": []}, {"shape": None}]
-    changes.append({"chunk_grid": {"name": "regular", "configuration": {"chunk_shape": [0]}}})
     for text in ["{", "[]", "{}", *(json.dumps(sound | change) for change in changes)]:
         (tmp_path / "y/zarr.json").write_text(text)
         with pytest.raises(stoker.DataError, match=r"(y/zarr\.json|'y' in .*) is damaged"):
             stoker.open(tmp_path)
         assert len(stoker.open(tmp_path, columns="x")) == 5
+    # Zarr 3.5 takes this for chunks of one row, which the stored one does not fit.
+    grid = {"name": "regular", "configuration": {"chunk_shape": [0]}}
+    (tmp_path / "y/zarr.json").write_text(json.dumps(sound | {"chunk_grid": grid}))
+    with pytest.raises(stoker.DataError, match="'y' in .* is damaged"):
+        stoker.open(tmp_path)[:]
 
 
 class Trap:
@@ -272,6 +276,7 @@ class Trap:
         return pytest.fail, ("a pickle was run",)
 
 
+@pytest.mark.filterwarnings("ignore:The Pickle codec is deprecated")
 def test_pickles_are_refused_unless_allowed(tmp_path, monkeypatch):
     group(tmp_path / "g", 2, x=np.arange(2))
     for name, dtype in {"objects": "|O", "numbers": "<i8"}.items():

@@ -69,7 +69,8 @@ class Reader:
         """A whole chunk, or None if HDF5 must say what it holds, as for one that was never written."""
         layout = self._layout
         try:
-            skipped, data = self._dataset.read_direct_chunk(corner, out=self._scratch)
+            with h5py._objects.phil:  # h5py 3.14 does not take its lock here
+                skipped, data = self._dataset.read_direct_chunk(corner, out=self._scratch)
         except FAILURES:
             return None
         size = self._chunk_bytes
