@@ -37,8 +37,9 @@ def test_a_buffer_is_reused_only_once_every_view_of_it_is_gone():
     assert address(pool.allocate(*layout)) == where
 
 
-def test_buffers_of_a_size_that_is_no_longer_asked_for_are_freed():
-    pool, byte = Pool(1 << 30), np.dtype(np.uint8)
+@pytest.mark.parametrize("most_idle", [1 << 30, None])
+def test_buffers_of_a_size_that_is_no_longer_asked_for_are_freed(most_idle):
+    pool, byte = Pool(most_idle), np.dtype(np.uint8)
     tracemalloc.start()
     try:
         held = [pool.allocate((500_000,), byte) for _ in range(40)]
@@ -46,7 +47,7 @@ def test_buffers_of_a_size_that_is_no_longer_asked_for_are_freed():
         assert tracemalloc.get_traced_memory()[0] > 20e6
         for _ in range(200):
             pool.allocate((100_000,), byte)
-        assert tracemalloc.get_traced_memory()[0] < 2e6
+        assert tracemalloc.get_traced_memory()[0] < 400_000
     finally:
         tracemalloc.stop()
 

@@ -15,7 +15,7 @@ _LEAST_POOLED = 64 << 10
 _LEAST_MAPPED = 1 << 20
 _HUGE_PAGE = 2 << 20
 _FEW = 4
-# A buffer that has lain idle while so many others came back is of a size, or a thread, that is no longer at work.
+# A buffer that has lain idle while so many others came back is left from a peak, or from a size or a thread of old.
 _STALE = 16
 
 
@@ -67,9 +67,9 @@ class _Lease:
 class Pool:
     """An empty pool allocates.
 
-    It keeps `most_idle` bytes of buffers that were used lately, and a few whatever their size. With None it keeps
-    them all, but frees one for each that it has to allocate, so that it never holds more than were once in use
-    together.
+    It keeps `most_idle` bytes of idle buffers, and a few whatever their size. With None it keeps them all, but
+    frees one for each that it has to allocate, so that it never holds more than were once in use together.
+    Either way, a buffer that has not been wanted for long is freed.
     """
 
     def __init__(self, most_idle: int | None) -> None:
@@ -113,11 +113,10 @@ class Pool:
             self._lock.release()
 
     def _has_too_many(self) -> bool:
-        if self._most_idle is None or len(self._idle) <= _FEW:
-            return False
         # A batch of many columns gives back many at once, and the next one needs them all.
-        stale = self._returns - self._idle[0].returned > _STALE + 2 * len(self._idle)
-        return stale or self._idle_bytes > self._most_idle
+        if self._returns - self._idle[0].returned > _STALE + 2 * len(self._idle):
+            return True
+        return self._most_idle is not None and self._idle_bytes > self._most_idle and len(self._idle) > _FEW
 
     def close(self) -> None:
         """Frees the idle buffers now, and the others as their leases end."""
