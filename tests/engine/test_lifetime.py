@@ -37,8 +37,18 @@ def test_a_buffer_is_reused_only_once_every_view_of_it_is_gone():
     assert address(pool.allocate(*layout)) == where
 
 
+def test_a_large_buffer_grows_in_place_and_is_not_spent_on_a_small_array():
+    pool, byte = Pool(1 << 30), np.dtype(np.uint8)
+    where = address(pool.allocate((3 << 20,), byte))
+    (grown := pool.allocate((16 << 20,), byte)).fill(1)
+    assert address(grown) == where
+    del grown
+    assert where not in [address(pool.allocate((size,), byte)) for size in (3 << 20, (16 << 20) + 1)]
+
+
 @pytest.mark.parametrize("most_idle", [1 << 30, None])
-def test_buffers_of_a_size_that_is_no_longer_asked_for_are_freed(most_idle):
+def test_buffers_of_a_size_that_is_no_longer_asked_for_are_freed(most_idle, monkeypatch):
+    monkeypatch.setattr("stoker.engine.buffers._STALE_SECONDS", 0)
     pool, byte = Pool(most_idle), np.dtype(np.uint8)
     tracemalloc.start()
     try:

@@ -4,6 +4,7 @@ import math
 import mmap
 import threading
 from collections import deque
+from time import monotonic
 from typing import Any
 
 import numpy as np
@@ -15,28 +16,33 @@ _LEAST_POOLED = 64 << 10
 _LEAST_MAPPED = 1 << 20
 _HUGE_PAGE = 2 << 20
 _FEW = 4
-# A buffer that has lain idle while so many others came back is left from a peak, or from a size or a thread of old.
-_STALE = 16
+# A buffer that has lain idle this long, while so many others came back, is left from a peak or an ended thread.
+_STALE_SECONDS, _STALE_RETURNS = 2.0, 16
+# Tasks vary in size. A large buffer has addresses to grow into, so that the pages it has are used again.
+_ROOMY = 16 << 20
 
 
 class _Buffer:
-    __slots__ = ("address", "memory", "returned", "size", "writer")
+    """`size` is the most that has been asked of it, and `room` the most that may be."""
+
+    __slots__ = ("address", "idle_since", "memory", "returned", "room", "size", "writer")
 
     def __init__(self, size: int) -> None:
         alignment = _HUGE_PAGE if size >= _HUGE_PAGE else 64
+        self.size, self.room = size, max(size, _ROOMY) if size >= _HUGE_PAGE else size
         if size < _LEAST_MAPPED:
             self.memory: Array = np.empty(size + alignment, np.uint8)
         else:
             try:
-                mapped = mmap.mmap(-1, size + alignment, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+                mapped = mmap.mmap(-1, self.room + alignment, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
             except (OSError, OverflowError) as error:
                 raise MemoryError(f"cannot allocate {size:,} bytes; use smaller batches or windows") from error
             if _HAS_HUGE_PAGES:
                 mapped.madvise(mmap.MADV_HUGEPAGE)
             self.memory = np.frombuffer(mapped, np.uint8)
         start = self.memory.__array_interface__["data"][0]
-        self.address, self.size = start + -start % alignment, size
-        self.writer, self.returned = threading.get_ident(), 0
+        self.address = start + -start % alignment
+        self.writer, self.returned, self.idle_since = threading.get_ident(), 0, 0.0
 
 
 def _has_huge_pages() -> bool:
@@ -90,14 +96,24 @@ class Pool:
         with self._lock:
             # A small one is in the cache of the core that wrote it last, and costs another core twice as much to fill.
             writer = None if self._most_idle is None or size >= _LEAST_MAPPED else threading.get_ident()
-            for buffer in reversed(self._idle):
-                if buffer.size == size and writer in (None, buffer.writer):
-                    self._idle.remove(buffer)
-                    self._idle_bytes -= buffer.size
-                    return buffer
+            if (buffer := self._fitting(size, writer)) is not None:
+                self._idle.remove(buffer)
+                self._idle_bytes -= buffer.size
+                buffer.size = max(buffer.size, size)
+                return buffer
             if self._most_idle is None and self._idle:
                 self._idle_bytes -= self._idle.popleft().size
         return _Buffer(size)
+
+    def _fitting(self, size: int, writer: int | None) -> _Buffer | None:
+        """The latest of this size, or else the largest roomy one that is at most twice as large."""
+        for buffer in reversed(self._idle):
+            if buffer.size == size and writer in (None, buffer.writer):
+                return buffer
+        if size < _HUGE_PAGE:
+            return None
+        near = (buffer for buffer in self._idle if size <= buffer.room <= _ROOMY and buffer.size <= 2 * size)
+        return max(near, key=lambda buffer: buffer.size, default=None)
 
     def give_back(self, buffer: _Buffer) -> None:
         # The collector may end a lease in the very thread that holds the lock. Then the buffer is just freed.
@@ -106,15 +122,18 @@ class Pool:
         try:
             self._idle.append(buffer)
             self._idle_bytes += buffer.size
-            buffer.returned = self._returns = self._returns + 1
+            self._returns += 1
+            buffer.returned, buffer.idle_since = self._returns, monotonic()
             while self._has_too_many():
                 self._idle_bytes -= self._idle.popleft().size
         finally:
             self._lock.release()
 
     def _has_too_many(self) -> bool:
+        oldest, newest = self._idle[0], self._idle[-1]
         # A batch of many columns gives back many at once, and the next one needs them all.
-        if self._returns - self._idle[0].returned > _STALE + 2 * len(self._idle):
+        passed_over = newest.returned - oldest.returned > _STALE_RETURNS + 2 * len(self._idle)
+        if passed_over and newest.idle_since - oldest.idle_since >= _STALE_SECONDS:
             return True
         return self._most_idle is not None and self._idle_bytes > self._most_idle and len(self._idle) > _FEW
 

@@ -15,7 +15,8 @@ _IDLE_SECONDS = 2.0
 _JOIN_SECONDS = 1.0
 _PAUSE_SECONDS = 5.0
 # A consumer that takes under a millisecond a batch leaves results lying only for want of a core. Workers then step
-# aside for a moment, as running further ahead would just fault in more buffers.
+# aside for a moment, as running further ahead would just fault in more buffers. Polite ones do so too while the next
+# result is late, since its thread may be waiting for their core.
 _QUICK_SECONDS, _ASIDE_SECONDS = 0.001, 0.05
 
 
@@ -169,7 +170,7 @@ class Threads:
 
     def _delay(self) -> float:
         run = self._run
-        in_the_way = run is not None and len(run.ring) > self._count and run.ring[0].done
+        in_the_way = run is not None and len(run.ring) > self._count and (self._polite or run.ring[0].done)
         return max(self._not_before, self._aside_until * in_the_way) - monotonic()
 
     def _wanted(self) -> bool:

@@ -103,4 +103,4 @@ class Batches(Task):
                 counts = map(sub, map(sub, bounds[1:], bounds), map(len, bad_rows))
                 self.made.extend(zip(batches, counts, sizes, positions, bad_rows, strict=False))
         self.meter.enter("done", "nothing")
-        self._pace.record(len(results), sum(sizes), sum(self.meter.seconds.values()))
+        self._pace.record(len(results), sum(sizes), sum(self.meter.seconds.values()), self._plan.steps.count)
