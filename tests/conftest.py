@@ -35,3 +35,8 @@ def our_threads():
     gc.collect()
     before = set(threading.enumerate())
     return lambda: [thread for thread in set(threading.enumerate()) - before if thread.name.startswith("stoker")]
+
+
+def pytest_make_parametrize_id(val, argname):
+    """Compressed bytes hold the time at which they were made, and each worker must collect the same names."""
+    return argname if isinstance(val, bytes) else None
