@@ -3,6 +3,8 @@
 import ast
 import re
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any
 
 import numpy as np
 
@@ -16,6 +18,7 @@ from stoker.storage.files import File
 MAGIC = b"\x93NUMPY"
 _MOST_HEADER_BYTES = 1 << 20
 _MOST_ROWS = 1 << 62
+_PARSE_RETRIES = 8
 
 
 def open_npy(paths: Sequence[str], *, allow_pickle: bool = False) -> Opened:
@@ -65,6 +68,14 @@ def require_whole(array: Stored, where: str, size: int) -> Stored:
     return array
 
 
+def retried(parse: Callable[[], Any]) -> Any:
+    """For whatever parses a header. Python 3.11's `ast` may raise SystemError if two threads are in it at once."""
+    for _ in range(_PARSE_RETRIES):
+        with suppress(SystemError):
+            return parse()
+    return parse()
+
+
 def parse_header(file: File, where: str, read: Callable[[int, int], bytes], size: int) -> Stored:
     """For `size` bytes of NPY, in a file or in part of one, that `read(offset, count)` gives."""
     head = read(0, 4096)
@@ -86,7 +97,8 @@ def parse_header(file: File, where: str, read: Callable[[int, int], bytes], size
     try:
         text = raw.decode("utf-8" if version == b"\x03" else "latin-1")
         # Python 2 wrote long integers with an L.
-        header = ast.literal_eval(re.sub(r"""('[^']*'|"[^"]*")|(?<=\d)L\b""", r"\1", text))
+        text = re.sub(r"""('[^']*'|"[^"]*")|(?<=\d)L\b""", r"\1", text)
+        header = retried(lambda: ast.literal_eval(text))
         dtype, shape = np.lib.format.descr_to_dtype(header["descr"]), header["shape"]
         if not isinstance(shape, tuple) or not all(type(axis) is int and 0 <= axis <= _MOST_ROWS for axis in shape):
             raise ValueError(f"its shape is {shape!r:.80}")

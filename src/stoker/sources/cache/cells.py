@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from stoker.errors import DataError
+from stoker.sources.npy import retried
 
 VERSION = 1
 MANIFEST = "manifest.json"
@@ -48,5 +49,5 @@ def from_cell(tag: int, cell: bytes) -> Any:
     if tag == Tag.TEXT:
         return cell.decode(errors="surrogatepass")
     if tag == Tag.ARRAY:
-        return np.load(io.BytesIO(cell))
+        return retried(lambda: np.load(io.BytesIO(cell)))
     return cell if tag == Tag.BYTES else json.loads(cell) if tag == Tag.JSON else None
