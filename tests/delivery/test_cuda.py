@@ -1,15 +1,20 @@
 """What only a CUDA device can show. `make gpu` runs these."""
 
+import gc
+from itertools import islice
+
 import numpy as np
 import pytest
 import torch
 
 import stoker
-from stoker import Loader, Processes
+from stoker import ByLength, Loader, Packed, Pad, Processes, Ragged, Shuffle
 from stoker.compat.torch import DataLoader
-from tests.support import run_python
+from tests.delivery.cuda import ON_CUDA
+from tests.doubles import Items
+from tests.support import few_blocks, run_python
 
-pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="torch finds no CUDA device")]
+pytestmark = ON_CUDA
 
 WIDTH = 30_000
 
@@ -32,6 +37,156 @@ def test_a_slow_kernel_sees_every_stamp_though_each_batch_is_dropped_at_once(dev
             assert batch["x"].is_cuda or batch["x"].is_pinned()
             sums[step] = batch["x"].cuda(non_blocking=True).sum()
     assert torch.equal(sums.cpu(), torch.arange(10_000) * WIDTH)
+
+
+def rows_of(count, width):
+    return np.repeat(np.arange(count, dtype=np.int32)[:, None], width, axis=1)
+
+
+def stamps_under_a_slow_kernel(count):
+    sums = torch.zeros(count, dtype=torch.int64, device="cuda")
+    with Loader({"x": rows_of(count, WIDTH)}, 1, output="torch", device="cuda", prefetch=64, workers=2) as loader:
+        for step, batch in enumerate(loader):
+            torch.cuda._sleep(500_000)
+            sums[step] = batch["x"].sum()
+    return (sums // WIDTH).tolist()
+
+
+def test_so_it_does_when_many_batches_are_made_together():
+    assert stamps_under_a_slow_kernel(10_000) == list(range(10_000))
+
+
+def test_that_check_fails_if_torch_is_not_told_which_stream_reads_a_batch(monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "record_stream", lambda tensor, stream: None)
+    assert stamps_under_a_slow_kernel(1000) != list(range(1000))
+
+
+def every_kind(count=300):
+    random = np.random.default_rng(0)
+    numbers = random.integers(0, 100, (count, 3))
+    dtypes = ["?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8", "c8", "c16", ">i4", ">f8"]
+    columns = {dtype: numbers.astype(dtype) for dtype in dtypes} | {
+        "half": numbers.astype("f4"),
+        "scalar": np.arange(count),
+        "empty": np.zeros((count, 0), "f4"),
+        "fortran": np.asfortranarray(random.random((count, 5, 7))),
+        "ids": [random.integers(1, 99, length) for length in random.integers(1, 30, count)],
+        "text": [str(row) for row in range(count)],
+    }
+    return stoker.from_arrays(columns).cast({"half": "bfloat16"})
+
+
+def assert_same(batch, expected, is_there):
+    assert list(batch) == list(expected)
+    for name, wanted in expected.items():
+        got = batch[name]
+        if isinstance(wanted, Ragged):
+            assert_same({"v": got.values, "o": got.offsets}, {"v": wanted.values, "o": wanted.offsets}, is_there)
+        elif torch.is_tensor(wanted):
+            assert is_there(got) or not got.numel(), name
+            assert (got.dtype, got.shape, got.tolist()) == (wanted.dtype, wanted.shape, wanted.tolist()), name
+        else:
+            assert got == wanted, name
+
+
+WAYS = {
+    "plain": lambda data: (data, 7, {}),
+    "padded": lambda data: (data, 7, {"collate_fn": Pad(columns="ids", mask=True, lengths=True, fill_batch=True)}),
+    "ragged": lambda data: (data, 7, {"collate_fn": Pad(columns=[])}),
+    "by length": lambda data: (data, ByLength("ids", max_tokens=90), {}),
+    "packed": lambda data: (data.select("ids", "scalar"), Packed("ids", 32, 2, cu_seqlens=True), {}),
+    "in windows": lambda data: (data, 7, {"shuffle": Shuffle("64KiB", mode="blocks")}),
+    "mapped": lambda data: (data.map(lambda batch: batch | {"backwards": batch["i4"][::-1]}), 7, {}),
+    "in a process": lambda data: (data.map(dict), 64, {"workers": Processes(1)}),
+    "a stream": lambda data: (stoker.from_iterable(lambda: ({"x": np.full(3, row)} for row in range(99))), 7, {}),
+    "empty last batch": lambda data: (data, 1, {"rank": 6, "world_size": 7}),
+}
+
+
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("device", ["cuda", "pinned"])
+def test_batches_are_those_of_the_cpu(device, way):
+    data, size, options = WAYS[way](every_kind())
+    options = {"shuffle": True, "output": "torch"} | options
+    is_there = torch.Tensor.is_pinned if device == "pinned" else lambda tensor: tensor.is_cuda
+    with few_blocks(), Loader(data, size, device=device, **options) as there, Loader(data, size, **options) as here:
+        for batch, expected in zip(list(there), here, strict=True):
+            assert_same(batch, expected, is_there)
+
+
+def test_each_batch_is_a_tensor_of_its_own():
+    """Changing one in place must not upset another's gradient, and keeping or saving one must not keep the rest."""
+    batches = [batch["x"] for batch in Loader({"x": np.ones((999, 3), "f4")}, 3, output="torch", device="cuda")]
+    weight = torch.ones(3, device="cuda", requires_grad=True)
+    sum((x.mul_(2) * weight).sum() for x in batches).backward()
+    assert weight.grad.tolist() == [1998] * 3
+    assert all(x.untyped_storage().nbytes() == x.nbytes and not x.data_ptr() % 256 for x in batches)
+
+
+def test_a_state_resumes_on_the_device_and_closing_frees_its_memory():
+    gc.collect()
+    data, before = {"x": rows_of(2000, 1000)}, torch.cuda.memory_allocated()
+    with Loader(data, 10, shuffle=True, output="torch", device="cuda") as first:
+        seen = [batch["x"][:, 0].tolist() for batch in islice(first, 33)]
+    with Loader(data, 10, shuffle=True, output="torch", device="cuda") as second:
+        second.load_state_dict(first.state_dict())
+        seen += [batch["x"][:, 0].tolist() for batch in second]
+    assert seen == [batch["x"][:, 0].tolist() for batch in Loader(data, 10, shuffle=True)]
+    assert torch.cuda.memory_allocated() == before
+
+
+def test_a_loop_that_runs_ahead_of_its_kernels_does_not_fill_the_device():
+    torch.cuda.synchronize(), torch.cuda.empty_cache(), torch.cuda.reset_peak_memory_stats()
+    before, total = torch.cuda.memory_reserved(), torch.zeros((), dtype=torch.int64, device="cuda")
+    with Loader({"x": rows_of(8, 4 << 20)}, 1, epochs=40, output="torch", device="cuda", prefetch="64MiB") as loader:
+        for batch in loader:
+            torch.cuda._sleep(20_000_000)
+            total += batch["x"][0, -1]
+    assert total.item() == 40 * 28 and torch.cuda.max_memory_reserved() - before <= 256 << 20
+
+
+@pytest.mark.parametrize("mode", ["thread_local", "global"])
+def test_a_graph_is_captured_beside_a_loader(mode):
+    """The global mode forbids calls from other threads too, so the loader is paused for it."""
+    code = f"""
+        import numpy as np, stoker, torch
+        x = np.repeat(np.arange(3000, dtype="f4")[:, None], 20_000, axis=1)
+        loader = stoker.Loader({{"x": x}}, 10, output="torch", device="cuda")
+        given, total, graph = torch.zeros(10, 20_000).cuda(), torch.zeros(()).cuda(), torch.cuda.CUDAGraph()
+        for step, batch in enumerate(loader):
+            if not step:
+                {"loader.pause()" if mode == "global" else ""}
+                with torch.cuda.graph(graph, capture_error_mode="{mode}"):
+                    for _ in range(1000):
+                        last = given[:, -1].sum()
+                    total += last
+                loader.resume()
+            given.copy_(batch["x"])
+            graph.replay()
+        print(total.item())
+    """
+    assert float(run_python(code)) == sum(range(3000))
+
+
+def test_the_users_own_tensors_and_classes():
+    def collate(rows):
+        packed = torch.nn.utils.rnn.pack_sequence([torch.ones(2), torch.ones(1)])
+        turned = torch.arange(6).reshape(2, 3).T
+        return packed, turned, torch.eye(2).to_sparse(), torch.full((2,), 7, device="cuda"), torch.tensor(5)
+
+    for batch in Loader(Items(8), 2, collate_fn=collate, output="torch", device="cuda", workers=2):
+        packed, turned, sparse, there, scalar = batch
+        assert all(part.is_cuda for part in (packed.data, turned, sparse, there, scalar)) and packed.batch_sizes.is_cpu
+        assert turned.tolist() == [[0, 3], [1, 4], [2, 5]] and sparse.to_dense().tolist() == [[1, 0], [0, 1]]
+        assert there.tolist() == [7, 7] and scalar.item() == 5
+
+
+def test_data_that_is_on_the_device_already():
+    x = torch.arange(20, device="cuda").reshape(10, 2)
+    for data in (stoker.from_arrays((x,)), torch.utils.data.TensorDataset(x)):
+        batches = [part for (part,) in Loader(data, 4, output="torch", device="cuda").tuples()]
+        assert torch.equal(torch.cat(batches), x)
+    assert torch.equal(torch.cat([part for (part,) in DataLoader(torch.utils.data.TensorDataset(x), 4)]), x)
 
 
 def test_a_consumer_on_a_stream_of_its_own_waits_too():

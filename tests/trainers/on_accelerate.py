@@ -14,7 +14,7 @@ from tests.trainers.support import EPOCHS, RANK, RANKS, barrier, plain_loop, shu
 
 def train(loader, folder=None, resume=None, sets_epoch=False):
     """Returns each step's rows, its place, whether it updated, and the weights at the end."""
-    accelerator, steps = Accelerator(cpu=True, gradient_accumulation_steps=2), []
+    accelerator, steps = Accelerator(cpu=support.ON_CPU, gradient_accumulation_steps=2), []
     torch.manual_seed(0)
     layer = torch.nn.Linear(3, 1)
     model, optimizer = accelerator.prepare(layer, torch.optim.SGD(layer.parameters(), 0.05, momentum=0.5))
@@ -65,7 +65,7 @@ def check_nothing_is_read_twice(folder):
 
 
 def check_a_break_ends_the_epoch(folder):
-    accelerator = Accelerator(cpu=True)
+    accelerator = Accelerator(cpu=support.ON_CPU)
     for data in (support.table(), support.stream()):
         batches = prepare(accelerator, shuffled(data))
         for _ in batches:
@@ -77,7 +77,7 @@ def check_a_break_ends_the_epoch(folder):
 
 
 def check_gathering_gives_each_row_once_in_order(folder):
-    accelerator = Accelerator(cpu=True)
+    accelerator = Accelerator(cpu=support.ON_CPU)
     for loader in support.evaluations():
         parts, names = [], []
         for batch in prepare(accelerator, loader, checkpoint=False):
@@ -90,7 +90,7 @@ def check_gathering_gives_each_row_once_in_order(folder):
 
 
 def check_gathering_sequences_of_unequal_widths(folder):
-    accelerator, data = Accelerator(cpu=True), stoker.from_arrays({"ids": [[1], [2, 3], [4, 5, 6]]})
+    accelerator, data = Accelerator(cpu=support.ON_CPU), stoker.from_arrays({"ids": [[1], [2, 3], [4, 5, 6]]})
     batches, rows = prepare(accelerator, stoker.Loader(data, 1)), []
     for batch in batches:
         if batches.step == 1:
@@ -103,14 +103,16 @@ def check_gathering_sequences_of_unequal_widths(folder):
 def check_sharding_twice_is_refused(folder):
     for option in ("split_batches", "dispatch_batches"):
         with pytest.raises(ValueError, match=f"{option}=True would shard the loader a second time"):
-            prepare(Accelerator(cpu=True, dataloader_config=DataLoaderConfiguration(**{option: True})), shuffled())
-    accelerator = Accelerator(cpu=True)
+            prepare(
+                Accelerator(cpu=support.ON_CPU, dataloader_config=DataLoaderConfiguration(**{option: True})), shuffled()
+            )
+    accelerator = Accelerator(cpu=support.ON_CPU)
     batches = prepare(accelerator, shuffled())
     assert accelerator.prepare(batches) is batches is accelerator.prepare_data_loader(batches)
     with pytest.raises(TypeError, match="shard them a second time"):
         list(accelerator.prepare(torch.utils.data.DataLoader(batches, 2)))
     with pytest.raises(ValueError, match="rows would be lost or repeated"):
-        prepare(Accelerator(cpu=True), shuffled(rank=0, world_size=1))
+        prepare(Accelerator(cpu=support.ON_CPU), shuffled(rank=0, world_size=1))
 
 
 if __name__ == "__main__":

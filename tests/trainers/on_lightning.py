@@ -51,7 +51,7 @@ class Model(lightning.LightningModule):
 def trainer(*callbacks, **options):
     return lightning.Trainer(
         **{"max_epochs": EPOCHS, "enable_progress_bar": False, "num_sanity_val_steps": 1} | options,
-        accelerator="cpu",
+        accelerator="cpu" if support.ON_CPU else "cuda",
         devices=RANKS,
         strategy="ddp" if RANKS > 1 else "auto",
         callbacks=list(callbacks),

@@ -36,7 +36,7 @@ def language_model():
 def arguments(folder, **options):
     defaults = {"num_train_epochs": EPOCHS, "save_strategy": "no", "learning_rate": 0.05, "label_names": ["y"]}
     return transformers.TrainingArguments(
-        folder, use_cpu=True, report_to=[], disable_tqdm=True, logging_strategy="no", **defaults | options
+        folder, use_cpu=support.ON_CPU, report_to=[], disable_tqdm=True, logging_strategy="no", **defaults | options
     )
 
 

@@ -15,6 +15,7 @@ import stoker
 from tests.support import ROOT
 
 RANK, RANKS = int(os.environ.get("RANK", "0")), int(os.environ.get("WORLD_SIZE", "1"))
+ON_CPU = not os.environ.get("CUDA_VISIBLE_DEVICES")
 # 7 steps on 2 ranks in batches of 4, the last of them uneven.
 ROWS, EPOCHS = 51, 3
 OFFLINE = {
@@ -66,6 +67,7 @@ class Watched:
 
 
 def shuffled(data=None, batch_size=4, **options):
+    options = options if ON_CPU else {"output": "torch", "device": "cuda"} | options
     return stoker.Loader(table() if data is None else data, batch_size, shuffle=True, seed=3, **options)
 
 
