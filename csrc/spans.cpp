@@ -1,4 +1,6 @@
 // Mapping positions through a table of spans: into a window, or out of one.
+#include <optional>
+
 #include "search.h"
 
 namespace stoker {
@@ -14,6 +16,7 @@ int64_t translate(Indices positions, Indices starts, Indices stops, Indices base
   }
   const NoGil released(total / 2, 0);
   constexpr int64_t kGroup = 64;
+  std::optional<Finder> find;
   int64_t found[kGroup], missed = 0, span = 0;
   for (int64_t done = 0; done < total; done += kGroup) {
     const int64_t count = std::min(kGroup, total - done);
@@ -25,7 +28,8 @@ int64_t translate(Indices positions, Indices starts, Indices stops, Indices base
       for (int64_t i = 0; i < count; ++i) out.data()[done + i] = int64_t(uint64_t(group[i]) + shift);
       continue;
     }
-    search(starts.data(), spans, group, count, found);
+    if (!find) find.emplace(starts.data(), spans, total - done);
+    (*find)(group, count, found);
     span = found[count - 1];
     for (int64_t i = 0; i < count; ++i) {
       const int64_t position = group[i], start = starts.data()[found[i]];

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from tests.compat.test_mindspore_model import classifier, each_mode, each_source
-from tests.delivery.cuda import ON_CUDA
+from tests.delivery.support import ON_CUDA
 from tests.support import run_python
 from tests.trainers.support import launch
 

@@ -1,6 +1,7 @@
 """The path to a device, on the CPU: with torch's "meta" device, and with a slow asynchronous copier."""
 
 import collections
+import ctypes
 import dataclasses
 import logging
 import pickle
@@ -19,6 +20,7 @@ import stoker
 from stoker import Loader, Pad, Processes
 from stoker.delivery import devices
 from stoker.engine.buffers import Pool
+from tests.delivery.support import WAYS, assert_as_on_the_cpu
 from tests.doubles import Items, eventually
 
 
@@ -54,11 +56,15 @@ def accelerator(monkeypatch):
         return torch.from_numpy(fake.pool.allocate((size,), np.dtype(np.uint8)))
 
     def copy(self, source):
-        out, interface = torch.full_like(source, -1), source.numpy().__array_interface__
-        bare = np.asarray(SimpleNamespace(__array_interface__=interface))
-        fake.side.queue.submit(lambda: (time.sleep(0.002), np.copyto(out.numpy(), bare)))
+        out, address = torch.full_like(source, 99), source.data_ptr()
+        fake.side.queue.submit(lambda: (time.sleep(0.002), ctypes.memmove(out.data_ptr(), address, out.nbytes)))
         fake.copies += 1
         return out
+
+    def split(self, tensor, sizes):
+        outs = [torch.full_like(part, 99) for part in tensor.split(sizes)]
+        fake.side.queue.submit(lambda: list(map(torch.Tensor.copy_, outs, tensor.split(sizes))))
+        return outs
 
     def record_stream(tensor, stream):
         fake.recorded += stream is fake.compute
@@ -66,6 +72,7 @@ def accelerator(monkeypatch):
     monkeypatch.setattr(devices, "_module_of", lambda device: module)
     monkeypatch.setattr(devices.Pins, "empty", empty)
     monkeypatch.setattr(devices.DeviceDelivery, "_copy", copy)
+    monkeypatch.setattr(devices.DeviceDelivery, "_split", split)
     monkeypatch.setattr(torch.Tensor, "record_stream", record_stream)
     yield fake
     fake.side.queue.shutdown(), fake.compute.queue.shutdown()
@@ -94,6 +101,26 @@ def test_that_check_fails_without_either_guard(accelerator, monkeypatch, fault):
     monkeypatch.setattr(devices.DeviceDelivery, fault, lambda self, first, *rest: getattr(first, "batch", None))
     with Loader(stamped(20), 1, output="torch", device="cuda", workers=0, prefetch=1) as loader:
         assert sums_on(accelerator, loader) != [20_000 * row for row in range(20)]
+
+
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("device", ["cuda", "pinned"])
+def test_batches_are_those_of_the_cpu(accelerator, device, way):
+    assert_as_on_the_cpu(way, device, lambda tensor: True, accelerator.compute.record_event)
+
+
+def test_small_batches_cross_together(accelerator):
+    with Loader({"y": np.arange(4000)}, 2, output="torch", device="cuda") as loader:
+        assert len(list(loader)) == accelerator.recorded == 2000 and accelerator.copies < 200
+
+
+def test_the_loop_waits_once_it_is_far_ahead_of_its_kernels(accelerator, monkeypatch):
+    monkeypatch.setattr(devices, "_MARK_BYTES", 160_000)
+    ran, leads = [], []
+    for step, _ in enumerate(Loader(stamped(40), 1, output="torch", device="cuda")):
+        leads.append(step - len(ran))
+        accelerator.compute.queue.submit(lambda: (time.sleep(0.005), ran.append(1)))
+    assert max(leads) <= 6
 
 
 def test_copies_start_before_the_step_asks(accelerator):

@@ -1,21 +1,23 @@
-"""Batches in pinned memory, and on torch's devices."""
+"""Batches on torch's devices."""
 
-import logging
-import math
 import threading
 from collections import deque
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from itertools import repeat
+from typing import Any, NamedTuple, TypeVar
 
-import numpy as np
+from stoker.columns.arrays import Allocate, is_tensor
+from stoker.columns.schema import Column
+from stoker.delivery.base import Delivery, as_dicts, changed
+from stoker.delivery.pins import Pins, cut_like
+from stoker.delivery.tensors import moves_itself, tensor_of, the_torch
 
-from stoker.columns.arrays import Allocate, Array, is_tensor, tensor_to_array
-from stoker.delivery.base import Delivery, changed
-from stoker.delivery.tensors import tensor_of, the_torch
-
-log = logging.getLogger("stoker")
+T = TypeVar("T")
 
 # Past this many copies that have not ended, a worker waits for the oldest.
 _MOST_IN_FLIGHT = 64
+# The consumer's stream is marked after each so many bytes of batches, and the loop may be so many marks ahead of it.
+_MARK_BYTES, _MOST_MARKS = 32 << 20, 2
 
 
 def _module_of(device: Any) -> Any:
@@ -44,81 +46,9 @@ def existing(device: Any) -> Any:
     return found
 
 
-class Pins:
-    """Pinned memory from torch's allocator, which alone can see the copies that the user starts from it."""
-
-    def __init__(self, device: Any) -> None:
-        self._device = device
-
-    def empty(self, size: int) -> Any:
-        # Pinning makes a context on the thread's current device.
-        with _module_of(self._device).device(self._device):
-            return the_torch().empty(size, dtype=the_torch().uint8, pin_memory=True)
-
-    def allocate(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
-        size = math.prod(shape) * dtype.itemsize
-        if not size or dtype.hasobject:
-            return np.empty(shape, dtype)
-        return np.ndarray(shape, dtype, np.asarray(_Block(self.empty(size))))
-
-    def pinned(self, value: Any) -> Any:
-        """An array or a tensor as a pinned tensor. An array from `allocate` is not copied."""
-        tensor = tensor_of(value)
-        if not is_tensor(tensor) or not tensor.is_cpu or tensor.layout != the_torch().strided or not tensor.numel():
-            return tensor
-        block, size = value, tensor.numel() * tensor.element_size()
-        while isinstance(block, np.ndarray):
-            block = block.base
-        if isinstance(block, _Block) and tensor.is_contiguous():
-            start = tensor.data_ptr() - block.tensor.data_ptr()
-            if 0 <= start <= len(block.tensor) - size:
-                return block.tensor[start : start + size].view(tensor.dtype).view(tensor.shape)
-        return self.empty(size).view(tensor.dtype).view(tensor.shape).copy_(tensor)
-
-
-class _Block:
-    """The `base` of the arrays over a pinned tensor."""
-
-    __slots__ = ("__array_interface__", "tensor")
-
-    def __init__(self, tensor: Any) -> None:
-        self.tensor, self.__array_interface__ = tensor, tensor.numpy().__array_interface__
-
-
-class PinnedDelivery(Delivery):
-    def __init__(self, pins: Pins, as_tensors: bool) -> None:
-        self._pins, self._as_tensors = pins, as_tensors
-
-    def allocator(self, allocate: Allocate) -> Allocate:
-        return self._pins.allocate
-
-    def batch(self, batch: Any) -> Any:
-        return changed(batch, self._leaf, _moves_itself)
-
-    def _leaf(self, value: Any) -> Any:
-        if not is_tensor(value) and hasattr(value, "pin_memory"):
-            return value.pin_memory()
-        pinned = self._pins.pinned(value)
-        return pinned if self._as_tensors or pinned is value or is_tensor(value) else tensor_to_array(pinned)
-
-
-def pinned_delivery(as_tensors: bool) -> Delivery | None:
-    try:
-        device = existing("cuda")
-    except (ValueError, ImportError):
-        log.warning('there is no CUDA device, so device="pinned" gives ordinary memory')
-        return None
-    return PinnedDelivery(Pins(device), as_tensors)
-
-
-def _moves_itself(value: Any) -> bool:
-    """A `PackedSequence`, for one, keeps a part on the CPU."""
-    return hasattr(value, "to") and hasattr(value, "pin_memory")
-
-
 class _Sent(NamedTuple):
     batch: Any
-    copies: list[Any]
+    copies: Sequence[Any]
     event: Any
     lags: bool  # whether the batch has objects that are still to be moved by their own `to`
 
@@ -140,6 +70,8 @@ class DeviceDelivery(Delivery):
         self._stream: Any = None
         self._in_flight: deque[tuple[Any, list[Any]]] = deque()
         self._lock = threading.Lock()
+        self._marks: deque[Any] = deque()
+        self._unmarked = 0
 
     def __reduce__(self) -> tuple[Any, ...]:
         return DeviceDelivery, (self._device,)
@@ -152,29 +84,55 @@ class DeviceDelivery(Delivery):
 
         def send(value: Any) -> Any:
             source = tensor_of(value) if self._pins is None else self._pins.pinned(value)
-            if not is_tensor(source) or not source.is_cpu:
+            if not is_tensor(source) or not source.is_cpu or source.layout != the_torch().strided:
                 lagging.extend([value] * hasattr(value, "to"))
                 return source
             sources.append(source)
             copies.append(self._copy(source))
             return copies[-1]
 
+        moved, event = self._on_stream(lambda: changed(batch, send, moves_itself), sources)
+        return _Sent(moved, copies, event, bool(lagging))
+
+    def batches(self, columns: Mapping[str, Sequence[Column]]) -> list[Any]:
+        """A column crosses in one copy, and is divided on the device into tensors that share nothing."""
+        joined = {name: self._pins and self._pins.joined(parts) for name, parts in columns.items()}
+        if not (flats := {name: flat for name, flat in joined.items() if flat is not None}):
+            return super().batches(columns)
+
+        def send() -> dict[str, Sequence[Any]]:
+            return {name: cut_like(self._copy(flat), columns[name], self._split) for name, flat in flats.items()}
+
+        there, event = self._on_stream(send, list(flats.values()))
+        if len(there) == len(columns):
+            return list(map(_Sent, as_dicts(there), zip(*there.values(), strict=True), repeat(event), repeat(False)))
+        others = super().batches({name: parts for name, parts in columns.items() if name not in there})
+        return [
+            other._replace(batch=dict.fromkeys(columns) | own | other.batch, copies=[*own.values(), *other.copies])
+            for own, other in zip(as_dicts(there), others, strict=True)
+        ]
+
+    def _on_stream(self, send: Callable[[], T], sources: list[Any]) -> tuple[T, Any]:
+        """What `send` gives, and the event that follows its copies from `sources`."""
         if self._module is None:
-            return _Sent(changed(batch, send, _moves_itself), [], None, bool(lagging))
+            return send(), None
         with self._lock:
             if self._stream is None:
                 self._stream = self._module.Stream(self._device)
         # Leaving a stream's context goes back to the thread's device, and would make a context there.
         with self._module.device(self._device), self._module.stream(self._stream):
             try:
-                moved = changed(batch, send, _moves_itself)
+                sent = send()
             finally:
                 event = self._stream.record_event()
                 self._keep_until(event, sources)
-        return _Sent(moved, copies, event, bool(lagging))
+        return sent, event
 
     def _copy(self, source: Any) -> Any:
         return source.to(self._device, non_blocking=self._module is not None)
+
+    def _split(self, tensor: Any, sizes: list[int]) -> Any:
+        return the_torch().split_with_sizes_copy(tensor, sizes)
 
     def _keep_until(self, event: Any, sources: list[Any]) -> None:
         """Their memory cannot be used again while they are held."""
@@ -191,7 +149,17 @@ class DeviceDelivery(Delivery):
             # Else their memory would go to the next copy when they are dropped, under a kernel that still reads it.
             for tensor in sent.copies:
                 tensor.record_stream(stream)
-        return changed(sent.batch, self._catch_up, _moves_itself) if sent.lags else sent.batch
+                self._unmarked += tensor.nbytes
+            if self._unmarked >= _MARK_BYTES:
+                self._hold_back(stream)
+        return changed(sent.batch, self._catch_up, moves_itself) if sent.lags else sent.batch
+
+    def _hold_back(self, stream: Any) -> None:
+        """A dropped batch keeps its memory until its kernels have run, and a loop may queue hundreds of steps."""
+        self._marks.append(stream.record_event())
+        self._unmarked = 0
+        if len(self._marks) > _MOST_MARKS:
+            self._marks.popleft().synchronize()
 
     def _catch_up(self, value: Any) -> Any:
         return value.to(self._device) if hasattr(value, "to") else value

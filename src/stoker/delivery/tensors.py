@@ -40,6 +40,11 @@ def _is_ready(array: Array) -> bool:
     return array.dtype in _TORCH_HOLDS and array.dtype.char != "Q" and array.flags.carray
 
 
+def moves_itself(value: Any) -> bool:
+    """A `PackedSequence`, for one, keeps a part on the CPU."""
+    return hasattr(value, "to") and hasattr(value, "pin_memory")
+
+
 def to_torch(value: Any) -> Any:
     """Goes through dicts, tuples and lists, and leaves the user's own classes alone."""
     return changed(value, tensor_of, lambda value: not isinstance(value, tuple | dict | Ragged))

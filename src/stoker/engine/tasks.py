@@ -10,6 +10,9 @@ from stoker.meter import Meter
 class Task(ABC):
     """Makes `batches` batches. One that makes none only prepares for those that come later."""
 
+    # Whether to count its CPU time. Linux may give the core away in that call, while the thread holds the GIL.
+    clocked = True
+
     def __init__(self, batches: int) -> None:
         self.batches = batches
         self.meter = Meter()
@@ -21,13 +24,14 @@ class Task(ABC):
 
     def run(self) -> None:
         """Keeps a failure for whoever wants the result."""
-        began = thread_time()
+        began = thread_time() if self.clocked else None
         try:
             self.work()
         except BaseException as error:
             self.error = error
         self.meter.enter("done", "nothing")
-        self.meter.cpu += thread_time() - began
+        if began is not None:
+            self.meter.cpu += thread_time() - began
 
 
 class Failed(Task):

@@ -54,6 +54,16 @@ def _is_users_source(node: Node) -> bool:
     return isinstance(node, Leaf) and node.access == "direct" and not isinstance(node.source, Builtin)
 
 
+def _user_stages(root: Node, has_object: bool, collates: bool) -> frozenset[str]:
+    """In which code of the user's runs."""
+    stages = {
+        "read": has_object or any(map(_is_users_source, root.walk())),
+        "transform": any(isinstance(node, Map | MapRows) for node in root.walk()),
+        "collate": collates,
+    }
+    return frozenset(stage for stage, runs in stages.items() if runs)
+
+
 def is_skippable(error: BaseException) -> bool:
     """A store that is down, or that refuses us, says nothing about the rows."""
     unreached = isinstance(error, ConnectionError | PermissionError) and is_url(str(error.filename))
@@ -98,6 +108,7 @@ class Maker:
         self._form = "columns" if self._packed or (self.fitting and root.form == "finished") else root.form
         self.has_object = any(isinstance(node, UserObject | Stream) for node in root.walk())
         self.has_transform = any(isinstance(node, Transform) for node in root.walk())
+        self.user_stages = _user_stages(root, self.has_object, self.collate_fn is not None)
         # Whether several batches can be read as one, which no code of the user's could tell.
         self.reads_many = (
             root.form == "columns" and root.schema is not None and self.collate_fn is None and not self.has_transform
@@ -122,17 +133,6 @@ class Maker:
 
     def in_epoch(self, drawing: Drawing) -> "Maker":
         return self.over(self.root.in_epoch(drawing))
-
-    @property
-    def user_stages(self) -> set[str]:
-        """In which code of the user's runs."""
-        reads = self.has_object or any(map(_is_users_source, self.root.walk()))
-        stages = {
-            "read": reads,
-            "transform": any(isinstance(node, Map | MapRows) for node in self.root.walk()),
-            "collate": self.collate_fn is not None,
-        }
-        return {stage for stage, runs in stages.items() if runs}
 
     def check_columns(self, names: Sequence[str]) -> None:
         """Raises now if it is already known that batches will not have these."""

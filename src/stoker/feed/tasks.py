@@ -17,6 +17,8 @@ from stoker.order.plans import Plan
 
 
 class Load(Task):
+    clocked = False
+
     def __init__(self, load: Callable[[Meter], None]) -> None:
         super().__init__(batches=0)
         self._load: Callable[[Meter], None] | None = load
@@ -79,7 +81,7 @@ class Batches(Task):
         pace: Pace,
     ) -> None:
         super().__init__(len(steps))
-        self.start, self.fillings = plan.start, fillings
+        self.start, self.fillings, self.clocked = plan.start, fillings, bool(maker.user_stages)
         self.made: deque[Made] = deque()
         self.inherited = Meter()  # the cost of loading its windows
         self._run, self._maker, self._plan, self._steps, self._pace = run, maker, plan, steps, pace
