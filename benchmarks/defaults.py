@@ -3,12 +3,10 @@
 The fastest of many noisy runs looks faster than it is, so the winner of the search then races the defaults afresh.
 """
 
-import os
 from functools import partial
-from unittest import mock
 
 from benchmarks import cold, hdf5, images, parquet, ragged, rows, sqlite, tfrecord, tokens, zarr
-from benchmarks.harness import CPUS, DATA, Figure, evict, race, warm
+from benchmarks.harness import CPUS, Figure, evict, race, warm
 
 SETTINGS = [{"workers": count} for count in sorted({0, 1, CPUS + 1, 2 * CPUS})] + [
     {"prefetch": size} for size in ("8MiB", "32MiB", "1GiB")
@@ -38,9 +36,8 @@ def share(name, loader, search, rounds, **options):
 
 
 def run():
-    with mock.patch.dict(os.environ, STOKER_CACHE=str(DATA / "cache")):
-        for name, loader, files in workloads():
-            warm(*files)
-            sum(1 for _ in loader())
-            yield share(name, loader, search=3, rounds=9)
+    for name, loader, files in workloads():
+        warm(*files)
+        sum(1 for _ in loader())
+        yield share(name, loader, search=3, rounds=9)
     yield share("cold", cold.with_stoker, search=1, rounds=3, before=lambda: evict(cold.file()))

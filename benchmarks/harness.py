@@ -7,13 +7,17 @@ import re
 import statistics
 import subprocess
 import sys
+import tempfile
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from time import perf_counter
+from unittest import mock
 
 import numpy as np
 
 DATA = Path(os.environ.get("STOKER_BENCH_DATA", Path(__file__).parent / "data"))
+os.environ["STOKER_CACHE"] = str(DATA / "cache")
 # A slow peer is timed over this long, and not over a whole epoch.
 SLOW_SECONDS = 2.0
 CPUS = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
@@ -64,6 +68,13 @@ def made(name, write):
         unfinished.rename(path)
         os.sync()
     return path
+
+
+@contextmanager
+def empty_cache():
+    """Stoker finds none of its indexes, as in the first run on some data."""
+    with tempfile.TemporaryDirectory(dir=DATA) as empty, mock.patch.dict(os.environ, STOKER_CACHE=empty):
+        yield
 
 
 def warm(*paths):

@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader
 import stoker
 from benchmarks.harness import (
     Figure,
+    empty_cache,
     made,
     race,
     require_each_once,
@@ -46,6 +47,11 @@ def shuffled(dataset, **settings):
 
 def with_stoker(**settings):
     return shuffled(stoker.open(file()), **settings)
+
+
+def first_time():
+    with empty_cache():
+        return with_stoker()
 
 
 def shuffled_keys():
@@ -109,16 +115,18 @@ def check(batches, whole):
 
 def run():
     warm(file())
-    fast = {"Stoker": with_stoker, "limit: ADBC ranges, 2 threads": limit}
+    fast = {"Stoker": with_stoker, "Stoker, with the scan of types": first_time, "limit: ADBC ranges, 2 threads": limit}
     slow = {"hand loop (one IN query a batch)": in_loop} | with_workers(
         "PyTorch per row", lambda workers: DataLoader(PerRow(), BATCH, shuffle=True, num_workers=workers)
     )
     for name, batches in (fast | slow).items():
         check(batches(), whole=name in fast)
     speeds = race(fast, slow, lambda batch: len(batch["id"]))
-    ours = speeds["Stoker"]
+    ours, first = speeds["Stoker"], speeds["Stoker, with the scan of types"]
+    by_hand = speeds["hand loop (one IN query a batch)"]
     return [
         *speeds_as_figures(speeds),
-        Figure("Stoker / hand loop", ours / speeds["hand loop (one IN query a batch)"], "×", least=4),
+        Figure("Stoker / hand loop", ours / by_hand, "×", least=4),
+        Figure("the same, with the scan", first / by_hand, "×", least=4),
         Figure("Stoker / limit", 100 * ours / speeds["limit: ADBC ranges, 2 threads"], "%", aim=90),
     ]

@@ -1,20 +1,26 @@
 """200k rows of 16 decimals and an int64 label in CSV and in JSON Lines, shuffled in a window of 16 MiB."""
 
-import os
 import shutil
 import statistics
-import tempfile
-from contextlib import contextmanager
 from functools import partial
 from time import perf_counter
-from unittest import mock
 
 import numpy as np
 from pyarrow import csv, json
 
 import stoker
 from benchmarks import peers
-from benchmarks.harness import DATA, Figure, check_rows, in_new_process, made, race, speeds_as_figures, warm
+from benchmarks.harness import (
+    DATA,
+    Figure,
+    check_rows,
+    empty_cache,
+    in_new_process,
+    made,
+    race,
+    speeds_as_figures,
+    warm,
+)
 
 ROWS, BATCH = 200_000, 1024
 FEATURES = [f"x{number}" for number in range(16)]
@@ -65,12 +71,6 @@ def hugging_face(kind, path):
         return stream.with_format("numpy").iter(BATCH)
 
     return {"Hugging Face": shuffled, "Hugging Face, streaming": streamed}, seconds
-
-
-@contextmanager
-def empty_cache():
-    with tempfile.TemporaryDirectory(dir=DATA) as cache, mock.patch.dict(os.environ, STOKER_CACHE=cache):
-        yield
 
 
 def openings(path):

@@ -7,7 +7,6 @@ import os
 import statistics
 import subprocess
 import sys
-import tempfile
 from contextlib import contextmanager
 from unittest import mock
 
@@ -15,7 +14,17 @@ import numpy as np
 
 import stoker
 from benchmarks.environments import command, conversation, environment
-from benchmarks.harness import DATA, Figure, check_rows, in_new_process, made, speeds_as_figures, timed, warm
+from benchmarks.harness import (
+    DATA,
+    Figure,
+    check_rows,
+    empty_cache,
+    in_new_process,
+    made,
+    speeds_as_figures,
+    timed,
+    warm,
+)
 from benchmarks.memory import compare
 
 ROWS, FILES, BATCH, ROUNDS = 200_000, 4, 1024, 3
@@ -77,7 +86,7 @@ def run():
         return timed(batches, lambda batch: len(batch["y"]))
 
     def first_time():
-        with tempfile.TemporaryDirectory(dir=DATA) as empty, mock.patch.dict(os.environ, STOKER_CACHE=empty):
+        with empty_cache():
             return speed(with_stoker)
 
     ours = {
@@ -85,7 +94,7 @@ def run():
         "Stoker, 16 MiB windows": lambda: speed(lambda: with_stoker(stoker.Shuffle("16MiB"))),
         "Stoker, with the indexing pass": first_time,
     }
-    with mock.patch.dict(os.environ, STOKER_CACHE=str(DATA / "cache"), TF_CPP_MIN_LOG_LEVEL="3"):
+    with mock.patch.dict(os.environ, TF_CPP_MIN_LOG_LEVEL="3"):
         for shuffle in (True, stoker.Shuffle("16MiB")):
             check_rows(with_stoker(shuffle), values(), whole=True)
         with tensorflow(source, folder) as theirs:

@@ -160,6 +160,18 @@ def test_translate_equals_a_lookup(seed, spans):
     assert out.tolist() == [table.get(at, -1) for at in positions] and missed == (out < 0).sum()
 
 
+@given(SEEDS, st.integers(1, 300), st.integers(1, 63))
+def test_translate_finds_spans_however_unevenly_they_lie(seed, spans, bits):
+    generator = np.random.default_rng(seed)
+    starts = np.unique(generator.integers(-(2**63), 2**63 - 9, spans) >> generator.integers(0, bits, spans))
+    stops = np.minimum(starts + 3, np.append(starts[1:], 2**63 - 1))
+    positions = np.append(generator.choice(starts, 999) + generator.integers(-1, 5, 999), [-(2**63), 2**63 - 1])
+    span = np.maximum(starts.searchsorted(positions, "right") - 1, 0)
+    inside = (starts[span] <= positions) & (positions < stops[span])
+    _kernels.translate(positions, starts, stops, 10 * np.arange(len(starts)), out := np.empty_like(positions))
+    assert np.array_equal(out, np.where(inside, 10 * span + positions - starts[span], -1))
+
+
 def open_records(path, offset, count, stride, width):
     sizes = integers([path.stat().st_size])
     return _kernels.Files([os.fsencode(path)], sizes, integers([offset]), integers([count]), stride, width, False)

@@ -17,7 +17,8 @@ DTYPES = ["f4", "f8", "i8", "u8", "i4", "u4", "i2", "u2", "i1", "u1"]
 @pytest.fixture
 def taken(monkeypatch):
     """The rows of each piece that came straight from the pages."""
-    counts, real = [], pages.Lists.take
+    counts, real, fill = [], pages.Lists.take, pages.Lists.fill
+    monkeypatch.setattr(pages.Lists, "fill", lambda lists, out: fill(lists, out) and not counts.append(len(out)))
     monkeypatch.setattr(pages.Lists, "take", lambda lists, rows: (real(lists, rows), counts.append(rows))[0])
     monkeypatch.setattr(parquet, "_PIECE_BYTES", 2000)
     monkeypatch.setattr(parquet, "_COLUMN_BYTES", 1)
@@ -56,7 +57,8 @@ def test_every_usual_way_of_writing_gives_pyarrows_values(tmp_path, taken, seed)
     )
     assert read(path) == pq.read_table(path)["x"].to_pylist()
     assert sum(taken) == count
-    assert stoker.open(path)[[5, 650, 6]]["id"].tolist() == [5, 650, 6]
+    some = stoker.open(path)[[5, 650, 6]]
+    assert some["id"].tolist() == [5, 650, 6] and [row.tolist() for row in some["x"]] == x.take([5, 650, 6]).to_pylist()
 
 
 @pytest.mark.parametrize("writer", ["polars", "duckdb"])
@@ -88,13 +90,25 @@ def test_a_row_may_go_on_in_the_next_page(tmp_path, monkeypatch):
     assert read(tmp_path / "a.parquet") == [[0, 1], [2, 3, 4, 5], [6, 7]]
 
 
+@pytest.mark.parametrize(
+    ("starts", "expected"), [([[0, 3], [], [1]], [[0, 1, 2], [3, 4, 5], [6, 7, 8]]), ([[0, 2], [], [1]], [[9] * 3] * 3)]
+)
+def test_so_may_a_row_of_fixed_size_and_one_of_another_size_is_left_to_pyarrow(tmp_path, monkeypatch, starts, expected):
+    decoded = zip(map(np.int64, starts), np.split(np.arange(9), [4, 5]), strict=True)
+    monkeypatch.setattr(pages, "_decoded", lambda *_: decoded)
+    pq.write_table(pa.table({"x": pa.array([[9] * 3] * 3, pa.list_(pa.int64(), 3))}), tmp_path / "a.parquet")
+    assert read(tmp_path / "a.parquet") == expected
+
+
+@pytest.mark.parametrize("width", [None, 6])
 @pytest.mark.parametrize("version", ["1.0", "2.0"])
 @pytest.mark.parametrize("compression", ["none", "snappy"])
-def test_a_damaged_page_is_refused_or_read_as_pyarrow_reads_it(tmp_path, version, compression):
+def test_a_damaged_page_is_refused_or_read_as_pyarrow_reads_it(tmp_path, version, compression, width):
     chance, path = np.random.default_rng(0), tmp_path / "a.parquet"
-    rows = [chance.integers(0, 40, length).tolist() for length in chance.integers(1, 12, 40)]
+    rows = [chance.integers(0, 40, width or length).tolist() for length in chance.integers(1, 12, 40)]
     options = {"data_page_size": 100, "write_batch_size": 40, "dictionary_pagesize_limit": 280}
-    pq.write_table(pa.table({"x": rows}), path, compression=compression, data_page_version=version, **options)
+    table = pa.table({"x": pa.array(rows, pa.list_(pa.int64(), width or -1))})
+    pq.write_table(table, path, compression=compression, data_page_version=version, **options)
     whole, size = path.read_bytes(), pq.read_metadata(path).row_group(0).column(0).total_compressed_size
 
     def outcome():

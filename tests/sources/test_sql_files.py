@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 
 import stoker
+from stoker.sources.sql import sqlite_types
 from stoker.testing import check_source
 from tests.support import corpus, run_python
 
@@ -272,3 +273,46 @@ def test_duckdb_fetches_no_extension_and_reads_beside_the_users_connection(tmp_p
     settings = "SELECT value FROM duckdb_settings() WHERE name LIKE 'auto%_known_extensions'"
     with duckdb.connect(tmp_path / "a.duckdb", read_only=True):
         assert stoker.open(tmp_path / "a.duckdb", query=settings)[:]["value"] == ["false", "false"]
+
+
+@pytest.fixture
+def scans(tmp_path, monkeypatch):
+    """Each scan of a table's types, with files of any size remembered."""
+    made, real = [], sqlite_types.kinds_in
+    monkeypatch.setenv("STOKER_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr("stoker.sources.sql.sqlite._LEAST_REMEMBERED_BYTES", 0)
+    monkeypatch.setattr(sqlite_types, "kinds_in", lambda *arguments: (made.append(1), real(*arguments))[1])
+    return made
+
+
+@pytest.mark.parametrize("journal", ["delete", "wal"])
+def test_types_are_scanned_once_until_the_file_changes(tmp_path, scans, journal):
+    path = make(tmp_path / "a.db", f"PRAGMA journal_mode = {journal}", "CREATE TABLE t (a, b)", rows=[(1, 2.5), (3, 4)])
+    for _ in range(2):
+        with stoker.open(path) as data:
+            assert as_python(data) == [(1, 2.5), (3, 4.0)] and len(scans) == 1
+    before = path.stat()
+    make(path, "UPDATE t SET a = 'x' WHERE a = 3")
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+    with stoker.open(path) as data:
+        assert as_python(data) == [(1, 2.5), ("x", 4.0)] and len(scans) == 2
+
+
+def test_rows_that_are_still_in_the_log_are_scanned(tmp_path, scans):
+    path = make(tmp_path / "a.db", "PRAGMA journal_mode = wal", "CREATE TABLE t (a)", rows=[(1,)])
+    stoker.open(path).close()
+    with closing(sqlite3.connect(path, isolation_level=None)) as writer:
+        writer.execute("INSERT INTO t VALUES ('x')")
+        with stoker.open(path) as data:
+            assert as_python(data) == [(1,), ("x",)]
+
+
+@pytest.mark.parametrize("damage", ["", "[1]", '[["b", []]]', '[["a", ["reel"]]]', None])
+def test_a_record_of_types_that_is_damaged_or_cannot_be_written_is_done_without(tmp_path, scans, damage):
+    path = make(tmp_path / "a.db", "CREATE TABLE t (a)", rows=[(1.5,)])
+    if damage is None:
+        (tmp_path / "cache").touch()
+    else:
+        stoker.open(path).close()
+        next((tmp_path / "cache").rglob("kinds.json")).write_text(damage)
+    assert as_python(stoker.open(path)) == [(1.5,)]

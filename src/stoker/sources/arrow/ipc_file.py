@@ -2,14 +2,14 @@
 
 import struct
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 
-from stoker.columns.arrays import Indices
-from stoker.columns.schema import Field, dense_shape
+from stoker.columns.arrays import Array, Indices
+from stoker.columns.schema import Batch, Field, dense_shape
 from stoker.errors import DataError
 from stoker.messages import warn
 from stoker.sources.arrow.choice import Choice
@@ -145,6 +145,9 @@ class IpcFile:
     def extent(self, block: int, columns: Sequence[str]) -> Extent:
         starts, stops = np.array(self._spans(block)[self._is_stream :], np.int64).T
         return Extent(self.file, starts, stops - starts)
+
+    def fill(self, block: int, outs: Mapping[str, Array]) -> Batch:
+        return {}
 
     def decode(self, block: int, columns: Sequence[str], size: int) -> Decoder:
         count = int(self.counts[block])

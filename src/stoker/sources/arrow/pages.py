@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from stoker import _kernels
-from stoker.columns.arrays import Array, Indices
+from stoker.columns.arrays import Array, Indices, store
 from stoker.sources.arrow.convert import ArrowArray, ArrowType, pa
 from stoker.sources.arrow.footers import first_page
 from stoker.sources.arrow.thrift import read_struct, read_varint
@@ -36,6 +36,7 @@ _HEADER_BYTES, _MOST_PAGE_BYTES = 1024, 16 << 20
 # Numbers from parquet.thrift: kinds of page, and encodings.
 _DATA, _DICTIONARY, _DATA_V2 = 0, 2, 3
 _PLAIN, _PLAIN_DICTIONARY, _RLE, _RLE_DICTIONARY = 0, 2, 3, 8
+_FAILURES = (pa.ArrowException, OSError, LookupError, TypeError, ValueError)
 
 
 class Unusual(Exception):
@@ -68,7 +69,7 @@ class Lists:
     def take(self, rows: int) -> ArrowArray:
         try:
             self._decode_past(rows)
-        except (pa.ArrowException, OSError, LookupError, TypeError, ValueError) as error:
+        except _FAILURES as error:
             raise Unusual from error
         self._left -= rows
         _expect(len(self._starts) > rows if self._left else len(self._starts) == rows)
@@ -82,6 +83,22 @@ class Lists:
             return pa.Array.from_buffers(self._type, rows, [None], children=items)
         large = pa.large_list(self._type.value_field)
         return pa.Array.from_buffers(large, rows, [None, pa.py_buffer(offsets)], children=items)
+
+    def fill(self, out: Array) -> bool:
+        """All the rows at once, in place of `take`. False if `out` is not of their very shape and type."""
+        width = getattr(self._type, "list_size", 0)
+        if not width or out.shape != (self._left, width) or out.dtype != self._dtype:
+            return False
+        flat, at = out.reshape(-1), 0
+        try:
+            for starts, values in self._pages:
+                _expect(starts.tobytes() == np.arange(-at % width, len(values), width, dtype=np.int64).tobytes())
+                _expect(at + len(values) <= len(flat))
+                store(values, flat[at : (at := at + len(values))])
+        except _FAILURES as error:
+            raise Unusual from error
+        _expect(at == len(flat))
+        return True
 
     def _decode_past(self, rows: int) -> None:
         """A row may go on in the next page, so it has ended only once another has begun."""

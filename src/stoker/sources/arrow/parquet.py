@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from stoker.arguments import one_of
-from stoker.columns.arrays import Indices
-from stoker.columns.schema import Field, dense_shape
+from stoker.columns.arrays import Array, Indices
+from stoker.columns.schema import Batch, Field, dense_shape
 from stoker.sources.arrow import pages
 from stoker.sources.arrow.choice import Choice, Layout
 from stoker.sources.arrow.convert import ArrowArray, ArrowType, field_for, pa
@@ -140,6 +140,19 @@ class _ParquetFile:
         from stoker.storage.remote.streams import Abreast
 
         return pa.PythonFile(Abreast(self.extent(block, columns)), "r")
+
+    def fill(self, block: int, outs: Mapping[str, Array]) -> Batch:
+        names = [name for name, out in outs.items() if out.ndim == 2 and name in self._layout]
+        if not (names and self._usual):
+            return {}
+        self.file.check()
+        with self._open(block, names) as stream:
+            try:
+                lists = self._lists(stream, block, names)
+                return {name: outs[name] for name, reader in lists.items() if reader.fill(outs[name])}
+            except (pages.Unusual, *DAMAGE):
+                self._usual = False
+                return {}
 
     def decode(self, block: int, columns: Sequence[str], size: int) -> Decoder:
         self.file.check()

@@ -45,6 +45,9 @@ class Shard(Protocol):
 
     def sizes(self, name: str, field: Field) -> Indices: ...
 
+    def fill(self, block: int, outs: Mapping[str, Array]) -> Batch:
+        """Those columns of a whole block that it has a quicker way to put in place."""
+
     def decode(self, block: int, columns: Sequence[str], size: int) -> Decoder:
         """`size` is the estimate for these columns of the block."""
 
@@ -91,7 +94,12 @@ class Streamed(Chunked):
                     yield extent
 
     def read_ranges(self, ranges: Sequence[Range], columns: Sequence[str]) -> Iterator[Batch]:
-        return (self._read_block(asked, None, columns) for asked in ranges)
+        for asked in ranges:
+            block, filled = asked.block, {}
+            if asked.stop - asked.start == self.block_edges[block + 1] - self.block_edges[block]:
+                filled = self._shards[self._owners[block]].fill(int(self._numbers[block]), asked.out)
+            rest = [name for name in columns if name not in filled]
+            yield filled | self._read_block(asked, None, rest) if rest else filled
 
     def fetch(self, rows: Indices, columns: Sequence[str], place: Place, meter: Meter | None = None) -> Batch:
         """Scattered rows are picked from each piece as it passes, as a range around them may not fit in memory."""
@@ -149,7 +157,7 @@ class _Filling:
     """Joins pieces, in the caller's memory where it gave some."""
 
     def __init__(self, columns: Sequence[str], out: Mapping[str, Array]) -> None:
-        self._out, self._filled = out, dict.fromkeys(out, 0)
+        self._out, self._filled = {name: out[name] for name in columns if name in out}, dict.fromkeys(out, 0)
         self._parts: dict[str, list[Column]] = {name: [] for name in columns if name not in out}
         self._masks: dict[str, Array] = {}
 

@@ -4,6 +4,7 @@ import os
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import chain
 from typing import Any
 from urllib.parse import quote
@@ -19,6 +20,7 @@ _BUSY_MILLISECONDS = 30_000
 # A writer that comes and goes can spoil these ways of reading, so later attempts use the ordinary one.
 _UNLOCKED_ATTEMPTS, _BORROWING_ATTEMPTS = 2, 4
 _GUARDED_COLUMNS = 64
+_LEAST_REMEMBERED_BYTES = 16 << 20
 # What a reader meets while a writer is making or removing the log's index.
 _PASSING = ("unable to open", "readonly database", "locking protocol")
 _CATALOGUE = "FROM pragma_table_list WHERE schema = 'main' AND type != 'shadow'"
@@ -134,7 +136,12 @@ class SQLite(Database):
         return key
 
     def select(self, relation: Relation, types: Types) -> dict[str, Selected]:
-        return sqlite_types.settle(self, relation, types)
+        find, file = partial(sqlite_types.kinds_in, self, relation, types), File.at(self._path)
+        # A view may read a clock, and a virtual table other files.
+        stored = relation.kind in ("table", "without rowid") and _quiet_stamp(self._path) is not None
+        worth_keeping = stored and file.size >= _LEAST_REMEMBERED_BYTES
+        kinds = sqlite_types.remembered(file, relation, types, find) if worth_keeping else find()
+        return sqlite_types.settle(types, kinds)
 
     def among(self, key: Key, literals: list[str]) -> str:
         if key.literal is None:

@@ -1,13 +1,22 @@
 """One type for each SQLite column, from what it holds: any value may be stored under any declared type."""
 
+import json
+import os
+from collections.abc import Callable
 from functools import partial
 from itertools import pairwise
-from typing import Any
+from typing import Any, TypeAlias
 
+from stoker.errors import DataError
 from stoker.sources.sql import text
 from stoker.sources.sql.database import Database, Relation, Selected, Types
 from stoker.sources.threads import MOST_THREADS, in_threads
+from stoker.storage.files import File
+from stoker.storage.home import derived
 
+Kinds: TypeAlias = dict[str, set[str]]
+
+_VERSION, _HEADER_BYTES = 1, 100
 _EXAMPLES = {"integer": "0", "real": "0.0", "text": "''", "blob": "x''"}
 _GUESSED_FROM = 200
 _ROWS_A_THREAD = 100_000
@@ -27,20 +36,49 @@ def holds_integers(database: Database, relation: Relation, name: str) -> bool:
     return not database.rows(relation, f"SELECT 1 FROM {relation.sql} AS s WHERE {other} LIMIT 1")
 
 
-def settle(database: Database, relation: Relation, types: Types) -> dict[str, Selected]:
+def kinds_in(database: Database, relation: Relation, types: Types) -> Kinds:
     """Guesses from the first rows, and looks for a value that does not fit. Only then is a full census needed."""
     chosen = ", ".join(f"{text.column(name)} AS {text.identifier(name)}" for name in types)
     kinds = _census(database, relation, f"(SELECT {chosen} FROM {relation.sql} AS s LIMIT {_GUESSED_FROM})", types)
     misfits = [_misfit(relation, name, types[name], kinds[name]) for name in types]
     if _any_row(database, relation, text.balanced("OR", misfits)):
-        kinds = _census(database, relation, relation.sql, types)
+        return _census(database, relation, relation.sql, types)
+    return kinds
+
+
+def remembered(file: File, relation: Relation, types: Types, find: Callable[[], Kinds]) -> Kinds:
+    """What `find` gives, kept until the file changes. The file alone must hold the whole database."""
+
+    def load(folder: str) -> Kinds:
+        with open(os.path.join(folder, "kinds.json")) as stream:
+            try:
+                kinds = {name: set(words) for name, words in json.load(stream)}
+            except (ValueError, TypeError) as error:
+                raise DataError(f"it is damaged ({error})") from error
+        if kinds.keys() != types.keys() or not set().union(*kinds.values()) <= {*_EXAMPLES, "long"}:
+            raise DataError(f"it does not fit {relation}")
+        return kinds
+
+    def fill(folder: str) -> None:
+        with open(os.path.join(folder, "kinds.json"), "w") as stream:
+            json.dump([(name, sorted(kinds)) for name, kinds in find().items()], stream)
+
+    # The header counts commits, which tells apart two within one tick of the file system's clock.
+    recipe = _VERSION, file.read(0, _HEADER_BYTES), relation.sql, list(types)
+    try:
+        return derived(file, "sqlite", recipe, load, fill)
+    except OSError:  # the cache folder cannot be written
+        return find()
+
+
+def settle(types: Types, kinds: Kinds) -> dict[str, Selected]:
     return {name: _selected(text.column(name), types[name], kinds[name]) for name in types}
 
 
-def _census(database: Database, relation: Relation, source: str, types: Types) -> dict[str, set[str]]:
+def _census(database: Database, relation: Relation, source: str, types: Types) -> Kinds:
     """The kinds of value in each column. An integer that no float64 holds is of the kind `long`."""
     names = list(types)
-    kinds: dict[str, set[str]] = {}
+    kinds: Kinds = {}
     for start in range(0, len(names), _COLUMNS_A_CENSUS):
         some = names[start : start + _COLUMNS_A_CENSUS]
         lists = (
