@@ -17,6 +17,12 @@ STOKER_INLINE void prefetch(const char* row, int64_t bytes) {
   if (bytes > 8) __builtin_prefetch(row + bytes - 1);
 }
 
+// The addresses of some of the `total` rows that lie `stride` apart from `first`.
+STOKER_INLINE void locate(const char* first, int64_t total, int64_t stride, const int64_t* rows, int64_t count,
+                          const char** out) {
+  for (int64_t i = 0; i < count; ++i) out[i] = first + checked(rows[i], total) * stride;
+}
+
 void copy_rows(const char* const* from, int64_t count, int64_t width, char* to, bool stream);
 
 }  // namespace stoker

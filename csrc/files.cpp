@@ -120,14 +120,14 @@ void Files::advise_whole() const {
   for (int64_t i = 0; i < file_count_; ++i) reader.advise({i, 0, files_[i].size, nullptr});
 }
 
-void Files::visit_group(const int64_t* rows, int64_t count, int64_t done, const Visitor& visitor) const {
-  int64_t row[kGroupRows], file[kGroupRows];
-  const char* records[kGroupRows];
+// The addresses of some records in the maps, or in `unmapped` for a file that has none.
+void Files::find(const int64_t* rows, int64_t count, const char** records, std::unique_ptr<char[]>& unmapped) const {
   const int64_t total = starts_.back();
+  if (const char* base = file_count_ == 1 ? map(0) : nullptr)
+    return locate(base + files_[0].offset, total, stride_, rows, count, records);
+  int64_t row[kGroupRows], file[kGroupRows];
   for (int64_t i = 0; i < count; ++i) row[i] = checked(rows[i], total);
   search(starts_.data(), file_count_, row, count, file);
-
-  std::unique_ptr<char[]> unmapped;
   Reader reader(files_.get());
   for (int64_t i = 0; i < count; ++i) {
     const int64_t offset = files_[file[i]].offset + (row[i] - starts_[file[i]]) * stride_;
@@ -140,14 +140,19 @@ void Files::visit_group(const int64_t* rows, int64_t count, int64_t done, const 
     reader.read({file[i], offset, width_, &unmapped[i * width_]});
     records[i] = &unmapped[i * width_];
   }
+}
 
+void Files::visit_group(const int64_t* rows, int64_t count, int64_t done, const Visitor& visitor) const {
+  const char* records[kGroupRows];
+  std::unique_ptr<char[]> unmapped;
+  find(rows, count, records, unmapped);
   const char* fault = guarded([&] { visitor(records, count, done); });
   if (!fault) return;
-  for (int64_t i = 0; i < count; ++i) {
-    const char* base = files_[file[i]].map;
-    if (base && base <= fault && fault < base + files_[file[i]].size) throw Fault{file[i], 0};
+  for (int64_t file = 0; file < file_count_; ++file) {
+    const char* base = files_[file].map;
+    if (base && base <= fault && fault < base + files_[file].size) throw Fault{file, 0};
   }
-  throw Fault{file[0], 0};
+  throw Fault{run_at(rows, 1, 0).extent.file, 0};
 }
 
 // Advice costs a system call a record, far more than copying one from the page cache. So it is given

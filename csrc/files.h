@@ -38,6 +38,7 @@ class Files {
 
   const char* map(int64_t file) const;
   Run run_at(const int64_t* rows, int64_t count, int64_t slack) const;
+  void find(const int64_t* rows, int64_t count, const char** records, std::unique_ptr<char[]>& unmapped) const;
   void visit_group(const int64_t* rows, int64_t count, int64_t done, const Visitor& visitor) const;
   void advise(const int64_t* rows, int64_t count) const;
   void advise_whole() const;

@@ -2,6 +2,10 @@
 #include "copy.h"
 #include "stream.h"
 
+#ifdef __x86_64__
+#include <immintrin.h>
+#endif
+
 namespace stoker {
 namespace {
 
@@ -14,10 +18,33 @@ STOKER_INLINE void copy_narrow(const char* const* from, int64_t count, char* to)
   }
 }
 
+int64_t rows_ahead(int64_t width) { return width <= 256 ? 16 : width <= 512 ? 8 : 2; }
+
+#ifdef __x86_64__
+const bool has_avx = (__builtin_cpu_init(), __builtin_cpu_supports("avx"));
+
+// For rows of whole lines. A line is fetched for each that is written, which keeps more in flight than bursts do.
+__attribute__((target("avx"))) void stream_lines(const char* const* from, int64_t count, int64_t width, char* to) {
+  const int64_t ahead = rows_ahead(width);
+  for (int64_t i = 0; i < std::min(ahead, count); ++i) prefetch(from[i], width);
+  for (int64_t i = 0; i < count; ++i, to += width) {
+    const char *row = from[i], *next = from[std::min(i + ahead, count - 1)];
+    for (int64_t at = 0; at < width; at += kLine) {
+      __builtin_prefetch(next + at);
+      for (const int64_t half : {at, at + kLine / 2})
+        _mm256_stream_si256(reinterpret_cast<__m256i*>(to + half),
+                            _mm256_loadu_si256(reinterpret_cast<const __m256i*>(row + half)));
+    }
+    __builtin_prefetch(next + width - 1);
+  }
+  fence();
+}
+#endif
+
 template <class Writer>
 STOKER_INLINE void copy_wide(const char* const* from, int64_t count, int64_t width, char* out) {
   Writer writer(out);
-  const int64_t ahead = width <= 256 ? 16 : width <= 512 ? 8 : 2;
+  const int64_t ahead = rows_ahead(width);
   for (int64_t i = 0; i < std::min(ahead, count); ++i) prefetch(from[i], width);
   for (int64_t i = 0; i < count; ++i) {
     if (i + ahead < count) prefetch(from[i + ahead], width);
@@ -33,8 +60,7 @@ void gather(nb::handle source_array, Indices rows, nb::handle out_array) {
   const char* from[kGroupRows];
   for (int64_t done = 0; done < out.count; done += kGroupRows) {
     const int64_t count = std::min(kGroupRows, out.count - done);
-    for (int64_t i = 0; i < count; ++i)
-      from[i] = source.data + checked(rows.data()[done + i], source.count) * source.stride;
+    locate(source.data, source.count, source.stride, rows.data() + done, count, from);
     copy_rows(from, count, out.width, out.data + done * out.width, worth_streaming(out.count * out.width));
   }
 }
@@ -78,6 +104,10 @@ STOKER_VECTORIZED void copy_rows(const char* const* from, int64_t count, int64_t
     case 8: return copy_narrow<8>(from, count, to);
     case 16: return copy_narrow<16>(from, count, to);
   }
+#ifdef __x86_64__
+  if (stream && has_avx && width % kLine == 0 && width <= kPrefetchBytes && !bytes_to_line(to))
+    return stream_lines(from, count, width, to);
+#endif
   if (stream && width >= kLine) return copy_wide<StreamWriter>(from, count, width, to);
   copy_wide<PlainWriter>(from, count, width, to);
 }

@@ -51,16 +51,22 @@ struct Network {
 
 constexpr int64_t kGroup = 256;
 
-// One pass over the group for each pair of rounds, so that the compiler can use vectors.
-STOKER_VECTORIZED void step_group(const Network network, uint64_t* values, int64_t count) {
+// One pass over the group for each pair of rounds, and no branch, so that the compiler can use vectors.
+// Returns whether any value is left past the end.
+STOKER_VECTORIZED bool step_group(const Network network, int64_t* values, int64_t count) {
   uint32_t high[kGroup], low[kGroup];
   for (int64_t i = 0; i < count; ++i) {
-    high[i] = values[i] >> network.bits;
+    high[i] = uint64_t(values[i]) >> network.bits;
     low[i] = values[i] & network.mask;
   }
   for (int round = 0; round < kRounds; round += 2)
     for (int64_t i = 0; i < count; ++i) network.two_rounds(round, high[i], low[i]);
-  for (int64_t i = 0; i < count; ++i) values[i] = uint64_t{high[i]} << network.bits | low[i];
+  uint64_t signs = 0;
+  for (int64_t i = 0; i < count; ++i) {
+    const uint64_t value = uint64_t{high[i]} << network.bits | low[i];
+    values[i] = value, signs |= network.n - 1 - value;
+  }
+  return signs >> 63;
 }
 
 void permute(MutableIndices positions, int64_t n, uint64_t key) {
@@ -68,16 +74,15 @@ void permute(MutableIndices positions, int64_t n, uint64_t key) {
   const Network network(n, key);
   const int64_t total = length(positions);
   const NoGil released(total / 8, 0);
-  uint64_t values[kGroup];
   for (int64_t done = 0; done < total; done += kGroup) {
     const int64_t count = std::min(kGroup, total - done);
     int64_t* group = positions.data() + done;
-    for (int64_t i = 0; i < count; ++i) values[i] = checked(group[i], n);
-    step_group(network, values, count);
-    for (int64_t i = 0; i < count; ++i) {
-      while (values[i] >= network.n) values[i] = network.step(values[i]);
-      group[i] = values[i];
-    }
+    uint64_t signs = 0;
+    for (int64_t i = 0; i < count; ++i) signs |= uint64_t(group[i]) | (network.n - 1 - uint64_t(group[i]));
+    for (int64_t i = 0; i < count && signs >> 63; ++i) checked(group[i], n);
+    if (!step_group(network, group, count)) continue;
+    for (int64_t i = 0; i < count; ++i)
+      while (uint64_t(group[i]) >= network.n) group[i] = network.step(group[i]);
   }
 }
 

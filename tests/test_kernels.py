@@ -124,6 +124,17 @@ def test_gather_and_copy_equal_indexing(seed, dtype, shape, count):
     assert set(memory[:skew]) | set(memory[skew + size :]) == {7}
 
 
+@pytest.mark.parametrize("width", [64, 192, 400, 2048, 2112])
+@pytest.mark.parametrize("skew", [0, 32])
+def test_so_does_a_large_gather_to_the_start_of_a_line_or_the_middle(width, skew):
+    generator = np.random.default_rng(0)
+    source, rows = noise(generator, (99, width), "u1"), generator.integers(0, 99, (1 << 20) // width + 3)
+    memory = np.full(len(rows) * width + 192, 7, np.uint8)
+    start = -memory.ctypes.data % 64 + skew
+    _kernels.gather(source, rows, out := np.ndarray((len(rows), width), "u1", memory, start))
+    assert np.array_equal(out, source[rows]) and set(memory[:start]) | set(memory[start + out.size :]) == {7}
+
+
 @given(SEEDS, DTYPES, st.sampled_from([(), (3,)]), st.booleans(), st.sampled_from([8, 3000]), st.integers(0, 40))
 def test_pad_and_ragged_gather_equal_loops(seed, dtype, item, left, longest, least_rows):
     generator = np.random.default_rng(seed)
