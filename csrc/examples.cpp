@@ -90,6 +90,51 @@ Parser::Parser(std::vector<Column> wanted) : columns(std::move(wanted)) {
 }
 
 void Parser::add(Span record) {
+  Shortcut& shortcut = shortcuts_[record.size() % std::size(shortcuts_)];
+  if (!follow(shortcut, record)) {
+    parse(record);
+    // Where records are seldom alike, learning must cost next to nothing.
+    if (lessons_ < int64_t(std::size(shortcuts_)) + record_ / 64) ++lessons_, learn(record, shortcut);
+  }
+  ++record_;
+}
+
+// False leaves the row to `parse`, which also finds what is wrong with it.
+bool Parser::follow(const Shortcut& shortcut, Span record) {
+  if (!shortcut.pattern.fits(record) || !sums_right(payload_of(record))) return false;
+  for (size_t at = 0; at < columns.size(); ++at) {
+    const Column& column = columns[at];
+    const Span run{record.begin + shortcut.runs[at].first, record.begin + shortcut.runs[at].second};
+    if (column.kind == kInt64 && (run.end[-1] >= 0x80 || count_integers(run) != column.count)) return false;
+    try {
+      unpack(column.kind, run, column.out + record_ * column.count * number_bytes(column.kind));
+    } catch (const Malformed&) {
+      return false;
+    }
+  }
+  return true;
+}
+
+// From the record that has just been parsed, if each column was even and had its numbers in one run.
+void Parser::learn(Span record, Shortcut& shortcut) {
+  if (columns.empty() || !joined_.empty()) return;
+  std::vector<Span> holes;
+  std::vector<std::pair<size_t, size_t>> runs;
+  for (size_t at = 0; at < columns.size(); ++at) {
+    const int64_t key = own_[at].first;
+    if (!columns[at].out || key < 0 || found_[key].record != record_) return;
+    Feature(found_[key].value).each_run([&](Span run) { holes.push_back(run); });
+    if (holes.size() != at + 1) return;
+    runs.emplace_back(holes[at].begin - record.begin, holes[at].end - record.begin);
+  }
+  each_entry(payload_of(record), joined_, [&](Section section, std::string_view key, Span value) {
+    if (value.size() && keys_.find(section, key) < 0) holes.push_back(value);
+  });
+  shortcut.pattern.learn(record, holes);
+  shortcut.runs = std::move(runs);
+}
+
+void Parser::parse(Span record) {
   int64_t at = -1;
   try {
     if (const auto reason = damage(record)) throw Fault{*reason};
@@ -109,7 +154,6 @@ void Parser::add(Span record) {
   } catch (const Fault& fault) {
     throw Fault{fault.reason, fault.found, at, record_};
   }
-  ++record_;
 }
 
 void Parser::add_row(Column& column, const Found* feature, const Found* list) {

@@ -6,6 +6,7 @@
 #include <string>
 #include <unordered_map>
 
+#include "pattern.h"
 #include "wire.h"
 
 namespace stoker::tfrecord {
@@ -83,8 +84,18 @@ class Parser {
     Span value;
     int64_t record = -1;
   };
+  // A record's pattern, and where each column's one run of numbers starts and ends in it.
+  struct Shortcut {
+    Pattern pattern;
+    std::vector<std::pair<size_t, size_t>> runs;
+  };
+  void parse(Span record);
   void add_row(Column& column, const Found* feature, const Found* list);
+  void learn(Span record, Shortcut& shortcut);
+  bool follow(const Shortcut& shortcut, Span record);
 
+  Shortcut shortcuts_[4];  // by size, as integers vary in length
+  int64_t lessons_ = 0;
   Keys keys_;
   Joined joined_;
   std::vector<Found> found_;                      // by key

@@ -95,6 +95,13 @@ STOKER_WIRE void each_item(Span message, Visit visit) {
     if (const Field field = take_field(message); field.number == 1) visit(field);
 }
 
+STOKER_WIRE int64_t count_integers(Span run) {
+  int64_t ends = 0;
+  for (; run.size() >= 8; run.begin += 8) ends += (~load<uint64_t>(run.begin) >> 7 & kEachByte) * kEachByte >> 56;
+  for (; run.size(); ++run.begin) ends += *run.begin < 0x80;
+  return ends;
+}
+
 // The numbers of a Feature's fields.
 enum Kind { kNoKind = 0, kBytes = 1, kFloat = 2, kInt64 = 3 };
 
@@ -136,11 +143,7 @@ class Feature {
       count += run.size() / 4;
     } else {
       if (run.size() && run.end[-1] >= 0x80) throw Malformed{};
-      int64_t ends = 0;
-      const uint8_t* at = run.begin;
-      for (; run.end - at >= 8; at += 8) ends += (~load<uint64_t>(at) >> 7 & kEachByte) * kEachByte >> 56;
-      for (; at != run.end; ++at) ends += *at < 0x80;
-      count += ends;
+      count += count_integers(run);
     }
   }
 

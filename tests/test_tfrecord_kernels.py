@@ -126,6 +126,38 @@ def test_an_integer_of_over_ten_bytes_names_its_record():
     assert compiled_steps([*good, field(2, twin.entry("a", field(1, overlong))), *good], 2, b"a", INT64) == 2
 
 
+def even_rows(payloads):
+    """The last record's values, or its fault."""
+    outs = [np.zeros((len(payloads), 2), np.float32), np.zeros((len(payloads), 3), np.int64)]
+    try:
+        missing = parse(*laid_out(payloads), [(b"x", 3, FLOAT, 2, 1), (b"y", 3, INT64, 3, 1)], outs)
+    except _kernels.RecordFault as fault:
+        assert fault.args[0] == len(payloads) - 1
+        return fault.args[1:]
+    return [out[-1].tobytes() for out in outs], [rows is not None for rows in missing]
+
+
+def test_a_record_that_is_nearly_the_one_before_is_read_as_it_would_be_alone():
+    first = example({"x": [0.5, 2.0], "other": [b"unread"], "y": [1, 300, -1]})
+    outcomes = set()
+    for bit in range(8 * len(first)):
+        changed = bytearray(first)
+        changed[bit // 8] ^= 1 << bit % 8
+        alone = even_rows([bytes(changed)])
+        assert even_rows([first, first, bytes(changed)]) == alone, bit
+        outcomes.add(repr(alone))
+    assert len(outcomes) > 100
+
+
+def test_any_flipped_bit_in_such_a_record_is_a_fault():
+    data, starts, sizes = laid_out([example({"a": 1.5})] * 2)
+    for bit in range(8 * starts[1], 8 * len(data)):
+        flipped = data.copy()
+        flipped[bit // 8] ^= 1 << bit % 8
+        with pytest.raises(_kernels.RecordFault):
+            parse(flipped, starts, sizes, [(b"a", 1, FLOAT, 1, 1)], [np.empty(2, np.float32)])
+
+
 def message(*parts):
     """Any of these fields in any order, with unknown ones of each wire type among them."""
     unknown = st.sampled_from([b"\x28\x96\x01", b"\x31" + bytes(8), field(1000, b"\x0a\x05"), b"\x3d" + bytes(4)])

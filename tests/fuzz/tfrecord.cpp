@@ -65,6 +65,13 @@ std::optional<Reason> parse(const std::vector<Bytes>& records, Column wanted) {
     EXPECT(0 <= fault.record && size_t(fault.record) < records.size());
     return fault.reason;
   }
+  // A row that was read by the pattern of the one before is what it would be alone.
+  if (plain && records.size() > 1) {
+    Bytes alone(out.size() / records.size());
+    wanted.out = alone.data();
+    Parser({wanted}).add(span_of(records.back()));
+    EXPECT(std::equal(alone.rbegin(), alone.rend(), out.rbegin()));
+  }
   if (wanted.kind < kFloat) EXPECT(size_t(column.values) == column.runs.size());
   for (const Span run : column.runs) EXPECT(crc32c(run.begin, run.size()) == crc32c_portable(run.begin, run.size()));
   if (!plain) {
@@ -92,6 +99,10 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
     read_bare(payload);
     survey.add(span_of(records.emplace_back(framed(payload))));
   }
+  // The first again, with one bit changed, is the likeliest to fit its pattern wrongly.
+  Bytes near(data, cut);
+  if (!near.empty()) near[crc32c(data, size) % near.size()] ^= 1 << size % 8;
+  const std::vector<Bytes> alike{records[0], framed(near)};
   EXPECT(!parse(records, {"", 0, kNoKind, 1, 1}));
   for (size_t key = 0; key < std::min<size_t>(survey.tallies.size(), 4); ++key) {
     const std::string& name = survey.keys.name(key);
@@ -104,6 +115,7 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
         const Column inferred = section == kFeatures ? Column{name, section, kind, even, 1}
                                                      : Column{name, section, kind, 0, even};
         EXPECT(parse(records, inferred).value_or(kMalformed) == kMalformed);
+        parse(alike, inferred);
       }
       parse(records, {name, kFeatures | kFeatureLists, kind, int64_t(size % 5), int64_t(size / 5 % 3)});
     }

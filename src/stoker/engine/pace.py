@@ -51,7 +51,7 @@ class Pace:
             self.most_ahead = min(max(int(self._prefetch.size / self._bytes), _FEWEST_AHEAD), _MOST_AHEAD)
         share = self.most_ahead // (2 * self._threads) if self._threads else self.most_ahead
         # Fresh memory is dear, so a short epoch does not repay large buffers.
-        room = _TASK_BYTES if in_epoch * self._bytes >= _LONG_EPOCH_BYTES else _TASK_BYTES / 4
+        room = _TASK_BYTES if in_epoch * self._bytes >= _LONG_EPOCH_BYTES else _TASK_BYTES / 2
         fitting = min(room / self._bytes, self._task_seconds / self._seconds)
         limits = (fitting, _MOST_IN_TASK, share, 16 * self._in_task)
         self._in_task = max(int(min(limits)), 1)

@@ -42,7 +42,7 @@ class Table:
             rows, firsts, order = np.unique(rows, return_index=True, return_inverse=True)
             sizes = sizes[firsts]
         ends = offsets_of(sizes)
-        data, shares = np.empty(ends[-1], np.uint8), list(self._by_shard(rows))
+        data, shares = np.empty(ends[-1], np.uint8), list(self._by_shard(rows, sizes))
         with expecting(extent for _, _, extent in shares):
             for shard, span, extent in shares:
                 shard.read(extent.offsets, extent.sizes, data[ends[span.start] : ends[span.stop]])
@@ -50,14 +50,15 @@ class Table:
 
     def extents(self, rows: Indices) -> list[Extent]:
         """Where some rising rows lie, or the first of them, since whatever is named may be fetched at once."""
-        count = np.cumsum(self._sizes(rows)).searchsorted(_MOST_AHEAD_BYTES, "right")
-        return [extent for _, _, extent in self._by_shard(rows[:count])]
+        sizes = self._sizes(rows)
+        count = np.cumsum(sizes).searchsorted(_MOST_AHEAD_BYTES, "right")
+        return [extent for _, _, extent in self._by_shard(rows[:count], sizes[:count])]
 
     def _sizes(self, rows: Indices) -> Indices:
         return self.edges[1:].take(rows) - self.edges.take(rows)
 
-    def _by_shard(self, rising: Indices) -> Iterator[tuple[Shard, slice, Extent]]:
-        offsets, sizes, bounds = self.edges.take(rising), self._sizes(rising), rising.searchsorted(self.starts)
+    def _by_shard(self, rising: Indices, sizes: Indices) -> Iterator[tuple[Shard, slice, Extent]]:
+        offsets, bounds = self.edges.take(rising), rising.searchsorted(self.starts)
         for number in np.flatnonzero(np.diff(bounds)).tolist():
             shard, span = self.shards[number], slice(*bounds[number : number + 2])
             yield shard, span, Extent(shard.plain, offsets[span] - self.edges[self.starts[number]], sizes[span])
