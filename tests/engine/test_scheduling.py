@@ -1,9 +1,14 @@
 import os
+import threading
+from collections import deque
 
 import numpy as np
 import pytest
 
 import stoker
+from stoker.engine import threads
+from stoker.engine.tasks import Task
+from tests.doubles import eventually
 
 
 @pytest.mark.skipif(not hasattr(os, "SCHED_BATCH"), reason="needs Linux")
@@ -15,3 +20,36 @@ def test_only_threads_that_run_no_user_code_change_their_scheduling(users_code, 
         policies = {os.sched_getscheduler(thread.native_id) for thread in our_threads()}
         assert policies == {usual if users_code or usual != os.SCHED_OTHER else os.SCHED_BATCH}
         assert os.sched_getscheduler(0) == usual and len(list(batches)) == 999
+
+
+class Call(Task):
+    def __init__(self, call=int):
+        super().__init__(1)
+        self.call = call
+
+    def work(self):
+        self.call()
+
+
+class Queue(deque):
+    def next_task(self, ahead):
+        return self.popleft() if self else None
+
+
+@pytest.mark.parametrize(("polite", "left"), [(True, 18), (False, 0)])
+def test_while_a_quick_loops_next_result_is_late_polite_threads_run_no_further_ahead(monkeypatch, polite, left):
+    monkeypatch.setattr(threads, "_QUICK_SECONDS", 60)
+    monkeypatch.setattr(threads, "_ASIDE_SECONDS", 60)
+    engine, queue, late = threads.Threads(2, False, polite=polite), Queue([Call(), Call()]), threading.Event()
+    engine.start(queue)
+    try:
+        engine.take(30), engine.take(30)
+        queue.extend(tasks := [Call(late.wait), *(Call() for _ in range(20))])
+        engine.nudge()
+        eventually(lambda: len(queue) <= left and engine._idle == 1)
+        assert len(queue) == left
+        late.set()
+        assert [engine.take(30) for _ in tasks] == tasks
+    finally:
+        late.set()
+        engine.dismiss(True)

@@ -71,7 +71,5 @@ def _name(root: Node, key: str | None) -> str:
                 f'"v1", and change it whenever that {"code" if isinstance(node, Transform) else "data"} does'
             )
         schema = node.schema and [(name, field.dtype.descr, field.shape) for name, field in node.schema.items()]
-        summary.update(
-            ascii((type(node).__name__, node.count, len(node.children), schema, node.recipe, version)).encode()
-        )
+        summary.update(ascii((node.kind, node.count, len(node.children), schema, node.recipe, version)).encode())
     return summary.hexdigest()

@@ -12,7 +12,7 @@ from stoker.columns.casts import as_dtype
 from stoker.columns.schema import Batch, Schema, schema_of
 from stoker.dataset import encode, subsets, views
 from stoker.dataset.layout import leaves
-from stoker.dataset.leaf import BareArray, Leaf
+from stoker.dataset.leaf import BareArray, leaf_of
 from stoker.dataset.limits import require_within_limits
 from stoker.dataset.node import Node
 from stoker.dataset.opened import node_from
@@ -257,7 +257,7 @@ def _node_for(obj: Any, batched: bool) -> Node:
     if not batched and adapters.is_indexed_by_label(obj):
         return node_from(adapters.adapt_columns(obj, None))
     if not batched and is_source(obj):
-        return Leaf(obj)
+        return leaf_of(obj)
     if not hasattr(obj, "__len__") or not hasattr(obj, "__getitem__") or isinstance(obj, type):
         raise TypeError(
             f"{messages.name_of(obj)} is not a dataset; give an object with __len__ and __getitem__, "
@@ -268,7 +268,7 @@ def _node_for(obj: Any, batched: bool) -> Node:
     if type(obj) in (np.ndarray, np.memmap) or is_tensor(obj):
         return BareArray(obj)
     if isinstance(obj, Mapping) and len(obj) and isinstance(next(iter(obj)), str):
-        return Leaf(Arrays(obj))
+        return leaf_of(Arrays(obj))
     return RowObject(obj)
 
 

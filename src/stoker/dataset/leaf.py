@@ -1,5 +1,6 @@
 """A source as a node."""
 
+from abc import abstractmethod
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
@@ -32,28 +33,35 @@ _SEARCH_SECONDS = 1.0
 _REMOTE_BLOCK_BYTES = 1 << 20
 
 
+def leaf_of(source: Any, names: tuple[str, ...] | None = None) -> "Leaf":
+    return (BuiltinLeaf if isinstance(source, Builtin) else ForeignLeaf)(source, names)
+
+
 class Leaf(Node):
     """`access` is how its rows are best read: from memory, in place from a file, by chunk, or as asked."""
 
     access: Literal["memory", "mapped", "chunked", "direct"]
+    kind = "Leaf"
+    remote = False
 
     def __init__(self, source: Any, names: tuple[str, ...] | None = None) -> None:
         super().__init__(len(source))
         self.source, self._names = source, names
-        self._trusted = isinstance(source, Builtin)
         if (declared := foreign.declared_schema(source)) is not None:
             self.schema = declared if names is None else {name: declared[name] for name in names}
-        self.remote = self._trusted and bool(source.homes)
         self._has_blocks = getattr(source, "block_starts", None) is not None
-        if self._has_blocks or self.remote:
-            self.access = "chunked"
-        elif self._trusted and source.mapped_bytes:
-            self.access = "mapped"
-        else:
-            self.access = "memory" if self._trusted and source.in_memory else "direct"
+        self.access = "chunked" if self._has_blocks else "direct"
 
-    def __str__(self) -> str:
-        return str(self.source) if self._trusted else name_of(self.source)
+    @abstractmethod
+    def _from_source(self, request: Request) -> Batch:
+        """Unless the schema alone gives the result."""
+
+    @abstractmethod
+    def version(self) -> str | None:
+        """Changes whenever any value may have. None if the source cannot tell."""
+
+    def _reaching(self, stopped: Callable[[], bool] | None = None) -> AbstractContextManager[object]:
+        return self.source.reaching(stopped) if self.remote else nullcontext()
 
     def _read(self, request: Request) -> Batch:
         context, rows = request.context, request.rows
@@ -75,25 +83,15 @@ class Leaf(Node):
             context.meter.needed += len(rows) * blocks.total / self.count
         return columns
 
-    def _reaching(self, stopped: Callable[[], bool] | None = None) -> AbstractContextManager[object]:
-        return self.source.reaching(stopped) if self.remote else nullcontext()
-
     def extents(self, rows: Indices) -> Iterable[Extent]:
         """The remote bytes that some rising rows need."""
         with self._reaching():
             return list(self.source.extents(rows, list(self.schema))) if self.remote and self.schema else ()
 
     def _fetch(self, request: Request) -> Batch:
-        rows, schema = request.rows, self.schema
-        if schema is not None and not (len(rows) and schema):
-            return batch.empty(schema)
-        if schema is not None and self._trusted:
-            metered = [request.context.meter] if isinstance(self.source, Chunked) else []
-            fetched: Batch = self.source.fetch(rows, list(schema), request.place, *metered)
-            return fetched
-        if not len(rows) and self.count:
-            return batch.cut(self.stand_in(self._fetch, request), 0, 0)
-        return foreign.fetch(self.source, rows, self._names, schema, request.place, request.stacked)
+        if self.schema is not None and not (len(request.rows) and self.schema):
+            return batch.empty(self.schema)
+        return self._from_source(request)
 
     def _suspects(self, rows: Indices, deadline: float) -> str:
         """Halves the rows of a failed read for as long as a half fails too."""
@@ -111,10 +109,7 @@ class Leaf(Node):
     def pruned(self, wanted: frozenset[str]) -> Node:
         present = self.schema if self.schema is not None else self._names
         names = sorted(wanted) if present is None else [name for name in present if name in wanted]
-        return Leaf(self.source, tuple(names)) if names or self.schema is not None else self
-
-    def locate(self, row: int) -> str:
-        return str(self.source.locate(row)) if self._trusted else f"row {row} of {self}"
+        return leaf_of(self.source, tuple(names)) if names or self.schema is not None else self
 
     @cached_property
     def holdable(self) -> bool:
@@ -144,24 +139,12 @@ class Leaf(Node):
         return Blocks(np.append(edges[:-1][counts > 0], self.count), sizes, sizes, None, streams)
 
     def _row_bytes(self) -> int:
-        if self._trusted and (estimate := self.source.row_bytes(list(self.schema or ()))) is not None:
-            return int(estimate)
         if self.schema is not None and all(dense_shape(field) is not None for field in self.schema.values()):
             return dense_bytes(self.schema)
         if not self._has_blocks or not self.count:
             return UNKNOWN_ROW_BYTES
         rows = np.arange(min(16, [*self.source.block_starts[1:2], self.count][0]) or 1)
         return sum(map(_stable_size, self._fetch(Request.of(rows, Context())).values())) // len(rows)
-
-    def version(self) -> str | None:
-        """Changes whenever any value may have. None if the source cannot tell."""
-        if self._trusted:
-            with self._reaching():
-                self.source.check()
-                version: str | None = self.source.version(list(self.schema or ()))
-            return version
-        known = getattr(self.source, "fingerprint", None) is not None
-        return f"{name_of(self.source)} {self._names} {self._given_fingerprint()}" if known else None
 
     def _given_fingerprint(self) -> str:
         with self._reaching():
@@ -173,9 +156,60 @@ class Leaf(Node):
         return key(self.count, self._given_fingerprint())
 
 
-class BareArray(Leaf):
+class BuiltinLeaf(Leaf):
+    def __init__(self, source: Builtin, names: tuple[str, ...] | None = None) -> None:
+        super().__init__(source, names)
+        self.remote = bool(source.homes)
+        if self._has_blocks or self.remote:
+            self.access = "chunked"
+        elif source.mapped_bytes or source.in_memory:
+            self.access = "mapped" if source.mapped_bytes else "memory"
+
+    def __str__(self) -> str:
+        return str(self.source)
+
+    def _from_source(self, request: Request) -> Batch:
+        metered = [request.context.meter] if isinstance(self.source, Chunked) else []
+        fetched: Batch = self.source.fetch(request.rows, list(self.schema or ()), request.place, *metered)
+        return fetched
+
+    def locate(self, row: int) -> str:
+        return str(self.source.locate(row))
+
+    def _row_bytes(self) -> int:
+        estimate = self.source.row_bytes(list(self.schema or ()))
+        return super()._row_bytes() if estimate is None else int(estimate)
+
+    def version(self) -> str | None:
+        with self._reaching():
+            self.source.check()
+            version: str | None = self.source.version(list(self.schema or ()))
+        return version
+
+
+class ForeignLeaf(Leaf):
+    """Of a source that somebody else wrote, so what it gives is checked and copied."""
+
+    def __str__(self) -> str:
+        return name_of(self.source)
+
+    def _from_source(self, request: Request) -> Batch:
+        if not len(request.rows) and self.count:
+            return batch.cut(self.stand_in(self._fetch, request), 0, 0)
+        return foreign.fetch(self.source, request.rows, self._names, self.schema, request.place, request.stacked)
+
+    def locate(self, row: int) -> str:
+        return f"row {row} of {self}"
+
+    def version(self) -> str | None:
+        known = getattr(self.source, "fingerprint", None) is not None
+        return f"{self} {self._names} {self._given_fingerprint()}" if known else None
+
+
+class BareArray(BuiltinLeaf):
     """A lone array, whose batches are arrays and not dicts."""
 
+    kind = "BareArray"
     form = "rows"
 
     def __init__(self, array: Any) -> None:

@@ -42,6 +42,11 @@ class Node(ABC):
     def __init__(self, count: int, children: Sequence["Node"] = ()) -> None:
         self.count, self.children = count, tuple(children)
 
+    @property
+    def kind(self) -> str:
+        """The names of users' caches depend on it, so a class that is renamed must keep its old one here."""
+        return type(self).__name__
+
     @abstractmethod
     def _read(self, request: Request) -> Batch: ...
 

@@ -1,7 +1,7 @@
 """What a format has opened, as a tree of nodes."""
 
 from stoker.dataset.combine import Concat, Zip
-from stoker.dataset.leaf import Leaf
+from stoker.dataset.leaf import leaf_of
 from stoker.dataset.node import Node
 from stoker.dataset.views import select
 from stoker.sources.protocol import Beside, Chain, Opened
@@ -23,5 +23,5 @@ def node_from(opened: Opened, names: tuple[str, ...] | None = None) -> Node:
         parts = [node_from(part) for part in opened.parts]
         node = parts[0] if len(parts) == 1 else Zip(parts, opened.labels, "leave out the odd ones")
     else:
-        node = Leaf(opened)
+        node = leaf_of(opened)
     return node if names is None else select(node, names)

@@ -20,14 +20,13 @@ from stoker.columns.convert import as_column
 from stoker.columns.ragged import Ragged
 from stoker.columns.schema import Batch
 from stoker.dataset.functions import Portable
-from stoker.dataset.leaf import Leaf
+from stoker.dataset.leaf import ForeignLeaf
 from stoker.dataset.node import Node
 from stoker.dataset.request import Context, Request
 from stoker.dataset.stream import Stream, require_length
 from stoker.dataset.user_code import Map, MapRows, Transform, UserCode, UserObject
 from stoker.delivery.base import Delivery
 from stoker.order.schedule import Drawing
-from stoker.sources.protocol import Builtin
 from stoker.storage.remote.urls import is_url
 
 if TYPE_CHECKING:
@@ -51,7 +50,7 @@ def runs_user_code(root: Node) -> bool:
 
 
 def _is_users_source(node: Node) -> bool:
-    return isinstance(node, Leaf) and node.access == "direct" and not isinstance(node.source, Builtin)
+    return isinstance(node, ForeignLeaf) and node.access == "direct"
 
 
 def _user_stages(root: Node, has_object: bool, collates: bool) -> frozenset[str]:
@@ -80,12 +79,12 @@ class Maker:
 
     def __init__(self, root: Node, batch_size: Any, collate_fn: Any, delivery: Delivery) -> None:
         self.root, self.delivery = root, delivery
-        self._padding: Padding | None = None
+        self.padding: Padding | None = None
         self.collate_fn: Callable[[Any], Any] | None = None
         if collate_fn is None:
-            self._padding = Padding()
+            self.padding = Padding()
         elif isinstance(collate_fn, Pad) and type(collate_fn).__call__ is Pad.__call__:
-            self._padding = padding_of(collate_fn)
+            self.padding = padding_of(collate_fn)
         elif collate_fn is Pad:
             raise TypeError("collate_fn is the class Pad; give an instance, as in collate_fn=Pad()")
         else:
@@ -98,12 +97,12 @@ class Maker:
             require_length(root, type(batch_size).__name__)
             from stoker.collate.fitting import Fitting
 
-            self.fitting = Fitting(batch_size, self._padding or Padding())
+            self.fitting = Fitting(batch_size, self.padding or Padding())
             self.fitting.check(root.schema)
         else:
             self.batch_size = arguments.integer("batch_size", batch_size, 1)
-        if self._padding is not None and root.schema is not None:
-            self._padding.check(root.schema)
+        if self.padding is not None and root.schema is not None:
+            self.padding.check(root.schema)
         # Batches by length are cut from columns, unless the user's collate_fn wants the user's own rows.
         self._form = "columns" if self._packed or (self.fitting and root.form == "finished") else root.form
         self.has_object = any(isinstance(node, UserObject | Stream) for node in root.walk())
@@ -136,9 +135,9 @@ class Maker:
 
     def check_columns(self, names: Sequence[str]) -> None:
         """Raises now if it is already known that batches will not have these."""
-        if self._padding is not None and self.root.schema is not None and self._packed is None:
-            extras = (extra for name in self.root.schema for extra in self._padding.extras(name) if extra)
-            arguments.require_columns(names, [*self.root.schema, *extras, *[VALID] * bool(self._padding.fill_batch)])
+        if self.padding is not None and self.root.schema is not None and self._packed is None:
+            extras = (extra for name in self.root.schema for extra in self.padding.extras(name) if extra)
+            arguments.require_columns(names, [*self.root.schema, *extras, *[VALID] * bool(self.padding.fill_batch)])
 
     def run(self, rows: Array, bounds: list[int], context: Context, results: list[Result]) -> None:
         """Adds a result for each pair of bounds. Those before a failure are still added."""
@@ -234,7 +233,7 @@ class Maker:
             if self.collate_fn is None:
                 return read
             read = packed_rows(read)
-        if self._padding is None:
+        if self.padding is None:
             assert self.collate_fn is not None
             with context.calling("collate", self.collate_fn):
                 try:
@@ -245,16 +244,16 @@ class Maker:
         setting = self._setting(request)
         if self._form == "columns":
             if any(is_nested(read.get(name)) for name in request.stacked):
-                return pad_rows(self._padding, to_rows(read), setting)
-            return pad_batch(self._padding, read, len(rows), setting)
+                return pad_rows(self.padding, to_rows(read), setting)
+            return pad_batch(self.padding, read, len(rows), setting)
         if self._form == "rows":
-            return pad_rows(self._padding, read, setting, keep=None if len(rows) else 0)
-        return self._finish(read if len(rows) else _emptied(read), self._padding, len(rows), setting)
+            return pad_rows(self.padding, read, setting, keep=None if len(rows) else 0)
+        return self._finish(read if len(rows) else _emptied(read), self.padding, len(rows), setting)
 
     def _padded(
         self, read: Batch, request: Request, pieces: Array, bounds: Sequence[int]
     ) -> Mapping[str, Sequence[Any]]:
-        padding, setting = self._padding or Padding(), self._setting(request)
+        padding, setting = self.padding or Padding(), self._setting(request)
         if self._packed:
             return pack_columns(self._packed, padding, read, pieces, bounds, setting)
         return pad_columns(padding, read, bounds, setting)

@@ -32,8 +32,11 @@ def open_npy(paths: Sequence[str], *, allow_pickle: bool = False) -> Opened:
 
 
 def _unpickled(file: File) -> Arrays:
-    with file.stream() as stream:
-        return Arrays(named_columns(np.load(stream, allow_pickle=True), None))
+    def load() -> Any:
+        with file.stream() as stream:
+            return np.load(stream, allow_pickle=True)
+
+    return Arrays(named_columns(retried(load), None))
 
 
 def pickle_refusal(where: str) -> DataError:

@@ -29,7 +29,7 @@ def filling_of(batch: Any, loader: Loader) -> tuple[int, int] | None:
 def _may_fill(loader: Loader) -> bool:
     """A `collate_fn` of the user's may call such a `Pad`, and then only the column's form tells."""
     maker = loader._options.maker
-    return VALID not in (maker.root.schema or ()) if maker._padding is None else bool(maker._padding.fill_batch)
+    return VALID not in (maker.root.schema or ()) if maker.padding is None else bool(maker.padding.fill_batch)
 
 
 def cut(values: Any, real: int, height: int) -> Any:

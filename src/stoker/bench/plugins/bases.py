@@ -10,6 +10,7 @@ import numpy as np
 from stoker.arguments import need
 from stoker.bench.formats import format_of
 from stoker.bench.plugins.common import ConfigArguments
+from stoker.sources.npy import retried
 
 
 def _for_split(holder: Any, dataset_type: Any) -> bool:
@@ -100,7 +101,7 @@ class FormatReader:
 
 class NPYReader(FormatReader):
     def open(self, filename: str) -> Any:
-        return np.load(filename)
+        return retried(lambda: np.load(filename))
 
     def get_sample(self, filename: str, sample_index: int) -> Any:
         return self.open_file_map[filename][..., sample_index]
@@ -109,7 +110,7 @@ class NPYReader(FormatReader):
 class NPZReader(NPYReader):
     def open(self, filename: str) -> Any:
         with np.load(filename) as archive:
-            return archive["x"]
+            return retried(lambda: archive["x"])
 
 
 class HDF5Reader(FormatReader):

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from stoker.dataset.functions import Portable, outline
-from stoker.dataset.leaf import Leaf
+from stoker.dataset.leaf import leaf_of
 from stoker.dataset.node import Node
 from stoker.dataset.plugins.classes import reads_many
 from stoker.dataset.plugins.roster import Roster
@@ -31,7 +31,7 @@ class Plugin(UserObject):
     form = "rows"
 
     def __init__(self, roster: Roster, samples: Samples) -> None:
-        Node.__init__(self, len(samples), [Leaf(samples)])
+        Node.__init__(self, len(samples), [leaf_of(samples)])
         self._roster, self._numbering, self._blocks = roster, samples.numbering, samples.blocks()
         self.thing = roster.factory.reader
         self.recipe = name_of(self.thing), _outlined(roster.factory.options)

@@ -121,5 +121,6 @@ def _open_run(arrays: Mapping[str, Sequence[Located]], fields: Mapping[str, Fiel
 
 def _unpickle(one: Located, fields: Fields) -> Arrays:
     with _reading(one.entry):
-        array = np.load(io.BytesIO(Cursor(one.entry, one.start).read(one.entry.size)), allow_pickle=True)
+        content = Cursor(one.entry, one.start).read(one.entry.size)
+        array = npy.retried(lambda: np.load(io.BytesIO(content), allow_pickle=True))
     return Arrays({name: array if field is None else array[field] for name, field in fields.items()})
