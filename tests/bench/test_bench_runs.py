@@ -198,3 +198,12 @@ def test_a_run_imports_nothing_heavy(words, tmp_path):
         print("heavy:", *{"torch", "h5py", "pyarrow", "PIL", "omegaconf", "matplotlib"} & sys.modules.keys())
     """
     assert run_python(code, tmp_path, *words()).endswith("heavy:\n")
+
+
+def test_data_of_another_size_than_the_workloads_gets_no_pass(run, capsys):
+    easy = {"train__computation_time": 0.02, "metric__au": 0.01}
+    run(**easy)
+    assert "which meets" in capsys.readouterr().out
+    run(**easy, workflow__generate_data=False, dataset__record_length_bytes=1 << 16)
+    out, err = capsys.readouterr()
+    assert "the workload has 64 KiB" in err and "was not measured" in out and "which meets" not in out

@@ -85,6 +85,11 @@ def _derived(sample):
     return Case(sample.write, write, read, sample.needs)
 
 
+def _small_sqlite():
+    with mock.patch("stoker.sources.sql.sqlite._LEAST_REMEMBERED_BYTES", 0):
+        return SAMPLES["sqlite"].open()
+
+
 _WORDS = ["<|endoftext|>", *"abcdefg"]
 # The second file is one document, so long that it is encoded in parts.
 _DOCUMENTS = [[1 + (row + at) % 7 for at in range(1 + row % 9)] for row in range(300)]
@@ -155,6 +160,7 @@ CASES = {
     "cache": _cached(_in_memory, mapped=True),
     **{f"cache-of-{name}": _cache_of(name) for name in SAMPLES},
     **{f"index-{name}": _derived(SAMPLES[name]) for name in ("csv", "jsonl", "tfrecord", "webdataset")},
+    "index-sqlite": _derived(SAMPLES["sqlite"]._replace(open=_small_sqlite)),
     **{f"home-{name}": _derived(sample) for name, sample in VARIANTS.items()},
     "shards": Case(_texts, _write_shards, _read_shards),
     "shards-unfinished": Case(_texts, _write_half, _finish_half, ("tokenizers",), in_place=False),

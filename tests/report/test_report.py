@@ -127,3 +127,9 @@ def test_a_browser_shows_names_as_text(tmp_path):
     page = Page(subprocess.run(command, capture_output=True, text=True, check=True, timeout=90).stdout)
     assert page.tags.count("svg") == 2 and not {"script", "img"} & set(page.tags)
     assert sum("<script>" in words for words in page.words) >= 10
+
+
+def test_a_full_bar_is_the_largest_value_or_a_hundred_per_cent(tmp_path):
+    charts = [Bars("busy", "%", {"1": 48.0, "2": 12.0}), Bars("speed", "rows/s", {"1": 48.0, "2": 12.0})]
+    page = report(Run("title", "verdict", {}, [], {}, charts), tmp_path)
+    assert re.findall(r'<div style="width:([\d.]+)%', page) == ["48.0", "12.0", "100.0", "25.0"]

@@ -97,7 +97,7 @@ class Loop:
         au, samples, size = np.sum(figures, axis=0)
         self._display.say(
             f"{title}: {counted(fewest, 'step')}, AU {au / ranks.size:.1f}%, {samples:,.1f} samples/s, "
-            f"{size / 2**20:,.1f} MB/s"
+            f"{size / 2**20:,.1f} MiB/s"
         )
 
     def _evict(self, share: Share) -> None:

@@ -114,11 +114,12 @@ class _Run:
             feed.finish()
         summary = results.summarize(settings, ranks, loop) | facts | about
         summary |= {"cold": command.cold, "scale": command.scale}
-        self._check_sizes(loop, summary["bytes_read"])
+        # What a plugin has read may have been miscounted.
+        in_doubt = self._sizes_differ(loop, summary["bytes_read"]) and not settings.has_plugin
         results.save_rank(
             folder, settings, ranks.rank, loop, facts | {"potential_caching": max(about["potential_caching"])}
         )
-        record = verdict.record(settings, ranks, loop, summary, display.warnings)
+        record = verdict.record(settings, ranks, loop, summary, display.warnings, in_doubt)
         if ranks.rank:
             return
         results.save(folder, "summary.json", summary)
@@ -162,12 +163,13 @@ class _Run:
             "potential_caching": fits,
         }
 
-    def _check_sizes(self, loop: Loop, read: int) -> None:
+    def _sizes_differ(self, loop: Loop, read: int) -> bool:
+        """Warns if they do."""
         settings = self._settings
         samples = sum(len(block.proc) * block.batch_size for block in loop.blocks) * self._ranks.size
         encoded = settings.compression != "none" or settings.format in ("csv", "jpeg", "png", "parquet")
         if not samples or settings.is_synthetic or encoded or 0.5 < read / samples / settings.sample_bytes < 2:
-            return
+            return False
         cause = "the data may be from another workload or scale"
         if settings.has_plugin:
             cause = "a plugin's bytes are counted by Linux, which does not see a memory map of cached pages"
@@ -175,6 +177,7 @@ class _Run:
             f"{size_text(read / samples)} were read for each sample, and the workload has "
             f"{size_text(settings.sample_bytes)}; {cause}"
         )
+        return True
 
 
 def _find_plugins(settings: Settings, workload: str) -> Any:

@@ -15,7 +15,10 @@ _REMEDIES = {
 }
 
 
-def record(settings: Settings, ranks: Ranks, loop: Loop, summary: dict[str, Any], warnings: list[str]) -> Run:
+def record(
+    settings: Settings, ranks: Ranks, loop: Loop, summary: dict[str, Any], warnings: list[str], in_doubt: bool
+) -> Run:
+    """It is `in_doubt` if the samples were not of the workload's size."""
     own = [[one for block in loop.blocks for one in getattr(block, name)] for name in ("starts", "load", "compute")]
     steps, spent = zip(*ranks.gather((own, loop.stages)), strict=True)
     stages = {stage: sum(one.get(stage, 0.0) for one in spent) for own in spent for stage in own}
@@ -35,7 +38,7 @@ def record(settings: Settings, ranks: Ranks, loop: Loop, summary: dict[str, Any]
     }
     charts, passed = [], None
     if (phase := next((one for one in ("train", "eval") if f"{one}_au_percentage" in metric), None)) is None:
-        verdict = f"Checkpoints were written at {metric['save_checkpoint_io_mean_GB_per_second']:.3g} GB/s."
+        verdict = f"Checkpoints were written at {metric['save_checkpoint_io_mean_GB_per_second']:.3g} GiB/s."
     else:
         au, rates = metric[f"{phase}_au_mean_percentage"], metric[f"{phase}_throughput_samples_per_second"]
         size = size_text(metric[f"{phase}_io_mean_MB_per_second"] * 2**20)
@@ -48,6 +51,8 @@ def record(settings: Settings, ranks: Ranks, loop: Loop, summary: dict[str, Any]
         busy = f"{counted(ranks.size, 'accelerator')} {au:.1f}% busy, at {speed}"
         if not (settings.computation_time if phase == "train" else settings.eval_time):
             verdict = f"The storage gives {speed}; with no compute time there is no utilization to measure."
+        elif in_doubt:
+            verdict = f"The storage keeps {busy}, but on samples of another size, so the workload was not measured."
         elif passed := metric[f"{phase}_au_meet_expectation"] == "success":
             verdict = f"The storage keeps {busy}, which meets the {100 * settings.au:g}% asked for."
         else:

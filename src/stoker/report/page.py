@@ -93,7 +93,7 @@ def _by_rank(run: Run) -> Bars:
 def _bars(chart: Bars) -> Iterator[str]:
     yield f"<h2>{text(chart.title)}</h2>" + f'<p class="note">{text(chart.note)}</p>' * bool(chart.note)
     yield '<table class="bars">'
-    most = max(filter(math.isfinite, chart.values.values()), default=0)
+    most = max(filter(math.isfinite, [*chart.values.values(), 100 * (chart.unit == "%")]))
     for name, value in chart.values.items():
         share = value / most if 0 < value <= most else 0
         amount = duration(value) if chart.unit == "s" else f"{number(value)} {chart.unit}"
