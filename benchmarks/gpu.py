@@ -1,5 +1,6 @@
 """Shuffled batches to a CUDA device: of 64 MB, of the rows and tokens workloads, and under a training step."""
 
+import shutil
 from functools import partial
 from itertools import islice
 from time import perf_counter
@@ -67,7 +68,9 @@ def large():
         "limit: bare pinned copies": bare,
     }
     per_row = torch.utils.data.StackDataset(x=torch.from_numpy(x))
-    slow = {f"PyTorch, {workers} workers": with_pytorch(per_row, BATCH, workers) for workers in (0, 8)}
+    # Each worker holds a few batches in shared memory.
+    most = min(shutil.disk_usage("/dev/shm").free // (4 * pinned.nbytes), 8)
+    slow = {f"PyTorch, {workers} workers": with_pytorch(per_row, BATCH, workers) for workers in (0, most)}
     speeds = race({name: finished(way) for name, way in fast.items()}, slow, lambda batch: batch["x"].nbytes, rounds=5)
     share = 100 * speeds["Stoker"] / speeds["limit: bare pinned copies"]
     return [*speeds_as_figures(speeds, "B/s"), Figure("Stoker / bare pinned copies", share, "%", least=80, aim=95)]

@@ -10,6 +10,7 @@ import torch
 import stoker
 from stoker import Loader, Processes
 from stoker.compat.torch import DataLoader
+from stoker.delivery.devices import DeviceDelivery
 from tests.delivery.support import ON_CUDA, WAYS, assert_as_on_the_cpu
 from tests.doubles import Items
 from tests.support import run_python
@@ -68,6 +69,17 @@ def test_batches_are_those_of_the_cpu(device, way):
     assert_as_on_the_cpu(way, device, is_there, torch.cuda.current_stream().record_event)
 
 
+@pytest.mark.parametrize("waits", [True, False])
+def test_a_batch_is_right_however_late_its_copy_only_because_the_loops_stream_waits(monkeypatch, waits):
+    copy = DeviceDelivery._copy
+    monkeypatch.setattr(DeviceDelivery, "_copy", lambda *given: (torch.cuda._sleep(20_000_000), copy(*given))[1])
+    if not waits:
+        monkeypatch.setattr(torch.cuda.Stream, "wait_event", lambda stream, event: None)
+    x = np.random.default_rng(int(waits)).integers(1 << 60, size=600)
+    seen = [batch["x"].tolist() for batch in Loader({"x": x}, 2, output="torch", device="cuda", prefetch=32, workers=1)]
+    assert (seen == x.reshape(-1, 2).tolist()) == waits
+
+
 def test_each_batch_is_a_tensor_of_its_own():
     """Changing one in place must not upset another's gradient, and keeping or saving one must not keep the rest."""
     batches = [batch["x"] for batch in Loader({"x": np.ones((999, 3), "f4")}, 3, output="torch", device="cuda")]
@@ -103,17 +115,25 @@ def test_a_loop_that_runs_ahead_of_its_kernels_does_not_fill_the_device():
 def test_a_graph_is_captured_beside_a_loader(mode):
     """The global mode forbids calls from other threads too, so the loader is paused for it."""
     code = f"""
-        import numpy as np, stoker, torch
+        import threading, time, numpy as np, stoker, torch
         x = np.repeat(np.arange(3000, dtype="f4")[:, None], 20_000, axis=1)
-        loader = stoker.Loader({{"x": x}}, 10, output="torch", device="cuda")
+        captured, made = threading.Event(), []
+
+        def slow_at_first(batch):
+            made.append(captured.wait(0.02))
+            return batch
+
+        loader = stoker.Loader(stoker.from_arrays({{"x": x}}).map(slow_at_first), 10, output="torch", device="cuda")
         given, total, graph = torch.zeros(10, 20_000).cuda(), torch.zeros(()).cuda(), torch.cuda.CUDAGraph()
         for step, batch in enumerate(loader):
             if not step:
                 {"loader.pause()" if mode == "global" else ""}
                 with torch.cuda.graph(graph, capture_error_mode="{mode}"):
-                    for _ in range(1000):
-                        last = given[:, -1].sum()
-                    total += last
+                    before = len(made)
+                    total += given[:, -1].sum()
+                    time.sleep(0.3)
+                    assert (len(made) > before + 1) == {mode != "global"}
+                captured.set()
                 loader.resume()
             given.copy_(batch["x"])
             graph.replay()

@@ -1,12 +1,13 @@
 """SQLite and DuckDB: their types, and their files."""
 
 import os
+import pkgutil
 import random
 import shutil
 import sqlite3
 import subprocess
 import sys
-from contextlib import closing
+from contextlib import closing, suppress
 from decimal import Decimal
 
 import duckdb
@@ -296,6 +297,17 @@ def test_types_are_scanned_once_until_the_file_changes(tmp_path, scans, journal)
     os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
     with stoker.open(path) as data:
         assert as_python(data) == [(1, 2.5), ("x", 4.0)] and len(scans) == 2
+
+
+@pytest.mark.parametrize("moment", ["sqlite.SQLite.select", "sqlite_types.derived", "sqlite_types.kinds_in"])
+def test_a_file_that_is_replaced_while_it_is_opened_does_not_get_the_old_ones_types(tmp_path, scans, moment):
+    path = make(tmp_path / "a.db", "CREATE TABLE t (a)", rows=[(1,), (0.5,)])
+    new = make(tmp_path / "new.db", "CREATE TABLE t (a)", rows=[(1,), (2**60 + 1,)])
+    real = pkgutil.resolve_name(target := f"stoker.sources.sql.{moment}")
+    with pytest.MonkeyPatch.context() as patch, suppress(stoker.DataError):
+        patch.setattr(target, lambda *arguments: (new.exists() and new.replace(path), real(*arguments))[1])
+        stoker.open(path).close()
+    assert not new.exists() and as_python(stoker.open(path)) == [(1,), (2**60 + 1,)]
 
 
 def test_rows_that_are_still_in_the_log_are_scanned(tmp_path, scans):

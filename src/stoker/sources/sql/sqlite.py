@@ -14,7 +14,7 @@ from stoker.sources.sql import sqlite_types, text
 from stoker.sources.sql.adbc import AdbcConnection
 from stoker.sources.sql.database import Database, Key, Relation, Result, Selected, Types, key_of
 from stoker.sources.sql.pool import Connection, Handle
-from stoker.storage.files import File
+from stoker.storage.files import File, version
 
 _BUSY_MILLISECONDS = 30_000
 # A writer that comes and goes can spoil these ways of reading, so later attempts use the ordinary one.
@@ -76,6 +76,7 @@ class SQLite(Database):
     def __init__(self, path: str) -> None:
         super().__init__(path)
         self.files = [File.at(path)]
+        self._opened_as = version([path])
         self._path = os.path.realpath(path)
         self._wal = self.files[0].read(18, 2) == b"\2\2"
 
@@ -136,12 +137,15 @@ class SQLite(Database):
         return key
 
     def select(self, relation: Relation, types: Types) -> dict[str, Selected]:
-        find, file = partial(sqlite_types.kinds_in, self, relation, types), File.at(self._path)
+        find, file = partial(sqlite_types.kinds_in, self, relation, types), self.files[0]
         # A view may read a clock, and a virtual table other files.
-        stored = relation.kind in ("table", "without rowid") and _quiet_stamp(self._path) is not None
-        worth_keeping = stored and file.size >= _LEAST_REMEMBERED_BYTES
-        kinds = sqlite_types.remembered(file, relation, types, find) if worth_keeping else find()
-        return sqlite_types.settle(types, kinds)
+        if relation.kind in ("table", "without rowid") and file.size >= _LEAST_REMEMBERED_BYTES and self._is_still():
+            return sqlite_types.settle(types, sqlite_types.remembered(file, relation, types, find, self._is_still))
+        return sqlite_types.settle(types, find())
+
+    def _is_still(self) -> bool:
+        """Whether the file alone holds the database, and is as it was before any connection was made."""
+        return _quiet_stamp(self._path) is not None and version([self.files[0].path]) == self._opened_as
 
     def among(self, key: Key, literals: list[str]) -> str:
         if key.literal is None:

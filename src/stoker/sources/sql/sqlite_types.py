@@ -46,8 +46,14 @@ def kinds_in(database: Database, relation: Relation, types: Types) -> Kinds:
     return kinds
 
 
-def remembered(file: File, relation: Relation, types: Types, find: Callable[[], Kinds]) -> Kinds:
-    """What `find` gives, kept until the file changes. The file alone must hold the whole database."""
+class _Changed(Exception):
+    pass
+
+
+def remembered(
+    file: File, relation: Relation, types: Types, find: Callable[[], Kinds], is_still: Callable[[], bool]
+) -> Kinds:
+    """What `find` gives, kept until the file changes. Nothing is kept unless the file `is_still` after the scan."""
 
     def load(folder: str) -> Kinds:
         with open(os.path.join(folder, "kinds.json")) as stream:
@@ -60,14 +66,17 @@ def remembered(file: File, relation: Relation, types: Types, find: Callable[[], 
         return kinds
 
     def fill(folder: str) -> None:
+        found = [(name, sorted(kinds)) for name, kinds in find().items()]
+        if not is_still():
+            raise _Changed
         with open(os.path.join(folder, "kinds.json"), "w") as stream:
-            json.dump([(name, sorted(kinds)) for name, kinds in find().items()], stream)
+            json.dump(found, stream)
 
     # The header counts commits, which tells apart two within one tick of the file system's clock.
     recipe = _VERSION, file.read(0, _HEADER_BYTES), relation.sql, list(types)
     try:
         return derived(file, "sqlite", recipe, load, fill)
-    except OSError:  # the cache folder cannot be written
+    except (_Changed, OSError):  # the cache folder need not be writable
         return find()
 
 
