@@ -46,6 +46,8 @@ def failing_store(path, totals):
 def trainer(role, folder, url):
     """On the way out it is killed, and nothing that it started may outlast it by five seconds."""
     environment = {name: value for name, value in os.environ.items() if not name.lower().endswith("_proxy")}
+    # Else glibc keeps the free top of each thread's heap, even from malloc_trim, and that looks like a slow leak.
+    environment["MALLOC_TRIM_THRESHOLD_"] = str(128 << 10)
     command = [sys.executable, "-m", "tests.soak.trainer", role, folder, url, str(random.random())]
     options = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
     with subprocess.Popen(command, env=environment | {"STOKER_CACHE": f"{folder}/cache"}, **options) as process:
