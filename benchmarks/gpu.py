@@ -12,9 +12,9 @@ from torch.utils.data import DataLoader
 import stoker
 from benchmarks import rows, tokens
 from benchmarks.harness import Figure, check_rows, race, shuffled_rows, speeds_as_figures, warm
+from benchmarks.step import STEPS, TURNS, in_turns
 
 ROWS, BATCH, ROW_BYTES, EPOCHS = 16_384, 256, 250_000, 4
-TURNS, STEPS = 39, 50
 
 
 def finished(batches):
@@ -119,16 +119,8 @@ def step():
 
     ready = list(moved(rows.by_hand, torch.Tensor.cuda))
     seconds(ready)
-    alone = fed = 0
     with rows.with_stoker(device="cuda") as loader:
-        held, loaded = iter(ready), iter(loader)
-        for _ in range(TURNS):
-            alone += seconds(held)
-            loader.resume()
-            fed += seconds(loaded)
-            began = perf_counter()
-            loader.pause()
-            fed += perf_counter() - began
+        alone, fed = in_turns(seconds, ready, loader)
     return [
         Figure("on batches already on the device", 1000 * alone / (TURNS * STEPS), "ms"),
         Figure("slowdown when fed by Stoker", 100 * (fed / alone - 1), "%", most=5, aim=1),

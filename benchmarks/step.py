@@ -3,6 +3,7 @@
 A machine's speed drifts by more than the difference, so the two take short turns. The loader is paused between its own.
 """
 
+from functools import partial
 from itertools import islice
 from time import perf_counter
 
@@ -24,21 +25,28 @@ def seconds(batches, calls):
     return perf_counter() - began
 
 
+def in_turns(seconds, ready, loader):
+    """The seconds of an epoch's steps on batches that are ready, and on the loader's."""
+    held, loaded, alone, fed = iter(ready), iter(loader), 0, 0
+    for _ in range(TURNS):
+        alone += seconds(held)
+        loader.resume()
+        fed += seconds(loaded)
+        began = perf_counter()
+        loader.pause()
+        fed += perf_counter() - began
+    return alone, fed
+
+
 def run():
     warm(*rows.files().values())
     ready = list(islice(rows.by_hand(), TURNS * STEPS))
     calls = round(500 * 0.005 * STEPS / min(seconds(ready, 500) for _ in range(15)))
-    alone = fed = 0
+    epochs = []
     for _ in range(2):
         with rows.with_stoker() as loader:
-            held, loaded = iter(ready), iter(loader)
-            for _ in range(TURNS):
-                alone += seconds(held, calls)
-                loader.resume()
-                fed += seconds(loaded, calls)
-                began = perf_counter()
-                loader.pause()
-                fed += perf_counter() - began
+            epochs.append(in_turns(partial(seconds, calls=calls), ready, loader))
+    alone, fed = map(sum, zip(*epochs, strict=True))
     steps = 2 * TURNS * STEPS
     return [
         Figure("step on batches in memory", 1000 * alone / steps, "ms"),

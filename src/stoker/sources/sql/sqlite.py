@@ -140,8 +140,10 @@ class SQLite(Database):
         find, file = partial(sqlite_types.kinds_in, self, relation, types), self.files[0]
         # A view may read a clock, and a virtual table other files.
         if relation.kind in ("table", "without rowid") and file.size >= _LEAST_REMEMBERED_BYTES and self._is_still():
-            return sqlite_types.settle(types, sqlite_types.remembered(file, relation, types, find, self._is_still))
-        return sqlite_types.settle(types, find())
+            kinds = sqlite_types.remembered(file, relation, types, find, self._is_still)
+        else:
+            kinds = find()
+        return sqlite_types.settle(types, kinds)
 
     def _is_still(self) -> bool:
         """Whether the file alone holds the database, and is as it was before any connection was made."""
