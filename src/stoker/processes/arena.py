@@ -55,18 +55,26 @@ class _Arena:
                 self._map.madvise(mmap.MADV_REMOVE, start, size)
 
 
+@dataclass(slots=True)
+class _Loans:
+    """Apart from its lease, as weak references reach an object during its `__del__`, and one more loan could begin."""
+
+    end: Callable[[int], object]
+    count: int = 1
+
+    def __del__(self) -> None:
+        self.end(self.count)
+
+
 class _Lease:
     """The `base` of every array and tensor over a slot, so it dies with the last of them."""
 
-    __slots__ = ("__array_interface__", "__weakref__", "_arena", "_end", "loans")
+    __slots__ = ("__array_interface__", "__weakref__", "_arena", "loans")
 
     def __init__(self, arena: _Arena, start: int, size: int, end: Callable[[int], object]) -> None:
-        self._arena, self._end, self.loans = arena, end, 1
+        self._arena, self.loans = arena, _Loans(end)
         data = (arena.address + start, False)
         self.__array_interface__ = {"version": 3, "typestr": "|u1", "shape": (size,), "data": data}
-
-    def __del__(self) -> None:
-        self._end(self.loans)
 
 
 @dataclass(slots=True)
@@ -192,7 +200,7 @@ class Borrower:
             end = partial(_end_loan, self._arena, self._ended, self._alone, start, size)
             lease = self._leases[start, size] = _Lease(self._arena, start, size, end)
         else:
-            lease.loans += 1
+            lease.loans.count += 1
         return np.asarray(lease)
 
     def ended(self) -> Iterable[tuple[int, int]]:

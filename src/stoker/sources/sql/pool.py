@@ -162,23 +162,20 @@ class Handle:
     """A driver's object that connections share. It is closed when the last of them lets go."""
 
     def __init__(self, value: Any) -> None:
-        self.value, self.pid = value, os.getpid()
-
-    def __del__(self) -> None:
-        self.value.close()
+        self.value = value
+        # Not `__del__`, during which weak references still work: another thread would connect to what is being freed.
+        weakref.finalize(self, value.close).atexit = False
 
 
 class Shared:
     """Makes a `Handle` when this process has none."""
 
     def __init__(self) -> None:
-        self._current: Callable[[], Handle | None] = lambda: None
+        self._by_process: weakref.WeakValueDictionary[int, Handle] = weakref.WeakValueDictionary()
 
     def get(self, make: Callable[[], Any]) -> Handle:
-        handle = self._current()
-        if handle is None or handle.pid != os.getpid():
-            handle = Handle(make())
-            self._current = weakref.ref(handle)
+        if (handle := self._by_process.get(os.getpid())) is None:
+            handle = self._by_process[os.getpid()] = Handle(make())
         return handle
 
     def __reduce__(self) -> tuple[Any, ...]:
