@@ -65,8 +65,9 @@ def gatherer(group: Any, timeout: float | None = None) -> Gather:
         raise RuntimeError("the ranks cannot ask each other; start torch.distributed or jax.distributed first")
 
     def gather(numbers: list[int]) -> list[list[int]]:
-        device = "cuda" if distributed.get_backend(group) == "nccl" else "cpu"
-        own = sys.modules["torch"].tensor(numbers, device=device)
+        # As in "cuda:nccl", which is also all that a group gets on a machine with GPUs if no backend is named.
+        devices = [pair.partition(":")[0] for pair in distributed.get_backend_config(group).split(",")]
+        own = sys.modules["torch"].tensor(numbers, device="cpu" if "cpu" in devices else devices[0])
         every = [own.clone() for _ in range(distributed.get_world_size(group))]
         work = distributed.all_gather(every, own, group, async_op=True)
         try:
