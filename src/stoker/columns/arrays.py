@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import pairwise
 from typing import Any, TypeAlias
 
@@ -9,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stoker import _kernels
+from stoker.sharing import in_parts
 
 Array: TypeAlias = NDArray[Any]
 Indices: TypeAlias = NDArray[np.int64]
@@ -61,7 +63,7 @@ def to_bfloat16(array: Array) -> Array:
 def gather(array: Array, rows: Indices, out: Array) -> Array:
     """`out[:] = array[rows]`, for rows that are not negative."""
     if array.dtype == out.dtype and array[:1].flags.c_contiguous:
-        _kernels.gather(array, rows, out)
+        in_parts(partial(_kernels.gather, array), rows, out)
     else:
         out[...] = array[rows]
     return out

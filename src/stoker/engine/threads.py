@@ -3,8 +3,10 @@
 import logging
 import threading
 from collections import deque
+from collections.abc import Callable
 from time import monotonic
 
+from stoker import sharing
 from stoker.engine import stalls
 from stoker.engine.cpus import never_preempt
 from stoker.engine.tasks import Failed, Producer, Task
@@ -47,6 +49,7 @@ class Threads:
         self._threads: set[threading.Thread] = set()
         self._running: dict[threading.Thread, Task | None] = {}  # None while it asks the producer
         self._run: _Run | None = None
+        self._offers: deque[Callable[[], None]] = deque(maxlen=count)
         self._events = self._idle = 0
         self._not_before = self._aside_until = 0.0
         self._producing = self._paused = self._attended = False
@@ -142,7 +145,11 @@ class Threads:
     def _wake(self) -> None:
         """Something has changed, so the producer may have a task now."""
         self._events += 1
-        if self._run is None or self._paused or self._producing:
+        if not (self._paused or self._producing):
+            self._rouse()
+
+    def _rouse(self) -> None:
+        if self._run is None:
             return
         if self._idle:
             self._work.notify()
@@ -155,10 +162,12 @@ class Threads:
         me = threading.current_thread()
         if self._polite:
             never_preempt()
+        if self._count > 1:
+            sharing.offer_through(self._offer)
         with self._lock:
             while me in self._threads:
                 delay = self._delay()
-                if delay > 0 or not self._step(me):
+                if delay > 0 or not (self._step(me) or self._help()):
                     self._idle += 1
                     woken = self._work.wait(delay if delay > 0 else None if self._lasting else _IDLE_SECONDS)
                     self._idle -= 1
@@ -167,6 +176,23 @@ class Threads:
             # A thread that was left behind may have been the one that held the others up.
             self._events += 1
             self._work.notify()
+
+    def _offer(self, work: Callable[[], None], threads: int) -> None:
+        with self._lock:
+            self._offers.extend([work] * threads)
+            self._rouse()
+
+    def _help(self) -> bool:
+        """Joins in a task that another thread runs. False if none has asked."""
+        if not self._offers:
+            return False
+        work = self._offers.popleft()
+        if self._offers:
+            self._rouse()
+        self._lock.release()
+        work()
+        self._lock.acquire()
+        return True
 
     def _delay(self) -> float:
         run = self._run

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from stoker import _kernels
 from stoker.errors import DataError
+from stoker.sharing import in_parts
 from stoker.storage.files import Extent, File, expecting
 
 # Files that total no more than this are taken to fit the page cache.
@@ -46,7 +47,7 @@ class Records:
         if self._remote:
             return self._gather_ranges(records, out)
         try:
-            self._kernel.gather(records, out)
+            in_parts(self._kernel.gather, records, out)
         except _kernels.FileFault as fault:
             self._explain(*fault.args)
 

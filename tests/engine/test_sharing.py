@@ -1,0 +1,83 @@
+"""A large gather is divided among the threads that have no task."""
+
+import os
+import threading
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import stoker
+from stoker import _kernels, sharing
+
+
+@pytest.fixture
+def small_parts(monkeypatch):
+    monkeypatch.setattr(sharing, "_PART_BYTES", 1000)
+
+
+def stamped(count, width):
+    return np.arange(count * width, dtype=np.int32).reshape(count, width)
+
+
+def assert_epoch(data, x, batch_size, **options):
+    batches = list(stoker.Loader(data, batch_size, shuffle=True, **options))
+    order = np.concatenate([batch["y"] for batch in batches])
+    assert np.array_equal(np.sort(order), np.arange(len(x)))
+    assert np.array_equal(np.concatenate([batch["x"] for batch in batches]), x[order])
+
+
+@given(st.integers(1, 300), st.integers(1, 700), st.integers(1, 90), st.integers(0, 5), st.integers(1, 4))
+def test_batches_are_the_same_however_they_are_divided(count, width, batch_size, workers, prefetch):
+    x = stamped(count, width)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(sharing, "_PART_BYTES", 1000)
+        assert_epoch({"x": x, "y": np.arange(count)}, x, batch_size, workers=workers, prefetch=prefetch)
+
+
+@pytest.mark.parametrize("order", "CF")
+def test_so_are_those_of_files(tmp_path, small_parts, order):
+    np.save(tmp_path / "x.npy", np.asarray(x := stamped(500, 77), order=order))
+    np.save(tmp_path / "y.npy", np.arange(500))
+    assert_epoch(stoker.open({name: tmp_path / f"{name}.npy" for name in "xy"}), x, 64, workers=4, prefetch=1)
+
+
+def test_every_worker_copies_though_prefetch_holds_one_batch(monkeypatch):
+    gather, together = _kernels.gather, threading.Barrier(4, timeout=30)
+    monkeypatch.setattr(_kernels, "gather", lambda *given: (together.wait(), gather(*given)))
+    x = stamped(16, 2 << 20)
+    with stoker.Loader({"x": x}, 8, workers=4, prefetch=1) as loader:
+        assert np.array_equal(np.concatenate([batch["x"] for batch in loader]), x)
+
+
+def test_a_helpers_failure_is_raised_once_every_part_has_ended(monkeypatch, small_parts):
+    begun, failed, ended = threading.Barrier(3, timeout=30), threading.Event(), []
+
+    def gather(rows, out):
+        begun.wait()
+        if threading.current_thread() is helpers[0]:
+            raise OSError("the disk failed")
+        if threading.current_thread() is helpers[1]:
+            ended.append(not failed.wait(0.2))
+
+    def offer(work, count):
+        helpers.extend(threading.Thread(target=work) for _ in range(count))
+        for thread in helpers:
+            thread.start()
+
+    helpers = []
+    monkeypatch.setattr(sharing._local, "offer", offer, raising=False)
+    with pytest.raises(OSError, match="the disk failed"):
+        sharing.in_parts(gather, np.arange(3), np.empty((3, 1000), np.uint8))
+    failed.set()
+    assert ended == [True]
+
+
+def test_a_file_cut_short_under_a_divided_gather_is_named(tmp_path, small_parts):
+    np.save(path := tmp_path / "x.npy", stamped(4000, 300))
+    with stoker.Loader(stoker.open(path), 200, shuffle=True, workers=4, prefetch=1) as loader:
+        next(batches := iter(loader))
+        os.truncate(path, 4096)
+        with pytest.raises(stoker.DataError, match="x.npy"):
+            list(batches)
