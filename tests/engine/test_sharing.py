@@ -1,5 +1,6 @@
 """A large gather is divided among the threads that have no task."""
 
+import itertools
 import os
 import threading
 
@@ -10,6 +11,14 @@ from hypothesis import strategies as st
 
 import stoker
 from stoker import _kernels, sharing
+from stoker.engine import threads
+
+
+@pytest.fixture(scope="module", autouse=True)
+def four_cores():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(threads, "usable_cpus", lambda: 4)
+        yield
 
 
 @pytest.fixture
@@ -43,12 +52,22 @@ def test_so_are_those_of_files(tmp_path, small_parts, order):
     assert_epoch(stoker.open({name: tmp_path / f"{name}.npy" for name in "xy"}), x, 64, workers=4, prefetch=1)
 
 
-def test_every_worker_copies_though_prefetch_holds_one_batch(monkeypatch):
-    gather, together = _kernels.gather, threading.Barrier(4, timeout=30)
-    monkeypatch.setattr(_kernels, "gather", lambda *given: (together.wait(), gather(*given)))
-    x = stamped(16, 2 << 20)
+@pytest.mark.parametrize("cores", [1, 4])
+def test_a_thread_for_each_core_copies_though_prefetch_holds_one_batch(monkeypatch, cores):
+    gather, together, copiers, calls = _kernels.gather, threading.Barrier(cores, timeout=30), [], itertools.count()
+
+    def spy(*given):
+        copiers.append(threading.get_ident())
+        if next(calls) < cores:
+            together.wait()
+        gather(*given)
+
+    monkeypatch.setattr(threads, "usable_cpus", lambda: cores)
+    monkeypatch.setattr(_kernels, "gather", spy)
+    x = stamped(8, 2 << 20)  # four parts
     with stoker.Loader({"x": x}, 8, workers=4, prefetch=1) as loader:
-        assert np.array_equal(np.concatenate([batch["x"] for batch in loader]), x)
+        assert np.array_equal(next(iter(loader))["x"], x)
+    assert len(set(copiers[:4])) == cores
 
 
 def test_a_helpers_failure_is_raised_once_every_part_has_ended(monkeypatch, small_parts):

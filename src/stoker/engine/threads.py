@@ -8,7 +8,7 @@ from time import monotonic
 
 from stoker import sharing
 from stoker.engine import stalls
-from stoker.engine.cpus import never_preempt
+from stoker.engine.cpus import never_preempt, usable_cpus
 from stoker.engine.tasks import Failed, Producer, Task
 
 log = logging.getLogger("stoker")
@@ -43,6 +43,7 @@ class Threads:
 
     def __init__(self, count: int, lasting: bool, in_order: bool = True, polite: bool = False) -> None:
         self._count, self._lasting, self._in_order, self._polite = count, lasting, in_order, polite
+        self._cores = min(count, usable_cpus())
         # Reentrant, as the collector may close a loader from inside any thread.
         self._lock = threading.RLock()
         self._work, self._finished = threading.Condition(self._lock), threading.Condition(self._lock)
@@ -162,8 +163,7 @@ class Threads:
         me = threading.current_thread()
         if self._polite:
             never_preempt()
-        if self._count > 1:
-            sharing.offer_through(self._offer)
+        sharing.offer_through(self._offer)
         with self._lock:
             while me in self._threads:
                 delay = self._delay()
@@ -178,9 +178,11 @@ class Threads:
             self._work.notify()
 
     def _offer(self, work: Callable[[], None], threads: int) -> None:
+        """More threads than cores would copy more slowly."""
         with self._lock:
-            self._offers.extend([work] * threads)
-            self._rouse()
+            if (spare := self._cores - sum(task is not None for task in self._running.values())) > 0:
+                self._offers.extend([work] * min(threads, spare))
+                self._rouse()
 
     def _help(self) -> bool:
         """Joins in a task that another thread runs. False if none has asked."""
