@@ -90,23 +90,17 @@ class NoGil {
 
   ~NoGil() {
     if (!state_) return;
-    // Python ends a daemon thread that asks for the GIL during shutdown, which aborts from C++.
-    while (finalizing() && !owns_shutdown_) sleep(60);
-    PyEval_RestoreThread(state_);
+    // Python ends a daemon thread that gets to the GIL during shutdown. With glibc that unwinds, and would abort here.
+    try {
+      PyEval_RestoreThread(state_);
+    } catch (...) {
+      for (;;) sleep(60);
+    }
   }
 
  private:
   static constexpr int64_t kFewRows = 2048, kFewBytes = 64 << 10;
 
-  static bool finalizing() {
-#if PY_VERSION_HEX >= 0x030D0000
-    return Py_IsFinalizing();
-#else
-    return _Py_IsFinalizing();
-#endif
-  }
-
-  const bool owns_shutdown_ = finalizing();
   PyThreadState* state_;
 };
 

@@ -20,18 +20,21 @@ constexpr size_t kDepth = 128;
 // Destroying a kernel context takes tens of milliseconds, so they are kept for the life of the process.
 struct Queue {
   std::atomic<bool> busy{false};
-  pid_t owner = 0;  // a forked child does not inherit the context
+  pid_t owner = 0, mapper = 0;  // a forked child inherits neither the context nor the buffer
   aio_context_t context = 0;
   char* buffer = nullptr;
 
   bool prepare() {
     if (owner == getpid()) return true;
     context = 0;
-    if (!buffer) {
+    if (mapper != getpid()) {
       void* made = mmap(nullptr, kBufferBytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
       if (made == MAP_FAILED) return false;
       madvise(made, kBufferBytes, MADV_HUGEPAGE);
+      // Else a fork could leave a read in flight to fill the child's copy of a page.
+      madvise(made, kBufferBytes, MADV_DONTFORK);
       buffer = static_cast<char*>(made);
+      mapper = getpid();
     }
     if (syscall(SYS_io_setup, kDepth, &context) != 0) return false;
     owner = getpid();

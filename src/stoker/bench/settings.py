@@ -3,13 +3,13 @@
 import math
 import os
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from stoker.bench import values
 from stoker.bench.values import Check, Seconds, choice, file_name, flag, folder, number, text, whole, wholes
+from stoker.lazy import cached_property
 
 FORMATS = (
     *("tfrecord", "npz", "npy", "hdf5", "csv", "jpeg", "png"),

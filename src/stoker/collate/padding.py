@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from itertools import pairwise
 from typing import Any
 
@@ -16,6 +15,7 @@ from stoker.columns.batch import join
 from stoker.columns.ragged import Ragged, Scattered
 from stoker.columns.schema import Batch, Column, Schema, is_ragged
 from stoker.errors import DataError
+from stoker.lazy import cached_property
 from stoker.messages import warn
 from stoker.meter import Meter
 

@@ -1,7 +1,6 @@
 """Datasets one after another, and side by side."""
 
 from collections.abc import Iterator, Sequence
-from functools import cached_property
 from itertools import pairwise
 from typing import Any
 
@@ -16,6 +15,7 @@ from stoker.dataset.request import Request
 from stoker.dataset.stream import require_length
 from stoker.dataset.views import select
 from stoker.errors import DataError
+from stoker.lazy import cached_property
 from stoker.messages import listing
 from stoker.order.blocks import Blocks, one_after_another, side_by_side
 from stoker.order.keys import key

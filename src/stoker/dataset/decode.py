@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -18,6 +17,7 @@ from stoker.dataset.node import Node
 from stoker.dataset.request import Request
 from stoker.dataset.user_code import Transform
 from stoker.errors import DataError
+from stoker.lazy import cached_property
 from stoker.order.blocks import Blocks
 
 _UINT8 = np.dtype(np.uint8)

@@ -4,7 +4,6 @@ from abc import abstractmethod
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
-from functools import cached_property
 from time import perf_counter
 from typing import Any, Literal
 
@@ -16,6 +15,7 @@ from stoker.columns.schema import OBJECT_BYTES, Batch, Column, dense_bytes, dens
 from stoker.dataset.node import Node
 from stoker.dataset.request import Context, Request
 from stoker.errors import DataError
+from stoker.lazy import cached_property
 from stoker.messages import listing, name_of
 from stoker.order.blocks import VIRTUAL_BYTES, Blocks
 from stoker.order.keys import key

@@ -1,7 +1,7 @@
 """Datasets that take turns, each going through its own passes."""
 
 from collections.abc import Iterator, Sequence
-from functools import cached_property, lru_cache, partial
+from functools import lru_cache, partial
 from itertools import pairwise
 
 import numpy as np
@@ -14,6 +14,7 @@ from stoker.dataset.leaf import UNKNOWN_ROW_BYTES
 from stoker.dataset.limits import MOST_ROWS
 from stoker.dataset.node import Node
 from stoker.dataset.request import Context, Request
+from stoker.lazy import cached_property
 from stoker.order.arrangements import Arrangement, Hold
 from stoker.order.blocks import Blocks
 from stoker.order.keys import key

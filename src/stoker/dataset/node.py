@@ -3,7 +3,6 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from functools import cached_property
 from typing import Any, Literal, Self, TypeVar
 
 import numpy as np
@@ -13,6 +12,7 @@ from stoker.columns.arrays import Indices
 from stoker.columns.batch import interleave, to_rows
 from stoker.columns.schema import Batch, Schema, dense_bytes
 from stoker.dataset.request import Held, Request
+from stoker.lazy import cached_property
 from stoker.order.blocks import Blocks
 from stoker.order.keys import key
 from stoker.order.schedule import Drawing
@@ -111,7 +111,7 @@ class Node(ABC):
     def over(self, children: Sequence["Node"]) -> Self:
         """The same view of other children, which have the same columns, and as many rows unless it `keeps_rows`."""
         node = object.__new__(type(self))
-        state = {name: value for name, value in vars(self).items() if name not in (*_FROM_CHILDREN, *self._drawn)}
+        state = self._state_without(*_FROM_CHILDREN)
         state |= {"children": tuple(children), "original": self.original}
         state |= {"child": children[0]} if "child" in state else {}
         vars(node).update(state | {"count": children[0].count} if self.keeps_rows else state)
@@ -164,4 +164,8 @@ class Node(ABC):
         return attempt(last)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name not in ("blocks", "original", *self._drawn)}
+        return self._state_without("blocks", "original")
+
+    def _state_without(self, *names: str) -> dict[str, Any]:
+        """From a copy, as another thread may be caching a property."""
+        return {name: value for name, value in vars(self).copy().items() if name not in (*names, *self._drawn)}

@@ -17,6 +17,9 @@ from stoker.meter import Meter
 
 _FUNCTION_LOCKS: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 os.register_at_fork(after_in_child=_FUNCTION_LOCKS.clear)
+# A weak dictionary's `setdefault` is not atomic.
+_adding = threading.Lock()
+os.register_at_fork(before=_adding.acquire, after_in_parent=_adding.release, after_in_child=_adding.release)
 
 
 class Stopped(BaseException):
@@ -45,7 +48,8 @@ class Turns:
         owner = id(getattr(function, "__self__", function))
         with self._lock:
             if owner not in self._held:
-                self._held[owner] = _FUNCTION_LOCKS.setdefault(owner, threading.RLock())
+                with _adding:
+                    self._held[owner] = _FUNCTION_LOCKS.setdefault(owner, threading.RLock())
             with self._held[owner]:
                 yield
 

@@ -1,7 +1,6 @@
 """Rows drawn afresh in each epoch, in proportion to their weights."""
 
 from dataclasses import replace
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -9,6 +8,7 @@ import numpy as np
 from stoker.columns.arrays import Array, is_tensor, tensor_to_array
 from stoker.dataset.node import Node
 from stoker.dataset.subsets import Take, narrowest
+from stoker.lazy import cached_property
 from stoker.order.blocks import Blocks
 from stoker.order.keys import digest, key
 from stoker.order.weights import draw_counts

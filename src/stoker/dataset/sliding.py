@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -13,6 +12,7 @@ from stoker.columns.ragged import Ragged
 from stoker.columns.schema import OBJECTS, Batch, Column, Field, dense_shape
 from stoker.dataset.node import Node
 from stoker.dataset.request import Request
+from stoker.lazy import cached_property
 from stoker.order.blocks import WASTE, Blocks
 from stoker.order.keys import key
 from stoker.order.spans import Spans

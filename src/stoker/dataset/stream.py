@@ -3,13 +3,13 @@
 import os
 import sys
 from collections.abc import Iterable, Iterator
-from functools import cached_property
 from typing import Any
 
 from stoker.dataset.functions import Portable
 from stoker.dataset.node import Node
 from stoker.dataset.request import Request
 from stoker.dataset.user_code import UserCode
+from stoker.lazy import cached_property
 from stoker.messages import name_of
 
 BUFFER_ROWS = 10_000

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from functools import cached_property
 from itertools import pairwise
 from numbers import Integral, Real
 from typing import Any
@@ -14,6 +13,7 @@ from stoker.columns.schema import Batch
 from stoker.dataset.node import Node
 from stoker.dataset.request import Request
 from stoker.dataset.user_code import Transform
+from stoker.lazy import cached_property
 from stoker.order.blocks import Blocks
 from stoker.order.keys import digest, key, permuted
 from stoker.order.spans import Spans

@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -17,6 +16,7 @@ from stoker.dataset.leaf import UNKNOWN_ROW_BYTES
 from stoker.dataset.node import Node
 from stoker.dataset.request import Request
 from stoker.errors import DataError
+from stoker.lazy import cached_property
 from stoker.messages import listing, name_of
 from stoker.order.blocks import Blocks
 from stoker.order.keys import key

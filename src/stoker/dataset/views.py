@@ -1,7 +1,6 @@
 """Views that change columns, and leave rows alone."""
 
 from collections.abc import Callable, Mapping
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -14,6 +13,7 @@ from stoker.columns.schema import Batch, Column, Field, Schema, field_of
 from stoker.dataset.node import Node
 from stoker.dataset.request import Request
 from stoker.errors import DataError
+from stoker.lazy import cached_property
 
 
 class View(Node):

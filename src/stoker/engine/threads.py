@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable
 from time import monotonic
 
-from stoker import sharing
+from stoker import sharing, stragglers
 from stoker.engine import stalls
 from stoker.engine.cpus import never_preempt, usable_cpus
 from stoker.engine.tasks import Failed, Producer, Task
@@ -130,8 +130,9 @@ class Threads:
         deadline = monotonic() + _JOIN_SECONDS
         for thread in leaving:
             thread.join(max(deadline - monotonic(), 0))
-        if stuck := [self._running.get(thread) for thread in leaving if thread.is_alive()]:
-            log.warning("leaving %d thread(s) behind: %s", len(stuck), stalls.describe(stuck))
+        if stuck := {thread: self._running.get(thread) for thread in leaving if thread.is_alive()}:
+            stragglers.threads.update(stuck)
+            log.warning("leaving %d thread(s) behind: %s", len(stuck), stalls.describe(stuck.values()))
 
     def _await_quiet(self, seconds: float) -> bool:
         me = threading.current_thread()
@@ -156,8 +157,14 @@ class Threads:
             self._work.notify()
         elif len(self._threads) < self._count:
             thread = threading.Thread(target=self._serve, name="stoker-worker", daemon=True)
-            thread.start()
-            self._threads.add(thread)
+            try:
+                thread.start()
+            except RuntimeError:
+                # The system allows no more. Those that there are do the work, and a worker must not drop its task.
+                if not self._threads and threading.current_thread() not in self._running:
+                    raise
+            else:
+                self._threads.add(thread)
 
     def _serve(self) -> None:
         me = threading.current_thread()
@@ -176,6 +183,8 @@ class Threads:
             # A thread that was left behind may have been the one that held the others up.
             self._events += 1
             self._work.notify()
+            if self._attended and not self._threads:
+                self._wake()
 
     def _offer(self, work: Callable[[], None], threads: int) -> None:
         """More threads than cores would copy more slowly."""

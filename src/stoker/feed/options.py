@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass
-from functools import cached_property
 from numbers import Real
 from typing import Any
 
@@ -10,6 +9,7 @@ from stoker import arguments
 from stoker.dataset.layout import choose_order, leaves
 from stoker.engine.pace import Prefetch
 from stoker.feed.maker import Maker
+from stoker.lazy import cached_property
 from stoker.order.schedule import Order, Shuffle
 from stoker.sources.protocol import Builtin
 

@@ -1,11 +1,11 @@
 """From a loader's options to the plan of any epoch."""
 
 from collections.abc import Mapping
-from functools import cached_property
 from typing import Any
 
 from stoker.dataset.layout import arrange
 from stoker.feed.options import Options
+from stoker.lazy import cached_property
 from stoker.order import state as states
 from stoker.order.plans import Plan
 from stoker.order.schedule import MOST_LANES, Drawing, Schedule

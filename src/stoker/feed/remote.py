@@ -8,7 +8,7 @@ import threading
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cached_property, lru_cache, partial
+from functools import lru_cache, partial
 from typing import Any
 
 from stoker.columns.arrays import Array
@@ -22,6 +22,7 @@ from stoker.delivery.base import Delivery
 from stoker.feed.maker import Maker, Result, runs_user_code
 from stoker.feed.options import Options
 from stoker.feed.outcomes import Outcome, gathered, run_job, users_code
+from stoker.lazy import cached_property
 from stoker.messages import listing
 from stoker.order.blocks import Blocks
 from stoker.order.keys import key

@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from stoker.lazy import cached_property
 from stoker.order.keys import Indices
 
 VIRTUAL_BYTES = 64 << 10

@@ -3,12 +3,13 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from stoker.lazy import cached_property
 from stoker.order.arrangements import Arrangement, Hold, InOrder
 from stoker.order.keys import Indices
 from stoker.order.spans import Spans

@@ -247,13 +247,15 @@ class _Child:
 
 _ARENAS: weakref.WeakSet[_Arena] = weakref.WeakSet()
 _BORROWERS: weakref.WeakSet[Borrower] = weakref.WeakSet()
-_FORKING: list[_Child] = []
+# By the thread that forks, as two may at once.
+_FORKING: dict[int, _Child] = {}
 
 
 def _before_fork() -> None:
     def child() -> _Child:
-        _FORKING.extend(() if _FORKING else [_Child()])
-        return _FORKING[-1]
+        if (thread := threading.get_ident()) not in _FORKING:
+            _FORKING[thread] = _Child()
+        return _FORKING[thread]
 
     for arena in list(_ARENAS):
         arena.forked = True
@@ -262,8 +264,8 @@ def _before_fork() -> None:
 
 
 def _after_fork() -> None:
-    while _FORKING:
-        os.close(_FORKING.pop().theirs)
+    if child := _FORKING.pop(threading.get_ident(), None):
+        os.close(child.theirs)
 
 
 os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_FORKING.clear)

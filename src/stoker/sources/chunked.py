@@ -3,7 +3,6 @@
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from itertools import pairwise
 
 import numpy as np
@@ -12,6 +11,7 @@ from stoker.columns import batch
 from stoker.columns.arrays import Array, Indices, is_masked, offsets_of
 from stoker.columns.schema import Batch, Column, dense_shape
 from stoker.errors import DataError
+from stoker.lazy import cached_property
 from stoker.meter import Meter
 from stoker.sources.protocol import Builtin, Place
 

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from functools import cached_property
 from hashlib import blake2b
 from itertools import groupby, takewhile
 
@@ -13,6 +12,7 @@ from stoker.arguments import repeats
 from stoker.columns.arrays import Array, Indices, offsets_of
 from stoker.columns.schema import OBJECT_BYTES, OBJECTS, Batch, Column, Field
 from stoker.errors import DataError
+from stoker.lazy import cached_property
 from stoker.messages import counted, listing, size_text, warn
 from stoker.sources.protocol import Builtin, Place
 from stoker.storage import files

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -12,6 +11,7 @@ from stoker.bench.order import Share
 from stoker.bench.plugins import common, names
 from stoker.bench.settings import Settings
 from stoker.bench.values import Seconds
+from stoker.lazy import cached_property
 
 _ENUMERATED = {
     "format": "FormatType",

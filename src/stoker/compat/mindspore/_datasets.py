@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
-from functools import cached_property
 from itertools import accumulate, pairwise
 from numbers import Integral, Real
 from typing import Any
@@ -19,6 +18,7 @@ from stoker.compat.mindspore._iterators import DictIterator, TupleIterator
 from stoker.compat.mindspore._ordering import Concat, Part, Project, Rename, Repeat, Shuffle, Slice, Zip
 from stoker.compat.mindspore._plan import Op
 from stoker.compat.mindspore._values import Row, pad_rules
+from stoker.lazy import cached_property
 
 Names = str | Sequence[str]
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from stoker.dataset.functions import Portable
 from stoker.dataset.node import Node
 from stoker.dataset.request import Request
 from stoker.dataset.user_code import UserObject
+from stoker.lazy import cached_property
 from stoker.order.schedule import Drawing
 
 # An endless repeat has about this many rows.

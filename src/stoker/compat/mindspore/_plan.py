@@ -3,7 +3,6 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from itertools import islice
 from typing import Any, TypeAlias
 
@@ -15,6 +14,7 @@ from stoker.dataset.node import Node
 from stoker.dataset.request import Stopped
 from stoker.dataset.stream import stream_in
 from stoker.feed.maker import runs_user_code
+from stoker.lazy import cached_property
 from stoker.loader import Loader
 from stoker.order.schedule import Shuffle
 

@@ -1,7 +1,6 @@
 """The class that users see."""
 
 from collections.abc import Mapping
-from functools import cached_property
 from typing import Any, TypeVar
 
 import torch
@@ -9,6 +8,7 @@ import torch
 from stoker.compat.torch._iterators import InProcess, InWorkers
 from stoker.compat.torch._progress import Progress
 from stoker.engine.stats import Stats
+from stoker.lazy import cached_property
 
 T = TypeVar("T", covariant=True)
 

@@ -4,7 +4,6 @@ import os
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from enum import Enum
-from functools import cached_property
 from itertools import pairwise
 from typing import Any
 
@@ -20,6 +19,7 @@ from stoker.dataset.plugins.shift import Shift
 from stoker.dataset.request import Context, Request
 from stoker.dataset.user_code import UserObject
 from stoker.errors import DataError
+from stoker.lazy import cached_property
 from stoker.messages import listing, name_of
 from stoker.order.blocks import Blocks
 from stoker.storage.remote.reading import reading

@@ -80,6 +80,7 @@ class Cursors:
     """Reads of one block share a cursor. Only the hindmost moves it, so the others wait until it reaches them."""
 
     def __init__(self) -> None:
+        self._resetting: dict[int, threading.Lock] = {}
         self._reset()
 
     def _reset(self) -> None:
@@ -90,7 +91,9 @@ class Cursors:
     def _own(self) -> None:
         """A forked child has none of the threads that were reading."""
         if self._pid != os.getpid():
-            self._reset()
+            with self._resetting.setdefault(os.getpid(), threading.Lock()):
+                if self._pid != os.getpid():
+                    self._reset()
 
     @contextmanager
     def visiting(self, visit: Visit) -> Iterator[None]:

@@ -3,7 +3,7 @@
 import copy
 import sys
 from collections.abc import Mapping, Sequence
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, Protocol
 
 import numpy as np
@@ -12,6 +12,7 @@ from stoker.arguments import need, repeats
 from stoker.columns.arrays import Allocate, Indices, spread_rows
 from stoker.columns.convert import as_column
 from stoker.columns.schema import Batch, Column, Field, dense_bytes, dense_shape
+from stoker.lazy import cached_property
 from stoker.messages import listing
 from stoker.sources.arrays import SAMPLED_ROWS, Arrays
 from stoker.sources.arrow.frames import Plain, column_name, from_pandas

@@ -28,12 +28,22 @@ def uncollected() -> Iterator[None]:
         _was_enabled, _readers = _was_enabled if _readers else gc.isenabled(), _readers + 1
         gc.disable()
     try:
+        _await_collection()
         yield
     finally:
         with _lock:
             _readers -= 1
             if not _readers and _was_enabled:
                 gc.enable()
+
+
+def _await_collection() -> None:
+    """One may have begun in that thread already."""
+    import asyncio
+
+    from stoker.storage.remote import loop
+
+    loop.wait(loop.submit(asyncio.sleep(0)))
 
 
 def _forked() -> None:

@@ -4,6 +4,7 @@ import os
 import secrets
 import tempfile
 from collections.abc import Generator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -45,6 +46,11 @@ class _Connection(Connection):
                 yield from at_least_one(reader)
         except (self._error, pa.ArrowException, OSError) as error:
             raise Refused(_words(error)) from None
+
+    def interrupt(self) -> None:
+        """A thread that comes back from DuckDB during shutdown aborts the process."""
+        with suppress(self._error, AttributeError):  # it has been closed, or is still being made
+            self._cursor.interrupt()
 
     def close(self) -> None:
         self._cursor.close()

@@ -9,6 +9,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator
 from typing import Any, TypeVar
 
+from stoker import stragglers
+
 Result = TypeVar("Result")
 
 # For the whole process, so that thousands of files need few descriptors.
@@ -17,7 +19,7 @@ _MOST_IDLE = 32
 PAUSES = (0.0, 0.0, 0.1, 0.5, 2.0, 5.0)
 # A failed load is tried again block by block. For this long after giving up, a read gets one attempt.
 _IMPATIENT_SECONDS = 10.0
-_FORK_SECONDS = 2.0
+_FORK_SECONDS, _EXIT_SECONDS = 2.0, 1.0
 
 
 class Refused(Exception):
@@ -42,6 +44,10 @@ class Connection(ABC):
     @abstractmethod
     def close(self) -> None: ...
 
+    def interrupt(self) -> None:
+        """From another thread: ends a query that must not outlast the interpreter."""
+        return
+
     def is_stale(self) -> bool:
         """Whether what it has read may be wrong. It is asked before and after every use."""
         return False
@@ -57,6 +63,7 @@ _idle: dict[Connection, object] = {}
 # The threads that are in a driver, and the lock that keeps others out during a fork.
 _working: set[int] = set()
 _gate = threading.Lock()
+_exiting = False
 
 
 def _before_fork() -> None:
@@ -80,7 +87,17 @@ def _in_child() -> None:
     _gate.release()
 
 
+def _at_exit() -> None:
+    global _exiting
+    _exiting, deadline = True, time.monotonic() + _EXIT_SECONDS
+    while _working and time.monotonic() < deadline:
+        for connection in list(_connections):
+            connection.interrupt()
+        time.sleep(0.01)
+
+
 os.register_at_fork(before=_before_fork, after_in_parent=_gate.release, after_in_child=_in_child)
+stragglers.at_exit(_at_exit)
 
 
 def _take(token: object) -> Connection | None:
@@ -106,6 +123,8 @@ class Pool:
         try:
             with _gate:
                 _working.add(threading.get_ident())
+            if _exiting and threading.current_thread() in stragglers.threads:
+                raise Lost("the program is ending")
             return self._retrying(connect, work)
         finally:
             _working.discard(threading.get_ident())

@@ -3,11 +3,11 @@
 import re
 from codecs import BOM_UTF8
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 
 from stoker.columns.arrays import Array, Indices
+from stoker.lazy import cached_property
 from stoker.sources.text.index import Split, line_breaks, split_at
 from stoker.sources.text.plain import Misread
 

@@ -3,13 +3,13 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from stoker.arguments import column_names, integer
 from stoker.columns.schema import OBJECTS, Field
+from stoker.lazy import cached_property
 
 # These are the parser's numbers. The sections are also bits.
 WHOLE_RECORD, BYTES, FLOAT, INT64 = range(4)

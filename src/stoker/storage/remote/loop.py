@@ -30,14 +30,22 @@ class _Loop:
 
     def submit(self, work: Coroutine[Any, Any, T]) -> Future[T]:
         with self._lock:
+            if self.thread is None:
+                self._start(work)
             future = asyncio.run_coroutine_threadsafe(work, self.events)
             self.active.add(future)
             future.add_done_callback(self.active.discard)
             self._used = True
-            if self.thread is None:
-                self.thread = threading.Thread(target=self._serve, name="stoker-requests", daemon=True)
-                self.thread.start()
         return future
+
+    def _start(self, work: Coroutine[Any, Any, Any]) -> None:
+        self.thread = threading.Thread(target=self._serve, name="stoker-requests", daemon=True)
+        try:
+            self.thread.start()
+        except RuntimeError:  # the system allows no more threads, and may for the next request
+            self.thread = None
+            work.close()
+            raise
 
     def _serve(self) -> None:
         while True:

@@ -1,0 +1,188 @@
+"""Rare orders of threads, forks and collections, each forced."""
+
+import asyncio
+import gc
+import os
+import signal
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+import numpy as np
+import pytest
+
+import stoker
+from stoker.dataset import request, resample
+from stoker.dataset.dataset import node_of
+from stoker.engine import threads
+from stoker.engine.tasks import Failed
+from stoker.processes import arena
+from stoker.sources.arrow.cursors import Cursors
+from stoker.sources.hdf5.remote import uncollected
+from stoker.storage.remote import loop
+from tests.doubles import eventually
+
+
+@contextmanager
+def threads_allowed(count):
+    """As under `ulimit -u`, or a container's limit on processes."""
+    start, left = threading.Thread.start, iter(range(count))
+
+    def limited(thread):
+        if next(left, None) is None:
+            raise RuntimeError("can't start new thread")
+        start(thread)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(threading.Thread, "start", limited)
+        yield
+
+
+def test_the_workers_that_can_be_started_do_all_the_work():
+    with stoker.Loader({"x": np.arange(1000)}, 10, workers=4, timeout=20) as loader:
+        with threads_allowed(0), pytest.raises(RuntimeError, match="can't start new thread"):
+            list(loader)
+        with threads_allowed(1):
+            assert np.concatenate([batch["x"] for batch in loader]).tolist() == list(range(1000))
+
+
+def test_requests_go_on_after_their_thread_was_refused():
+    eventually(lambda: loop._own().thread is None)
+    with threads_allowed(0), pytest.raises(RuntimeError, match="can't start new thread"):
+        loop.submit(asyncio.sleep(0))
+    assert loop.submit(asyncio.sleep(0, 7)).result(20) == 7
+
+
+def test_a_new_loop_gets_a_worker_once_the_one_left_behind_stops_planning(monkeypatch):
+    planning, done, task = threading.Event(), threading.Event(), Failed(ValueError())
+
+    class Slow:
+        def next_task(self, ahead):
+            planning.set()
+            done.wait()
+
+    class Quick:
+        def next_task(self, ahead):
+            return task
+
+    monkeypatch.setattr(threads, "_JOIN_SECONDS", 0)
+    engine = threads.Threads(1, lasting=False)
+    engine.start(Slow()), engine.nudge(), planning.wait(), engine.dismiss(False)
+    engine.start(Quick())
+    threading.Timer(0.1, done.set).start()
+    assert engine.take(20) is task
+    engine.dismiss(True)
+
+
+def test_a_child_can_use_a_property_that_a_worker_was_computing_at_the_fork(monkeypatch):
+    parent, draw, drawing, forked = os.getpid(), resample.draw_counts, threading.Event(), threading.Event()
+
+    def slowly(*given):
+        if os.getpid() == parent:
+            drawing.set(), forked.wait()
+        return draw(*given)
+
+    def rows():
+        return sum(len(batch["x"]) for batch in stoker.Loader(data.resample(np.ones(9)), 4, workers=0))
+
+    monkeypatch.setattr(resample, "draw_counts", slowly)
+    data = stoker.from_arrays({"x": np.arange(9)})
+    with ThreadPoolExecutor(1) as pool:
+        counted = pool.submit(rows)
+        drawing.wait()
+        if not (child := os.fork()):
+            try:
+                signal.signal(signal.SIGALRM, signal.SIG_DFL), signal.alarm(20)
+                os._exit(rows())
+            finally:
+                os._exit(1)
+        forked.set()
+    assert counted.result() == os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 9
+
+
+def test_h5py_is_not_entered_during_a_collection_in_the_thread_that_fetches_its_bytes():
+    begun, ended = threading.Event(), []
+
+    class Garbage:
+        def __del__(self):
+            begun.set(), time.sleep(0.2), ended.append(True)
+
+    async def collect():
+        garbage = Garbage()
+        garbage.itself = garbage
+        del garbage
+        gc.collect()
+
+    loop.submit(collect()), begun.wait()
+    with uncollected():
+        assert ended
+
+
+def meanwhile(function, other, monkeypatch, owner):
+    """The first call of `owner.function` gives another thread a moment to call `other`."""
+    real, thread = getattr(owner, function), threading.Thread(target=other)
+
+    def paused(*given):
+        if thread.ident is None:
+            thread.start(), thread.join(0.2)
+        return real(*given)
+
+    monkeypatch.setattr(owner, function, paused)
+    return thread
+
+
+def test_two_loaders_that_first_call_a_function_together_share_its_lock(monkeypatch):
+    def call(turns):
+        with turns.take(call):
+            pass
+
+    first, second = request.Turns(), request.Turns()
+    other = meanwhile("KeyedRef", lambda: call(second), monkeypatch, request.weakref)
+    call(first), other.join()
+    assert first._held == second._held
+
+
+def test_two_threads_of_a_forked_child_forget_the_parents_cursors_once(monkeypatch):
+    cursors, seen = Cursors(), []
+
+    def look():
+        cursors.close()
+        seen.append(cursors._changed)
+
+    cursors._pid = -1
+    other = meanwhile("_reset", look, monkeypatch, cursors)
+    look(), other.join()
+    assert seen[0] is seen[1]
+
+
+def test_a_node_is_copied_while_another_thread_caches_its_properties():
+    node, lines = node_of(stoker.from_arrays({"x": np.arange(9)}).resample(np.ones(9))), []
+
+    def each_line(frame, event, _):
+        lines.append(event)
+        vars(node)[f"cached {len(lines)}"] = None
+        return each_line
+
+    before = sys.gettrace()
+    sys.settrace(each_line)
+    try:
+        copy, state = node.over(node.children), node.__getstate__()
+    finally:
+        sys.settrace(before)
+    assert copy.count == state["count"] == 9
+
+
+def test_a_fork_in_one_thread_does_not_end_the_watch_on_anothers_child():
+    descriptor = arena.nameless_file()
+    lender, borrower = arena.Lender(descriptor), arena.Borrower(os.dup(descriptor))
+    held = borrower.borrow(*lender.lend(lender.allocate((arena.LEAST_SHARED,), np.dtype(np.uint8)))[:2])
+    arena._before_fork()
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(lambda: (arena._before_fork(), arena._after_fork())).result()
+    del held
+    while_forking = list(borrower.ended())
+    arena._after_fork()
+    assert not while_forking
+    eventually(borrower.ended)
