@@ -28,10 +28,10 @@ from tests.doubles import eventually
 @contextmanager
 def threads_allowed(count):
     """As under `ulimit -u`, or a container's limit on processes."""
-    start, left = threading.Thread.start, iter(range(count))
+    start, left, tester = threading.Thread.start, iter(range(count)), threading.get_ident()
 
     def limited(thread):
-        if next(left, None) is None:
+        if threading.get_ident() != tester or next(left, None) is None:
             raise RuntimeError("can't start new thread")
         start(thread)
 
@@ -182,7 +182,7 @@ def test_a_fork_in_one_thread_does_not_end_the_watch_on_anothers_child():
     with ThreadPoolExecutor(1) as pool:
         pool.submit(lambda: (arena._before_fork(), arena._after_fork())).result()
     del held
-    while_forking = list(borrower.ended())
+    while_forking = [*borrower.ended(), *borrower.ended()]
     arena._after_fork()
     assert not while_forking
     eventually(borrower.ended)
