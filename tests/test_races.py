@@ -113,7 +113,8 @@ def test_h5py_is_not_entered_during_a_collection_in_the_thread_that_fetches_its_
         garbage = Garbage()
         garbage.itself = garbage
         del garbage
-        gc.collect()
+        while not begun.is_set():
+            gc.collect()
 
     loop.submit(collect()), begun.wait()
     with uncollected():

@@ -1,6 +1,7 @@
 import gc
 import os
 import sys
+import time
 import types
 from itertools import islice
 
@@ -14,6 +15,7 @@ from hypothesis import strategies as st
 
 import stoker
 import stoker.compat.mindspore as ds
+from tests.support import run_python
 
 ROWS = [[[1, 2], [3, 4]], [[5, 6], [7, 8]]]
 
@@ -323,3 +325,45 @@ def test_an_endless_repeat_is_not_empty_once_a_whole_pass_is_skipped():
 def test_integers_that_need_uint64_are_not_rounded():
     rows = ds.NumpySlicesDataset([2**63 + 1, 1], shuffle=False).create_tuple_iterator(num_epochs=1, output_numpy=True)
     assert [row.item() for (row,) in rows] == [2**63 + 1, 1]
+
+
+def test_an_iterator_leaves_its_source_alone_between_epochs():
+    class OnePosition:
+        passes = 0
+
+        def __iter__(self):
+            self.position, self.passes = 0, self.passes + 1
+            while self.position < 40:
+                self.position += 1
+                yield (self.position - 1,)
+
+    data, every = ds.GeneratorDataset(source := OnePosition(), ["a"]), list(range(40))
+    first = data.create_tuple_iterator(output_numpy=True)
+    for _ in range(3):
+        before = source.passes
+        assert [row.item() for (row,) in first] == every
+        time.sleep(0.05)
+        assert source.passes == before + 1
+        assert [row.item() for (row,) in data.create_tuple_iterator(num_epochs=1, output_numpy=True)] == every
+
+
+def test_a_child_that_is_forked_while_a_generator_runs_ahead_can_make_its_own_iterator():
+    code = """
+        import os, signal, threading, stoker.compat.mindspore as ds
+
+        def rows():
+            yield (0,)
+            if os.getpid() == parent:
+                inside.set(), forked.wait()
+            yield (1,)
+
+        parent, inside, forked, data = os.getpid(), threading.Event(), threading.Event(), ds.GeneratorDataset(rows, "a")
+        threading.Thread(target=lambda: list(data.create_tuple_iterator(num_epochs=1, output_numpy=True))).start()
+        inside.wait()
+        if not (child := os.fork()):
+            signal.alarm(20)
+            os._exit(data.get_dataset_size())
+        forked.set()
+        print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+    """
+    assert run_python(code) == "2\n"

@@ -92,6 +92,16 @@ def test_a_task_that_no_node_can_run_times_out_and_leaves_no_thread():
     assert not [thread for thread in threading.enumerate() if thread.name.startswith("stoker")]
 
 
+def test_ray_is_not_called_once_it_has_been_shut_down(ray, monkeypatch):
+    """Ray itself stays up, as a call would otherwise start a cluster with its default settings."""
+    with Loader(Items(400), 2, workers=Workers(1), prefetch=2) as loader:
+        next(batches := iter(loader))
+        monkeypatch.setattr(ray, "init", lambda: None)
+        monkeypatch.setattr(ray, "is_initialized", lambda: False)
+        with pytest.raises(stoker.WorkerError, match="Ray was shut down"):
+            list(batches)
+
+
 def test_ray_train_gives_the_ranks(tmp_path):
     from ray.train import RunConfig, ScalingConfig
     from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer

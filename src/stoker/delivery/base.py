@@ -1,17 +1,11 @@
 """What every way of handing batches over can do."""
 
-import copy
-import dataclasses
-from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import repeat
 from typing import Any
 
-from stoker.columns import ragged
 from stoker.columns.arrays import Allocate
-from stoker.columns.ragged import Ragged
 from stoker.columns.schema import Column
-
-_SCALARS = frozenset({str, bytes, int, float, bool, type(None)})
 
 
 class Delivery:
@@ -41,42 +35,3 @@ class Delivery:
 def as_dicts(columns: Mapping[str, Iterable[Any]]) -> list[dict[str, Any]]:
     """No Python runs for each batch."""
     return list(map(dict, map(zip, repeat(columns), zip(*columns.values(), strict=True))))
-
-
-def changed(value: Any, change: Callable[[Any], Any], whole: Callable[[Any], bool] = lambda value: False) -> Any:
-    """The same structure, with each of its leaves changed. It is not copied if none of them is.
-
-    A container is a leaf too if `whole` says so.
-    """
-    kind = type(value)
-    if kind in _SCALARS:
-        return value
-    if kind not in (dict, list, tuple) and whole(value):
-        return change(value)
-    if isinstance(value, Ragged):
-        values = change(value.values)
-        return value if values is value.values else ragged.unchecked(values, change(value.offsets))
-    if kind in (list, tuple) or (isinstance(value, tuple) and hasattr(value, "_fields")):
-        if len(value) > 16 and isinstance(value[0], str | bytes):
-            return value
-        items = [changed(item, change, whole) for item in value]
-        return value if _same(items, value) else getattr(value, "_make", kind)(items)
-    if isinstance(value, MutableMapping):
-        parts = {name: changed(part, change, whole) for name, part in value.items()}
-        if _same(parts.values(), value.values()):
-            return value
-        (clone := {} if kind is dict else copy.copy(value)).update(parts)
-        return clone
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        parts = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-        if (new := changed(parts, change, whole)) is parts:
-            return value
-        other = copy.copy(value)
-        for name, part in new.items():
-            object.__setattr__(other, name, part)
-        return other
-    return change(value)
-
-
-def _same(new: Iterable[Any], old: Iterable[Any]) -> bool:
-    return all(after is before for after, before in zip(new, old, strict=True))

@@ -7,8 +7,9 @@ from itertools import repeat
 from typing import Any, NamedTuple, TypeVar
 
 from stoker.columns.arrays import Allocate, is_tensor
+from stoker.columns.nested import changed
 from stoker.columns.schema import Column
-from stoker.delivery.base import Delivery, as_dicts, changed
+from stoker.delivery.base import Delivery, as_dicts
 from stoker.delivery.pins import Pins, cut_like
 from stoker.delivery.tensors import moves_itself, tensor_of, the_torch
 

@@ -8,8 +8,9 @@ import numpy as np
 
 from stoker import arguments, messages
 from stoker.columns.arrays import BFLOAT16, Array, is_tensor, native, tensor_to_array
+from stoker.columns.nested import changed
 from stoker.columns.ragged import Ragged
-from stoker.delivery.base import Delivery, changed
+from stoker.delivery.base import Delivery
 from stoker.errors import DataError
 
 

@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 from stoker.columns.arrays import Allocate, Array, is_tensor, tensor_to_array
+from stoker.columns.nested import changed
 from stoker.columns.schema import Column
-from stoker.delivery.base import Delivery, as_dicts, changed
+from stoker.delivery.base import Delivery, as_dicts
 from stoker.delivery.tensors import moves_itself, tensor_of, the_torch
 
 

@@ -8,9 +8,10 @@ import numpy as np
 
 from stoker import arguments
 from stoker.columns.arrays import BFLOAT16, Array, native
+from stoker.columns.nested import changed
 from stoker.columns.ragged import Ragged
 from stoker.columns.schema import Column
-from stoker.delivery.base import Delivery, as_dicts, changed
+from stoker.delivery.base import Delivery, as_dicts
 
 _TORCH_HOLDS = frozenset(map(np.dtype, "? i1 i2 i4 i8 u1 u2 u4 u8 f2 f4 f8 c8 c16".split()))  # noqa: SIM905
 

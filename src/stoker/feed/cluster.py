@@ -57,6 +57,7 @@ class Cluster:
         return _Window(self, root, spans)
 
     def load(self, node: Node, spans: Spans, pieces: list[Any], meter: Meter) -> None:
+        _require_ray()
         piece, cost = self._load.remote(self._service, self._numbers[node], spans)
         meter.enter("worker", "a window, in Ray")
         theirs = self._result(cost, bool)
@@ -69,6 +70,7 @@ class Cluster:
         held: list[Any] = [pieces for shelves in context.windows.values() for pieces in shelves]
         job = _pickled(self._values, (context.epoch, maker.root.drawing, rows, bounds, context.given))
         context.meter.enter("worker", "a task in Ray")
+        _require_ray()
         task = self._make.remote(self._service, job, *(piece for pieces in held for piece in pieces))
         pickled, parts = self._result(task, context.stopped)
         # What lies in the object store is read-only.
@@ -79,6 +81,7 @@ class Cluster:
 
     def _result(self, task: Any, stopped: Callable[[], bool]) -> Any:
         while not (stopped() or self._closed.is_set()):
+            _require_ray()
             try:
                 return ray.get(task, timeout=_LOOK_SECONDS)
             except ray.exceptions.GetTimeoutError:
@@ -94,6 +97,12 @@ class Cluster:
     def close(self, then: Callable[[], None]) -> None:
         self._closed.set()
         then()
+
+
+def _require_ray() -> None:
+    """Any call would start Ray again, and a loader reads ahead even after its loop has ended."""
+    if not ray.is_initialized():
+        raise WorkerError("Ray was shut down while the loader was using it; close the loader first")
 
 
 class _Window:

@@ -7,12 +7,13 @@ import numpy as np
 
 from stoker.columns import ragged
 from stoker.columns.arrays import Array, is_tensor
+from stoker.columns.nested import changed
 from stoker.columns.schema import Batch
 from stoker.dataset.leaf import Leaf
 from stoker.dataset.node import Node
 from stoker.dataset.request import Context
 from stoker.dataset.user_code import Transform, UserCode
-from stoker.delivery.base import Delivery, changed
+from stoker.delivery.base import Delivery
 from stoker.feed.maker import BadRow, Maker, Result, runs_user_code
 from stoker.messages import name_of
 from stoker.meter import Meter

@@ -57,6 +57,7 @@ class Session:
         self._cuts: tuple[tuple[int, int], ...] = ()  # of the batches in `_made`
         self._error: BaseException | None = None  # due after them
         self._end: int | None = None
+        self._closed = False
         self._meter = Meter()
         self._arrive = options.maker.delivery.arrive if options.maker.delivery.travels else None
         self._rows = self._batches = self._bytes = self._skipped = self._skipped_in_epoch = 0
@@ -163,6 +164,8 @@ class Session:
         return self._made
 
     def _prepare(self) -> None:
+        if self._closed:
+            raise RuntimeError("the loader was closed during its loop, by another thread or at exit")
         self._own()
         options, cursor = self._options, self._cursor
         if self._feed is None or not cursor.row:
@@ -259,6 +262,7 @@ class Session:
             self._engine.resume()
 
     def close(self) -> None:
+        self._closed = True
         self._abandon(for_good=True)
         self._options.maker.delivery.close()
         self._pool.close()

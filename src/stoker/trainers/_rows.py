@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from stoker.collate.padding import VALID
-from stoker.delivery.base import changed
+from stoker.columns.nested import changed
 from stoker.loader import Loader
 
 

@@ -47,14 +47,25 @@ def _close_in(pid: int, close: Callable[[], None]) -> None:
 
 
 def flow_of(
-    op: Op, seed: int, epochs: range, *, ahead: bool, output: str = "numpy", device: Any = None, skip: int = 0
+    op: Op,
+    seed: int,
+    epochs: range,
+    *,
+    ahead: bool,
+    output: str = "numpy",
+    device: Any = None,
+    skip: int = 0,
+    rests: bool = False,
 ) -> Flow:
-    """It starts after `skip` rows of the first epoch."""
+    """It starts after `skip` rows of the first epoch.
+
+    With `rests`, the user's objects are left alone between epochs, when something else may go through them.
+    """
     run, delivery = Run(seed, ahead, many=len(epochs) > 1), delivery_for(output, device)
     if by_loaders := op.native and (ahead or not delivery.travels):
         run.output, run.device, delivery = output, device, Delivery()
     items = _items(op, run, epochs, skip, None if by_loaders else delivery)
-    thread = _Ahead(items) if ahead and not by_loaders else None
+    thread = _Ahead(items, rests) if ahead and not by_loaders else None
 
     def close() -> None:
         run.stopped.append(True)
@@ -85,17 +96,24 @@ def _arrived(take: Callable[[], Any], delivery: Delivery) -> Any:
 
 
 class _Pull(Task):
-    def __init__(self, items: Iterator[Any], count: int, pace: Pace, ended: list[bool]) -> None:
+    """Adds to `stops` if the items end, or with `rests` if an epoch does."""
+
+    def __init__(self, items: Iterator[Any], count: int, pace: Pace, stops: list[bool], rests: bool) -> None:
         super().__init__(count)
-        self._items, self._pace, self._ended = items, pace, ended
+        self._items, self._pace, self._stops, self._rests = items, pace, stops, rests
         self.made: deque[Any] = deque()
+        self.resting = False
 
     def work(self) -> None:
         self.meter.enter("read", "the dataset's Python code")
-        self.made.extend(islice(self._items, self.batches))
+        for item in islice(self._items, self.batches):
+            self.made.append(item)
+            if item is None and self._rests:
+                self.resting = True
+                break
         self.meter.enter("done", "nothing")
-        if len(self.made) < self.batches:
-            self._ended.append(True)
+        if self.resting or len(self.made) < self.batches:
+            self._stops.append(True)
         else:
             self._pace.record(self.batches, size_of(self.made[0]) * self.batches, self.meter.seconds["read"])
 
@@ -103,17 +121,18 @@ class _Pull(Task):
 class _Ahead:
     """One thread, since a generator can be in only one at a time, and the user's objects may belong to theirs."""
 
-    def __init__(self, items: Iterator[Any]) -> None:
+    def __init__(self, items: Iterator[Any], rests: bool) -> None:
         self._items, self._pace = items, Pace(Prefetch(config.get_prefetch_size()), 1, 0)
-        self._ended: list[bool] = []
+        self._stops: list[bool] = []
+        self._rests, self._resting = rests, False
         self._made: deque[Any] = deque()
         self._error: BaseException | None = None  # due after them
         self._engine, self._pid = Threads(1, lasting=True), os.getpid()
         self._engine.start(self)
 
     def next_task(self, ahead: int) -> Task | None:
-        count = 0 if self._ended else self._pace.next_size(ahead)
-        return _Pull(self._items, count, self._pace, self._ended) if count else None
+        count = 0 if self._stops else self._pace.next_size(ahead)
+        return _Pull(self._items, count, self._pace, self._stops, self._rests) if count else None
 
     def next(self) -> Any:
         while not self._made:
@@ -121,11 +140,13 @@ class _Ahead:
                 raise self._error
             if self._pid != os.getpid():
                 raise RuntimeError("an iterator cannot go on after a fork; make a new one in this process")
+            if self._resting:
+                self._stops.clear()
             task = self._engine.take(None)
             self._error = task.error
             if isinstance(task, _Pull):
-                self._made = task.made
-                if task.error is None and len(task.made) < task.batches:
+                self._made, self._resting = task.made, task.resting
+                if task.error is None and not task.resting and len(task.made) < task.batches:
                     self._error = RuntimeError("there are no more epochs")
         return self._made.popleft()
 

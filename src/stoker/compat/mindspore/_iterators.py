@@ -8,11 +8,11 @@ from typing import Any, Self
 import numpy as np
 
 from stoker import arguments
+from stoker.columns.nested import changed
 from stoker.compat.mindspore import config
 from stoker.compat.mindspore._flow import flow_of
 from stoker.compat.mindspore._plan import Op
 from stoker.compat.mindspore._values import Row
-from stoker.delivery.base import changed
 
 
 def mindspore_tensors(copy: bool = False) -> Callable[[Any], Any] | None:
@@ -39,7 +39,7 @@ class _Iterator:
         output = "numpy" if output_numpy or self._convert else "torch"
         epochs = range(sys.maxsize if num_epochs == -1 else num_epochs)
         try:
-            self._flow = flow_of(op, config._seed_of_run(), epochs, ahead=True, output=output)
+            self._flow = flow_of(op, config._seed_of_run(), epochs, ahead=True, output=output, rests=True)
         except ModuleNotFoundError as error:
             error.add_note("or pass output_numpy=True, to get NumPy arrays")
             raise

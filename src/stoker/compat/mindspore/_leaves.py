@@ -1,5 +1,6 @@
 """The steps that rows come from."""
 
+import os
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from copy import copy
@@ -144,18 +145,18 @@ class Passes:
         once = isinstance(source, Iterator) and type(source).__module__ in ("builtins", "itertools")
         self._kept: list[Any] | None = [] if once else None
         self._error: Exception | None = None
-        self._lock = threading.RLock()
+        self._locks: dict[int, threading.RLock] = {}  # by process, as a fork may copy one that is held
         self._reader: object = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Passes, (self._source, self._name)
 
     def rows(self, run: Run) -> Iterator[Any]:
-        me, rows = object(), None
+        me, rows, lock = object(), None, self._locks.setdefault(os.getpid(), threading.RLock())
         for number in count():
             run.check()
             try:
-                with self._lock:
+                with lock:
                     # An object that is its own iterator has one position, which another pass may have moved.
                     if rows is None or (rows is self._source and self._reader is not me):
                         rows, self._reader = self._from(number), me

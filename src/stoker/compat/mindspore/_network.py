@@ -11,11 +11,11 @@ import numpy as np
 
 from stoker import arguments, messages
 from stoker.columns.arrays import is_tensor
+from stoker.columns.nested import changed
 from stoker.compat.mindspore._feeding import Target
 from stoker.compat.mindspore._iterators import mindspore_tensors
 from stoker.compat.mindspore._metrics import as_array, loss_in
 from stoker.compat.mindspore._values import Row
-from stoker.delivery.base import changed
 from stoker.delivery.choice import delivery_for
 
 

@@ -9,10 +9,12 @@ from typing import Any
 
 import numpy as np
 
+from stoker.columns.nested import changed
 from stoker.dataset.functions import Portable, outline
 from stoker.dataset.leaf import leaf_of
 from stoker.dataset.node import Node
 from stoker.dataset.plugins.classes import reads_many
+from stoker.dataset.plugins.reader import FormatReader
 from stoker.dataset.plugins.roster import Roster
 from stoker.dataset.plugins.samples import Samples
 from stoker.dataset.plugins.shift import Shift
@@ -103,8 +105,19 @@ class Plugin(UserObject):
                 f"{name_of(reader)}.{method} gave None for {_described(missing[:1], path)}; "
                 "what it returns is the row, so return the sample"
             )
+        if type(reader).close is not FormatReader.close or hasattr(reader.open_file_map.get(path), "close"):
+            rows = [changed(row, _detached) for row in rows]
         shift.served(path, len(indices))
         return rows
+
+
+def _detached(value: Any) -> Any:
+    """An array is copied if it looks into memory that closing its file may take away."""
+    if not isinstance(owner := value, np.ndarray):
+        return value
+    while isinstance(owner, np.ndarray):
+        owner = owner.base
+    return value if owner is None or isinstance(owner, bytes | bytearray) else value.copy()
 
 
 def _outlined(option: Any) -> object:

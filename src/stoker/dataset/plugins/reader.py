@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from mmap import mmap
 from typing import Any, ClassVar, Self
 
 
@@ -54,11 +55,12 @@ class FormatReader:
         return None
 
     def close(self, filename: str) -> None:
-        """Closes what `open` returned, if that has a `close` method."""
-        if (close := getattr(self.open_file_map.get(filename), "close", None)) is not None:
-            # A memory map that rows still look into is unmapped with the last of them.
+        """Closes what `open` returned, if that has a `close` method and is no memory map."""
+        handle: Any = self.open_file_map.get(filename)
+        # Rows may still look into a memory map, which is unmapped with the last of them.
+        if hasattr(handle, "close") and not isinstance(handle, mmap):
             with suppress(BufferError):
-                close()
+                handle.close()
 
     def finalize(self) -> None:
         """Called once, when the worker ends. Closes whatever is still open."""

@@ -31,8 +31,8 @@ _LEAST_ROWS = 1024
 
 class _Connection(Connection):
     def __init__(self, instance: Handle, catalogue: str) -> None:
-        super().__init__()
         self._error = _driver().Error
+        super().__init__()
         self._instance: Handle | None = instance
         self._cursor = instance.value.cursor()
         self._cursor.execute(f"USE {text.identifier(catalogue, 'main')}")
