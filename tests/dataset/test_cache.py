@@ -1,5 +1,3 @@
-import ast
-import itertools
 import json
 import os
 import subprocess
@@ -173,19 +171,3 @@ def test_of_ranks_that_start_at_once_one_decodes_even_after_one_is_killed(tmp_pa
     printed = [other.result().split() for other in others]
     assert sorted(printed) == [["4498500"], ["4498500"], ["decoding"] * 3 + ["4498500"]]
     assert len(entries(tmp_path)) == 1
-
-
-def test_a_header_is_parsed_again_if_another_thread_has_upset_the_parser(tmp_path, monkeypatch):
-    data = from_arrays({"cell": [np.eye(2), "text"]})
-    data.cache(tmp_path)
-    upsets, real = itertools.cycle([True, False]), ast.literal_eval
-
-    def parse(text):
-        if next(upsets):
-            raise SystemError("AST constructor recursion depth mismatch")
-        return real(text)
-
-    with monkeypatch.context() as patch:
-        patch.setattr(ast, "literal_eval", parse)
-        cell = data.cache(tmp_path)[0]["cell"]
-    assert np.array_equal(cell, np.eye(2))

@@ -38,7 +38,7 @@ def test_a_worker_that_is_left_behind_in_h5py(tmp_path):
         file["x"] = np.array(["a", "b"] * 50, h5py.string_dtype())
     code = """
         import atexit
-        atexit.register(lambda: (writing.set(), writer.join()))
+        atexit.register(lambda: (writing.set(), writer.join(), inside.clear(), inside.wait()))
         import faulthandler, sys, threading, time, h5py, stoker
         from stoker.sources.hdf5.access import OnDisk
 
