@@ -14,7 +14,7 @@ from stoker.dataset.functions import Portable, outline
 from stoker.dataset.leaf import leaf_of
 from stoker.dataset.node import Node
 from stoker.dataset.plugins.classes import reads_many
-from stoker.dataset.plugins.reader import FormatReader
+from stoker.dataset.plugins.reader import FormatReader, closer_of
 from stoker.dataset.plugins.roster import Roster
 from stoker.dataset.plugins.samples import Samples
 from stoker.dataset.plugins.shift import Shift
@@ -105,7 +105,7 @@ class Plugin(UserObject):
                 f"{name_of(reader)}.{method} gave None for {_described(missing[:1], path)}; "
                 "what it returns is the row, so return the sample"
             )
-        if type(reader).close is not FormatReader.close or hasattr(reader.open_file_map.get(path), "close"):
+        if type(reader).close is not FormatReader.close or closer_of(reader.open_file_map.get(path)):
             rows = [changed(row, _detached) for row in rows]
         shift.served(path, len(indices))
         return rows

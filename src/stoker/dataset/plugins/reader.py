@@ -1,9 +1,14 @@
 """The class that a reader plugin derives from. Its methods have the names and signatures of DLIO's."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from mmap import mmap
 from typing import Any, ClassVar, Self
+
+
+def closer_of(handle: Any) -> Callable[[], object] | None:
+    """Rows may still look into a memory map, so that is left to be unmapped with the last of them."""
+    return None if isinstance(handle, mmap) else getattr(handle, "close", None)
 
 
 class FormatReader:
@@ -56,11 +61,9 @@ class FormatReader:
 
     def close(self, filename: str) -> None:
         """Closes what `open` returned, if that has a `close` method and is no memory map."""
-        handle: Any = self.open_file_map.get(filename)
-        # Rows may still look into a memory map, which is unmapped with the last of them.
-        if hasattr(handle, "close") and not isinstance(handle, mmap):
+        if (close := closer_of(self.open_file_map.get(filename))) is not None:
             with suppress(BufferError):
-                handle.close()
+                close()
 
     def finalize(self) -> None:
         """Called once, when the worker ends. Closes whatever is still open."""
