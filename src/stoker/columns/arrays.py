@@ -60,6 +60,13 @@ def to_bfloat16(array: Array) -> Array:
     return rounded.astype(np.uint16).view(BFLOAT16)
 
 
+def owner_of(value: Any) -> Any:
+    """The object whose memory an array looks into, or None if that is NumPy's own."""
+    while isinstance(value, np.ndarray):
+        value = value.base
+    return value
+
+
 def gather(array: Array, rows: Indices, out: Array) -> Array:
     """`out[:] = array[rows]`, for rows that are not negative."""
     if array.dtype == out.dtype and array[:1].flags.c_contiguous:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from stoker.columns.arrays import Allocate, Array, is_tensor, tensor_to_array
+from stoker.columns.arrays import Allocate, Array, is_tensor, owner_of, tensor_to_array
 from stoker.columns.nested import changed
 from stoker.columns.schema import Column
 from stoker.delivery.base import Delivery, as_dicts
@@ -56,9 +56,7 @@ class Pins:
 
 
 def _block_of(value: Any) -> "_Block | None":
-    while isinstance(value, np.ndarray):
-        value = value.base
-    return value if isinstance(value, _Block) else None
+    return owner if isinstance(owner := owner_of(value), _Block) else None
 
 
 def _adjoin(parts: Sequence[Array]) -> bool:

@@ -19,7 +19,7 @@ from typing import Any
 
 import numpy as np
 
-from stoker.columns.arrays import Array
+from stoker.columns.arrays import Array, owner_of
 
 # Only addresses: a slot takes memory when it is first used.
 _ARENA_BYTES = 64 << 30
@@ -159,10 +159,7 @@ class Lender:
 
 
 def is_shared(array: Array) -> bool:
-    base: object = array
-    while isinstance(base, np.ndarray):
-        base = base.base
-    return isinstance(base, _Lease)
+    return isinstance(owner_of(array), _Lease)
 
 
 def _note(returned: deque[tuple[int, int]], start: int, uses: int) -> None:

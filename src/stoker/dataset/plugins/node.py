@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from stoker.columns.arrays import owner_of
 from stoker.columns.nested import changed
 from stoker.dataset.functions import Portable, outline
 from stoker.dataset.leaf import leaf_of
@@ -113,11 +114,8 @@ class Plugin(UserObject):
 
 def _detached(value: Any) -> Any:
     """An array is copied if it looks into memory that closing its file may take away."""
-    if not isinstance(owner := value, np.ndarray):
-        return value
-    while isinstance(owner, np.ndarray):
-        owner = owner.base
-    return value if owner is None or isinstance(owner, bytes | bytearray) else value.copy()
+    borrows = isinstance(value, np.ndarray) and not isinstance(owner_of(value), bytes | bytearray | None)
+    return value.copy() if borrows else value
 
 
 def _outlined(option: Any) -> object:
