@@ -58,6 +58,11 @@ class Series(Chunked, Generic[P]):
     def __len__(self) -> int:
         return int(self._starts[-1])
 
+    @property
+    def file_starts(self) -> Indices:
+        """The first row of each file or store, and then the number of rows."""
+        return self._starts
+
     def read_ranges(self, ranges: Sequence[Range], columns: Sequence[str]) -> Iterator[Batch]:
         whole = next((name for name in columns if self._fields[name] is None and self._dtype.isnative), None)
         owners = (self._starts.searchsorted([asked.start for asked in ranges], "right") - 1).tolist()

@@ -30,6 +30,11 @@ class InPlace(FlatArrays):
         super().__init__([stored for piece in pieces if (stored := piece.stored)], "hdf5", pieces[0].fields)
         self._array, self._pieces = inside(pieces[0].holder, pieces[0].path), pieces
 
+    @property
+    def file_starts(self) -> Indices:
+        """The first row of each file, and then the number of rows."""
+        return offsets_of(np.array([piece.layout.shape[0] for piece in self._pieces]))
+
     def check(self) -> None:
         """Other parts of an HDF5 file may be written to, so long as the array stays as and where it was."""
         super().check()
@@ -66,6 +71,11 @@ class Decoded(Chunked):
 
     def __len__(self) -> int:
         return int(self._starts[-1])
+
+    @property
+    def file_starts(self) -> Indices:
+        """The first row of each file that was opened, and then the number of rows. Linked files do not count."""
+        return self._starts
 
     def __str__(self) -> str:
         return super().__str__() if self.files else str(self._pieces[0].holder)
