@@ -63,7 +63,7 @@ class Streamed(Chunked):
         counts = np.concatenate([shard.counts for shard in shards])
         firsts = offsets_of(np.array([len(shard.counts) for shard in shards]))
         kept, edges = np.flatnonzero(counts), offsets_of(counts)
-        self._count, self._file_starts = int(edges[-1]), edges[firsts[:-1]]
+        self._count, self._file_starts = int(edges[-1]), edges[firsts]
         self._owners = firsts.searchsorted(kept, "right") - 1
         self._numbers = kept - firsts[self._owners]
         self.block_starts = edges[kept]
@@ -74,6 +74,11 @@ class Streamed(Chunked):
 
     def __len__(self) -> int:
         return self._count
+
+    @property
+    def file_starts(self) -> Indices:
+        """The first row of each file, and then the number of rows."""
+        return self._file_starts
 
     def version(self, columns: Sequence[str]) -> str:
         return self.files_version()

@@ -54,7 +54,7 @@ class TextSource(Chunked):
         self._parts = [(index.plain, decode) for index, decode in parts]
         counts = np.concatenate([index.counts for index in indexes])
         firsts, edges = offsets_of(np.array([len(index.counts) for index in indexes])), offsets_of(counts)
-        self._count, self._file_starts, self.block_starts = int(edges[-1]), edges[firsts[:-1]], edges[:-1]
+        self._count, self._file_starts, self.block_starts = int(edges[-1]), edges[firsts], edges[:-1]
         self._owners = np.repeat(np.arange(len(indexes)), np.diff(firsts))
         self._offsets = np.concatenate([index.offsets[:-1] for index in indexes])
         self._lengths = np.concatenate([np.diff(index.offsets) for index in indexes])
@@ -68,6 +68,11 @@ class TextSource(Chunked):
 
     def __len__(self) -> int:
         return self._count
+
+    @property
+    def file_starts(self) -> Indices:
+        """The first row of each file, and then the number of rows."""
+        return self._file_starts
 
     def version(self, columns: Sequence[str]) -> str:
         return self.files_version(self._choices)
