@@ -105,9 +105,10 @@ def test_a_damaged_record_is_made_again(folder, opened, place):
     assert opened()[1] == 0
 
 
-def test_a_cache_folder_that_cannot_be_written_is_done_without(folder, opened):
+def test_a_cache_folder_that_cannot_be_written_has_a_stand_in(folder, opened, monkeypatch):
     (folder.parent / "cache").touch()
-    assert opened()[1] == opened()[1] == COUNT
+    monkeypatch.setenv("TMPDIR", str(folder.parent))
+    assert (opened()[1], opened()[1]) == (COUNT, 0)
 
 
 def test_an_error_is_the_same_from_the_record(folder, opened):

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from stoker.columns.arrays import Array, Indices, native
+from stoker.columns.arrays import Array, Indices, native, offsets_of
 from stoker.columns.schema import Batch, Field
 from stoker.sources.protocol import Builtin, Chain, Opened, Place
 from stoker.storage.files import Extent, File
@@ -41,7 +41,8 @@ class FlatArrays(Builtin):
         self._dtype, self._shape = first.dtype, first.shape[1:]
         self._fields = dict(columns or {field: field for field in self._dtype.names or ()} or {"data": None})
         self._offsets = [array.offset for array in arrays]
-        self._count = sum(array.shape[0] for array in arrays)
+        self._file_starts = offsets_of(np.array([array.shape[0] for array in arrays], np.int64))
+        self._count = int(self._file_starts[-1])
         self.mapped_bytes = math.prod(self._shape) * self._dtype.itemsize
         self._by_column = _is_by_column(first)
         if self._by_column:
@@ -55,6 +56,11 @@ class FlatArrays(Builtin):
 
     def __len__(self) -> int:
         return self._count
+
+    @property
+    def file_starts(self) -> Indices:
+        """The first row of each file, and then the number of rows."""
+        return self._file_starts
 
     def fetch(self, rows: Indices, columns: Sequence[str], place: Place) -> Batch:
         shape = (len(rows), *self._shape)

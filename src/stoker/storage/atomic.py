@@ -5,7 +5,7 @@ import logging
 import os
 import shutil
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import TypeVar
 
 from stoker.errors import DataError
@@ -16,22 +16,28 @@ log = logging.getLogger("stoker")
 T = TypeVar("T")
 
 
-def open_or_make(path: str, open_folder: Callable[[str], T], fill: Callable[[str], None]) -> T:
-    """Opens the folder at `path`. If it is missing or damaged, one process fills a new one while the others wait."""
-    try:
+def open_or_make(path: str, open_folder: Callable[[str], T], fill: Callable[[str], None], mode: int = 0o777) -> T:
+    """Open the folder at `path`. If it is missing or damaged, one process fills a new one while the others wait."""
+    with suppress(FileNotFoundError, DataError):
         return open_folder(path)
-    except (FileNotFoundError, DataError):
-        os.makedirs(os.path.dirname(path), exist_ok=True)
-    with _locked(path) as alone:
+    with making(path, mode) as make:
         if os.path.exists(path):
             try:
                 return open_folder(path)
             except (FileNotFoundError, DataError) as error:
-                log.warning("making %s again: %s", path, error)
-                os.rename(path, scratch_name(path))
-        for leftover in leftovers(path) if alone else ():
+                discard(path, path, error)
+        make(path, fill)
+        return open_folder(path)
+
+
+@contextmanager
+def making(stem: str, mode: int = 0o777) -> Iterator[Callable[[str, Callable[[str], None]], None]]:
+    """Hold the lock of `stem`, and give a function that fills a new folder beside it and then gives it its path."""
+
+    def make(path: str, fill: Callable[[str], None]) -> None:
+        for leftover in leftovers(stem) if alone else ():
             shutil.rmtree(leftover, ignore_errors=True)
-        os.mkdir(scratch := scratch_name(path))
+        os.mkdir(scratch := scratch_name(stem), mode)
         try:
             fill(scratch)
             for name in (*os.listdir(scratch), "."):
@@ -43,7 +49,16 @@ def open_or_make(path: str, open_folder: Callable[[str], T], fill: Callable[[str
                     raise
         finally:
             shutil.rmtree(scratch, ignore_errors=True)
-        return open_folder(path)
+
+    os.makedirs(os.path.dirname(stem), exist_ok=True)
+    with _locked(stem) as alone:
+        yield make
+
+
+def discard(path: str, stem: str, damage: Exception) -> None:
+    """Turn a damaged folder into a leftover of `stem`, whose lock the caller holds."""
+    log.warning("making %s again: %s", path, damage)
+    os.rename(path, scratch_name(stem))
 
 
 def scratch_name(path: str) -> str:

@@ -54,6 +54,11 @@ class File:
         return File(path, file.size, file.stamp, int.from_bytes(ends, "little"))
 
     @staticmethod
+    def made(path: str) -> "File":
+        """Return a file of the cache folder. Its path decides its bytes, so any process may make it again."""
+        return File(path, os.stat(path).st_size)
+
+    @staticmethod
     def at(path: str) -> "File":
         if is_url(path):
             from stoker.storage.remote.file import RemoteFile

@@ -11,6 +11,7 @@ import time
 from array import array
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from hashlib import blake2b
 from zlib import crc32
 
@@ -20,7 +21,7 @@ from stoker.errors import DataError
 from stoker.storage import locks
 from stoker.storage.atomic import leftovers, scratch_name
 from stoker.storage.files import File, recall
-from stoker.storage.home import cache_folder
+from stoker.storage.home import private_folder
 from stoker.storage.remote.urls import is_url, located
 
 _VERSION = 1
@@ -74,11 +75,10 @@ def _identify(paths: Sequence[str], recipe: object) -> tuple[bytes, dict[File, i
 
 def _join(name: bytes, numbers: dict[File, int], stack: ExitStack) -> "_Reader | _Writer":
     """The record if it is there or comes while this process waits, and else the job of making it."""
-    path = os.path.join(cache_folder("heads"), name.hex())
+    path = os.path.join(private_folder("heads"), name.hex())
     if reader := _Reader.at(path, name, numbers):
         return stack.enter_context(reader)
-    os.makedirs(os.path.dirname(path), exist_ok=True)
-    lock = os.open(f"{path}.lock", os.O_WRONLY | os.O_CREAT, 0o666)
+    lock = os.open(f"{path}.lock", os.O_WRONLY | os.O_CREAT, 0o600)
     stack.callback(os.close, lock)
     beat, since, pause = 0, time.monotonic(), 0.01
     while (held := locks.take(lock)) is False:
@@ -143,7 +143,7 @@ class _Writer:
     def __init__(self, path: str, name: bytes, numbers: dict[File, int], lock: int) -> None:
         self._path, self._name, self._numbers, self._lock = path, name, numbers, lock
         self._scratch = scratch_name(path)
-        self._stream = open(self._scratch, "xb")  # noqa: SIM115
+        self._stream = open(self._scratch, "xb", opener=partial(os.open, mode=0o600))  # noqa: SIM115
         self._table, self._sound, self._beat, self._turn = array("q"), True, 0.0, threading.Lock()
 
     def recalled(self, file: File, read: tuple[int, int], fetch: Callable[[], bytes]) -> bytes:

@@ -91,8 +91,15 @@ def unpacked(file: File, packing: str) -> File:
 
 def rewritten(file: File, recipe: object, contents: Iterator[bytes]) -> File:
     """A file in the cache folder with these contents, which are read only if it is not there yet."""
+    tried: list[str] = []
 
     def fill(folder: str) -> None:
+        if tried:  # some of the contents are gone
+            raise DataError(
+                f"{file.path} must be unpacked, and {tried[0]} has no room for it; "
+                "set STOKER_CACHE to a folder with more room"
+            )
+        tried.append(os.path.dirname(folder))
         with open(os.path.join(folder, "data"), "wb") as out:
             for piece in contents:
                 if shutil.disk_usage(folder).free < _SPARE_BYTES:
@@ -103,4 +110,4 @@ def rewritten(file: File, recipe: object, contents: Iterator[bytes]) -> File:
                 out.write(piece)
         file.check()
 
-    return derived(file, "unpacked", (1, recipe), lambda folder: File.opened(os.path.join(folder, "data")), fill)
+    return derived(file, "unpacked", (1, recipe), lambda folder: File.made(os.path.join(folder, "data")), fill)

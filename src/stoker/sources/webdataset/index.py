@@ -55,7 +55,7 @@ def index_of(shard: File, plain: File) -> Index:
 
 
 def _open(folder: str) -> Index:
-    file = File.at(os.path.join(folder, "index"))
+    file = File.made(os.path.join(folder, "index"))
     try:
         with open(os.path.join(folder, "summary.json")) as stream:
             summary = Summary(**json.load(stream))
@@ -103,6 +103,7 @@ def _write(folder: str, plain: File, label: str) -> None:
                 )
             seen[key] = filled = filled | 1 << column
             found.extend((len(keys) - 1, column, member.offset, member.size))
+    plain.check()
     table = np.full((len(keys), len(columns), 2), [0, -1], _ENTRY)
     places, sizes = np.array(found, np.int64).reshape(-1, 4), np.fromiter(map(len, keys), np.int64)
     table[places[:, 0], places[:, 1]] = places[:, 2:]
