@@ -11,6 +11,7 @@ from stoker.columns.arrays import Array, Indices, as_row, as_rows, is_index, is_
 from stoker.columns.casts import as_dtype
 from stoker.columns.schema import Batch, Schema, schema_of
 from stoker.dataset import encode, subsets, views
+from stoker.dataset.draws import current_drawing
 from stoker.dataset.layout import leaves
 from stoker.dataset.leaf import BareArray, leaf_of
 from stoker.dataset.limits import require_within_limits
@@ -22,6 +23,7 @@ from stoker.dataset.scan import scan
 from stoker.dataset.sliding import Sliding
 from stoker.dataset.stream import Stream, is_iterable_dataset, require_length, stream_in
 from stoker.dataset.user_code import BatchObject, Map, MapRows, RowObject, Step, Transform
+from stoker.lazy import cached_property
 from stoker.sources import adapters
 from stoker.sources.arrays import Arrays
 from stoker.sources.foreign import is_source
@@ -40,6 +42,7 @@ class Dataset:
         self._node: Node = _node_for(obj, batched)
         require_within_limits(self._node)
         self._probed: Schema | None = None
+        self._latest = self._node  # as it is in the epoch that was last indexed
 
     def __len__(self) -> int:
         require_length(self._node, "this")
@@ -72,13 +75,28 @@ class Dataset:
         if isinstance(key, str):
             raise TypeError(f"a dataset is indexed by row; for a column use select({key!r})[:][{key!r}]")
         if is_index(key):
-            return self._node.read_rows(_request(np.array([as_row(int(key), len(self))], np.int64)))[0]
-        return self._node.read_whole(_request(as_rows(key, len(self))))
+            node, request = self._indexed(np.array([as_row(int(key), len(self))], np.int64))
+            return node.read_rows(request)[0]
+        node, request = self._indexed(as_rows(key, len(self)))
+        return node.read_whole(request)
 
     def __getitems__(self, rows: Sequence[int]) -> list[Any]:
         """Lets PyTorch's DataLoader fetch a batch of rows in one read."""
-        warn_if_drawn(self._node)
-        return list(self._node.read_rows(_request(as_rows(rows, len(self)))))
+        node, request = self._indexed(as_rows(rows, len(self)))
+        return list(node.read_rows(request))
+
+    def _indexed(self, rows: Indices) -> tuple[Node, Request]:
+        """Return the tree and the request for some rows, in the epoch of whatever loader is asking."""
+        if not self._draws:
+            return self._node, _request(rows)
+        drawing, latest = current_drawing(self._node.varies), self._latest
+        if latest.drawing != drawing:
+            latest = self._latest = self._node.in_epoch(drawing)
+        return latest, Request.of(rows, Context(drawing.seed, drawing.epoch, turns=Turns()))
+
+    @cached_property
+    def _draws(self) -> bool:
+        return self._node.varies or any(isinstance(node, Transform) and node.random for node in self._node.walk())
 
     def __iter__(self) -> Iterator[Any]:
         return scan(self._node, None, lambda node, request: node.read_rows(request))
