@@ -43,7 +43,9 @@ class _Handler(BaseHTTPRequestHandler):
             return self._hang()
         status, headers, body = fault if isinstance(fault, tuple) else server.answer(asked)
         self.send_response_only(status)
-        for name, value in ({"Content-Length": len(body)} | headers).items():
+        if chunked := headers.get("Transfer-Encoding") == "chunked":
+            body = b"%x\r\n%s\r\n" % (len(body), body) * bool(body) + b"0\r\n\r\n"
+        for name, value in (headers if chunked else {"Content-Length": len(body)} | headers).items():
             self.send_header(name, value)
         self.end_headers()
         if asked.method == "GET":

@@ -1,6 +1,7 @@
 import os
 import uuid
 
+import numpy as np
 import pytest
 
 import stoker
@@ -24,7 +25,7 @@ def nothing():
 def no_cloud(monkeypatch, tmp_path, nothing):
     """Hides the machine's credentials, and points every default address at a server that has nothing."""
     for name in list(os.environ):
-        if name.startswith(("AWS_", "GOOGLE_", "AZURE_", "HF_TOKEN")) or name.lower().endswith("_proxy"):
+        if name.startswith(("AWS_", "GOOGLE_", "AZURE_", "HF_TOKEN", "HUGGING_")) or name.lower().endswith("_proxy"):
             monkeypatch.delenv(name)
     for name in ("HOME", "HF_HOME", "STOKER_CACHE"):
         monkeypatch.setenv(name, str(tmp_path / f".{name.lower()}"))
@@ -37,6 +38,10 @@ def no_cloud(monkeypatch, tmp_path, nothing):
     )
     for name in (*addresses, "AZURE_MSI_ENDPOINT"):
         monkeypatch.setenv(name, nothing.url)
+    # huggingface_hub reads these from the environment once, as it is imported.
+    for name, value in (("HF_HUB_OFFLINE", False), ("ENDPOINT", nothing.url), ("HF_TOKEN_PATH", f"{tmp_path}/token")):
+        monkeypatch.setattr(f"huggingface_hub.constants.{name}", value)
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
     for name in ("GCE_METADATA_HOST", "GCE_METADATA_IP"):
         monkeypatch.setenv(name, nothing.url.removeprefix("http://"))
 
@@ -61,3 +66,16 @@ class S3:
 def s3(seaweed):
     with proxy_to(seaweed.port) as proxy:
         yield S3(seaweed, proxy)
+
+
+@pytest.fixture(autouse=True)
+def short_pauses(monkeypatch):
+    monkeypatch.setattr("stoker.storage.remote.failures._FIRST_PAUSE_SECONDS", 0.002)
+
+
+@pytest.fixture
+def folder(tmp_path):
+    (folder := tmp_path / "served" / "train" / "a b").mkdir(parents=True)
+    for number in (1, 2, 10):
+        np.save(folder / f"{number}.npy", [number])
+    return tmp_path / "served"

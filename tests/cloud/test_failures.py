@@ -5,7 +5,6 @@ import os
 import pickle
 import random
 import threading
-import time
 import traceback
 from itertools import count
 
@@ -22,15 +21,11 @@ from stoker.dataset.window import Window
 from stoker.meter import Meter
 from stoker.order.spans import Spans
 from stoker.storage.remote.reading import Abandoned
+from tests.cloud.mocks import soon
 from tests.proxy import refusal
 from tests.support import few_blocks, run_python
 
 X = np.random.default_rng(0).integers(0, 1 << 62, 200_000)
-
-
-@pytest.fixture(autouse=True)
-def short_pauses(monkeypatch):
-    monkeypatch.setattr("stoker.storage.remote.failures._FIRST_PAUSE_SECONDS", 0.002)
 
 
 @pytest.fixture
@@ -49,13 +44,6 @@ def batches(data, **options):
 
 def epoch(data, **options):
     return np.concatenate(list(batches(data, **options)))
-
-
-def soon(condition):
-    deadline = time.monotonic() + 5
-    while not condition() and time.monotonic() < deadline:
-        time.sleep(0.01)
-    return condition()
 
 
 @pytest.mark.parametrize("fault", [refusal(503, "SlowDown"), refusal(429, "Busy"), "cut", "stall", "silence"], ids=str)
@@ -179,15 +167,20 @@ def test_the_disk_cache_serves_a_second_run_and_keeps_nothing_partial_or_damaged
     assert_array_equal(epoch(s3.open(url, storage)), first)
 
 
-def test_the_disk_cache_keeps_to_its_size_and_may_be_unwritable(s3, put, monkeypatch, tmp_path, caplog):
+def test_the_disk_cache_is_private_keeps_to_its_size_and_may_be_unwritable(s3, put, monkeypatch, tmp_path, caplog):
     assert_array_equal(s3.open(url := put(), {"disk_cache": "600kB"})[:]["x"], X)
+    assert {os.stat(path).st_mode & 0o777 for path in pages()} == {0o600}
+    assert os.stat(os.path.dirname(pages()[0])).st_mode & 0o777 == 0o700
     assert 0 < sum(map(os.path.getsize, pages())) <= 600_000
     monkeypatch.setenv("STOKER_CACHE", str(tmp_path / "x.parquet"))
     assert_array_equal(s3.open(url, {"disk_cache": "600kB"})[:]["x"], X)
     assert caplog.text.count("without the disk cache") == 1
 
 
-def test_a_dataset_works_after_a_fork_and_a_spawn_and_so_does_its_parent(s3, put):
+@pytest.mark.parametrize("cache", ["cache", "x.parquet/unwritable"])
+def test_a_dataset_works_after_a_fork_and_a_spawn_and_so_does_its_parent(s3, put, monkeypatch, tmp_path, cache):
+    monkeypatch.setenv("STOKER_CACHE", str(tmp_path / cache))
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
     code = """
         import multiprocessing, operator, os, pickle, sys
         data = pickle.loads(bytes.fromhex(sys.argv[1]))

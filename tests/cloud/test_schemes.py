@@ -1,17 +1,14 @@
-"""Web servers, the Hub, Google Cloud Storage and Azure, against mocks on loopback that serve a folder."""
+"""Web servers, Google Cloud Storage and Azure, against mocks on loopback that serve a folder."""
 
 import base64
-import json
 import logging
-import re
 import ssl
 import subprocess
 import traceback
 from datetime import timedelta
 from pathlib import Path
 from shutil import which
-from urllib.parse import parse_qsl, unquote, urlsplit
-from zlib import crc32
+from urllib.parse import parse_qsl, urlsplit
 
 import numpy as np
 import obstore
@@ -20,45 +17,8 @@ import zarr
 
 import stoker
 from stoker import DataError
+from tests.cloud.mocks import SECRET, bucket, chunked, served, site, values
 from tests.proxy import Loopback
-
-SECRET = "hush" * 4
-_DATE = "Thu, 01 Jan 2026 00:00:00 GMT"
-
-
-@pytest.fixture
-def folder(tmp_path):
-    (folder := tmp_path / "served" / "train" / "a b").mkdir(parents=True)
-    for number in (1, 2, 10):
-        np.save(folder / f"{number}.npy", [number])
-    return tmp_path / "served"
-
-
-def values(url, **storage):
-    return stoker.open(url, storage_options=storage)[:]["data"].tolist()
-
-
-def served(path, asked):
-    if not path.is_file():
-        return 404, {}, b""
-    content = path.read_bytes()
-    headers = {"ETag": f'"{crc32(content)}"', "Last-Modified": _DATE}
-    if not (span := re.fullmatch(r"bytes=(\d+)-(\d+)", asked.headers.get("Range", ""))):
-        return 200, headers, content
-    if not (part := content[int(span[1]) : int(span[2]) + 1]):
-        return 416, {}, b""
-    return 206, headers | {"Content-Range": f"bytes {span[1]}-{int(span[1]) + len(part) - 1}/{len(content)}"}, part
-
-
-def site(folder):
-    return Loopback(lambda asked: served(folder / unquote(urlsplit(asked.target).path[1:]), asked))
-
-
-def listed(folder, prefix, deep):
-    """The objects, as key, size and tag, and the prefixes."""
-    paths = {str(path.relative_to(folder)): path for path in sorted((folder / prefix).glob("**/*" if deep else "*"))}
-    objects = [(key, path.stat().st_size, crc32(path.read_bytes())) for key, path in paths.items() if path.is_file()]
-    return objects, [key for key, path in paths.items() if path.is_dir() and not deep]
 
 
 def test_a_web_server_serves_files_and_zarr_stores(folder):
@@ -97,6 +57,9 @@ def test_https_checks_the_certificate(folder, tmp_path):
         with pytest.raises(OSError, match="certificate is not trusted"):
             values(url)
         assert values(url, client_options={"root_certificate": certificate.read_text()}) == [2]
+        answer = server.answer
+        server.answer = lambda asked: chunked(*answer(asked))
+        assert values(url, client_options={"root_certificate": certificate.read_text()}) == [2]
 
 
 def test_queries_and_logins_are_sent_and_never_shown(folder, caplog):
@@ -133,33 +96,6 @@ def test_one_name_in_two_stores_stays_two_datasets(folder, tmp_path):
         assert stoker.concat(both)[:]["data"].tolist() == [7, 8]
 
 
-def bucket(folder):
-    """S3's XML interface, which Google Cloud Storage has too, and Azure's."""
-
-    def answer(asked):
-        address = urlsplit(asked.target)
-        query = dict(parse_qsl(address.query))
-        if not ("list-type" in query or "comp" in query):
-            return served(folder / unquote(address.path).removeprefix("/data/"), asked)
-        objects, prefixes = listed(folder, query.get("prefix", ""), "delimiter" not in query)
-        if "comp" in query:
-            blob = (
-                f"<Blob><Name>{{}}</Name><Properties><Last-Modified>{_DATE}</Last-Modified><Content-Length>{{}}"
-                "</Content-Length><Etag>{}</Etag><Content-Type>a/b</Content-Type></Properties></Blob>"
-            )
-            parts = [blob.format(*one) for one in objects]
-            parts += [f"<BlobPrefix><Name>{prefix}/</Name></BlobPrefix>" for prefix in prefixes]
-            return 200, {}, f"<EnumerationResults><Blobs>{''.join(parts)}</Blobs></EnumerationResults>".encode()
-        item = (
-            '<Contents><Key>{}</Key><Size>{}</Size><ETag>"{}"</ETag><LastModified>2026-01-01T00:00:00Z</LastModified>'
-        )
-        parts = [item.format(*one) + "</Contents>" for one in objects]
-        parts += [f"<CommonPrefixes><Prefix>{prefix}/</Prefix></CommonPrefixes>" for prefix in prefixes]
-        return 200, {}, f"<ListBucketResult>{''.join(parts)}</ListBucketResult>".encode()
-
-    return Loopback(answer)
-
-
 @pytest.mark.parametrize(
     ("scheme", "options", "authorization"),
     [
@@ -174,39 +110,6 @@ def test_google_and_azure(folder, scheme, options, authorization):
         for tail, expected in (("train", [1, 2, 10]), ("train/*/?.npy", [1, 2]), ("train/a b/10.npy", [10])):
             assert values(f"{scheme}://data/{tail}", endpoint=server.url, **options) == expected
         assert {asked.headers.get("Authorization", "").partition(":")[0] for asked in server.asked} == {authorization}
-
-
-def test_the_hub_is_listed_in_pages_and_read_at_one_commit(folder, monkeypatch, tmp_path):
-    def answer(asked):
-        address = urlsplit(asked.target)
-        query, path = dict(parse_qsl(address.query)), unquote(address.path)
-        if asked.headers["Authorization"] != f"Bearer {SECRET}":
-            return 401, {}, b""
-        if path in ("/api/datasets/me/set/revision/main", "/api/datasets/me/set/revision/refs/convert/parquet"):
-            return 200, {}, b'{"sha": "abc"}'
-        if path.startswith("/datasets/me/set/resolve/abc/"):
-            return 302, {"Location": f"{files.url}/{address.path.split('/abc/')[1]}?sig=1"}, b""
-        if not path.startswith("/api/datasets/me/set/tree/abc"):
-            return 404, {}, b""
-        objects, prefixes = listed(folder, path.partition("/abc/")[2], query["recursive"] == "True")
-        entries = [{"type": "file", "path": key, "size": size, "oid": f"oid{tag}"} for key, size, tag in objects]
-        entries += [{"type": "directory", "path": prefix} for prefix in prefixes]
-        more = {} if "cursor" in query else {"Link": f'<{hub.url}{asked.target}&cursor=1>; rel="next"'}
-        return 200, more, json.dumps(entries[:1] if more else entries[1:]).encode()
-
-    with site(folder) as files, Loopback(answer) as hub:
-        monkeypatch.setenv("HF_ENDPOINT", hub.url)
-        with pytest.raises(PermissionError, match="401.*hf://datasets/me/set"):
-            values("hf://datasets/me/set")
-        assert values("hf://datasets/me/set", token=SECRET) == [1, 2, 10]
-        (tmp_path / "token").write_text(f"{SECRET}\n")
-        monkeypatch.setenv("HF_TOKEN_PATH", str(tmp_path / "token"))
-        assert values("hf://datasets/me/set@refs/convert/parquet/**/?.npy") == [1, 2]
-        assert values("hf://datasets/me/set@~parquet/train/a b/10.npy") == [10]
-        for missing in ("hf://datasets/me/other", "hf://datasets/me/set/test"):
-            with pytest.raises(FileNotFoundError, match=missing):
-                values(missing)
-        assert not any("Authorization" in asked.headers for asked in files.asked)
 
 
 @pytest.mark.parametrize(
@@ -227,7 +130,12 @@ def test_the_hub_is_listed_in_pages_and_read_at_one_commit(folder, monkeypatch, 
         ("s3://data/x", {"disk_cache": "lots"}, ValueError, "positive size"),
         ("s3://data/x", [SECRET], TypeError, "must be a dict"),
         ("s3://data/x", {"retries": 0}, PermissionError, "no credentials were given.*anonymous"),
-        ("s3://data/x", {"retries": 0, "credential_provider": lambda: 1 / 0}, PermissionError, "provider failed"),
+        (
+            "s3://data/x",
+            {"retries": 0, "credential_provider": lambda: 1 / 0},
+            PermissionError,
+            "with ZeroDivi",
+        ),
     ],
 )
 def test_bad_input(url, options, kind, message):

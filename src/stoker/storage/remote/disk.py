@@ -46,6 +46,7 @@ class DiskCache:
         try:
             if self._room < size:
                 self._room = max(self._limit // _SHARE, size)
+                _make_private(os.path.dirname(path))
                 _shrink(os.path.dirname(path), self._limit - self._room)
             self._room -= size
             with open(unfinished, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as out:
@@ -57,7 +58,7 @@ class DiskCache:
             with suppress(OSError):
                 os.unlink(unfinished)
             if not self._complained:
-                log.warning("reading on without the disk cache, which cannot be written: %s", error)
+                log.warning("reading on without the disk cache, which cannot be written or kept private: %s", error)
             self._complained = True
 
 
@@ -71,8 +72,15 @@ def _load(path: str, size: int) -> memoryview:
     return memoryview(b"")
 
 
+def _make_private(folder: str) -> None:
+    """No temporary folder stands in for it, as that may have no room for so much, and reading needs no cache."""
+    os.makedirs(folder, 0o700, exist_ok=True)
+    os.chmod(folder, 0o700)
+    if os.stat(folder).st_mode & 0o077:
+        raise PermissionError(f"the file system of {folder} ignores modes")
+
+
 def _shrink(folder: str, limit: int) -> None:
-    os.makedirs(folder, exist_ok=True)
     pages = []
     with os.scandir(folder) as entries:
         for entry in entries:

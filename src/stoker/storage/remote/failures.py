@@ -12,17 +12,20 @@ from stoker.messages import counted
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.1, 15.0
 # The first that a client's message matches: the cause, and whether to try again.
 _CAUSES = (
-    (r"NotPartial|non-partial|Range request not supported", "the server does not serve ranges of a file", False),
+    (r"OfflineMode", "HF_HUB_OFFLINE is set; unset it, or open a local copy", False),
     (r"(?i)certificate", "the server's certificate is not trusted", False),
+    (r"TooManyRedirects", "it was redirected too often", False),
     (r"BadScheme", "plain HTTP is not allowed here", False),
     (r"(?i)redirect without LOCATION", 'the bucket is in another region; give storage_options={"region": ...}', False),
     (r"InvalidPath|EmptySegment|BadSegment", "a name there has an empty part or a control character", False),
     (r"(?i)timed ?out", "it stalled", True),
-    (r"(?i)connection ?refused", "the connection was refused", True),
-    (r"(?i)dns error", "the host's name was not found", True),
-    (r"(?i)incomplete|end of file|UnexpectedEof|body error", "the answer was cut short", True),
+    (r"(?i)connection ?refused|All connection attempts failed", "the connection was refused", True),
+    (r"(?i)dns error|not known|name resolution", "the host's name was not found", True),
+    (r"(?i)incomplete|complete message|end of file|UnexpectedEof|body error", "the answer was cut short", True),
 )
-_CREDENTIAL_SERVICES = r"/latest/api/token|/latest/meta-data|computeMetadata|TokenRequest|/oauth2/(v2.0/)?token"
+_CREDENTIAL_SERVICES = (
+    r"NoCredentialsError|/latest/api/token|/latest/meta-data|computeMetadata|TokenRequest|/oauth2/(v2.0/)?token"
+)
 
 
 class Fault(NamedTuple):
@@ -30,23 +33,36 @@ class Fault(NamedTuple):
     status: int = 0
     passing: bool = False
     denied: bool = False
+    # Whether the answer may be legal, though obstore cannot read it.
+    unusual: bool = False
+    # The seconds that the store asks to be left alone for.
+    wait: float = 0
 
     @staticmethod
     def of_status(status: int, code: str = "") -> "Fault":
         phrase = next((f" {known.phrase}" for known in HTTPStatus if known == status), "")
         cause = f"the store answered {status}{phrase}" + (f" ({code})" if code else "")
         denied = status in (401, 403) or "Token" in code
-        return Fault(cause, status, status in (408, 429) or status >= 500 or code == "RequestTimeout", denied)
+        passing = status in (408, 429) or status >= 500 or code == "RequestTimeout"
+        return Fault(cause, status, passing, denied, unusual=status in (301, 302, 303, 307, 308))
 
     @staticmethod
     def of(error: Exception) -> "Fault":
+        if isinstance(error, Failed):
+            return error.fault
         text = str(error)
         # Names and addresses may hold any words.
         words = re.sub(r"https?://\S+|path: \".*\"|(?:location|path) .*?(?=: Error)", "", text)
         if re.search(_CREDENTIAL_SERVICES, text):
             return Fault("no credentials were given, and the machine's own could not be had", 0, True, True)
         if "PyErr" in words:
-            return Fault("credential_provider failed, or gave no credentials", 0, True, True)
+            kind = re.search(r"<class '(?:[\w.]+\.)?(\w+)'>", words)
+            cause = "the AWS profile or the credential_provider failed" + (f" with {kind[1]}" if kind else "")
+            return Fault(cause, 0, True, True)
+        if re.search(r"NotPartial|non-partial|Range request not supported", words):
+            return NO_RANGES
+        if "MissingContentLength" in words:
+            return Fault("the store's answer does not state its length", unusual=True)
         if status := re.search(r"non-2xx status code: (\d+)", words):
             code = re.search(r"<Code>([A-Za-z]{1,60})</Code>", words)
             return Fault.of_status(int(status[1]), code[1] if code else "")
@@ -67,6 +83,17 @@ class Fault(NamedTuple):
             return ConnectionError(errno.EIO, problem, url)
         advice = "" if ";" in self.cause else "; check the address and storage_options=, or download the data"
         return OSError(errno.EIO, f"The request failed, as {self.cause}{advice}", url)
+
+
+NO_RANGES = Fault("the server does not serve ranges of a file", unusual=True)
+
+
+class Failed(Exception):
+    """Ends one attempt at a request, whose fault is already known."""
+
+    def __init__(self, fault: Fault) -> None:
+        super().__init__(fault.cause)
+        self.fault = fault
 
 
 def replaced(url: str) -> DataError:

@@ -1,58 +1,64 @@
-"""A repository on the Hugging Face Hub, at the commit that its revision named when it was opened."""
+"""A repository on the Hugging Face Hub, at the commit that its revision named when it was opened.
 
-import json
+huggingface_hub gives the token, the HTTP client and the rate limit. `HfApi` is not used, as nothing can end its
+pauses, and it lists with no timeout.
+"""
+
 import os
-import re
-import time
-from collections.abc import Iterable
-from contextlib import suppress
-from functools import partial
-from http.client import HTTPException
-from itertools import count
-from pathlib import Path
+from collections.abc import Iterable, Mapping
 from typing import Any
-from urllib.error import HTTPError
 from urllib.parse import quote, unquote
-from urllib.request import Request, urlopen
 
-from stoker.storage.remote.clouds import build
-from stoker.storage.remote.failures import Fault, pause
-from stoker.storage.remote.library import library
-from stoker.storage.remote.store import Entry, Store
+from stoker.arguments import need
+from stoker.storage.remote import loop
+from stoker.storage.remote.failures import Fault
+from stoker.storage.remote.server import Server
+from stoker.storage.remote.store import Entry
 from stoker.storage.remote.urls import Url
 
 
-class Hub(Store):
+def _hub(module: str) -> Any:
+    need("huggingface_hub", "cloud", "huggingface_hub")
+    return need(f"huggingface_hub.{module}", "cloud", "huggingface_hub")
+
+
+class Hub(Server):
     def _prepare(self) -> str:
         self.options.allow(self.root, "token", "endpoint")
-        endpoint = self.options.rest.get("endpoint") or os.environ.get("HF_ENDPOINT") or "https://huggingface.co"
-        self._endpoint = str(endpoint).rstrip("/")
-        if not self._endpoint.startswith(("https://", "http://")):
+        constants = _hub("constants")
+        endpoint = self.options.rest.get("endpoint") or os.environ.get("HF_ENDPOINT") or constants.ENDPOINT
+        self._origin = str(endpoint).rstrip("/")
+        if not self._origin.startswith(("https://", "http://")):
             raise ValueError("the Hub's endpoint must start with https:// or http://")
-        library()
+        self._client("")
         self._name, _, revision = self.root.removeprefix("hf://").partition("@")
-        self._api = f"{self._endpoint}/api/{'models/' * (self._name.count('/') == 1)}{self._name}"
         revision = {"": "main", "~parquet": "refs/convert/parquet"}.get(revision, unquote(revision))
-        found, _ = self._ask("", f"{self._api}/revision/{quote(revision, safe='')}")
-        if found is None:
-            raise Fault.of_status(404).error(self.root, 1)
+        found, _ = self._ask("", f"{self._api()}/revision/{quote(revision, safe='')}")
         self._commit = found["sha"]
-        return self._endpoint
+        # The repository may have been renamed, and then each request under its old name would be redirected.
+        *kind, owner, name = self._name.split("/")
+        self._name = "/".join([*kind, found.get("id", f"{owner}/{name}")])
+        return self._origin
+
+    def _api(self) -> str:
+        kind = "models/" if self._name.count("/") == 1 else ""
+        return f"{self._origin}/api/{kind}{self._name}"
+
+    def _target(self, key: str) -> str:
+        return quote(f"/{self._name}/resolve/{self._commit}/{key}")
 
     def _headers(self) -> dict[str, str]:
-        environment = os.environ
-        token = self.options.rest.get("token") or environment.get("HF_TOKEN")
-        home = environment.get("HF_HOME") or f"{environment.get('XDG_CACHE_HOME') or '~/.cache'}/huggingface"
-        with suppress(OSError):
-            token = token or Path(environment.get("HF_TOKEN_PATH") or f"{home}/token").expanduser().read_text()
-        return {"Authorization": f"Bearer {str(token).strip()}"} if token and not self.options.anonymous else {}
+        given = False if self.options.anonymous else self.options.rest.get("token")
+        token = _hub("utils").get_token_to_send(None if given == "" else given)
+        return {"Authorization": f"Bearer {token.strip()}"} if token else {}
 
-    def _connect(self, name: str) -> Any:
-        settings = self.options.for_client(self._headers(), self._endpoint.startswith("http:"))
-        return build(self.root, partial(library()._store.HTTPStore, self._endpoint, **settings))
+    def _session(self) -> Any:
+        return _hub("utils").get_async_session()
 
-    def _route(self, key: str) -> tuple[str, str]:
-        return "", f"{self._name}/resolve/{self._commit}/{key}"
+    def _wait(self, headers: Mapping[str, str]) -> float:
+        limit = _hub("utils").parse_ratelimit_headers(headers)
+        # The Hub counts in whole seconds, so the limit may last for one more.
+        return limit.reset_in_seconds + 1 if limit and not limit.remaining else super()._wait(headers)
 
     def _is_same(self, then: Entry, now: Entry) -> bool:
         """A commit never changes, and the servers that it is fetched from have tags of their own."""
@@ -63,34 +69,24 @@ class Hub(Store):
             self.folder(key.rpartition("/")[0])
 
     def _list(self, key: str, deep: bool) -> tuple[dict[str, Entry], list[str]]:
-        address: str | None = f"{self._api}/tree/{self._commit}{'/' * bool(key)}{quote(key, safe='')}?recursive={deep}"
-        objects, folders = dict[str, Entry](), list[str]()
-        while address and address.startswith(f"{self._endpoint}/"):
+        folder = f"/{quote(key, safe='')}" if key else ""
+        query = "recursive=true" if deep else "recursive=false"
+        entries, address = self._ask(key, f"{self._api()}/tree/{self._commit}{folder}?{query}", 404)
+        while address:
+            if not address.startswith(f"{self._origin}/"):
+                raise Fault("its listing goes on at another server").error(str(Url(self, key)), 1)
             page, address = self._ask(key, address)
-            objects |= {one["path"]: Entry(one["size"], one["oid"]) for one in page or () if one["type"] == "file"}
-            folders += [one["path"] for one in page or () if one["type"] == "directory" and not deep]
-        if address:
-            raise Fault("its listing goes on at another server").error(str(Url(self, key)), 1)
-        return objects, folders
+            entries += page
+        objects = {one["path"]: Entry(one["size"], one["oid"]) for one in entries if one["type"] == "file"}
+        return objects, [one["path"] for one in entries if one["type"] == "directory" and not deep]
 
-    def _ask(self, key: str, address: str) -> tuple[Any, str | None]:
-        """The API's answer, or None for 404, and the address of its next page. obstore does not show that header."""
-        for tries in count(1):
-            request = Request(address)
-            for name, value in (self._headers() | self.options.headers).items():
-                request.add_unredirected_header(name, value)
-            try:
-                with urlopen(request, timeout=self.options.timeout) as answer:
-                    more = re.search(r'<([^>]*)>;\s*rel="next"', answer.headers.get("Link", ""))
-                    return json.load(answer), more and more[1]
-            except HTTPError as error:
-                fault = Fault.of_status(error.code)
-                error.close()
-            except (OSError, HTTPException, ValueError) as error:
-                fault = Fault.of(error)
-            if fault.status == 404:
-                return None, None
-            if self._gives_up(fault, tries, key):
-                raise fault.error(str(Url(self, key)), tries)
-            time.sleep(pause(tries))
-        raise AssertionError
+    def _ask(self, key: str, address: str, *accepted: int) -> tuple[Any, str | None]:
+        """Return the API's answer, which is empty for a status that is accepted, and the address of its next page."""
+
+        async def ask(*_: object) -> tuple[Any, str | None]:
+            async with self._answer(address, {}) as answer:
+                await answer.aread()
+                return answer.json(), answer.links.get("next", {}).get("url")
+
+        found = loop.wait(loop.submit(self._request(key, ask, *accepted, route=("", ""))))
+        return ([], None) if isinstance(found, int) else found

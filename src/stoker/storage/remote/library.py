@@ -30,11 +30,10 @@ def _copy_of(module: Any) -> Any:
     import shutil
     import tempfile
 
-    from stoker.storage.home import cache_folder
+    from stoker.storage.home import private_folder
 
     own = {name: loaded for name, loaded in sys.modules.copy().items() if name.startswith("obstore")}
-    os.makedirs(home := cache_folder("forks"), exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=home) as folder:
+    with tempfile.TemporaryDirectory(dir=private_folder("forks")) as folder:
         spec = util.spec_from_file_location(_NAME, shutil.copy(module.__file__, folder))
         assert spec is not None and spec.loader is not None
         copy = util.module_from_spec(spec)

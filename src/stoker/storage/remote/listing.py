@@ -10,6 +10,8 @@ from stoker.storage.remote.reading import current
 from stoker.storage.remote.urls import Url
 
 _MAGIC = re.compile(r"[*?[]")
+# A name that holds only brackets may well be meant as it stands.
+_WILDCARD = re.compile(r"[*?]")
 
 
 def _unless_denied(test: Callable[[Url], bool], url: Url) -> bool:
@@ -54,7 +56,7 @@ def look_up(urls: Sequence[Url]) -> None:
     """Many at once."""
     for store in {url.store for url in urls} if len(urls) > 1 else ():
         with suppress(PermissionError):
-            store.look_up(url.key for url in urls if url.store is store and not _MAGIC.search(url.key))
+            store.look_up(url.key for url in urls if url.store is store and not _WILDCARD.search(url.key))
         current().failure = None
 
 
@@ -65,10 +67,9 @@ def matches(url: Url, is_store: Callable[[str], bool]) -> list[Url]:
         problem = "No such file; check the address, and give a list for many, as a web server has no listing"
         raise FileNotFoundError(errno.ENOENT, problem, str(url))
     parts = url.key.split("/")
-    fixed = next((at for at, part in enumerate(parts) if _MAGIC.search(part)), None)
-    if fixed is None:
-        if _unless_denied(_is_object, url) or _is_prefix(url):
-            return [url]
+    if not _WILDCARD.search(url.key) and (_unless_denied(_is_object, url) or _is_prefix(url)):
+        return [url]
+    if (fixed := _first_pattern(url, parts)) is None:
         raise FileNotFoundError(errno.ENOENT, "No such object or prefix; check the address", str(url))
     top = Url(url.store, "/".join(parts[:fixed]))
     url.store.folder(top.key, deep=fixed + 1 < len(parts) or parts[-1] == "**")
@@ -80,12 +81,24 @@ def matches(url: Url, is_store: Callable[[str], bool]) -> list[Url]:
     return [match for match in found if "**" not in parts or url.store.known.get(match.key)] or found
 
 
+def _first_pattern(url: Url, parts: Sequence[str]) -> int | None:
+    """Return the place of the first part that is a pattern. The name of a folder that exists is none."""
+    for at, part in enumerate(parts):
+        if _WILDCARD.search(part):
+            return at
+        if _MAGIC.search(part) and not _is_prefix(Url(url.store, "/".join(parts[: at + 1]))):
+            return at
+    return None
+
+
 def _matching(top: Url, parts: Sequence[str]) -> Iterator[Url]:
     folder, (part, *rest) = top.store.folder(top.key), parts
     if part == "**":
         yield from _matching(top, rest or ["*"])
-    for name in [*folder.folders, *(() if rest or part == "**" else folder.files)]:
-        if fnmatchcase(name, part) and (part.startswith(".") or not name.startswith(".")):
+    names = [*folder.folders, *(() if rest or part == "**" else folder.files)]
+    is_name = part in names and not _WILDCARD.search(part)
+    for name in [part] if is_name else names:
+        if is_name or (fnmatchcase(name, part) and (part.startswith(".") or not name.startswith("."))):
             onward = parts if part == "**" else rest
             yield from _matching(top.child(name), onward) if onward else [top.child(name)]
 

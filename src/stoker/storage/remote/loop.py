@@ -5,7 +5,7 @@ import atexit
 import os
 import threading
 from collections.abc import Callable, Coroutine, Iterable
-from concurrent.futures import CancelledError, Future
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any, TypeVar
 
@@ -15,6 +15,7 @@ from stoker.storage.remote.reading import Abandoned, current
 T = TypeVar("T")
 
 IN_FLIGHT = 64
+THREAD_NAME = "stoker-requests"
 _TICK_SECONDS = 0.05
 _JOIN_SECONDS = 1.0
 
@@ -39,7 +40,7 @@ class _Loop:
         return future
 
     def _start(self, work: Coroutine[Any, Any, Any]) -> None:
-        self.thread = threading.Thread(target=self._serve, name="stoker-requests", daemon=True)
+        self.thread = threading.Thread(target=self._serve, name=THREAD_NAME, daemon=True)
         try:
             self.thread.start()
         except RuntimeError:  # the system allows no more threads, and may for the next request
@@ -48,11 +49,14 @@ class _Loop:
             raise
 
     def _serve(self) -> None:
+        # asyncio looks up host names in threads, which must end with this one.
+        self.events.set_default_executor(lookups := ThreadPoolExecutor(thread_name_prefix="stoker-names"))
         while True:
             self.events.call_later(_TICK_SECONDS, self.events.stop)
             self.events.run_forever()
             with self._lock:
                 if not (self._used or self.active):
+                    lookups.shutdown(wait=False)
                     self.thread = None
                     return
                 self._used = bool(self.active)

@@ -57,9 +57,10 @@ class Options:
             known = messages.listing([*names, "headers", "retries", "timeout", "disk_cache"])
             raise ValueError(f"{root} has no storage option {unknown[0]!r}; it has {known}")
 
-    def for_client(self, headers: Mapping[str, str], plain_http: bool) -> dict[str, Any]:
+    def for_client(self, headers: Mapping[str, str], plain_http: bool, retries: int = 0) -> dict[str, Any]:
         """A large read may take any time, so long as bytes keep coming. Retries are ours, to renew credentials."""
         patience = timedelta(seconds=self.timeout)
         client = {"timeout": timedelta(days=1), "read_timeout": patience, "connect_timeout": patience}
         extras = {"allow_http": plain_http, "default_headers": {**headers, **self.headers}}
-        return {"client_options": client | extras | self.client, "retry_config": {"max_retries": 0}}
+        again = {"max_retries": retries, "retry_timeout": patience}
+        return {"client_options": client | extras | self.client, "retry_config": again}

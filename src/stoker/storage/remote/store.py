@@ -4,16 +4,17 @@ import asyncio
 import logging
 import os
 import threading
-from collections.abc import Awaitable, Callable, Iterable, Mapping
+import time
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import count
 from typing import Any, NamedTuple, TypeVar
 
-from stoker.storage.remote import clouds, loop
+from stoker.storage.remote import aws, clouds, loop
 from stoker.storage.remote.disk import DiskCache
-from stoker.storage.remote.failures import Fault, pause, replaced
+from stoker.storage.remote.failures import NO_RANGES, Failed, Fault, pause, replaced
 from stoker.storage.remote.library import abandon, library
 from stoker.storage.remote.options import Options
 from stoker.storage.remote.urls import Url
@@ -23,6 +24,9 @@ log = logging.getLogger("stoker")
 T = TypeVar("T")
 _MOST_RENEWALS = 2
 _AT_ONCE = 1024
+_PAGE_RETRIES = 3
+# The Hub's rate limits last five minutes.
+_LONGEST_WAIT_SECONDS = 600
 _building = threading.RLock()
 
 
@@ -34,8 +38,11 @@ class Entry(NamedTuple):
 
     @staticmethod
     def of(meta: Mapping[str, Any]) -> "Entry":
-        time = meta["last_modified"].timestamp()
-        return Entry(meta["size"], (meta["e_tag"] or "").removeprefix("W/").strip('"') or str(time or ""))
+        return Entry.tagged(meta["size"], meta["e_tag"], meta["last_modified"].timestamp())
+
+    @staticmethod
+    def tagged(size: int, etag: str | None, modified: float) -> "Entry":
+        return Entry(size, (etag or "").removeprefix("W/").strip('"') or str(modified or ""))
 
 
 @dataclass
@@ -70,6 +77,8 @@ class Store:
         self._disk = DiskCache(self.options.disk_cache) if self.options.disk_cache else None
         # Tells this look at the objects from any other.
         self.nonce = os.urandom(8).hex()
+        # When the last wait that was logged ends.
+        self._announced = 0.0
         self._place = self._prepare()
 
     def __repr__(self) -> str:
@@ -80,6 +89,8 @@ class Store:
 
     def _prepare(self) -> str:
         """Checks the options. Gives what, beside its name, tells this bucket from others."""
+        if self.root.startswith("s3"):
+            self.options.rest = aws.place(self.options.rest, self.options.anonymous) | self.options.rest
         self._client("")
         settings = clouds.settings_for(self.root, self.options)
         return f"{settings.get('endpoint')} {settings.get('account_name')}"
@@ -105,14 +116,18 @@ class Store:
                     del self._clients[old]
             return client
 
-    async def _request(self, key: str, ask: Callable[[Any, str], Awaitable[T]], *accepted: int) -> T | int:
+    async def _request(
+        self, key: str, ask: Callable[[Any, str], Awaitable[T]], *accepted: int, route: tuple[str, str] | None = None
+    ) -> T | int:
         """The answer, or a status that is `accepted`."""
-        (name, path), renewals = self._route(key), 0
+        (name, path), renewals = route or self._route(key), 0
         for tries in count(1):
             async with loop.turn():
                 client = self._client(name)
                 try:
                     answer = await ask(client.store, path)
+                except ImportError:
+                    raise
                 except Exception as error:
                     fault = Fault.of(error)
                 else:
@@ -128,8 +143,16 @@ class Store:
             elif self._gives_up(fault, tries - renewals, key):
                 raise fault.error(str(Url(self, key)), tries)
             else:
-                await asyncio.sleep(pause(tries))
+                await asyncio.sleep(self._announce(fault) + pause(tries))
         raise AssertionError
+
+    def _announce(self, fault: Fault) -> float:
+        """Return the seconds that the store asks for. A wait is logged once, however many requests share it."""
+        seconds = min(fault.wait, _LONGEST_WAIT_SECONDS)
+        if seconds and time.time() > self._announced:
+            self._announced = time.time() + seconds
+            log.warning("waiting %.0f s for %s, as %s", seconds, self.root, fault.cause)
+        return seconds
 
     def _gives_up(self, fault: Fault, tries: int, key: str) -> bool:
         """A store that has never answered is more likely misnamed than down, so it gets less patience."""
@@ -151,16 +174,33 @@ class Store:
 
     async def _get(self, key: str, entry: Entry, start: int, stop: int) -> memoryview:
         async def ask(client: Any, path: str) -> memoryview | None:
-            answer = await library().get_async(client, path, options={"range": (start, stop)})
-            if not self._is_same(entry, Entry.of(answer.meta)):
+            now, data = await self._range(key, start, stop, client, path)
+            if not self._is_same(entry, now):
                 return None
-            if len(data := await answer.bytes_async()) != stop - start:
+            if data is None:
+                raise Failed(NO_RANGES)
+            if len(data) != stop - start:
                 raise EOFError("incomplete")
             return memoryview(data)
 
         if not isinstance(found := await self._request(key, ask, 416), memoryview):
             raise replaced(Url(self, key))
         return found
+
+    async def _range(self, key: str, start: int, stop: int, client: Any, path: str) -> tuple[Entry, Any]:
+        """Make one attempt. Return the object's version, and the range's bytes, or None if others were sent."""
+        try:
+            return await self._range_as_asked(start, stop, client, path)
+        except Exception as error:
+            if Fault.of(error) is not NO_RANGES:
+                raise
+        # A store may answer 200 to a range that is the whole object. obstore reads that only if it asked for none.
+        now = Entry.of((answer := await library().get_async(client, path)).meta)
+        return now, await answer.bytes_async() if (start, stop) == (0, now.size) else None
+
+    async def _range_as_asked(self, start: int, stop: int, client: Any, path: str) -> tuple[Entry, Any]:
+        answer = await library().get_async(client, path, options={"range": (start, stop)})
+        return Entry.of(answer.meta), await answer.bytes_async()
 
     def _is_same(self, then: Entry, now: Entry) -> bool:
         return then == now
@@ -172,12 +212,16 @@ class Store:
         return self.known.get(key)
 
     def look_up(self, keys: Iterable[str]) -> None:
+        for key, entry in self._stat_all(keys):
+            self.known.setdefault(key, entry)
+
+    def _stat_all(self, keys: Iterable[str]) -> Iterator[tuple[str, Entry | None]]:
         unknown = [key for key in keys if key and key not in self.known and _parent(key) not in self._folders]
         for first in range(0, len(unknown), _AT_ONCE):
             futures = {key: loop.submit(self._stat(key)) for key in unknown[first : first + _AT_ONCE]}
             try:
                 for key, future in futures.items():
-                    self.known.setdefault(key, loop.wait(future))
+                    yield key, loop.wait(future)
             finally:
                 loop.cancel(futures.values())
 
@@ -211,16 +255,18 @@ class Store:
 
     def _list(self, key: str, deep: bool) -> tuple[dict[str, Entry], list[str]]:
         async def ask(client: Any, path: str) -> tuple[dict[str, Entry], list[str]]:
+            # A store may list in no order, so a listing that has failed starts again. A long one might never get
+            # through in one go, so now obstore tries each page again too.
+            if next(attempts):
+                with _building:
+                    client = clouds.client_for(self.root, self.options, _PAGE_RETRIES)
             if not deep:
                 found = await library().list_with_delimiter_async(client, path or None)
                 return {meta["path"]: Entry.of(meta) for meta in found["objects"]}, found["common_prefixes"]
-            # After a failure it goes on from where it was, as a long listing might never get through in one go.
-            pages = library().list(client, path or None, offset=next(reversed(objects), None), chunk_size=1000)
-            async for page in pages:
-                objects.update((meta["path"], Entry.of(meta)) for meta in page)
-            return objects, []
+            pages = library().list(client, path or None, chunk_size=1000)
+            return {meta["path"]: Entry.of(meta) async for page in pages for meta in page}, []
 
-        objects: dict[str, Entry] = {}
+        attempts = count()
         found = loop.wait(loop.submit(self._request(key, ask, 404)))
         return ({}, []) if isinstance(found, int) else found
 

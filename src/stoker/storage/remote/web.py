@@ -2,64 +2,96 @@
 
 import base64
 import re
-from collections.abc import Mapping
-from functools import partial
+from collections.abc import Iterable, Mapping
 from hashlib import blake2b
 from typing import Any
-from urllib.parse import unquote
+from urllib.parse import quote, unquote
 
-from stoker.storage.remote.clouds import build
-from stoker.storage.remote.library import library
-from stoker.storage.remote.store import Entry, Store
+from stoker.storage.remote import loop
+from stoker.storage.remote.failures import NO_RANGES, Failed
+from stoker.storage.remote.server import RESERVED, Server
+from stoker.storage.remote.store import Entry
 from stoker.storage.remote.urls import Url
 
 
-class Site(Store):
+class Site(Server):
     lists = False
 
     def __init__(self, root: str, options: Mapping[str, Any]) -> None:
         scheme, _, place = root.partition("://")
         login, _, host = place.rpartition("@")
         encoded = base64.b64encode(unquote(login if ":" in login else f"{login}:").encode()).decode()
-        self._headers = {"Authorization": f"Basic {encoded}"} if login else {}
-        # By key: what follows the host, where that is more than the key says.
+        self._login = {"Authorization": f"Basic {encoded}"} if login else {}
+        self._origin = f"{scheme}://{host}"
+        # By key: what follows the host in an address that the user typed.
         self._targets: dict[str, str] = {}
-        super().__init__(f"{scheme}://{host}", options)
+        # The reserved characters that the user has never escaped. Other addresses are spelled in the same way.
+        self._bare = RESERVED
+        # By folder: the first file that was found there without being typed, such as an array's metadata.
+        self._first: dict[str, str] = {}
+        super().__init__(self._origin, options)
 
     def _prepare(self) -> str:
         self.options.allow(self.root, "token")
         if token := self.options.rest.get("token"):
-            self._headers = {"Authorization": f"Bearer {token}"}
+            self._login = {"Authorization": f"Bearer {token}"}
         return ""
 
     def typed(self, key: str, text: str) -> Url:
-        """Files that differ only in their queries are told apart by a number."""
-        target = re.sub(r"^\w+://[^/?]*", "", text)
-        if re.search(r"\?|%2[fF]|//|/\.\.?/", target):
-            name, number = key, 1
-            while self._targets.setdefault(key, target) != target:
-                number += 1
-                folder, slash, file = name.rpartition("/")
-                key = f"{folder}{slash}({number}) {file}"
+        """Files that differ only in their queries or their escapes are told apart by a number."""
+        path, mark, query = re.sub(r"^\w+://[^/?]*", "", text).partition("?")
+        path = quote(path if mark else path.rstrip("/"), f"/%{RESERVED}")
+        if "%" in path:
+            self._bare = "".join(one for one in self._bare if quote(one) not in path.upper())
+        target, name, number = path + mark + query, key, 1
+        while self._targets.setdefault(key, target) != target:
+            number += 1
+            folder, slash, file = name.rpartition("/")
+            key = f"{folder}{slash}({number}) {file}"
         return Url(self, key)
 
-    def _route(self, key: str) -> tuple[str, str]:
-        return (self._targets[key], "") if key in self._targets else ("", key)
+    def _target(self, key: str) -> str:
+        return self._targets.get(key) or quote(f"/{key}", f"/{self._bare}")
 
-    def _connect(self, name: str) -> Any:
-        settings = self.options.for_client(self._headers, self.root.startswith("http:"))
-        return build(self.root, partial(library()._store.HTTPStore, self.root + name, **settings))
+    def _headers(self) -> dict[str, str]:
+        return self._login
 
     def identity(self, key: str) -> str:
-        return super().identity(key) + blake2b(self._targets.get(key, "").encode(), digest_size=16).hexdigest()
+        """A key tells neither its query nor its escapes."""
+        return super().identity(key) + blake2b(self._route(key)[0].encode(), digest_size=16).hexdigest()
+
+    def look_up(self, keys: Iterable[str]) -> None:
+        """The chunks of a Zarr store are first seen during a run, and could by then be those of its successor.
+
+        So a file that was found earlier, beside them or above, must still be as it was.
+        """
+        unknown = [key for key in keys if key not in self.known]
+        found = [key for key in unknown if key not in self._targets]
+        earlier = {key: entry for key in set(map(self._earlier, found)) if (entry := self.known.get(key))}
+        checks = [loop.submit(self._get(key, entry, 0, 1)) for key, entry in earlier.items()]
+        try:
+            entries = dict(self._stat_all(unknown))
+            for check in checks:
+                loop.wait(check)
+        finally:
+            loop.cancel(checks)
+        for key, entry in entries.items():
+            if self.known.setdefault(key, entry) and entry and entry.size and key not in self._targets:
+                self._first.setdefault(key.rpartition("/")[0], key)
+
+    def _earlier(self, key: str) -> str:
+        while key:
+            if (key := key.rpartition("/")[0]) in self._first:
+                return self._first[key]
+        return ""
 
     async def _stat(self, key: str) -> Entry | None:
         """A signed address is good for GET alone."""
 
         async def ask(client: Any, path: str) -> Entry:
-            answer = await library().get_async(client, path, options={"range": (0, 1)})
-            entry = Entry.of(answer.meta)
-            await answer.bytes_async()
+            entry, data = await self._range(key, 0, 1, client, path)
+            if data is None:
+                raise Failed(NO_RANGES)
             return entry
 
         found = await self._request(key, ask, 404, 416)
