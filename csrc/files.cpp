@@ -6,6 +6,7 @@
 #include <sys/resource.h>
 
 #include <chrono>
+#include <cstring>
 
 #include "bus_guard.h"
 #include "copy.h"
@@ -27,6 +28,26 @@ constexpr int64_t kLongRunBytes = 16 << 10;
 constexpr size_t kFewestDirectRuns = 8;
 constexpr int64_t kDirectTrialBytes = 32 << 20;
 constexpr double kFastDiskBytesPerSecond = 400e6;
+
+// A map shows whatever is written to its file, and only stat tells that anything was. So many files are all asked
+// about after each read. For more, asking gets one part in kAskingShare of the time.
+constexpr size_t kAlwaysAsked = 4;
+constexpr int64_t kAskingShare = 100;
+constexpr int64_t kSampleBytes = 64;
+
+int64_t now() { return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count(); }
+
+// A checksum of the start of a file and of its records, which a writer reaches first. It needs the bus guard.
+uint64_t sample_of(const File& file, const char* base) {
+  uint64_t sum = 0, factor = 0x9e3779b97f4a7c15;
+  for (const int64_t start : {int64_t{0}, file.offset}) {
+    uint64_t words[kSampleBytes / 8] = {};
+    if (file.size - start >= kSampleBytes) std::memcpy(words, base + start, kSampleBytes);
+    else std::memcpy(words, base + start, file.size - start);
+    for (const uint64_t word : words) sum += (word ^ word >> 32) * (factor += 0x632be59bd9b4e01a);
+  }
+  return sum;
+}
 
 long major_faults() {
   rusage usage;
@@ -83,12 +104,89 @@ const char* Files::map(int64_t index) const {
   void* made = mmap(nullptr, file.size, PROT_READ, MAP_SHARED, reader.descriptor(index), 0);
   if (made == MAP_FAILED) return nullptr;
   madvise(made, file.size, MADV_RANDOM);
+  if (size_t(file_count_) > kAlwaysAsked) {
+    uint64_t sample = 0;
+    struct stat status;
+    if (guarded([&] { sample = sample_of(file, static_cast<char*>(made)); }) ||
+        fstat(reader.descriptor(index), &status) != 0 || !file.matches(status)) {
+      munmap(made, file.size);
+      throw Fault{index, 0};
+    }
+    file.sample = sample;
+  }
   if (file.map.compare_exchange_strong(existing, static_cast<char*>(made))) {
     ++live_maps;
     return static_cast<char*>(made);
   }
   munmap(made, file.size);
   return existing;
+}
+
+std::vector<int64_t> Files::Used::list() const {
+  std::vector<int64_t> files;
+  files.reserve(std::min<size_t>(marks_.size() * 64, 1024));
+  for (size_t word = 0; word < marks_.size(); ++word)
+    for (uint64_t left = marks_[word]; left; left &= left - 1) files.push_back(word * 64 + __builtin_ctzll(left));
+  return files;
+}
+
+// A file that has lost its name keeps its bytes.
+void Files::confirm_path(int64_t file) const {
+  struct stat status;
+  if (stat(files_[file].path.c_str(), &status) == 0 && !files_[file].matches(status)) throw Fault{file, 0};
+}
+
+// A stat costs as much as copying a hundred small records. So of many files, those whose first bytes have changed
+// are asked about at once, and the others in turn, for as long as the time since the last read allows.
+void Files::confirm_mapped(const Used& used) const {
+  if (file_count_ == 1) return confirm_path(0);
+  const std::vector<int64_t> files = used.list();
+  if (files.size() <= kAlwaysAsked) {
+    for (const int64_t file : files) confirm_path(file);
+    return;
+  }
+  for (size_t next = 0; next < files.size();) {
+    volatile size_t at = next;
+    guarded([&] {
+      for (; at < files.size(); at = at + 1) {
+        const File& file = files_[files[at]];
+        const char* base = file.map.load(std::memory_order_acquire);
+        if (!base || sample_of(file, base) != file.sample.load(std::memory_order_relaxed)) break;
+      }
+    });
+    if (at < files.size()) confirm_path(files[at]);
+    next = at + 1;
+  }
+  const int64_t began = now(), deadline = began + (began - last_confirmed_.exchange(began)) / kAskingShare;
+  size_t asked = 0;
+  try {
+    const uint64_t first = turn_;
+    do confirm_path(files[(first + asked) % files.size()]);
+    while (++asked < files.size() && now() < deadline);
+  } catch (const Fault&) {
+    last_confirmed_ = 0;  // so that a second try finds it too
+    throw;
+  }
+  turn_ += asked;
+}
+
+void Files::confirm(const int64_t* rows, int64_t count) const {
+  Used used(file_count_);
+  for (int64_t done = 0; done < count && file_count_ > 1; done += kGroupRows) {
+    const int64_t group = std::min(kGroupRows, count - done);
+    int64_t row[kGroupRows], file[kGroupRows];
+    for (int64_t i = 0; i < group; ++i) row[i] = checked(rows[done + i], starts_.back());
+    search(starts_.data(), file_count_, row, group, file);
+    for (int64_t i = 0; i < group; ++i) {
+      used.add(file[i]);
+      if (size_t(file_count_) > kAlwaysAsked && !files_[file[i]].map.load(std::memory_order_acquire)) map(file[i]);
+    }
+  }
+  confirm_mapped(used);
+}
+
+void Files::expect(int64_t file, uint64_t inode, int64_t modified, int64_t changed) {
+  files_[checked(file, file_count_)].stamp = stamp_of(inode, modified, changed);
 }
 
 // The stretch of one file that starts at rows[0], and goes on while rows rise by at most `slack`.
@@ -121,7 +219,8 @@ void Files::advise_whole() const {
 }
 
 // The addresses of some records in the maps, or in `unmapped` for a file that has none.
-void Files::find(const int64_t* rows, int64_t count, const char** records, std::unique_ptr<char[]>& unmapped) const {
+void Files::find(const int64_t* rows, int64_t count, const char** records, std::unique_ptr<char[]>& unmapped,
+                 Used& used) const {
   const int64_t total = starts_.back();
   if (const char* base = file_count_ == 1 ? map(0) : nullptr)
     return locate(base + files_[0].offset, total, stride_, rows, count, records);
@@ -134,18 +233,20 @@ void Files::find(const int64_t* rows, int64_t count, const char** records, std::
     const char* base = files_[file[i]].map.load(std::memory_order_acquire);
     if (base || (base = map(file[i]))) {
       records[i] = base + offset;
+      used.add(file[i]);
       continue;
     }
     if (!unmapped) unmapped.reset(new char[count * width_]);
     reader.read({file[i], offset, width_, &unmapped[i * width_]});
     records[i] = &unmapped[i * width_];
   }
+  reader.confirm();
 }
 
-void Files::visit_group(const int64_t* rows, int64_t count, int64_t done, const Visitor& visitor) const {
+void Files::visit_group(const int64_t* rows, int64_t count, int64_t done, const Visitor& visitor, Used& used) const {
   const char* records[kGroupRows];
   std::unique_ptr<char[]> unmapped;
-  find(rows, count, records, unmapped);
+  find(rows, count, records, unmapped, used);
   const char* fault = guarded([&] { visitor(records, count, done); });
   if (!fault) return;
   for (int64_t file = 0; file < file_count_; ++file) {
@@ -160,9 +261,10 @@ void Files::visit_group(const int64_t* rows, int64_t count, int64_t done, const 
 void Files::visit(const int64_t* rows, int64_t count, const Visitor& visitor) const {
   const long faults = count > 2 ? major_faults() : 0;
   int64_t next_look = 2;
+  Used used(file_count_);
   for (int64_t done = 0; done < count;) {
     const int64_t group = std::min({kGroupRows, count - done, next_look - done});
-    visit_group(rows + done, group, done, visitor);
+    visit_group(rows + done, group, done, visitor, used);
     done += group;
     if (done < next_look || done == count) continue;
     next_look = done * 8;
@@ -171,6 +273,7 @@ void Files::visit(const int64_t* rows, int64_t count, const Visitor& visitor) co
     else advise(rows + done, count - done);
     next_look = count;
   }
+  if (count > 0) confirm_mapped(used);
 }
 
 size_t Files::try_direct(const Extent* extents, size_t count) const {
@@ -181,13 +284,19 @@ size_t Files::try_direct(const Extent* extents, size_t count) const {
   const auto began = std::chrono::steady_clock::now();
   const size_t done = read_direct(extents, count, [&](int64_t file) { return reader.open_direct(file); });
   direct_nanoseconds_ += std::chrono::nanoseconds(std::chrono::steady_clock::now() - began).count();
-  for (size_t i = 0; i < done; ++i) direct_bytes_ += extents[i].bytes;
+  for (size_t i = 0; i < done; ++i) {
+    direct_bytes_ += extents[i].bytes;
+    if (i == 0 || extents[i].file != extents[i - 1].file) confirm_path(extents[i].file);
+  }
   return done;
 }
 
 void Files::read_runs(const std::vector<Extent>& runs) const {
   Reader reader(files_.get());
-  if (runs.size() == 1) return reader.read(runs[0]);
+  if (runs.size() == 1) {
+    reader.read(runs[0]);
+    return reader.confirm();
+  }
   std::vector<Extent> waiting;
   size_t next = 0;
   // A miss may itself start a read into the cache, so looking stops once most have missed.
@@ -203,6 +312,7 @@ void Files::read_runs(const std::vector<Extent>& runs) const {
   waiting.insert(waiting.end(), runs.begin() + next, runs.end());
   for (const Extent& run : waiting) reader.advise(run);
   for (const Extent& run : waiting) reader.read(run);
+  reader.confirm();
 }
 
 void Files::gather(const int64_t* rows, int64_t count, char* out) const {
@@ -255,6 +365,8 @@ void bind_files(nb::module_& module) {
              const NoGil released;
              self.gather(rows.data(), out.count, out.data);
            })
+      .def("confirm", [](const Files& self, Indices rows) { self.confirm(rows.data(), length(rows)); })
+      .def("expect", &Files::expect)
       .def("touched", &Files::touched);
 }
 

@@ -13,6 +13,7 @@ namespace stoker {
 
 // Scattered records are read through memory maps, and long runs with pread. A descriptor is held only
 // during a call, so any number of files fits any descriptor limit. Thread-safe, and safe across a fork.
+// Each read ends by confirming that its files have not changed, and throws a Fault if they may have.
 class Files {
  public:
   // Gets the addresses of `count` records, the first of which is number `done` of those asked for.
@@ -29,6 +30,9 @@ class Files {
   void visit(const int64_t* rows, int64_t count, const Visitor& visitor) const;
   void gather(const int64_t* rows, int64_t count, char* out) const;
   std::vector<int64_t> touched() const;
+  void expect(int64_t file, uint64_t inode, int64_t modified, int64_t changed);
+  // For one who maps the files itself: throws if any that holds one of these records has changed.
+  void confirm(const int64_t* rows, int64_t count) const;
 
  private:
   struct Run {
@@ -36,10 +40,24 @@ class Files {
     int64_t rows;
   };
 
+  // The mapped files that one call has read from, each once.
+  class Used {
+   public:
+    explicit Used(int64_t file_count) : marks_((file_count + 63) / 64) {}
+    void add(int64_t file) { marks_[file / 64] |= uint64_t{1} << file % 64; }
+    std::vector<int64_t> list() const;
+
+   private:
+    std::vector<uint64_t> marks_;
+  };
+
+  void confirm_path(int64_t file) const;
+  void confirm_mapped(const Used& used) const;
   const char* map(int64_t file) const;
   Run run_at(const int64_t* rows, int64_t count, int64_t slack) const;
-  void find(const int64_t* rows, int64_t count, const char** records, std::unique_ptr<char[]>& unmapped) const;
-  void visit_group(const int64_t* rows, int64_t count, int64_t done, const Visitor& visitor) const;
+  void find(const int64_t* rows, int64_t count, const char** records, std::unique_ptr<char[]>& unmapped,
+            Used& used) const;
+  void visit_group(const int64_t* rows, int64_t count, int64_t done, const Visitor& visitor, Used& used) const;
   void advise(const int64_t* rows, int64_t count) const;
   void advise_whole() const;
   void read_runs(const std::vector<Extent>& runs) const;
@@ -50,6 +68,8 @@ class Files {
   int64_t file_count_, stride_, width_;
   mutable std::atomic<bool> read_whole_;
   mutable std::atomic<int64_t> direct_bytes_{0}, direct_nanoseconds_{0};
+  mutable std::atomic<int64_t> last_confirmed_{0};  // in nanoseconds
+  mutable std::atomic<uint64_t> turn_{0};
 };
 
 }  // namespace stoker

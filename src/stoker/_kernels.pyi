@@ -80,6 +80,10 @@ class Files:
         read_whole: bool,
     ) -> None: ...
     def gather(self, rows: _Indices, out: NDArray[Any]) -> None: ...
+    def expect(self, file: int, inode: int, modified: int, changed: int, /) -> None:
+        """From now on, a read of this file ends in a `FileFault` unless it has this inode and these times."""
+    def confirm(self, rows: _Indices, /) -> None:
+        """Make the check that ends a mapped read of these records, without reading them."""
     def touched(self) -> list[int]:
         """The files that have been opened."""
 

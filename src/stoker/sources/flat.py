@@ -91,7 +91,7 @@ class FlatArrays(Builtin):
 
     def _gather(self, records: Indices, out: Array) -> None:
         if out.size:
-            self._records.gather(records, out)
+            self._records.gather(records, out, self.check)
 
     def version(self, columns: Sequence[str]) -> str:
         return self.files_version(self._dtype.descr, self._fields, self._offsets)

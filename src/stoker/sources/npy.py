@@ -36,7 +36,9 @@ def _unpickled(file: File) -> Arrays:
         with file.stream() as stream:
             return np.load(stream, allow_pickle=True)
 
-    return Arrays(named_columns(retried(load), None))
+    array = retried(load)
+    file.check()
+    return Arrays(named_columns(array, None))
 
 
 def pickle_refusal(where: str) -> DataError:

@@ -160,6 +160,7 @@ class Cursor:
         descriptor = os.open(file.path, os.O_RDONLY)
         try:
             yield partial(os.pread, descriptor)
+            file.confirm(descriptor)
         finally:
             os.close(descriptor)
 

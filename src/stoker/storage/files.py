@@ -3,9 +3,10 @@
 import os
 import stat
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from functools import cache
 from hashlib import blake2b
 from typing import Any, BinaryIO, ClassVar, NamedTuple, TypeAlias
 from zlib import crc32
@@ -22,6 +23,8 @@ Indices: TypeAlias = NDArray[np.int64]
 
 _SAMPLED_FILES = 16
 _SAMPLE_BYTES = 4096
+# The checksum of a file up to this size covers all of it.
+_WHOLE_BYTES = 64 << 10
 _MOST_RECALLED_BYTES = 64 << 10
 # What `File.recalled` is asked for, if not the bytes at an offset.
 ENDS, FOOTER, RANGES = -1, -2, -3
@@ -32,6 +35,19 @@ recall: ContextVar[Callable[["File", tuple[int, int], Callable[[], bytes]], byte
 )
 
 
+class State(NamedTuple):
+    """What the system tells of a file without reading it. The times are in nanoseconds."""
+
+    inode: int
+    size: int
+    modified: int
+    changed: int
+
+
+def _state(status: os.stat_result) -> State:
+    return State(status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+
+
 @dataclass(frozen=True)
 class File:
     """Its path may be a URL. Then it is `remote`, and only these methods reach its bytes."""
@@ -39,19 +55,21 @@ class File:
     remote: ClassVar[bool] = False
     path: str
     size: int
-    # The inode and the time of change. They mean nothing on another machine, so they are not pickled.
+    # The inode and the time of modification. They mean nothing on another machine, so they are dropped there.
     stamp: tuple[int, int] | None = None
-    # A checksum of both ends, which tells a file that was written again from one that was only touched.
+    # A checksum of both ends, or of all of a small file, which can then be told from one that was only touched.
     ends: int | None = field(default=None, compare=False)
+    # The last state in which it passed `check`, so that a harmless change is looked into only once.
+    seen: State | None = field(default=None, compare=False, repr=False, kw_only=True)
 
     @staticmethod
     def opened(path: str) -> "File":
-        """As `at`, for a file that may not change at all while it is in use."""
+        """As `at`, for a file that may not change at all while it is in use. Each read confirms that it has not."""
         file = File.at(path)
         if file.remote:
             return file
         ends = file.recalled((ENDS, 0), lambda: file._sum_ends().to_bytes(4, "little"))
-        return File(path, file.size, file.stamp, int.from_bytes(ends, "little"))
+        return File(path, file.size, file.stamp, int.from_bytes(ends, "little"), seen=file.seen)
 
     @staticmethod
     def made(path: str) -> "File":
@@ -67,7 +85,7 @@ class File:
         status = os.stat(path)
         if not stat.S_ISREG(status.st_mode):
             raise DataError(f"{path} is not a regular file, so it cannot be read at any place; save it to one")
-        return File(path, status.st_size, (status.st_ino, status.st_mtime_ns))
+        return File(path, status.st_size, (status.st_ino, status.st_mtime_ns), seen=_state(status))
 
     def read(self, offset: int, count: int) -> bytes:
         """Up to `count` bytes."""
@@ -88,46 +106,91 @@ class File:
     def _read(self, offset: int, count: int) -> bytes:
         with open(self.path, "rb") as stream:
             stream.seek(offset)
-            return stream.read(count)
+            data = stream.read(count)
+            self.confirm(stream.fileno())
+            return data
 
     def hint(self, offset: int, count: int) -> None:
         """A few bytes will be read soon."""
 
     def stream(self) -> BinaryIO:
-        """A buffered stream that can seek, for one thread. The caller closes it."""
+        """A buffered stream that can seek, for one thread. The caller closes it, and then calls `check`."""
         return open(self.path, "rb")
 
     def read_ranges(self, offsets: NDArray[np.int64], sizes: NDArray[np.int64], out: NDArray[Any]) -> None:
         """Lays ranges of bytes end to end in `out`, which they fill. They may be in any order, and may overlap."""
-        with open(self.path, "rb", buffering=0) as stream:
-            whole = _kernels.read_ranges(stream.fileno(), offsets, sizes, out)
+        descriptor = os.open(self.path, os.O_RDONLY)
+        try:
+            whole = _kernels.read_ranges(descriptor, offsets, sizes, out)
+            self.confirm(descriptor)
+        finally:
+            os.close(descriptor)
         if not whole:
             self.check()
             raise DataError(f"{self.path} is cut short, or its disk failed; copy or write it again")
 
+    def confirm(self, descriptor: int) -> None:
+        """Raise if what has been read from this descriptor may not be the bytes of a file from `opened`.
+
+        A write changes a file's times before its bytes, so this is called after reading, and not before.
+        """
+        if self.ends is not None and (now := _state(os.fstat(descriptor))) != self.seen:
+            self.examine()
+            if now != self.seen:
+                raise DataError(f"{self.path} changed while it was read; open it again")
+
     def check(self) -> None:
-        """Raises if the file has gone, changed size or been replaced."""
-        now = File.at(self.path)
+        """Raise if the file has gone, changed size or been replaced, or if one from `opened` has been written to."""
+        if _state(os.stat(self.path)) != self.seen:
+            self.examine()
+
+    def examine(self) -> None:
+        """As `check`, for a local file under suspicion. Opening it makes a network file system ask its server."""
+        seen = self.seen
+        with open(self.path, "rb", buffering=0) as stream:
+            now = _state(os.fstat(stream.fileno()))
         if now.size != self.size:
             raise DataError(
                 f"{self.path} had {self.size:,} bytes when it was opened and has {now.size:,} now; "
                 "restore it, or open it again"
             )
-        if self.stamp == now.stamp:
-            return
-        # Some file systems renumber inodes, and `touch` changes the time, so neither alone is proof.
-        replaced = self.stamp and now.stamp and all(old != new for old, new in zip(self.stamp, now.stamp, strict=True))
+        # Some file systems renumber inodes, and `chmod` or a new link sets the time of change. Neither alone is proof.
+        replaced = seen and now.inode != seen.inode and (now.modified, now.changed) != (seen.modified, seen.changed)
         if replaced or (self.ends is not None and self.ends != self._sum_ends()):
             raise DataError(f"{self.path} was replaced after it was opened; open it again")
+        if seen and self.ends is not None and now.modified != seen.modified and self.size > _WHOLE_BYTES:
+            raise DataError(
+                f"{self.path} was written to or touched after it was opened, so its rows may have changed; "
+                "open it again"
+            )
+        if seen or self.ends is not None:
+            object.__setattr__(self, "seen", now)
 
     def _sum_ends(self) -> int:
         with open(self.path, "rb", buffering=0) as stream:
+            if self.size <= _WHOLE_BYTES:
+                return crc32(stream.read(self.size))
             head = stream.read(_SAMPLE_BYTES)
-            stream.seek(max(self.size - _SAMPLE_BYTES, 0))
+            stream.seek(self.size - _SAMPLE_BYTES)
             return crc32(head + stream.read(_SAMPLE_BYTES))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return File, (self.path, self.size, None, self.ends)
+        return _unpickled, (self.path, self.size, self.ends, _machine(), self.stamp, self.seen and tuple(self.seen))
+
+
+def _unpickled(path: str, size: int, ends: int | None, machine: str, stamp: Any, seen: Any) -> File:
+    """Another machine may have its own copy under the same path, which only the size and the checksum can vouch for."""
+    if machine != _machine():
+        return File(path, size, None, ends)
+    return File(path, size, stamp, ends, seen=seen and State(*seen))
+
+
+@cache
+def _machine() -> str:
+    """Return a name for this machine since it started. Machines made from one image may share a host name."""
+    with suppress(OSError), open("/proc/sys/kernel/random/boot_id") as boot:
+        return f"{os.uname().nodename} {boot.read()}"
+    return os.uname().nodename
 
 
 class Extent(NamedTuple):

@@ -24,7 +24,7 @@ from stoker.storage.files import File, recall
 from stoker.storage.home import private_folder
 from stoker.storage.remote.urls import is_url, located
 
-_VERSION = 1
+_VERSION = 2
 _LEAST_FILES = 64
 # File systems keep coarse times, so a file that was written so lately could change again and not show it.
 _SETTLED_SECONDS = 2.0

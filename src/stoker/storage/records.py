@@ -1,9 +1,9 @@
 """Records of one size, numbered through many files and read in place."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import pairwise
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,6 +15,10 @@ from stoker.storage.files import Extent, File, expecting
 
 # Files that total no more than this are taken to fit the page cache.
 SMALL_BYTES = 1 << 30
+# A read is made again after a harmless change to a file, such as `chmod`, up to so many times in all.
+_MOST_TRIES = 4
+
+T = TypeVar("T")
 
 
 class Stretch(NamedTuple):
@@ -26,7 +30,10 @@ class Stretch(NamedTuple):
 
 
 class Records:
-    """Each record is `width` bytes, and starts `stride` bytes after the one before. Thread-safe."""
+    """Each record is `width` bytes, and starts `stride` bytes after the one before. Thread-safe.
+
+    Every read raises if it finds that one of its files has changed.
+    """
 
     def __init__(self, stretches: Sequence[Stretch], stride: int, width: int) -> None:
         self._arguments = stretches, stride, width
@@ -36,6 +43,8 @@ class Records:
         self._offsets, self._remote = offsets, any(file.remote for file in self.files)
         paths = [os.fsencode(file.path) for file in self.files]
         self._kernel = _kernels.Files(paths, sizes, offsets, counts, stride, width, int(sizes.sum()) <= SMALL_BYTES)
+        for index in range(len(self.files)):
+            self._expect(index)
 
     def __len__(self) -> int:
         return int(self._starts[-1])
@@ -43,13 +52,21 @@ class Records:
     def __reduce__(self) -> tuple[Any, ...]:
         return Records, self._arguments
 
-    def gather(self, records: NDArray[np.int64], out: NDArray[Any]) -> None:
+    def gather(self, records: NDArray[np.int64], out: NDArray[Any], check: Callable[[], None] | None = None) -> None:
+        """`check` is called if a file has changed in a way that `File.check` allows, and may refuse that too."""
         if self._remote:
             return self._gather_ranges(records, out)
         try:
             in_parts(self._kernel.gather, records, out)
         except _kernels.FileFault as fault:
-            self._explain(*fault.args)
+            self._retry(fault, records, lambda: in_parts(self._kernel.gather, records, out), check)
+
+    def confirm(self, records: NDArray[np.int64]) -> None:
+        """Raise as a read of these local records would. It is for a source that maps the files itself."""
+        try:
+            self._kernel.confirm(records)
+        except _kernels.FileFault as fault:
+            self._retry(fault, records, lambda: self._kernel.confirm(records))
 
     def widen(
         self, records: NDArray[np.int64], dtype: np.dtype[Any], inputs: NDArray[np.int64], targets: NDArray[np.int64]
@@ -61,11 +78,11 @@ class Records:
             # As in the kernel, an id that does not fit int64 shows as a negative one.
             tokens = tokens.astype(np.int64) if dtype.itemsize == 8 else tokens
             return (int(tokens.min()), int(tokens.max())) if len(records) else (0, 0)
-        signed, swap = dtype.kind == "i", not dtype.isnative
+        arguments = self._kernel, records, dtype.itemsize, dtype.kind == "i", not dtype.isnative, inputs, targets
         try:
-            return _kernels.widen(self._kernel, records, dtype.itemsize, signed, swap, inputs, targets)
+            return _kernels.widen(*arguments)
         except _kernels.FileFault as fault:
-            self._explain(*fault.args)
+            return self._retry(fault, records, lambda: _kernels.widen(*arguments))
 
     def extents(self, records: NDArray[np.int64]) -> Iterator[Extent]:
         """Where some rising records lie: a range for each, file by file."""
@@ -100,9 +117,45 @@ class Records:
         for index in self._kernel.touched():
             self.files[index].check()
 
-    def _explain(self, index: int, errno: int) -> NoReturn:
+    def _expect(self, index: int) -> None:
         file = self.files[index]
-        if errno:
-            raise OSError(errno, os.strerror(errno), file.path) from None
-        file.check()
-        raise DataError(f"{file.path} changed while it was read, or its disk failed; open it again") from None
+        if (seen := file.seen) is not None:
+            self._kernel.expect(index, seen.inode, seen.modified, seen.changed)
+        elif file.ends is not None:  # it was opened on another machine, so its first read here must lead to a check
+            self._kernel.expect(index, 0, 0, 0)
+
+    def _retry(
+        self,
+        fault: Exception,
+        records: NDArray[np.int64],
+        read: Callable[[], T],
+        check: Callable[[], None] | None = None,
+    ) -> T:
+        """Raise what a fault of the kernel means, or read again if the files are as good as they were."""
+        for _ in range(_MOST_TRIES - 1):
+            index, errno = fault.args
+            if errno:
+                raise OSError(errno, os.strerror(errno), self.files[index].path) from None
+            # What befell one file has often befallen all, and a try for each would be slow.
+            owners = np.unique(self._starts.searchsorted(records, "right") - 1).tolist()
+            indices = [index, *(owner for owner in owners if 0 <= owner < len(self.files))]
+            try:
+                for index in indices:
+                    self.files[index].examine()
+                if check is not None:
+                    check()
+            except DataError as error:
+                raise error from None
+            for index in indices:
+                self._expect(index)
+            try:
+                return read()
+            except _kernels.FileFault as another:
+                fault = another
+        path = self.files[fault.args[0]].path
+        raise DataError(f"{path} changed while it was read, or its disk failed; open it again") from None
+
+
+def watch(files: Sequence[File], counts: Sequence[int]) -> Records:
+    """Return empty records, so many in each file, whose `confirm` tells if the files of some rows have changed."""
+    return Records([Stretch(file, file.size // 2, count) for file, count in zip(files, counts, strict=True)], 0, 0)

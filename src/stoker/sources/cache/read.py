@@ -18,6 +18,7 @@ from stoker.sources.flat import FlatArrays, Stored
 from stoker.sources.npy import read_header
 from stoker.sources.protocol import Beside, Builtin, Place
 from stoker.storage.files import File
+from stoker.storage.records import watch
 
 
 class Sequences(Builtin):
@@ -30,6 +31,7 @@ class Sequences(Builtin):
         self.files = [array.file for array in (values, offsets, tags) if array]
         self.schema = {name: OBJECTS if tags else Field(values.dtype, (None, *values.shape[1:]))}
         self._rows, self._tags = ragged.unchecked(_mapped(values), _mapped(offsets)), tags and _mapped(tags)
+        self._watch, self._every_file = watch(self.files, [1] * len(self.files)), np.arange(len(self.files))
         if self._rows.offsets[-1:].tolist() != [values.shape[0]] or (tags and tags.shape != (len(self),)):
             raise DataError(f"{offsets.file.path} does not fit {values.file.path}")
         self.mapped_bytes = values.nbytes // max(len(self), 1) + (OBJECT_BYTES if tags else 8)
@@ -42,6 +44,8 @@ class Sequences(Builtin):
 
     def fetch(self, rows: Indices, columns: Sequence[str], place: Place) -> Batch:
         (name,) = columns
+        # Before the read, since the copy may be put off, and a map of a file that was cut short kills the process.
+        self._watch.confirm(self._every_file)
         taken = ragged.take(self._rows, rows, partial(place, name), later=True)
         if self._tags is None:
             return {name: taken}
@@ -62,12 +66,13 @@ class Sequences(Builtin):
 def _mapped(array: Stored) -> Array:
     if not array.nbytes:
         return np.empty(array.shape, array.dtype)
+    array.file.check()
     return np.asarray(np.memmap(array.file.path, array.dtype, "r", array.offset, array.shape))
 
 
 def read_cache(folder: str) -> Beside:
     def header(number: int, part: str = "") -> Stored:
-        return read_header(File.at(os.path.join(folder, f"{number}{part}.npy")))
+        return read_header(File.opened(os.path.join(folder, f"{number}{part}.npy")))
 
     try:
         with open(os.path.join(folder, MANIFEST)) as stream:
