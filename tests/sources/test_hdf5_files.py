@@ -18,9 +18,10 @@ import pytest
 import stoker
 from stoker import DataError
 from stoker.dataset.dataset import node_of
+from stoker.readers import HDF5Reader
 from stoker.sources.hdf5.reader import Reader
 from stoker.testing import check_source
-from tests.support import decode_ratio, epoch_on_ranks, run_python
+from tests.support import decode_ratio, epoch_on_ranks, few_blocks, run_python
 
 X = np.arange(3000 * 8, dtype=np.float32).reshape(3000, 8)
 Y = np.arange(3000)
@@ -51,8 +52,8 @@ def test_columns_are_paths_and_single_values_are_left_out(path):
 
 
 def test_a_bad_choice_says_how_to_choose(path):
-    save(path, {"train/x": X, "test/x": X[:9], "version": 3})
-    with pytest.raises(DataError, match=r"data.h5 differ.*test/x has 9 rows, train/x has 3000 rows.*columns="):
+    save(path, {"train/x": X, "names": X[:9], "version": 3})
+    with pytest.raises(DataError, match=r"data.h5 differ.*names has 9 rows, train/x has 3000 rows.*columns="):
         stoker.open(path)
     with pytest.raises(ValueError, match=r"data.h5: there is no column 'train'.*'train/x'"):
         stoker.open(path, columns=["train"])
@@ -64,27 +65,28 @@ def test_a_bad_choice_says_how_to_choose(path):
 
 def test_links_are_followed_and_never_loop(path, tmp_path):
     with h5py.File(tmp_path / "links.h5", "w") as file:
-        file["group/y"] = -Y
+        file["group/z"] = -Y
         file["group/up"] = file["/"]
         file["alias"] = h5py.SoftLink("/group")
-        file["soft"] = h5py.SoftLink("/group/y")
+        file["soft"] = h5py.SoftLink("/group/z")
         file["dangling"], file["circle"] = h5py.SoftLink("/gone"), h5py.SoftLink("/circle")
         file["other"] = h5py.ExternalLink("data.h5", "/")
     with h5py.File(path, "a") as file:
         file["back"] = h5py.ExternalLink("links.h5", "/")
-    check_source(stoker.open(tmp_path / "links.h5"), {"group/y": -Y, "other/x": X, "other/y": Y, "soft": -Y})
+    check_source(stoker.open(tmp_path / "links.h5"), {"group/z": -Y, "other/x": X, "other/y": Y, "soft": -Y})
     assert stoker.open(tmp_path / "links.h5", columns=["alias/up/other/y"])[7] == {"alias/up/other/y": 7}
     with h5py.File(tmp_path / "links.h5") as file:
         check_source(stoker.from_arrays({"x": file["other/x"], "y": file["other/y"]}), {"x": X, "y": Y})
 
 
-def test_what_cannot_be_a_column_is_left_out_with_a_warning(path):
+def test_what_cannot_be_a_column_is_never_left_out_unasked(path):
     with h5py.File(path, "a") as file:
         file["lost"] = h5py.ExternalLink("gone.h5", "/x")
         file.create_dataset("pointers", (3000,), h5py.ref_dtype)
         file.create_dataset("table", (3000,), [("n", "i4"), ("to", h5py.ref_dtype)])
-    with pytest.warns(stoker.StokerWarning, match=r"'pointers' \(references\), 'table/to'.*'lost' \(a link"):
-        assert list(stoker.open(path)[0]) == ["table/n", "x", "y"]
+    with pytest.raises(DataError, match=r"'lost' is a link.*'pointers' holds references; 'table' holds.*columns="):
+        stoker.open(path)
+    assert list(stoker.open(path, columns=["table/n", "x"])[0]) == ["table/n", "x"]
     with pytest.raises(DataError, match=r"'pointers' in .*data.h5 holds references"):
         stoker.open(path, columns=["pointers"])
 
@@ -411,8 +413,46 @@ def test_a_contiguous_array_written_again_at_the_same_size_is_not_misread(tmp_pa
     write(np.arange(4), 1)
     loader = stoker.Loader(stoker.open(tmp_path / "x.h5"), 4)
     write(np.arange(4.0), 2)
-    with pytest.raises(stoker.DataError, match=r"x\.h5 has changed"):
+    with pytest.raises(stoker.DataError, match=r"x\.h5 was replaced"):
         list(loader)
+
+
+@pytest.mark.parametrize("options", [{}, {"chunks": (500, 8)}], ids=["contiguous", "chunked"])
+@pytest.mark.parametrize("how", ["renamed", "in place", "linked"])
+def test_a_file_that_is_replaced_mid_epoch_never_gives_its_new_values(tmp_path, options, how):
+    path = opened = save(tmp_path / "a.h5", {"x": X}, **options)
+    if how == "linked":
+        with h5py.File(opened := tmp_path / "link.h5", "w") as file:
+            file["x"] = h5py.ExternalLink("a.h5", "/x")
+    data = stoker.open(opened)
+    copy, shuffle = pickle.loads(pickle.dumps(data)), stoker.Shuffle("32KiB", mode="blocks")
+    with stoker.Loader(data, 100, shuffle=shuffle, prefetch=1, workers=0) as loader, few_blocks():
+        batches = iter(loader)
+        next(batches)
+        new = save(path if how == "in place" else tmp_path / "b.h5", {"x": -1 - X}, **options)
+        os.replace(new, path)
+        with pytest.raises(DataError, match=r"a\.h5.*open it again"):
+            for batch in batches:
+                assert (batch["x"] >= 0).all()
+    with pytest.raises(DataError, match="open it again"):
+        copy[:]
+
+
+def test_matlab_objects_are_refused(tmp_path):
+    with h5py.File(path := tmp_path / "data.mat", "w", userblock_size=512) as file:
+        file["x"], file["labels"] = X[:1], np.array([[0xDD000000, 2, 1, 1, 1, 1]], "u4")
+        file["labels"].attrs.update(MATLAB_class=np.bytes_("categorical"), MATLAB_object_decode=np.int32(3))
+        file["sparse/data"] = [1.0]
+        file["sparse"].attrs["MATLAB_sparse"] = 1
+    with pytest.raises(DataError, match=r"data.mat, 'labels' is a MATLAB object.*'sparse' is a sparse.*columns="):
+        stoker.open(path)
+    with pytest.raises(DataError, match="MATLAB object"):
+        stoker.open(path, columns=["labels"])
+    with pytest.raises(DataError, match="MATLAB object"):
+        stoker.open(path, reader=HDF5Reader, keys=["labels"])
+    with h5py.File(path) as file, pytest.raises(DataError, match="MATLAB object"):
+        stoker.from_arrays(file["labels"])
+    check_source(stoker.open(path, columns=["x"]), {"x": X[:1]})
 
 
 def test_a_raw_chunk_is_not_read_while_another_thread_is_inside_hdf5(tmp_path):

@@ -251,10 +251,12 @@ def test_a_compound_may_hold_strings_and_sequences(path):
 
 @pytest.mark.parametrize("options", [{}, {"chunks": (700,), "compression": "gzip"}])
 @pytest.mark.parametrize("dtype", [h5py.string_dtype(), h5py.string_dtype("ascii"), h5py.string_dtype("utf-8", 12)])
-def test_strings_decode_where_they_can_and_stay_bytes_elsewhere(path, dtype, options):
+def test_strings_are_utf8_unless_an_encoding_is_given(path, dtype, options):
     texts = ["", "naïve", b"caf\xe9", *map(str, range(1500))]
     stored = [text.encode() if isinstance(text, str) else text for text in texts]
-    check_source(save(path, np.array(stored, dtype), **options), {"x": texts})
+    check_source(save(path, np.array(stored[:2] + stored[3:], dtype), **options), {"x": texts[:2] + texts[3:]})
+    with pytest.raises(stoker.DataError, match=r"'x' in .*data.h5 holds a string that is not utf-8.*encoding="):
+        save(path, np.array(stored, dtype), **options)[:]
     assert stoker.open(path, encoding=None)[:]["x"] == stored
     assert stoker.open(path, encoding="latin-1")[2]["x"] == "café"
 

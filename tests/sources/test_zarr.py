@@ -154,11 +154,11 @@ def test_random_grids_and_rows_equal_zarr(tmp_path):
 
 @pytest.mark.parametrize("version", [2, 3])
 def test_the_columns_of_a_group_are_paths(tmp_path, version):
-    arrays = {"train/x": noise(50, 3), "train/y": np.arange(50), "test/x": noise(9, 3)}
+    arrays = {"train/x": noise(50, 3), "train/y": np.arange(50), "names": noise(9, 3)}
     group(tmp_path, version, **arrays, scale=np.array(2.0))
     (tmp_path / "train" / "loop").symlink_to(tmp_path)
     (tmp_path / "notes").mkdir()
-    with pytest.raises(stoker.DataError, match="test/x has 9 rows, train/x has 50 rows"):
+    with pytest.raises(stoker.DataError, match="names has 9 rows, train/x has 50 rows"):
         stoker.open(tmp_path)
     with pytest.raises(stoker.DataError, match="single value"):
         stoker.open(tmp_path, columns="scale")
@@ -313,6 +313,39 @@ def test_a_cache_is_made_again_when_any_chunk_is_written(tmp_path):
             np.testing.assert_array_equal(cached[:]["data"], root[name][:])
     with pytest.raises(ValueError, match="pass key="):
         stoker.from_arrays(group(zarr.storage.MemoryStore(), x=np.arange(3))).cache(tmp_path / "cache")
+
+
+@pytest.mark.parametrize("version", [2, 3])
+@pytest.mark.parametrize("how", ["written again", "swapped", "other dtype"])
+def test_a_store_that_is_replaced_never_gives_its_new_values(tmp_path, version, how):
+    def save(path, values):
+        zarr.create_array(path, data=values, chunks=(10,), zarr_format=version, overwrite=True)
+
+    save(tmp_path / "a", np.arange(1, 101))
+    data = stoker.open(tmp_path / "a")
+    copy = pickle.loads(pickle.dumps(data))
+    zarr.open_array(tmp_path / "a").attrs["note"] = "harmless"
+    assert data[50]["data"] == 51
+    if how == "swapped":
+        save(tmp_path / "b", -np.arange(1, 101))
+        (tmp_path / "a").rename(tmp_path / "old")
+        (tmp_path / "b").rename(tmp_path / "a")
+    else:
+        save(tmp_path / "a", np.arange(1.0, 101) if how == "other dtype" else -np.arange(1, 101))
+    for stale in (data, copy):
+        with pytest.raises(stoker.DataError, match="open it again"):
+            stale[50]
+
+
+def test_a_zip_that_is_replaced_never_gives_its_new_shards(tmp_path):
+    for name, sign in (("a.zarr.zip", 1), ("b.zarr.zip", -1)):
+        with zarr.storage.ZipStore(tmp_path / name, mode="w") as store:
+            zarr.create_array(store, data=sign * np.arange(1, 41), chunks=(10,), shards=(20,), compressors=None)
+    data = stoker.open(tmp_path / "a.zarr.zip")
+    assert data[30]["data"] == 31
+    (tmp_path / "b.zarr.zip").replace(tmp_path / "a.zarr.zip")
+    with pytest.raises(stoker.DataError, match="open it again"):
+        data[30]
 
 
 def test_a_store_may_grow_but_not_shrink_or_go(tmp_path):

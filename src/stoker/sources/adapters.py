@@ -14,13 +14,18 @@ _ADAPTERS = {
     **dict.fromkeys(("pandas", "polars", "pyarrow", "datasets"), "stoker.sources.arrow.tables"),
     "h5py": "stoker.sources.hdf5",
     "zarr": "stoker.sources.zarr",
+    "netCDF4": "stoker.sources.netcdf_objects",
 }
 
 
-def _adapter(value: Any) -> Any:
+def _library(value: Any) -> str | None:
     libraries = (kind.__module__.partition(".")[0] for kind in type(value).__mro__)
-    module = next((_ADAPTERS[library] for library in libraries if library in _ADAPTERS), None)
-    return module and import_module(module)
+    return next((library for library in libraries if library in _ADAPTERS), None)
+
+
+def _adapter(value: Any) -> Any:
+    library = _library(value)
+    return library and import_module(_ADAPTERS[library])
 
 
 def is_table(value: Any) -> bool:
@@ -40,6 +45,8 @@ def is_indexed_by_label(value: Any) -> bool:
 
 def adapt_table(table: Any, names: Sequence[str] | None = None) -> Opened:
     """A store's arrays may differ in length, so `names` that it has are chosen before they are put side by side."""
+    if _library(table) == "netCDF4":
+        return adapt_columns(_adapter(table).variables_of(table, names), None)
     if names and hasattr(table, "require_group"):
         with suppress(KeyError):
             return adapt_columns({name: table[name] for name in names}, None)
@@ -52,6 +59,9 @@ def adapt_columns(data: Any, names: Sequence[str] | None) -> Opened:
     adapters = {name: adapter for name, value in columns.items() if (adapter := _adapter(value))}
     if not adapters:
         return Arrays(columns)
+    if {_library(columns[name]) for name in adapters} == {"netCDF4"}:
+        loaded: Opened = next(iter(adapters.values())).Loaded(columns)
+        return loaded
     parts = [
         adapters[name].adapt_column(name, value) if name in adapters else Arrays({name: value})
         for name, value in columns.items()

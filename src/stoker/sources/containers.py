@@ -13,6 +13,8 @@ class Member(NamedTuple):
 
     rows: int | None
     fields: tuple[str, ...] = ()
+    # Why it cannot be read whole, as the end of a sentence. If it has rows, some of its fields may still be read.
+    problem: str = ""
 
 
 def choose_members(
@@ -27,6 +29,8 @@ def choose_members(
     for path, member in members.items():
         offered |= {path: (path, None)} | {f"{path}/{field}": (path, field) for field in member.fields}
     if columns is None:
+        if problems := [f"{path!r} {member.problem}" for path, member in members.items() if member.problem]:
+            raise DataError(f"in {where}, {'; '.join(problems[:8])}; choose the arrays to read with columns=[...]")
         columns = [
             name
             for name, (path, field) in offered.items()
@@ -39,7 +43,8 @@ def choose_members(
         require_columns([name if name in offered else name.lstrip("/")], offered, where)
         path, field = offered.get(name) or offered[name.lstrip("/")]
         if members[path].rows is None:
-            raise DataError(f"{name!r} in {where} is a single value and has no rows; leave it out of columns")
+            problem = members[path].problem or "is a single value and has no rows"
+            raise DataError(f"{name!r} in {where} {problem}; leave it out of columns")
         chosen.setdefault(path, {})[name] = field
     if len({members[path].rows for path in chosen}) > 1:
         found = listing((f"{path} has {members[path].rows} rows" for path in chosen), 30)

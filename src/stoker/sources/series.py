@@ -63,6 +63,10 @@ class Series(Chunked, Generic[P]):
         """The first row of each file or store, and then the number of rows."""
         return self._starts
 
+    @property
+    def file_paths(self) -> list[str]:
+        return [part.where for part in self.parts]
+
     def read_ranges(self, ranges: Sequence[Range], columns: Sequence[str]) -> Iterator[Batch]:
         whole = next((name for name in columns if self._fields[name] is None and self._dtype.isnative), None)
         owners = (self._starts.searchsorted([asked.start for asked in ranges], "right") - 1).tolist()

@@ -4,26 +4,50 @@ from collections.abc import Sequence
 from typing import Any
 
 from stoker.errors import DataError
-from stoker.sources.hdf5.access import OnDisk, flush_writers, forget_handles, holder_of
+from stoker.sources.hdf5.access import OnDisk, file_at, flush_writers, forget_handles, holder_of
 from stoker.sources.hdf5.library import h5py
+from stoker.sources.hdf5.members import MATLAB_OBJECT, is_matlab_object
+from stoker.sources.hdf5.netcdf import is_bare_dimension, is_netcdf
 from stoker.sources.hdf5.opening import describe, open_pieces, pieces_in
+from stoker.sources.hdf5.samples import open_samples
 from stoker.sources.protocol import Opened
-from stoker.storage.files import File
 
 __all__ = ["adapt_column", "adapt_table", "holds_columns", "open_hdf5"]
 
 
-def open_hdf5(paths: Sequence[str], columns: Sequence[str] | None, *, encoding: str | None = "utf-8") -> Opened:
-    """`encoding` is that of the strings that become lists. With None they stay bytes."""
+def open_hdf5(
+    paths: Sequence[str],
+    columns: Sequence[str] | None,
+    *,
+    split: str | None = None,
+    rows_in: str | None = None,
+    decode_cf: bool | None = None,
+    encoding: str | None = "utf-8",
+) -> Opened:
+    """Open arrays as columns, or with `rows_in`, each group within that one as a row.
+
+    `decode_cf` says whether attributes such as `scale_factor` are applied, as by default they are in a NetCDF file.
+    `encoding` is that of the strings that become lists. With None they stay bytes.
+    """
     if encoding is not None:
         try:
             "a".encode(encoding)
         except (LookupError, TypeError):
             raise ValueError(f'encoding must be one such as "utf-8", or None for bytes, not {encoding!r}') from None
+    if decode_cf is not None and not isinstance(decode_cf, bool):
+        raise TypeError(f"decode_cf must be True or False, not {decode_cf!r}")
+    if rows_in is not None and not isinstance(rows_in, str):
+        raise TypeError(f'rows_in must be the path of a group, such as "/", not {rows_in!r}')
+    if split is not None and not isinstance(split, str):
+        raise TypeError(f'split must be a name such as "train", or "all", not {split!r}')
     flush_writers()
     forget_handles()
     try:
-        return open_pieces([pieces_in(OnDisk(File.at(path)), columns) for path in paths], encoding)
+        holders = (OnDisk(file_at(path)) for path in paths)
+        if rows_in is not None:
+            return open_samples(list(holders), rows_in, columns, split, decode_cf, encoding)
+        tables = [table for holder in holders for table in pieces_in(holder, columns, split, decode_cf)]
+        return open_pieces(tables, encoding)
     finally:
         forget_handles()
 
@@ -34,16 +58,21 @@ def holds_columns(held: Any) -> bool:
 
 def adapt_table(group: Any) -> Opened:
     try:
-        return open_pieces([pieces_in(holder_of(group), None)], "utf-8")
+        return open_pieces(pieces_in(holder_of(group), None, None, is_netcdf(group.id)), "utf-8")
     except DataError as error:
         error.add_note('from_arrays chooses arrays with a dict, as in from_arrays({"x": file["x"]})')
         raise
 
 
 def adapt_column(name: str, held: Any) -> Opened:
+    """An array of a plain HDF5 file keeps the values that h5py gives, whatever its attributes."""
     if not isinstance(held, h5py.Dataset):
         raise TypeError(f"column {name!r} is an h5py {type(held).__name__}; give one of the file's datasets")
     holder = holder_of(held)
     if not held.shape:
         raise DataError(f"column {name!r} is a single value in {holder} and has no rows; give an array")
-    return open_pieces([[describe(holder, "", held.id, {name: None})]], "utf-8")
+    if is_matlab_object(held.id):
+        raise DataError(f"column {name!r} in {holder} {MATLAB_OBJECT}")
+    if is_bare_dimension(held.id):
+        raise DataError(f"column {name!r} is a NetCDF dimension in {holder} and has no values; use stoker.open")
+    return open_pieces([[describe(holder, "", held.id, {name: None}, is_netcdf(held.id))]], "utf-8")

@@ -59,9 +59,8 @@ class OnDisk:
 
     @contextmanager
     def reach(self) -> Iterator[Handle]:
-        path, opened = self.file.path, False
-        if (now := File.at(path)) != self.file:
-            self.file.check()
+        self.file.check()
+        path, opened, now = self.file.path, False, File.at(self.file.path)
         try:
             with (
                 uncollected() if now.remote else nullcontext(),
@@ -69,6 +68,8 @@ class OnDisk:
             ):
                 opened = True
                 yield handle
+                # It may have been replaced just before it was opened, or while it was read.
+                self.file.check()
                 return
         except DataError:
             # A file in the newest format is marked while it is written, and then only its writer can read it.
@@ -127,12 +128,17 @@ def _on_disk(held: Any) -> OnDisk | None:
     if name is None or not _holds(held.file.id, path):
         return None
     forget_handles()
-    copy = OnDisk(File.at(path), decoded(name))
+    copy = OnDisk(file_at(path), decoded(name))
     # The name that an object was opened by need not lead to it from its own file.
     with suppress(*FAILURES), copy.reach() as (root, _), closing(h5py.h5o.open(root, name)) as found:
         if identity(found) == identity(held.id):
             return copy
     return None
+
+
+def file_at(path: str) -> File:
+    """Return a file that may not change, unless h5py is writing it, which it does again when it closes it."""
+    return File.at(path) if is_url(path) or _writer_of(path) else File.opened(path)
 
 
 def inside(holder: Holder, path: str) -> bytes:

@@ -3,59 +3,81 @@
 from collections import deque
 from collections.abc import Sequence
 from contextlib import closing, suppress
-from typing import Any
+from typing import Any, NamedTuple
 
-from stoker.messages import listing, warn
-from stoker.sources.containers import Member, choose_members
+from stoker.sources.containers import Member
+from stoker.sources.groups import choose_tables
+from stoker.sources.hdf5 import netcdf
 from stoker.sources.hdf5.access import Holder, identity, inside
 from stoker.sources.hdf5.library import FAILURES, decoded, h5py
 from stoker.sources.hdf5.values import holds_references
 
 # Where MATLAB keeps the contents of cells and objects.
 _MATLAB_GROUPS = ("#refs#", "#subsystem#")
+MATLAB_OBJECT = "is a MATLAB object, which only MATLAB can read, so save it as a numeric, logical or char array"
+_SAMPLES_ADVICE = "pass rows_in={!r} for a row from each group, or "
 
 
-def choose(holder: Holder, root: Any, columns: Sequence[str] | None) -> dict[str, dict[str, str | None]]:
-    """As `choose_members`. Columns that are named are looked up, so the rest of the file is not touched."""
-    if columns is not None:
-        named = [_look_up(holder, root, name.lstrip("/")) for name in columns]
-        members = dict(filter(None, named))
-        return choose_members(str(holder), members if all(named) else _Walk(holder, root).members | members, columns)
-    walk = _Walk(holder, root)
-    if walk.left_out:
-        warn(f"{holder} is read without {listing(walk.left_out)}; choose with columns=[...] to say that this is meant")
-    return choose_members(str(holder), walk.members, None)
+class Table(NamedTuple):
+    """`arrays` is what `choose_members` gives, by stored path. `omitted` are as long, and are no columns."""
+
+    arrays: dict[str, dict[str, str | None]]
+    omitted: Sequence[str] = ()
 
 
-def member_of(dataset: Any) -> Member:
-    # MATLAB stores the shape of an empty array in place of its values.
-    empty = not dataset.shape or h5py.h5a.exists(dataset, b"MATLAB_empty")
-    return Member(None if empty else dataset.shape[0], dataset.dtype.names or ())
+def choose(
+    holder: Holder, root: Any, columns: Sequence[str] | None, split: str | None, decode_cf: bool | None
+) -> list[Table]:
+    """Return a table for each split. Columns that are named are looked up, so the rest of the file is not touched."""
+    contents = Contents(holder, root, decode_cf is not False)
+    named = [contents.look_up(name.lstrip("/")) for name in columns or () if split is None]
+    if not named or not all(named):
+        contents.walk()
+    tables = choose_tables(str(holder), contents.members, columns, split, _SAMPLES_ADVICE)
+    found = [Table({contents.paths[name]: fields for name, fields in table.items()}) for table in tables]
+    if columns is None and split is None and set(contents.omitted.values()) == {contents.members[min(tables[0])].rows}:
+        return [found[0]._replace(omitted=list(contents.omitted))]
+    return found
 
 
-def _look_up(holder: Holder, root: Any, name: str) -> tuple[str, Member] | None:
-    """The array that a column is, or is a field of."""
-    path = name
-    while path:
-        with suppress(*FAILURES), closing(h5py.h5d.open(root, inside(holder, path))) as dataset:
-            member = member_of(dataset)
-            return (path, member) if path == name or name[len(path) + 1 :] in member.fields else None
-        path = path.rpartition("/")[0]
-    return None
+def is_matlab_object(item: Any) -> bool:
+    """Return whether an array is MATLAB's handle to a string, a categorical, a date, a table or another object."""
+    return bool(h5py.h5a.exists(item, b"MATLAB_object_decode"))
 
 
-class _Walk:
-    """Enters each group once: by its own path if it has one, and otherwise by the first link to it."""
+class Contents:
+    """The arrays that have been found, under the names that users know them by."""
 
-    def __init__(self, holder: Holder, root: Any) -> None:
-        self._holder, self._root = holder, root
+    def __init__(self, holder: Holder, root: Any, joins_characters: bool) -> None:
+        self._holder, self._root, self._joins_characters = holder, root, joins_characters
         self.members: dict[str, Member] = {}
-        self.left_out: list[str] = []
+        # Where each is stored.
+        self.paths: dict[str, str] = {}
+        # The lengths of the arrays that are NetCDF's bare dimensions and single strings.
+        self.omitted: dict[str, int] = {}
         self._seen: set[object] = set()
         self._waiting: deque[tuple[str, int]] = deque([("", h5py.h5l.TYPE_HARD)])
+
+    def look_up(self, column: str) -> bool:
+        """Find the array that a column is, or is a field of."""
+        name = column
+        while name:
+            for path in (name, netcdf.hidden_path(name)):
+                with suppress(*FAILURES), closing(h5py.h5d.open(self._root, inside(self._holder, path))) as dataset:
+                    if not netcdf.is_bare_dimension(dataset):
+                        self._add(name, path, self._member(path, dataset))
+                        return name == column or column[len(name) + 1 :] in self.members[name].fields
+            name = name.rpartition("/")[0]
+        return False
+
+    def walk(self) -> None:
+        """Enter each group once: by its own path if it has one, and otherwise by the first link to it."""
         while self._waiting:
             self._visit(*self._waiting.popleft())
-        self.members = dict(sorted(self.members.items(), key=lambda item: item[0].split("/")))
+        self.members = dict(sorted(self.members.items(), key=lambda item: self.paths[item[0]].split("/")))
+
+    def _add(self, name: str, path: str, member: Member) -> None:
+        self.members[name], self.paths[name] = member, path
 
     def _visit(self, path: str, link: int) -> None:
         try:
@@ -64,11 +86,20 @@ class _Walk:
             if link == h5py.h5l.TYPE_HARD:
                 raise
             if link != h5py.h5l.TYPE_SOFT:
-                self.left_out.append(f"{path!r} (a link to another file, which cannot be followed)")
+                self._add(path, path, Member(None, problem="is a link to another file, which cannot be followed"))
             return
         with closing(item):
             if isinstance(item, h5py.h5d.DatasetID):
-                self._add(path, item)
+                if netcdf.is_bare_dimension(item):
+                    self.omitted[path] = item.shape[0]
+                else:
+                    self._add(netcdf.shown_path(path), path, self._member(path, item))
+            elif isinstance(item, h5py.h5g.GroupID) and is_matlab_object(item):
+                self._add(path, path, Member(None, problem=MATLAB_OBJECT))
+            elif isinstance(item, h5py.h5g.GroupID) and h5py.h5a.exists(item, b"MATLAB_sparse"):
+                self._add(
+                    path, path, Member(None, problem="is a sparse MATLAB matrix, which must be saved with full()")
+                )
             elif isinstance(item, h5py.h5g.GroupID) and (group := identity(item)) not in self._seen:
                 self._seen.add(group)
                 self._enter(path, item)
@@ -81,17 +112,17 @@ class _Walk:
         self._waiting.extendleft(entry for entry in reversed(entries) if entry[1] == h5py.h5l.TYPE_HARD)
         self._waiting.extend(entry for entry in entries if entry[1] != h5py.h5l.TYPE_HARD)
 
-    def _add(self, path: str, dataset: Any) -> None:
+    def _member(self, path: str, dataset: Any) -> Member:
         try:
             dtype = dataset.dtype
         except FAILURES:
-            self.left_out.append(f"{path!r} (its type has no NumPy equivalent)")
-            return
-        member = member_of(dataset)
-        if member.rows is not None and holds_references(dtype):
-            odd = [field for field in member.fields if holds_references(dtype[field])]
-            self.left_out += [f"{name!r} (references)" for name in [f"{path}/{field}" for field in odd] or [path]]
-            member = Member(member.rows, tuple(field for field in member.fields if field not in odd))
-            if not member.fields:
-                return
-        self.members[path] = member
+            return Member(None, problem="has a type with no NumPy equivalent")
+        if is_matlab_object(dataset):
+            return Member(None, problem=MATLAB_OBJECT)
+        # MATLAB stores the shape of an empty array in place of its values.
+        if not dataset.shape or h5py.h5a.exists(dataset, b"MATLAB_empty"):
+            return Member(None, dtype.names or ())
+        if self._joins_characters and netcdf.is_one_string(dataset):
+            self.omitted[path] = dataset.shape[0]
+            return Member(None)
+        return Member(dataset.shape[0], dtype.names or (), "holds references" if holds_references(dtype) else "")

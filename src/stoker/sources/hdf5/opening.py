@@ -1,7 +1,8 @@
 """From files to sources: which arrays are read, and which of them in place."""
 
-from collections.abc import Mapping, Sequence
-from contextlib import closing, suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager, suppress
+from dataclasses import replace
 from itertools import groupby
 from typing import Any
 
@@ -9,8 +10,10 @@ import numpy as np
 
 from stoker.columns.schema import Schema, dense_bytes, is_ragged
 from stoker.errors import DataError
-from stoker.sources.hdf5 import filters, members, values
-from stoker.sources.hdf5.access import Holder, file_name, inside
+from stoker.sources.cf.rules import ATTRIBUTES
+from stoker.sources.cf.source import Omitted, common_dtypes, decoded
+from stoker.sources.hdf5 import filters, members, netcdf, values
+from stoker.sources.hdf5.access import Holder, file_at, file_name, inside
 from stoker.sources.hdf5.layout import Layout
 from stoker.sources.hdf5.library import FAILURES, h5py
 from stoker.sources.hdf5.outside import Outside, outside_of
@@ -18,8 +21,7 @@ from stoker.sources.hdf5.piece import Piece
 from stoker.sources.hdf5.reader import Reader
 from stoker.sources.hdf5.remote import require_alone
 from stoker.sources.hdf5.source import Decoded, InPlace
-from stoker.sources.protocol import Beside, Chain, Opened
-from stoker.storage.files import File
+from stoker.sources.protocol import Beside, Builtin, Chain, Opened
 
 # No metadata gives the size of variable-length values, so a few rows are measured at each of a few places.
 _PLACES, _PLACE_ROWS, _MOST_SAMPLE_BYTES = 8, 4, 4 << 20
@@ -27,22 +29,39 @@ _UNKNOWN_ROW_BYTES = 1024
 _MOST_BLOCKS = 1 << 24
 
 
-def pieces_in(holder: Holder, columns: Sequence[str] | None) -> list[Piece]:
-    """The arrays of a group that hold the columns."""
-    pieces = []
+@contextmanager
+def examined(holder: Holder) -> Iterator[Any]:
+    """Give the identifier that the holder's paths start from, and blame the file for what HDF5 cannot read."""
     with holder.reach() as (root, _):
         try:
-            for path, fields in members.choose(holder, root, columns).items():
-                with closing(h5py.h5d.open(root, inside(holder, path))) as dataset:
-                    pieces.append(describe(holder, path, dataset, fields))
+            yield root
         except FAILURES as error:
             if str(holder) in str(error):
                 raise
             raise DataError(f"{holder} has damaged HDF5 metadata ({error}); copy or write it again") from error
-    return pieces
 
 
-def describe(holder: Holder, path: str, dataset: Any, fields: Mapping[str, str | None]) -> Piece:
+def pieces_in(
+    holder: Holder, columns: Sequence[str] | None, split: str | None, decode_cf: bool | None
+) -> list[list[Piece]]:
+    """Return the arrays of a group that hold the columns, for each split."""
+    with examined(holder) as root:
+
+        def piece_at(path: str, fields: Mapping[str, str | None], decode_cf: bool | None) -> Piece:
+            with closing(h5py.h5d.open(root, inside(holder, path))) as dataset:
+                return describe(holder, path, dataset, fields, decode_cf)
+
+        tables = []
+        for arrays, omitted in members.choose(holder, root, columns, split, decode_cf):
+            pieces = [piece_at(path, fields, decode_cf) for path, fields in arrays.items()]
+            pieces += [replace(piece_at(path, {path: None}, False), omitted=True) for path in omitted]
+            tables.append(sorted(pieces, key=lambda piece: piece.path.split("/")) if omitted else pieces)
+        return tables
+
+
+def describe(
+    holder: Holder, path: str, dataset: Any, fields: Mapping[str, str | None], decode_cf: bool | None
+) -> Piece:
     layout, label = Layout.of(dataset), f"column {next(iter(fields))!r} in {holder}"
     dtypes = {name: layout.dtype if field is None else layout.dtype[field] for name, field in fields.items()}
     for name, dtype in dtypes.items():
@@ -54,7 +73,7 @@ def describe(holder: Holder, path: str, dataset: Any, fields: Mapping[str, str |
         if file.remote:
             require_alone(dataset, file.path, label)
         elif file_name(dataset) != file.path:
-            file = File.at(file_name(dataset))
+            file = file_at(file_name(dataset))
         outside = outside_of(dataset, label)
         if layout.offset is not None and layout.offset + layout.shape[0] * layout.row_bytes > file.size:
             raise DataError(f"{label} runs past the end of {file.path}, which is cut short; copy or write it again")
@@ -62,7 +81,11 @@ def describe(holder: Holder, path: str, dataset: Any, fields: Mapping[str, str |
         # A filter may be optional and never have been applied, so only a read can tell if it is needed.
         Reader(dataset, layout, [None], False, label).read(0, 1)
     row_bytes = {name: _row_bytes(dataset, layout, field, {name: schema[name]}) for name, field in fields.items()}
-    return Piece(holder, path, file, layout, outside, fields, schema, row_bytes)
+    if decode_cf is False:
+        return Piece(holder, path, file, layout, outside, fields, schema, row_bytes)
+    attributes = netcdf.attributes_of(dataset, ATTRIBUTES)
+    decoding = netcdf.decoding_of(dataset, layout, attributes, label, decode_cf)
+    return Piece(holder, path, file, layout, outside, fields, schema, row_bytes, decoding, repr(attributes))
 
 
 def _row_bytes(dataset: Any, layout: Layout, field: str | None, schema: Schema) -> int:
@@ -87,23 +110,29 @@ def open_pieces(files: Sequence[Sequence[Piece]], encoding: str | None) -> Opene
     """One source for each array in each run of like files."""
 
     def likeness(pieces: Sequence[Piece]) -> object:
-        return [(p.path, p.fields, p.schema, (stored := p.stored) and stored.dtype) for p in pieces]
+        return [(p.path, p.fields, p.schema, p.omitted, (stored := p.stored) and stored.dtype) for p in pieces]
 
     # A writer that had no rows to save often saves the wrong dtype and shape.
     files = [pieces for pieces in files if pieces[0].layout.shape[0]] or files[:1]
     runs = [list(run) for _, run in groupby(files, likeness)]
-    return Chain([_side_by_side(run, encoding) for run in runs], [str(run[0][0].holder) for run in runs])
+    dtypes = common_dtypes((str(p.holder), p.decodings) for pieces in files for p in pieces if not p.omitted)
+    return Chain([_side_by_side(run, encoding, dtypes) for run in runs], [str(run[0][0].holder) for run in runs])
 
 
-def _side_by_side(files: Sequence[Sequence[Piece]], encoding: str | None) -> Beside:
+def _side_by_side(
+    files: Sequence[Sequence[Piece]], encoding: str | None, dtypes: Mapping[str, np.dtype[Any]]
+) -> Beside:
     totals = [sum(sum(piece.row_bytes.values()) for piece in pieces) for pieces in files]
     parts: list[Opened] = []
     for pieces in zip(*files, strict=True):
-        if pieces[0].stored:
-            parts.append(InPlace(pieces))
-            continue
-        steps = [piece.block_rows(total) for piece, total in zip(pieces, totals, strict=True)]
-        # Blocks grow rather than outnumber what memory can list.
-        factor = sum(piece.layout.shape[0] // step for piece, step in zip(pieces, steps, strict=True)) // _MOST_BLOCKS
-        parts.append(Decoded(pieces, [step * (factor + 1) for step in steps], encoding))
+        stored = InPlace(pieces) if pieces[0].stored else _in_blocks(pieces, totals, encoding)
+        decodings = [next(iter(piece.decodings.values())) for piece in pieces]
+        parts.append(Omitted(stored) if pieces[0].omitted else decoded(stored, decodings, dtypes))
     return Beside(parts, [piece.path for piece in files[0]])
+
+
+def _in_blocks(pieces: Sequence[Piece], totals: Sequence[int], encoding: str | None) -> Builtin:
+    steps = [piece.block_rows(total) for piece, total in zip(pieces, totals, strict=True)]
+    # Blocks grow rather than outnumber what memory can list.
+    factor = sum(piece.layout.shape[0] // step for piece, step in zip(pieces, steps, strict=True)) // _MOST_BLOCKS
+    return Decoded(pieces, [step * (factor + 1) for step in steps], encoding)

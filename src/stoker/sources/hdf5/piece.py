@@ -9,12 +9,15 @@ from typing import Any
 from stoker.columns.schema import Schema, dense_shape
 from stoker.errors import DataError
 from stoker.messages import listing
+from stoker.sources.cf.decoding import Decoding
+from stoker.sources.cf.rules import ATTRIBUTES
 from stoker.sources.flat import Stored
 from stoker.sources.hdf5 import values
 from stoker.sources.hdf5.access import CHUNK_CACHE_BYTES, CHUNK_CACHE_SLOTS, Holder, inside
 from stoker.sources.hdf5.filters import unavailable
 from stoker.sources.hdf5.layout import Layout
 from stoker.sources.hdf5.library import FAILURES, h5py
+from stoker.sources.hdf5.netcdf import attributes_of
 from stoker.sources.hdf5.outside import Outside
 from stoker.storage.files import File
 
@@ -38,6 +41,11 @@ class Piece:
     fields: Mapping[str, str | None]
     schema: Schema
     row_bytes: Mapping[str, int]
+    # What its attributes make of the stored values, if anything, and those attributes unless they are ignored.
+    decoding: Decoding | None = None
+    attributes: str | None = None
+    # Whether it gives no column, as it is a bare dimension.
+    omitted: bool = False
 
     @property
     def stored(self) -> Stored | None:
@@ -49,6 +57,11 @@ class Piece:
             return None
         dtype = values.plain(layout.dtype)
         return Stored(self.file, layout.offset, dtype.base, layout.shape + dtype.shape)
+
+    @property
+    def decodings(self) -> dict[str, Decoding]:
+        """By column, including those that keep their stored values."""
+        return {name: self.decoding or Decoding(field.dtype) for name, field in self.schema.items()}
 
     @property
     def unit(self) -> int:
@@ -74,6 +87,9 @@ class Piece:
                 # Kept open, it would hold descriptors that the pool does not count.
                 with closing(self._open_in(root)) as dataset:
                     yield dataset
+                # The holder checks its own file, and `Outside.sittings` the sources of a virtual dataset.
+                for file in filter(None, (self.file, *(() if self.outside.spans else self.outside.files))):
+                    file.check()
             else:
                 if (key := (inside(self.holder, self.path), self.layout)) not in kept:
                     kept[key] = self._open_in(root)
@@ -102,5 +118,8 @@ class Piece:
         """Rows may have been added."""
         now, then = Layout.of(dataset), self.layout
         grown = now.shape and now.shape[0] >= then.shape[0]
-        if not grown or now._replace(shape=(then.shape[0], *now.shape[1:]), offset=then.offset) != then:
+        same = grown and now._replace(shape=(then.shape[0], *now.shape[1:]), offset=then.offset) == then
+        if same and self.attributes is not None and self.file is not None and File.at(self.file.path) != self.file:
+            same = repr(attributes_of(dataset, ATTRIBUTES)) == self.attributes
+        if not same:
             raise DataError(f"{listing(map(repr, self.fields))} in {self.holder} has changed; open it again")

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from itertools import groupby
+from typing import Any
 
 import numpy as np
 
@@ -31,12 +32,11 @@ class InPlace(FlatArrays):
         self._array, self._pieces = inside(pieces[0].holder, pieces[0].path), pieces
 
     @property
-    def file_starts(self) -> Indices:
-        """The first row of each file, and then the number of rows."""
-        return offsets_of(np.array([piece.layout.shape[0] for piece in self._pieces]))
+    def file_paths(self) -> list[str]:
+        return [str(piece.holder) for piece in self._pieces]
 
     def check(self) -> None:
-        """Other parts of an HDF5 file may be written to, so long as the array stays as and where it was."""
+        """A file that h5py was writing at opening may change, so long as the array stays as and where it was."""
         super().check()
         for piece in self._pieces:
             if piece.file and piece.file.stamp and File.at(piece.file.path) != piece.file:
@@ -76,6 +76,10 @@ class Decoded(Chunked):
     def file_starts(self) -> Indices:
         """The first row of each file that was opened, and then the number of rows. Linked files do not count."""
         return self._starts
+
+    @property
+    def file_paths(self) -> list[str]:
+        return [str(piece.holder) for piece in self._pieces]
 
     def __str__(self) -> str:
         return super().__str__() if self.files else str(self._pieces[0].holder)
@@ -134,8 +138,8 @@ class Decoded(Chunked):
         for name, field in fields.items():
             dtype, dense = reader.dtype if field is None else reader.dtype[field], dense_shape(self.schema[name])
             for batch, part in zip(batches, parts, strict=True):
-                stored = part if field is None else part[field]
-                batch[name] = (
-                    values.to_column(stored, dtype, self.schema[name], self._encoding) if dense is None else stored
-                )
+                stored: Any = part if field is None else part[field]
+                if dense is None:
+                    stored = values.to_column(stored, dtype, self.schema[name], self._encoding, label)
+                batch[name] = stored
         return batches

@@ -10,6 +10,7 @@ import numpy as np
 from stoker.columns import ragged
 from stoker.columns.arrays import Array, native, offsets_of
 from stoker.columns.schema import OBJECT_BYTES, OBJECTS, Column, Field
+from stoker.errors import DataError
 from stoker.sources.hdf5.library import h5py
 
 
@@ -40,10 +41,16 @@ def field_for(dtype: np.dtype[Any], shape: tuple[int, ...]) -> Field:
     return OBJECTS if dtype.hasobject or _is_text(dtype) else Field(native(plain(dtype)), shape)
 
 
-def to_column(values: Array, dtype: np.dtype[Any], field: Field, encoding: str | None) -> Column:
-    """For a field that is not a plain array."""
+def to_column(values: Array, dtype: np.dtype[Any], field: Field, encoding: str | None, label: str) -> Column:
+    """For a field that is not a plain array. `label` names the column and the file in errors."""
     if field == OBJECTS:
-        return _objects(values, dtype.base, encoding)
+        try:
+            return _objects(values, dtype.base, encoding)
+        except UnicodeError as error:
+            raise DataError(
+                f"{label} holds a string that is not {encoding} ({error}); give stoker.open its encoding=, or "
+                "encoding=None for bytes"
+            ) from None
     inner, rows = _sequence_of(dtype), values.tolist()
     assert inner is not None
     lengths = np.fromiter(map(len, rows), np.int64, len(rows))
@@ -92,17 +99,7 @@ def _objects(values: Array, dtype: np.dtype[Any], encoding: str | None) -> list[
 def _texts(items: list[bytes], encoding: str | None) -> list[Any]:
     if encoding is None:
         return items
-    try:
-        return list(map(bytes.decode, items, repeat(encoding)))
-    except UnicodeError:
-        return [_text(item, encoding) for item in items]
-
-
-def _text(item: bytes, encoding: str) -> str | bytes:
-    try:
-        return item.decode(encoding)
-    except UnicodeError:
-        return item
+    return list(map(bytes.decode, items, repeat(encoding)))
 
 
 def _numbers(values: Array, stored: np.dtype[Any]) -> Array:

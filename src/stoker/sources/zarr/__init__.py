@@ -5,7 +5,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from stoker.errors import DataError
-from stoker.sources.containers import Member, choose_members
+from stoker.sources.containers import Member
+from stoker.sources.groups import choose_splits, choose_tables
 from stoker.sources.npy import pickle_refusal
 from stoker.sources.protocol import Opened
 from stoker.sources.series import Chosen, may_be_chosen
@@ -15,15 +16,32 @@ from stoker.sources.zarr.source import ZarrArray, open_chosen
 from stoker.sources.zarr.stores import Folder, Node, Zipped, node_at, store_at
 
 
-def open_zarr(paths: Sequence[str], columns: Sequence[str] | None, *, allow_pickle: bool = False) -> Opened:
+def open_zarr(
+    paths: Sequence[str],
+    columns: Sequence[str] | None,
+    *,
+    split: str | None = None,
+    decode_cf: bool = True,
+    allow_pickle: bool = False,
+) -> Opened:
+    """`decode_cf` says whether the attributes of arrays with named dimensions are applied, as xarray applies them."""
+    if not isinstance(decode_cf, bool):
+        raise TypeError(f"decode_cf must be True or False, not {decode_cf!r}")
+    if split is not None and not isinstance(split, str):
+        raise TypeError(f'split must be a name such as "train", or "all", not {split!r}')
     library()
     stores = []
     for path in paths:
         root = node_at(store_at(path), "")
         if root is None:
             raise DataError(f"{path} is no Zarr store: it has no zarr.json, .zarray or .zgroup; check the path")
-        stores.append(_choose_below(root, columns) if root.is_group() else _alone(Local(root, "data")))
-    return _open(stores, allow_pickle)
+        if root.is_group():
+            stores += _choose_below(root, columns, split)
+        elif split in (None, "all"):
+            stores.append(_alone(Local(root, "data")))
+        else:
+            raise ValueError(f"{path} is one array and has no split {split!r}; leave split out")
+    return _open(stores, allow_pickle, decode_cf)
 
 
 def holds_columns(obj: Any) -> bool:
@@ -33,15 +51,15 @@ def holds_columns(obj: Any) -> bool:
 def adapt_table(group: Any) -> Opened:
     try:
         if node := _node_of(group):
-            chosen = _choose_below(node, None)
+            chosen = _choose_below(node, None, None)
         else:
             members = sorted(group.members(max_depth=None), key=lambda member: member[0].split("/"))
             arrays = {name: Foreign(member, name) for name, member in members if not holds_columns(member)}
-            chosen = _choose(f"a Zarr {type(group.store).__name__}", arrays, list(arrays), None)
+            chosen = _choose(f"a Zarr {type(group.store).__name__}", arrays, list(arrays), None, None)
     except DataError as error:
         error.add_note('from an open group, choose arrays with from_arrays({"x": group["x"], ...})')
         raise
-    return _open([chosen], False)
+    return _open(chosen, False)
 
 
 def adapt_column(name: str, array: Any) -> Opened:
@@ -64,11 +82,11 @@ def _node_of(obj: Any) -> Node | None:
     return None
 
 
-def _open(stores: Sequence[Chosen[ZarrArray]], allow_pickle: bool) -> Opened:
+def _open(stores: Sequence[Chosen[ZarrArray]], allow_pickle: bool, decode_cf: bool = True) -> Opened:
     for array in (array for store in stores for array in store.arrays.values()):
         if array.runs_code and not allow_pickle:
             raise DataError(f"{pickle_refusal(f'{array.name!r} in {array.where}')} to stoker.open")
-    return open_chosen(stores)
+    return open_chosen(stores, decode_cf)
 
 
 def _alone(array: Local) -> Chosen[ZarrArray]:
@@ -78,17 +96,20 @@ def _alone(array: Local) -> Chosen[ZarrArray]:
     return Chosen(array.where, {array.name: array}, {array.name: fields or {array.name: None}})
 
 
-def _choose_below(group: Node, columns: Sequence[str] | None) -> Chosen[ZarrArray]:
+def _choose_below(group: Node, columns: Sequence[str] | None, split: str | None) -> list[Chosen[ZarrArray]]:
     nodes = {node.prefix[len(group.prefix) : -1]: node for node in group.arrays()}
-    arrays = {name: Local(node, name) for name, node in nodes.items() if may_be_chosen(name, columns)}
-    return _choose(group.store.path, arrays, list(nodes), columns)
+    wanted = {name for name in nodes if may_be_chosen(name, columns)}
+    if split is not None:
+        splits = choose_splits(group.store.path, dict.fromkeys(nodes, Member(0)), split, False)
+        wanted = {path for paths in splits for name, path in paths.items() if may_be_chosen(name, columns)}
+    return _choose(group.store.path, {name: Local(nodes[name], name) for name in wanted}, list(nodes), columns, split)
 
 
 def _choose(
-    where: str, arrays: Mapping[str, ZarrArray], names: Sequence[str], columns: Sequence[str] | None
-) -> Chosen[ZarrArray]:
+    where: str, arrays: Mapping[str, ZarrArray], names: Sequence[str], columns: Sequence[str] | None, split: str | None
+) -> list[Chosen[ZarrArray]]:
     members = dict.fromkeys(names, Member(0))
     for name, array in arrays.items():
         members[name] = Member(array.shape[0], array.dtype.names or ()) if array.shape else Member(None)
-    fields = choose_members(where, members, columns)
-    return Chosen(where, {name: arrays[name] for name in fields}, fields)
+    tables = choose_tables(where, members, columns, split)
+    return [Chosen(where, {name: arrays[name] for name in fields}, fields) for fields in tables]

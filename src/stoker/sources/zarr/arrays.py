@@ -1,18 +1,21 @@
 """Reading the rows of one array."""
 
 import struct
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import product
 from typing import Any
+from zlib import crc32
 
 import numpy as np
 
 from stoker.columns.arrays import Array, store
 from stoker.errors import DataError
 from stoker.sources.arrays import Arrays
+from stoker.sources.zarr.codecs import library
+from stoker.sources.zarr.labels import meaning_of
 from stoker.sources.zarr.layout import Index, essence, held_as, layout_of, may_run_code, shape_of
-from stoker.sources.zarr.stores import Blob, Folder, Node, Prefix, Zipped
+from stoker.sources.zarr.stores import Blob, Folder, Node, Prefix, Stamp, Zipped
 from stoker.sources.zips import Damage
 from stoker.storage import files
 from stoker.storage.files import Extent
@@ -39,6 +42,7 @@ class Local:
     """An array in a folder or a zip archive, read from its chunks' bytes. Thread-safe."""
 
     def __init__(self, node: Node, name: str) -> None:
+        self._stamp = self._first_stamp = node.stamp()
         document = node.document()
         self.name, self.where, self._node, self.file = name, node.store.path, node, node.store.file
         self.runs_code = may_run_code(document)
@@ -57,15 +61,78 @@ class Local:
         self._sound: dict[str, Hashable] = {}
         if self.shape and isinstance(node.store, Prefix):
             node.store.survey(node.prefix, ())
+        self._document = document
+        self._attributes: Mapping[str, Any] | None = None
+        # Set when it is chosen: samples of its first and last chunks, and the attributes that its values follow.
+        self._ends: dict[int, int] = {}
+        self._meaning: str | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Another machine may have its own copy, which only the samples can vouch for."""
+        return self.__dict__ | {"_first_stamp": None}
+
+    @property
+    def fill_value(self) -> Any:
+        return self._layout.fill[0]
+
+    def metadata(self) -> tuple[Mapping[str, Any], Mapping[str, Any]]:
+        """Return its document, and its attributes."""
+        if self._attributes is None:
+            self._attributes = self._node.attributes(self._document)
+        return self._document, self._attributes
+
+    def beside(self) -> dict[str, "Local"]:
+        """Return the arrays of its group, by name, but for those that cannot be read."""
+        arrays = {}
+        for name, node in self._node.beside().items():
+            with suppress(DataError):
+                arrays[name] = Local(node, name)
+        return arrays
+
+    @property
+    def own_name(self) -> str:
+        return f"{self.where}/{self._node.prefix}".rstrip("/").rpartition("/")[2]
+
+    def pin(self, decode_cf: bool) -> None:
+        """Note what `check` needs to tell this array from one that is written in its place."""
+        self._meaning = repr(meaning_of(*self.metadata())) if decode_cf else None
+        if isinstance(self._node.store, Folder) and self.shape[0]:
+            grid = self._layout.index.grid[0] if self._layout.index else 1
+            step = self.chunks[0] * grid
+            tops = {0, max(self.shape[0] // step - 1, 0) * step, (self.shape[0] - 1) // step * step}
+            self._ends = {top + step: self._sum_chunk(top + step - 1) for top in tops}
+
+    def _sum_chunk(self, row: int) -> int:
+        with _Blobs(self._node) as blobs, suppress(Damage, OSError):
+            if blob := blobs.open(self._key((row // self.chunks[0], *[0] * (len(self.shape) - 1))), True):
+                return crc32(b"".join(blob.read(*span) for span in _sampled(blob)), blob.size & 0xFFFFFFFF)
+        return -1
 
     def check(self) -> None:
-        """Rows may have been appended, and attributes changed."""
+        """Rows may have been appended, and attributes changed that do not bear on the values."""
         self._node.store.check()
-        document = self._node.document()
+        stamp, document = self._node.stamp(), self._node.document()
         with suppress(ValueError, TypeError, LookupError):
-            if essence(document) == self._layout.text and shape_of(document)[0] >= self.shape[0]:
+            rows = shape_of(document)[0]
+            if (
+                essence(document) == self._layout.text
+                and rows >= self.shape[0]
+                and (
+                    self._meaning is None
+                    or self._meaning == repr(meaning_of(document, self._node.attributes(document)))
+                )
+                and (stamp == self._stamp or not self._was_written_again(stamp, rows > self.shape[0]))
+            ):
+                self._stamp = stamp
                 return
         raise DataError(f"{self.name!r} in {self.where} was changed or cut after it was opened; open it again")
+
+    def _was_written_again(self, stamp: Stamp | None, grown: bool) -> bool:
+        """Its metadata has been written. Appending does that too, and fills up the last chunk."""
+        if stamp and (first := self._first_stamp) and stamp.folder != first.folder and stamp.time != first.time:
+            return True
+        ends = ((stop, total) for stop, total in self._ends.items() if stop <= self.shape[0] or not grown)
+        return any(self._sum_chunk(stop - 1) != total for stop, total in ends)
 
     def version(self) -> str | None:
         """Any chunk can be written without a trace in the metadata, so each one is looked at."""
@@ -109,7 +176,9 @@ class Local:
                         target = out[slice(low - first, high - first), *into]
                         inside = (slice(low - top, high - top), *taken)
                         absent |= not self._copy(blobs, (top // step, *place), inside, target)
-        if absent:  # every chunk of a store that has been moved is absent too
+        self._node.store.check()
+        # Every chunk of a store that has been moved is absent too.
+        if absent or self._node.stamp() != self._stamp:
             self.check()
         return [_decoded_rows(first, len(out), step, self.shape[0]) for first, out in wanted]
 
@@ -217,6 +286,26 @@ class Foreign:
             # Unpickling would open it for writing again, and so empty it.
             raise TypeError("a ZipStore that is open for writing cannot be pickled; close it, and use stoker.open")
         return self.__dict__
+
+    @property
+    def fill_value(self) -> Any:
+        return self._array.fill_value
+
+    def metadata(self) -> tuple[Mapping[str, Any], Mapping[str, Any]]:
+        return self._array.metadata.to_dict(), self._array.attrs.asdict()
+
+    def beside(self) -> dict[str, "Foreign"]:
+        with suppress(FileNotFoundError, ValueError):  # it is in no group
+            group = library().open_group(self._array.store, path=self._array.path.rpartition("/")[0], mode="r")
+            return {name: Foreign(array, name) for name, array in group.arrays()}
+        return {}
+
+    @property
+    def own_name(self) -> str:
+        return str(self._array.basename)
+
+    def pin(self, decode_cf: bool) -> None:
+        """Nothing but zarr-python can see its store."""
 
     def check(self) -> None:
         """The array's own metadata is what the user opened."""

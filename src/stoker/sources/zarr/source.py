@@ -13,9 +13,12 @@ from stoker.columns.arrays import Array, native, offsets_of
 from stoker.columns.schema import OBJECT_BYTES, Column, Field
 from stoker.errors import DataError
 from stoker.messages import counted
+from stoker.sources.cf.decoding import Decoding
+from stoker.sources.cf.source import common_dtypes, decoded
 from stoker.sources.protocol import Opened
 from stoker.sources.series import Chosen, Fields, Series, open_runs
 from stoker.sources.zarr.arrays import Foreign, Local
+from stoker.sources.zarr.labels import decoding_of
 
 ZarrArray: TypeAlias = Local | Foreign
 
@@ -63,16 +66,29 @@ class Chunks(Series[ZarrArray]):
         return self.parts[0].where + (f" and {counted(more, 'more store')}" if more else "")
 
 
-def open_chosen(stores: Sequence[Chosen[ZarrArray]]) -> Opened:
+def open_chosen(stores: Sequence[Chosen[ZarrArray]], decode_cf: bool) -> Opened:
     stores = [store for store in stores if any(array.shape[0] for array in store.arrays.values())] or stores[:1]
-    return open_runs(stores, _likeness, _open_run)
+    decodings: dict[ZarrArray, Decoding] = {}
+    for array in (array for store in stores for array in store.arrays.values()):
+        array.pin(decode_cf)
+        decodings[array] = decoding_of(array) if decode_cf else Decoding(native(array.dtype))
+    dtypes = common_dtypes(
+        (store.path, dict.fromkeys(store.fields[name], decodings[array]))
+        for store in stores
+        for name, array in store.arrays.items()
+    )
+
+    def open_run(arrays: Mapping[str, Sequence[ZarrArray]], fields: Mapping[str, Fields]) -> list[Opened]:
+        return [decoded(one, [decodings[array] for array in one.parts], dtypes) for one in _in_blocks(arrays, fields)]
+
+    return open_runs(stores, _likeness, open_run)
 
 
 def _likeness(array: ZarrArray) -> Hashable:
     return array.dtype, array.shape[1:], str(array.ragged)
 
 
-def _open_run(arrays: Mapping[str, Sequence[ZarrArray]], fields: Mapping[str, Fields]) -> list[Opened]:
+def _in_blocks(arrays: Mapping[str, Sequence[ZarrArray]], fields: Mapping[str, Fields]) -> list[Chunks]:
     """Small chunks are grouped by the size of the whole row, so that a narrow column does not widen the blocks."""
     sizes = {name: _row_bytes(run[0]) for name, run in arrays.items()}
     count = sum(array.shape[0] for array in next(iter(arrays.values())))

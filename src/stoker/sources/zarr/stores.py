@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Collection, Hashable, Iterable, Iterator
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 from stoker.errors import DataError
@@ -137,7 +137,7 @@ class Prefix:
 
 class Zipped:
     def __init__(self, path: str) -> None:
-        self.path, self.file = path, File.at(path)
+        self.path, self.file = path, File.opened(path)
         entries = list_entries(self.file)
         root = zipped_root(entries) or ""
         self._entries = {name[len(root) :]: entry for name, entry in entries.items() if name.startswith(root)}
@@ -189,6 +189,14 @@ def zipped_root(names: Collection[str]) -> str | None:
     return next((root for root in roots if any(root + document in names for document in DOCUMENTS)), None)
 
 
+class Stamp(NamedTuple):
+    """The inode of an array's folder, and the inode and the time of change of its metadata."""
+
+    folder: int
+    inode: int
+    time: int
+
+
 class Node(NamedTuple):
     """An array or a group. `prefix` is its path and a slash, or empty for the root."""
 
@@ -211,6 +219,33 @@ class Node(NamedTuple):
                 f"{self.store.path}/{self.key} is damaged Zarr metadata ({error}); copy or write the store again"
             ) from error
         return document
+
+    def attributes(self, document: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Version 2 keeps them apart from the document."""
+        if self.key.endswith("zarr.json"):
+            return document.get("attributes") or {}
+        key = f"{self.prefix}.zattrs"
+        return Node(self.store, self.prefix, key).document() if self.store.has(key) else {}
+
+    def stamp(self) -> Stamp | None:
+        """Return what changes when an array in a folder is written anew, moved or resized."""
+        if not isinstance(self.store, Folder):
+            return None
+        try:
+            folder, document = os.stat(f"{self.store.path}/{self.prefix}"), os.stat(f"{self.store.path}/{self.key}")
+        except (FileNotFoundError, NotADirectoryError):
+            return Stamp(0, 0, 0)
+        return Stamp(folder.st_ino, document.st_ino, document.st_mtime_ns)
+
+    def beside(self) -> dict[str, "Node"]:
+        """Return the arrays of the group that it is in, by name. That may lie above the path that was opened."""
+        store, prefix = self.store, "".join(f"{part}/" for part in self.prefix.split("/")[:-2])
+        if not self.prefix and isinstance(store, Folder):
+            store = Folder(os.path.dirname(store.path))
+        if (group := node_at(store, prefix)) is None or not group.is_group():
+            return {}
+        nodes = {name: node_at(store, f"{prefix}{name}/") for name in store.folders(prefix)}
+        return {name: node for name, node in nodes.items() if node and not node.is_group()}
 
     def is_group(self) -> bool:
         if not self.key.endswith("zarr.json"):
