@@ -3,7 +3,7 @@
 import operator
 import re
 from collections import Counter
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from importlib import import_module
 from typing import Any
 
@@ -28,6 +28,13 @@ def integer(name: str, value: Any, least: int | None = None) -> int:
 def one_of(name: str, value: Any, choices: Collection[Any]) -> None:
     if not any(value == choice for choice in choices):
         raise ValueError(f"{name} must be one of {listing(map(repr, choices))}; got {value!r}")
+
+
+def takes_keyword(call: Callable[..., Any], name: str) -> bool:
+    """Say whether a user's function or class has a parameter of this name."""
+    import inspect
+
+    return name in inspect.signature(call).parameters
 
 
 def function(name: str, value: Any) -> None:

@@ -37,25 +37,50 @@ def jax_distributed() -> Any:
 
 def _ray_train() -> Any:
     if (train := sys.modules.get("ray.train")) is not None and hasattr(train, "get_context"):
-        with suppress(RuntimeError):  # outside a training function
+        with suppress(RuntimeError, DeprecationWarning):  # outside a training function, and in a Tune trial
             context = train.get_context()
             return context if isinstance(context.get_world_size(), int) else None
     return None
 
 
-def find_place() -> Place:
+def framework_place() -> Place | None:
+    """Return the place that a running framework gives this process. It does not change."""
     if distributed := torch_distributed():
         return Place(distributed.get_rank(), distributed.get_world_size())
     if jax := jax_distributed():
         return Place(jax.process_index(), jax.process_count())
     if context := _ray_train():
         return Place(context.get_world_rank(), context.get_world_size())
+    return None
+
+
+def find_place() -> Place:
+    """Return this process's place as far as it is known now. A framework that starts later may give another."""
+    names = _variables()
+    return framework_place() or (Place(0, 1) if names is None else _from_environment(*names))
+
+
+def doubt_about_tasks() -> str | None:
+    """Say what is wrong if only Slurm or MPI shows several tasks, which may be a sweep of unrelated runs."""
+    names = _variables()
+    if names is None or names[0] == "RANK" or framework_place() or (place := find_place()).world_size == 1:
+        return None
+    return (
+        f"{names[1]} shows {place.world_size} tasks, but not whether they share one training run. If they do, start "
+        f"torch.distributed or jax.distributed before the loop, or pass rank={place.rank} and "
+        f"world_size={place.world_size}; if each is a run of its own, pass world_size=1"
+    )
+
+
+def _variables() -> tuple[str, str] | None:
+    """Return the names of the variables that hold the rank and the number of ranks."""
+    # Lightning's own launcher sets no RANK. Until it starts the group, its processes must act like the first one did.
+    if not os.environ.get("RANK") and all(map(os.environ.get, ("WORLD_SIZE", "LOCAL_RANK", "NODE_RANK"))):
+        return None
     for rank, world_size, _ in VARIABLES:
         if os.environ.get(rank) or os.environ.get(world_size):
-            return _from_environment(rank, world_size)
-    if _is_slurm_task():
-        return _from_environment("SLURM_PROCID", _first_set("SLURM_STEP_NUM_TASKS", "SLURM_NTASKS"))
-    return Place(0, 1)
+            return rank, world_size
+    return ("SLURM_PROCID", _first_set("SLURM_STEP_NUM_TASKS", "SLURM_NTASKS")) if _is_slurm_task() else None
 
 
 def _first_set(*names: str) -> str:

@@ -4,6 +4,7 @@ import os
 import sys
 import weakref
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from copy import copy
 from functools import partial
 from itertools import repeat
@@ -15,16 +16,19 @@ from stoker.columns.convert import name_parts
 from stoker.dataset.dataset import Dataset, node_of
 from stoker.dataset.layout import poor_mixing
 from stoker.dataset.stream import stream_in
+from stoker.dataset.unlisted import unlisted
 from stoker.delivery.choice import delivery_for
 from stoker.engine.pace import Prefetch
 from stoker.engine.stats import Stats
 from stoker.feed.maker import Maker
 from stoker.feed.options import OnCluster, Options, Processes, checked_shuffle, checked_timeout, checked_workers
-from stoker.feed.ranks import Gather, checked_group, gatherer, given_ranks, require_agreement
+from stoker.feed.ranks import Gather, agreed_ranks, checked_group, gatherer, given_ranks, require_agreement
+from stoker.feed.roll_call import RollCall
 from stoker.feed.session import EpochEnded, Session
-from stoker.launchers import find_place
+from stoker.launchers import Place, doubt_about_tasks, find_place, framework_place, torch_distributed
 from stoker.order.cursor import Cursor
 from stoker.order.schedule import Schedule, Shuffle
+from stoker.order.state import Position
 
 _SHARED = "rows files data seed shuffle memory blocks batching lengths buffer lanes epoch position cuts loop".split()  # noqa: SIM905
 
@@ -60,26 +64,32 @@ class Loader:
     ) -> None:
         self._group, self._made_in = checked_group(group), os.getpid()
         self._dataset = dataset if isinstance(dataset, Dataset) else Dataset(dataset)
+        root, shuffling, delivery = node_of(self._dataset), checked_shuffle(shuffle), delivery_for(output, device)
         self._options = Options(
-            Maker(node_of(self._dataset), batch_size, collate_fn, delivery_for(output, device)),
-            checked_shuffle(shuffle),
+            Maker(root if shuffling is None else unlisted(root).node, batch_size, collate_fn, delivery),
+            shuffling,
             arguments.integer("seed", seed),
             bool(drop_last),
             checked_workers(workers),
             Prefetch.of(prefetch),
-            given_ranks(rank, world_size, self._group),
+            agreed_ranks(given_ranks(rank, world_size, self._group), delivery.place),
             checked_timeout(timeout),
             arguments.integer("skip_errors", skip_errors, 0),
             output,
             device,
         )
+        self._options.require_equal_shapes()
+        if self._options.ranks is not None:
+            self._require_stated_stream(self._options.ranks[1])
         self._cursor = Cursor(None if epochs is None else arguments.integer("epochs", epochs, 1))
         self._lanes = self._options.shuffle and self._options.shuffle.lanes
         self._open()
 
     def _open(self) -> None:
-        self._ranks = self._options.ranks  # fixed by the first loop
+        self._ranks = self._options.ranks  # or fixed by the first loop that finds a framework
+        self._launched: Place | None = None  # what the launcher said as the latest loop began
         self._loop: object | None = None  # stands for the running one
+        self._end: int | None = None  # the epoch before which it ends
         self._warned = False
         kind = Session
         if stream_in(self._options.maker.root) is not None:
@@ -117,6 +127,28 @@ class Loader:
     def __iter__(self) -> Iterator[Any]:
         return _Loop(self)
 
+    def peek(self) -> Any:
+        """Return the batch that comes next, and move nothing: the running loop or the next `for` still gives it."""
+        cursor, session = self._cursor, self._session
+        if self._loop is not None and (self._end is None or cursor.epoch < self._end):
+            with suppress(EpochEnded):
+                return session.peek()
+        before, lanes, end = copy(cursor), self._lanes, self._end
+        try:
+            cursor.settle_look()
+            # A state that was saved at an epoch's end may first owe one empty loop.
+            for _ in range(2):
+                self._start(before.position)
+                with suppress(EpochEnded):
+                    if self._end is None or cursor.epoch < self._end:
+                        return session.peek()
+            raise ValueError(f"there is no batch to peek at: {self._dataset!r} makes none of {self.batch_size}")
+        finally:
+            moved = cursor.position != before.position
+            cursor.go_back_to(before)
+            self._lanes, self._end = lanes, end
+            session.leave(keep=not moved)
+
     def tuples(self, *columns: str) -> Iterator[tuple[Any, ...]]:
         """The same loop, with each batch as a tuple of these columns, or of all."""
         names = arguments.column_names("tuples", columns)
@@ -143,15 +175,17 @@ class Loader:
         if self.world_size > 1:
             options, state = self._options, self.state_dict()
             # The ranks of a stream that splits itself are each in a place of their own.
-            facts = {name: state.get(name) for name in _SHARED if name != "position" or not state.get("strands")}
+            is_sharded = (stream := stream_in(options.maker.root)) is not None and stream.sharded
+            facts = {name: state.get(name) for name in _SHARED if name != "position" or not is_sharded}
             facts |= {"batch_size": self.batch_size, "drop_last": options.drop_last, "epochs": self._cursor.epochs}
             require_agreement(self.rank, facts, self.world_size, gatherer(self._group, checked_timeout(timeout)))
 
     def set_epoch(self, epoch: int) -> None:
         """Makes the next `for` run this epoch. A loaded state that is in it keeps its position."""
-        before = self._cursor.position
-        self._cursor.set_epoch(arguments.integer("epoch", epoch, 0))
-        if self._cursor.position != before:
+        before, epoch = self._cursor.position, arguments.integer("epoch", epoch, 0)
+        looked = self._cursor.settle_look()
+        self._cursor.set_epoch(epoch)
+        if looked or self._cursor.position != before:
             self._jumped()
 
     def state_dict(self) -> dict[str, Any]:
@@ -203,7 +237,7 @@ class Loader:
 
     def _schedule(self) -> Schedule:
         options = self._options
-        rank, world_size = self._ranks or find_place()
+        rank, world_size = self._ranks or framework_place() or self._launched or find_place()
         return Schedule(options.maker.positions, options.drop_last, rank, world_size, self._lanes or world_size)
 
     def _refuse_in_torch_worker(self) -> None:
@@ -219,17 +253,43 @@ class Loader:
         self._loop = None
         self._session.moved()
 
-    def _begin(self) -> tuple[object, int | None]:
-        """Starts a loop. Returns what stands for it, and the epoch before which it ends."""
+    def _require_stated_stream(self, world_size: int) -> None:
+        if (stream := stream_in(self._options.maker.root)) is not None:
+            stream.require_stated(world_size)
+
+    def _begin(self) -> object:
+        """Start a loop, and return what stands for it."""
+        self._ranks = self._ranks or framework_place()
+        if self._ranks is None and (doubt := doubt_about_tasks()):
+            raise ValueError(doubt)
+        before, roll_call = self._cursor.position, self._session.roll_call
+        if not self._cursor.settle_look() and roll_call is not None and self._cursor.epochs is not None:
+            roll_call.check()  # the loop before was left early
+        schedule = self._start(before)
+        if self._ranks is not None:
+            self._lanes = schedule.lanes
+        if roll_call is None and schedule.world_size > 1 and self._has_rank_from_torch():
+            facts = self._session.planner.identity, self.batch_size
+            self._session.roll_call = RollCall(facts, self._group, self._options.timeout)
+        self._loop = object()
+        return self._loop
+
+    def _has_rank_from_torch(self) -> bool:
+        return bool(torch_distributed()) and (self._group is not None or self._options.ranks is None)
+
+    def _start(self, before: Position) -> Schedule:
+        """Move the cursor to where a new loop starts, and set the session going from there instead of `before`."""
         if not self._finalizer.alive:
             raise RuntimeError("the loader is closed; make a new one, and give it this one's state_dict() to go on")
         self._refuse_in_torch_worker()
+        self._launched = None if self._ranks else find_place()
         cursor, schedule, planner = self._cursor, self._schedule(), self._session.planner
-        self._ranks, self._lanes = (schedule.rank, schedule.world_size), schedule.lanes
+        self._require_stated_stream(schedule.world_size)
+        self._options.maker.delivery.settle()
         if not self._warned and (warning := poor_mixing(self._options.order, schedule.lanes)):
             messages.warn(warning)
         self._warned = True
-        before, end = cursor.position, cursor.begin_loop()
+        self._end = end = cursor.begin_loop()
         if cursor.row and not planner.steps(schedule, cursor.position) and cursor.epoch != end:
             cursor.start_epoch(cursor.epoch + 1)
         if not planner.steps(schedule, cursor.position):
@@ -242,8 +302,7 @@ class Loader:
         if cursor.position != before:
             self._session.moved()
         self._session.begin(schedule, end)
-        self._loop = object()
-        return self._loop, end
+        return schedule
 
 
 def _all_say(gather: Gather, mine: bool) -> bool:
@@ -267,6 +326,8 @@ class _Loop:
         if self._end is not None and self._cursor.epoch >= self._end:
             self._cursor.end_loop()
             self._leave()
+            if (roll_call := self._loader._session.roll_call) is not None:
+                roll_call.check()
             raise StopIteration
         try:
             return self._next()
@@ -284,7 +345,7 @@ class _Loop:
                 "this loop was replaced by a newer one, by set_epoch or by load_state_dict; "
                 "start a new `for`, and give each of two loops at once its own loader"
             )
-        self._token, self._end = loader._begin()
+        self._token, self._end = loader._begin(), loader._end
 
     def _leave(self) -> None:
         loader, token, self._token = self._loader, self._token, _ENDED

@@ -9,6 +9,7 @@ from stoker import arguments
 from stoker.dataset.build import tokens
 from stoker.delivery.base import Delivery
 from stoker.delivery.choice import delivery_for
+from stoker.launchers import doubt_about_tasks, framework_place
 from stoker.loader import Loader
 from stoker.order.schedule import Shuffle
 from stoker.storage.paths import Paths
@@ -43,7 +44,7 @@ class TokenReader(Loader):
             raise ValueError("a TokenReader never ends; for some epochs use Loader(stoker.tokens(...), epochs=...)")
         if (out := np.dtype(out_dtype)).kind not in "iu":
             raise ValueError(f'tokens are integers, so out_dtype cannot be {out}; use "int64" or "int32"')
-        names = ("stride", "vocab_size", "check_width", "storage_options")
+        names = ("stride", "vocab_size", "check_width", "split", "storage_options")
         of_tokens = {name: options.pop(name) for name in names if name in options}
         data = tokens(path, seq_len, dtype=dtype, **of_tokens)
         if out != np.int64:
@@ -53,8 +54,10 @@ class TokenReader(Loader):
         on_host = str(options.get("device")) in ("None", "cpu")
         options = {"drop_last": True, "timeout": 5, "output": "numpy" if on_host else "torch", **options}
         super().__init__(data, batch_size, epochs=None, **options)
-        self._begin()
-        self._session.start()
+        # Where the rank or the device is still in doubt, the first call starts it.
+        if self._options.maker.delivery.settled and (self._ranks or not doubt_about_tasks()):
+            self._begin()
+            self._session.start()
         log.info("reading %s rows of %d tokens, in batches of %d", f"{len(data):,}", seq_len, batch_size)
 
     def _open(self) -> None:
@@ -64,7 +67,7 @@ class TokenReader(Loader):
     def next_batch(self, device: Any = None) -> tuple[Any, Any]:
         """The next inputs and targets, on the reader's device, or for this call on "cpu", "pinned" or another."""
         delivery = None if device is None or device == self._options.device else self._delivery_to(device)
-        if self._loop is None:
+        if self._loop is None or (self._ranks is None and framework_place()):
             self._begin()
         epoch, batch = self.epoch, self._session.next()
         if self.epoch != epoch:

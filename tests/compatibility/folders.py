@@ -1,4 +1,4 @@
-"""What Stoker keeps in folders: caches, indexes, records of many files' heads, and token shards."""
+"""What Stoker keeps in folders: caches and token shards."""
 
 import json
 import os
@@ -10,7 +10,7 @@ import numpy as np
 
 import stoker
 from tests.compatibility.archives import HERE, Case
-from tests.compatibility.samples import IDS, SAMPLES, VARIANTS
+from tests.compatibility.samples import SAMPLES
 
 
 def _plain(value):
@@ -71,23 +71,6 @@ def _in_memory():
 def _cache_of(name):
     sample, key = SAMPLES[name], "v1" if name == "tokens" else None
     return _cached(lambda: [(sample.open().take(slice(None, None, 57)), key)], sample.write, sample.needs, bool(key))
-
-
-def _derived(sample):
-    def read():
-        return sample.open()[IDS[::-3]]["id"].tolist()
-
-    def write():
-        read()
-        assert any(path.is_file() for path in Path("home").rglob("*"))
-        return IDS[::-3].tolist()
-
-    return Case(sample.write, write, read, sample.needs)
-
-
-def _small_sqlite():
-    with mock.patch("stoker.sources.sql.sqlite._LEAST_REMEMBERED_BYTES", 0):
-        return SAMPLES["sqlite"].open()
 
 
 _WORDS = ["<|endoftext|>", *"abcdefg"]
@@ -159,9 +142,6 @@ def _finish_half():
 CASES = {
     "cache": _cached(_in_memory, mapped=True),
     **{f"cache-of-{name}": _cache_of(name) for name in SAMPLES},
-    **{f"index-{name}": _derived(SAMPLES[name]) for name in ("csv", "jsonl", "tfrecord", "webdataset")},
-    "index-sqlite": _derived(SAMPLES["sqlite"]._replace(open=_small_sqlite)),
-    **{f"home-{name}": _derived(sample) for name, sample in VARIANTS.items()},
     "shards": Case(_texts, _write_shards, _read_shards),
     "shards-unfinished": Case(_texts, _write_half, _finish_half, ("tokenizers",), in_place=False),
 }

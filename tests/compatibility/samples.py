@@ -1,6 +1,5 @@
 """Small files of each format. Rows are wide and mostly zeros, so that they make several blocks and pack well."""
 
-import gzip
 import io
 import json
 import sqlite3
@@ -35,18 +34,6 @@ def opening(name, **options):
 def _npy():
     np.save("id.npy", IDS)
     np.save("wide.npy", WIDE)
-
-
-def _many_npy():
-    Path("parts").mkdir()
-    for number, part in enumerate(np.array_split(IDS, 70)):
-        np.save(f"parts/{number}.npy", part)
-
-
-def _many_tokens():
-    Path("parts").mkdir()
-    for number, part in enumerate(np.array_split(IDS, 70)):
-        np.append(part, 0).astype("<u2").tofile(f"parts/{number}.bin")
 
 
 def _tokens(pattern):
@@ -84,14 +71,6 @@ def _parquet():
         pq.write_table(part, f"parts/{number}.parquet", row_group_size=25, compression="zstd", write_statistics=False)
 
 
-def _many_parquet():
-    import pyarrow.parquet as pq
-
-    Path("parts").mkdir()
-    for number in range(80):
-        pq.write_table(_table().select(["id"])[number * 5 :][:5], f"parts/{number}.parquet")
-
-
 def _arrow():
     import pyarrow as pa
 
@@ -105,8 +84,8 @@ def _sqlite():
         connection.executemany("insert into rows values (?, ?, ?)", [(3 * row, row, TEXT) for row in range(ROWS)])
 
 
-def _csv(encoding="utf-8"):
-    return ("id,text\n" + "".join(f"{row},é{TEXT}\n" for row in IDS)).encode(encoding)
+def _csv():
+    return ("id,text\n" + "".join(f"{row},é{TEXT}\n" for row in IDS)).encode()
 
 
 def _jsonl():
@@ -139,12 +118,4 @@ SAMPLES = {
     "jsonl": Sample(_jsonl, opening("data.jsonl"), ARROW),
     "tfrecord": Sample(_tfrecord, opening("data.tfrecord")),
     "webdataset": Sample(_webdataset, lambda: opening("data.tar")().rename({"cls": "id"})),
-}
-# These differ from the above only in what they leave in the cache folder.
-VARIANTS = {
-    "gzip": Sample(lambda: Path("data.csv.gz").write_bytes(gzip.compress(_csv())), opening("data.csv.gz"), ARROW),
-    "utf16": Sample(lambda: Path("data.csv").write_bytes(_csv("utf-16")), opening("data.csv"), ARROW),
-    "many-npy": Sample(_many_npy, lambda: opening("parts")().rename({"data": "id"})),
-    "many-tokens": Sample(_many_tokens, lambda: _tokens("parts")),
-    "many-parquet": Sample(_many_parquet, opening("parts"), ARROW),
 }

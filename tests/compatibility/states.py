@@ -119,11 +119,11 @@ def _resample(block=None):
     return stoker.Dataset(Rows(90, block)).resample(np.arange(90) % 4, length=110)
 
 
-def _stream(**options):
+def _stream(sharded=False):
     def rows(index=0, count=1):
         return ({"id": row} for row in range(index, 91, count))
 
-    return stoker.from_iterable(rows, buffer=16, **options)
+    return stoker.from_iterable(rows, buffer=16, sharded=sharded)
 
 
 RESIZED = ((4, 2), (2, 2), (3, 2), (5, None))
@@ -157,6 +157,6 @@ CASES = {
     **{f"{name}-blocks": case(loader(_blocks, one, shuffle=WINDOWS), RESIZED) for name, one in _GROUPINGS.items()},
     "stream": case(loader(_stream, shuffle=True), RESIZED),
     "stream-sharded": case(loader(partial(_stream, sharded=True), shuffle=True)),
-    "stream-stateful": case(loader(lambda: stoker.from_iterable(Counter(), buffer=16), shuffle=True)),
+    "stream-stateful": case(loader(lambda: stoker.from_iterable(Counter(), buffer=16, sharded=False), shuffle=True)),
     **{f"of-{name}": _of_files(sample) for name, sample in SAMPLES.items()},
 }

@@ -57,8 +57,7 @@ def moved_on(content):
     [
         ("state-full", "before-leg-1.json", moved_on, "values differ"),
         ("cache-of-npy", "/0.npy", lambda content: content[:-1] + b"\1", "values differ"),
-        ("index-tfrecord", "/sizes", lambda content: content[:-4], "made again"),
-        ("home-many-npy", "home/heads/", lambda content: content[1:], "made again"),
+        ("cache-of-npy", "/0.npy", lambda content: content[:-4], "made again"),
     ],
 )
 def test_the_check_notices_other_values_and_an_entry_that_is_not_used(name, member, change, complaint, tmp_path):

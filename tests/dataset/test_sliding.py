@@ -52,7 +52,7 @@ def test_it_equals_numpys_sliding_window_view_and_runs_on_across_files(tmp_path)
     for number, part in enumerate(np.split(series, [400])):
         np.save(tmp_path / f"{number}.npy", np.asfortranarray(part))
     want = np.lib.stride_tricks.sliding_window_view(series, 24, axis=0)[::5].transpose(0, 2, 1)
-    check_source(stoker.open(tmp_path).sliding(24, stride=5), {"data": want})
+    check_source(stoker.open(tmp_path).sliding(24, stride=5, across_files=True), {"data": want})
 
 
 @pytest.mark.parametrize("ranks", [1, 8])

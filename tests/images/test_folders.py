@@ -73,13 +73,10 @@ def test_patterns_and_several_folders(tmp_path):
     write(tmp_path, ["train/cat/x/1.png", "train/dog/x/1.png", "val/dog/x/1.png"])
     assert labels(stoker.open([tmp_path / "train", tmp_path / "val"])) == [0, 1, 1]
     assert classes(stoker.open(tmp_path / "train/**/*.png")) == ["cat", "dog"]
-    assert stoker.open(tmp_path / "**/*.png").columns == ["image"]
-    assert labels(stoker.open(tmp_path / "**/*.png", classes=["dog", "cat"])) == [1, 0, 0]
-    assert labels(stoker.open(tmp_path, classes=["dog", "cat"])) == [1, 0, 0]
-    with pytest.warns(stoker.StokerWarning, match="'train', 'val', which look like splits"):
-        stoker.open(tmp_path)
-    with pytest.raises(ValueError, match="labels disagree"):
-        classes(stoker.concat([stoker.open(tmp_path / "train"), stoker.open(tmp_path / "val")]))
+    assert labels(stoker.open(tmp_path / "**/*.png", split="all")) == [0, 1, 1]
+    assert labels(stoker.open(tmp_path / "**/*.png", split="all", classes=["dog", "cat"])) == [1, 0, 0]
+    assert labels(stoker.open(tmp_path, split="all", classes=["dog", "cat"])) == [1, 0, 0]
+    assert classes(stoker.concat([stoker.open(tmp_path / "train"), stoker.open(tmp_path / "val")])) == ["cat", "dog"]
 
 
 def test_an_image_outside_the_classes_has_a_null_label(tmp_path):

@@ -72,8 +72,8 @@ def test_seed_and_epoch_are_not_added(epochs):
 def test_the_next_loop_runs_the_next_epoch_even_after_a_break(epochs):
     one = loader()
     iter(one)
-    assert ids(islice(one, 1)) == epochs[0][:4] and one.epoch == 0
-    assert ids(resumed(one.state_dict())) == epochs[0][4:]
+    assert ids(islice(one, 2)) == epochs[0][:8] and one.epoch == 0
+    assert ids(resumed(one.state_dict())) == epochs[0][8:]
     assert ids(one) == epochs[1]
     assert ids(islice(one, 3)) == epochs[2] and one.epoch == 3
     assert ids(one) == epochs[3]

@@ -51,7 +51,7 @@ SIZES = st.integers(0, 70), st.integers(1, 30), st.integers(1, 6), st.integers(1
 
 @given(*SIZES, st.booleans(), st.sampled_from([None, 0, 3]))
 def test_unshuffled_it_gives_the_batches_that_a_list_would(total, buffer, batch_size, world_size, drop_last, workers):
-    stream = stoker.from_iterable(partial(rows, total), buffer=buffer)
+    stream = stoker.from_iterable(partial(rows, total), buffer=buffer, sharded=False)
     options = {"drop_last": drop_last, "epochs": 2, "workers": workers}
     streamed, state = on_ranks(stream, batch_size, world_size, **options)
     assert plain(streamed) == plain(on_ranks(list(rows(total)), batch_size, world_size, **options)[0])
@@ -61,7 +61,7 @@ def test_unshuffled_it_gives_the_batches_that_a_list_would(total, buffer, batch_
 @given(*SIZES, st.booleans(), st.booleans(), st.integers(0, 12))
 def test_a_resume_gives_the_rest_byte_for_byte(total, buffer, batch_size, world_size, shuffle, seeks, cut):
     source = partial(Seekable if seeks else rows, total)
-    data = stoker.from_iterable(source, buffer=buffer).map_rows(noisy, random=True)
+    data = stoker.from_iterable(source, buffer=buffer, sharded=False).map_rows(noisy, random=True)
     whole, _ = on_ranks(data, batch_size, world_size, shuffle=shuffle, epochs=2, workers=0)
     first, state = on_ranks(data, batch_size, world_size, steps=cut, shuffle=shuffle, epochs=2, workers=2)
     rest, _ = on_ranks(data, batch_size, world_size, state, shuffle=shuffle, epochs=2)
@@ -71,7 +71,7 @@ def test_a_resume_gives_the_rest_byte_for_byte(total, buffer, batch_size, world_
 
 @given(*SIZES, st.integers(0, 6))
 def test_a_state_loads_on_any_number_of_ranks(total, buffer, batch_size, world_size, cut):
-    data = stoker.from_iterable(partial(Seekable, total), buffer=buffer)
+    data = stoker.from_iterable(partial(Seekable, total), buffer=buffer, sharded=False)
     first, state = on_ranks(data, batch_size, world_size, steps=cut, shuffle=True)
     rest, _ = on_ranks(data, 5, 3, state, shuffle=True) if not state["epoch"] else ([], None)
     assert sorted(ids(first + rest)) == list(range(total))
@@ -122,7 +122,7 @@ def test_an_iterable_dataset_splits_itself_among_processes_and_is_divided_among_
                 yield {"id": row, "worker": info.id if info else -1}
 
     assert ids(Loader(ByWorker(), 4)) == list(range(23))
-    batches, _ = on_ranks(ByWorker(), 2, 2, workers=Processes(2), epochs=2)
+    batches, _ = on_ranks(stoker.from_iterable(ByWorker(), sharded=False), 2, 2, workers=Processes(2), epochs=2)
     assert sorted(ids(batches)) == sorted([*range(23)] * 2)
     assert [row % 2 for row in ids(batches)] == ids(batches, "worker")
 

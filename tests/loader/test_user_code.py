@@ -211,8 +211,6 @@ def test_draws_are_keyed_by_seed_epoch_transform_row_and_occurrence():
     assert [first, second] == draws(data, workers=4, shuffle=True, batch_size=3)
     assert draws(data, rank=1, world_size=2)[0].items() < first.items()
     assert len({*first.values(), *second.values(), *draws(data, seed=1)[0].values()}) == 60
-    with pytest.warns(stoker.StokerWarning, match="same in every pass"):
-        next(iter(torch.utils.data.DataLoader(data)))
     assert len(set(data.take([5, 5, 5])[:]["draw"])) == 3
     assert len(set(stoker.concat([data, data])[[0, 20]]["draw"])) == 2
     twice = data.map_rows(draw, random=True)[:]

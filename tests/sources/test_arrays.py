@@ -89,7 +89,6 @@ def test_what_torch_cannot_hold_stays_as_it_is():
         (({"x": {"y": [1]}},), TypeError, "'x' must be an array"),
         (("x.npy",), TypeError, "stoker.open"),
         ((np.zeros(3), ["a", "b"]), ValueError, "2 names for 1 column"),
-        (({"x": [1e300]},), DataError, "too large for the float32"),
     ],
 )
 def test_bad_input(arguments, kind, message):

@@ -22,9 +22,8 @@ def values(*arguments, **options):
     return stoker.open(*arguments, **options)[:]["data"].tolist()
 
 
-def test_folders_patterns_and_lists_are_in_natural_order_however_they_are_listed(folder):
-    paths = list(folder.iterdir())
-    assert values(folder) == values(f"{folder}/*.npy") == values(paths) == values(paths[::-1]) == [1, 2, 10]
+def test_folders_and_patterns_are_in_natural_order(folder):
+    assert values(folder) == values(f"{folder}/*.npy") == [1, 2, 10]
 
 
 def test_a_folder_is_searched_below_and_its_notes_are_left_out(folder):
@@ -162,11 +161,11 @@ def test_the_thumbnails_of_windows_are_no_database(tmp_path):
     assert list(stoker.open(tmp_path)[:]["image"]) == [b"a.jpg"]
 
 
-def test_a_stray_file_that_wins_over_many_is_warned_of(tmp_path):
+def test_a_stray_file_that_wins_over_many_is_refused(tmp_path):
     pictures(tmp_path, *(f"{number}.jpg" for number in range(11)))
     np.save(tmp_path / "mean.npy", [5])
-    with pytest.warns(stoker.StokerWarning, match=r'as npy for mean\.npy.* 11 images files; pass format="images"'):
-        assert values(tmp_path) == [5]
+    with pytest.raises(stoker.DataError, match=r'11 images files beside mean\.npy; pass format="images"'):
+        stoker.open(tmp_path)
     assert len(stoker.open(tmp_path, format="images")) == 11 and values(tmp_path, format="npy") == [5]
 
 
@@ -187,5 +186,5 @@ def test_text_is_not_taken_for_another_format_or_for_its_neighbours(tmp_path):
     (tmp_path / "a.csv").unlink()
     (tmp_path / "c.json").write_text('[{"id": 4}]')
     assert stoker.open(tmp_path / "*")[:]["id"].tolist() == [3, 4]
-    with pytest.warns(stoker.StokerWarning, match="leaves out 1 json file"):
+    with pytest.raises(stoker.DataError, match="1 json file beside b.jsonl"):
         stoker.open(tmp_path)

@@ -11,9 +11,10 @@ from stoker.collate.packing import even_sequences
 from stoker.collate.padding import Padding
 from stoker.columns.arrays import Array, Indices
 from stoker.columns.convert import is_record, transpose
+from stoker.columns.kinds import has_parts
 from stoker.columns.ragged import Ragged, Scattered, unchecked
 from stoker.columns.schema import Batch, Schema
-from stoker.dataset.lengths import lengths_in
+from stoker.dataset.lengths import shapes_in
 from stoker.errors import DataError
 from stoker.order.rules import ENDLESS, BestFit, Budget, Flow, Rule
 
@@ -83,7 +84,10 @@ class Fitting:
             return read
         columns = read if isinstance(read, Mapping) else transpose(read)
         require_columns([self.column], columns)
-        lengths = lengths_in(self.column, columns[self.column])
+        shapes = shapes_in(self.column, columns[self.column])
+        # The plan has counted the axis in which the dataset's rows differ, which one batch may not show.
+        axis = int((shapes == pieces["length"][:, None]).sum(0).argmax())
+        lengths = shapes[:, axis]
         if len(odd := np.flatnonzero(lengths != pieces["length"])):
             raise DataError(
                 f"column {self.column!r} has {lengths[odd[0]]} items in {describe(int(odd[0]))}, and had "
@@ -92,10 +96,25 @@ class Fitting:
             )
         if isinstance(self.grouping, Packed) or lengths.max() <= self._longest:
             return read
+        if axis:
+            return self._cut_inner(read, (*[slice(None)] * axis, slice(self._longest)))
         if isinstance(read, Mapping):
             return self._cut_columns(dict(read), lengths, stacked)
         record = is_record(read)
         return [self._cut_row(row, length, record) for row, length in zip(read, lengths.tolist(), strict=True)]
+
+    def _cut_inner(self, read: Any, kept: tuple[slice, ...]) -> Any:
+        """Cut just the column itself, whose rows are uneven on a later axis."""
+        if isinstance(read, Mapping):
+            return {**read, self.column: [item[kept] for item in read[self.column]]}
+        if not has_parts(read, nested=False):
+            return [row[kept] for row in read]
+        columns = transpose(read)
+        columns[self.column] = [item[kept] for item in columns[self.column]]
+        rows = zip(*columns.values(), strict=True)
+        if isinstance(read[0], Mapping):
+            return [dict(zip(read[0], parts, strict=True)) for parts in rows]
+        return list(map(getattr(read[0], "_make", type(read[0])), rows))
 
     def _cut_columns(self, batch: Batch, lengths: Indices, stacked: Collection[str]) -> Batch:
         even = even_sequences(self.column, batch, lengths, stacked)

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from stoker.collate.conventions import ATTENTION_MASK, IGNORED, LABELS, LOSS_MASKS
 from stoker.collate.grouping import Packed
 from stoker.collate.padding import Padding, Setting, pad_columns
 from stoker.columns import ragged
@@ -17,9 +18,7 @@ from stoker.columns.schema import Batch, Column
 from stoker.errors import DataError
 from stoker.messages import listing
 
-POSITIONS, SEGMENTS, LABELS = "position_ids", "segment_ids", "labels"
-# The label that PyTorch's and Hugging Face's losses skip.
-IGNORED = -100
+POSITIONS, SEGMENTS = "position_ids", "segment_ids"
 
 
 def pack_columns(
@@ -31,22 +30,20 @@ def pack_columns(
     sizes, starts = np.minimum(pieces["size"], packed.seq_len), pieces["start"]
     begins = np.diff(pieces["group"], prepend=-1) != 0
     firsts = np.flatnonzero(begins)
-    offsets = offsets_of(sizes)[np.append(firsts, len(sizes))]
     row_bounds = firsts.searchsorted(bounds).tolist()
-
-    def joined(values: Array, at: Indices) -> Ragged:
-        return ragged.unchecked(Scattered(values, at, sizes, setting.allocate).values, offsets)
-
     sequences = _sequences(packed.column, batch, pieces["length"], setting)
-    if packed.hugging_face and LABELS in batch.keys() - sequences.keys():
-        raise DataError(
-            f"a causal model needs a label for each token, and {LABELS!r} has not; leave it out with select"
-        )
-    rows: Batch = {name: joined(*_lying(column, starts)) for name, column in sequences.items()}
-    columns = pad_columns(_padding_for(packed, padding, sequences), rows, row_bounds, setting)
+    values = {
+        name: Scattered(*_lying(column, starts), sizes, setting.allocate).values for name, column in sequences.items()
+    }
+    if packed.hugging_face:
+        values, sizes = _for_causal_model(packed.column, values, sizes, batch.keys())
+    offsets = offsets_of(sizes)[np.append(firsts, len(sizes))]
+    rows: Batch = {name: ragged.unchecked(flat, offsets) for name, flat in values.items()}
+    columns = pad_columns(padding_for(packed, padding, rows), rows, row_bounds, replace(setting, stacked=()))
+    counting = Scattered(np.arange(packed.seq_len), np.zeros_like(sizes), sizes, setting.allocate)
     numbers = np.arange(1, len(sizes) + 1) - firsts[np.cumsum(begins) - 1]
     marks: Batch = {
-        POSITIONS: joined(np.arange(packed.seq_len), np.zeros_like(sizes)),
+        POSITIONS: ragged.unchecked(counting.values, offsets),
         SEGMENTS: ragged.unchecked(np.repeat(numbers, sizes), offsets),
     }
     plain = Padding(length=packed.seq_len, side=padding.side, fill_batch=padding.fill_batch)
@@ -54,7 +51,7 @@ def pack_columns(
         pad_columns(plain, marks, row_bounds, Setting(batch_size=packed.rows, allocate=setting.allocate)) | columns
     )
     others = {
-        name: [] if name in rows else [column[low:high] for low, high in pairwise(bounds)]
+        name: [] if name in sequences else [column[low:high] for low, high in pairwise(bounds)]
         for name, column in batch.items()
     }
     result: dict[str, Sequence[Any]] = others | columns
@@ -106,14 +103,36 @@ def _lying(column: Ragged, starts: Indices) -> tuple[Array, Indices]:
     return np.ascontiguousarray(column.values), column.offsets[:-1] + starts
 
 
-def _padding_for(packed: Packed, padding: Padding, sequences: dict[str, Ragged]) -> Padding:
-    given = padding.value
-    values = dict(given) if isinstance(given, dict) else {name: given for name in sequences if name != LABELS}
-    if LABELS in sequences and sequences[LABELS].dtype.kind in "if":
-        values.setdefault(LABELS, IGNORED)
-    if padding.columns is not None and (left_out := sequences.keys() - set(padding.columns)):
+def padding_for(packed: Packed, padding: Padding, sequences: Collection[str]) -> Padding:
+    """Return the padding of a packed row's columns. Its segments show the padding, so no column needs a mask."""
+    if padding.columns is not None and not packed.hugging_face and (left_out := set(sequences) - set(padding.columns)):
         raise ValueError(f"Packed pads {listing(map(repr, sorted(left_out)))} too; leave columns= out of Pad")
-    return replace(padding, value=values, length=packed.seq_len)
+    if packed.hugging_face:
+        value = padding.value.get(packed.column, 0) if isinstance(padding.value, dict) else padding.value
+        padding = Padding({packed.column: value}, side=padding.side, fill_batch=padding.fill_batch)
+    return replace(padding, length=packed.seq_len, encoded=frozenset())
+
+
+def _for_causal_model(
+    name: str, values: dict[str, Array], sizes: Indices, columns: Collection[str]
+) -> tuple[dict[str, Array], Indices]:
+    """Return the tokens and labels of the documents, end to end, and each one's size.
+
+    Tokens that a loss mask leaves out get the label that is skipped. Those that the attention mask leaves out are
+    dropped, since the model is given no mask.
+    """
+    if odd := [one for one in (LABELS, ATTENTION_MASK, *LOSS_MASKS) if one in columns and one not in values]:
+        raise DataError(
+            f"a causal model needs a {'label' if odd[0] == LABELS else 'mask'} for each token, and {odd[0]!r} has not; "
+            "leave it out with select"
+        )
+    labels = values.get(LABELS, values[name]).astype(np.int64)
+    for mask in filter(values.__contains__, LOSS_MASKS):
+        labels[values[mask] == 0] = IGNORED
+    both = {name: values[name], LABELS: labels}
+    if ATTENTION_MASK not in values or (real := values[ATTENTION_MASK] != 0).all():
+        return both, sizes
+    return {one: flat[real] for one, flat in both.items()}, np.diff(offsets_of(real)[offsets_of(sizes)])
 
 
 def _boundaries(segments: Array) -> Array:
@@ -125,11 +144,11 @@ def _boundaries(segments: Array) -> Array:
 def _for_hugging_face(name: str, columns: dict[str, Sequence[Any]]) -> dict[str, Sequence[Column | bool]]:
     """The model finds the documents from their positions, but only if it is given no mask and keeps no cache."""
     positions = columns[POSITIONS]
-    pairs = zip(positions, columns.get(LABELS, columns[name]), strict=True)
+    pairs = zip(positions, columns[LABELS], strict=True)
     result: dict[str, Sequence[Any]] = {
         "input_ids": [part.astype(np.int64, copy=False) for part in columns[name]],
         # The model shifts the labels, so a document's first would be predicted from the document before it.
-        LABELS: [np.where(at == 0, IGNORED, labels.astype(np.int64, copy=False)) for at, labels in pairs],
+        LABELS: [np.where(at == 0, IGNORED, labels) for at, labels in pairs],
         POSITIONS: positions,
         "use_cache": [False] * len(positions),
     }

@@ -15,10 +15,11 @@ from stoker.delivery.tensors import to_torch
 class Pad:
     """Pads each uneven column to the longest row in its batch.
 
-    `value` may be a mapping by column. Uneven columns outside `columns` stay `Ragged`. `length` is a fixed
-    length, and a longer row is an error unless `truncate` cuts its end. `mask` adds `<column>_mask` and
-    `lengths` adds `<column>_length`; a mapping gives other names. `fill_batch` fills a short batch and adds the
-    column `valid`; outside a `Loader`, give it the batch size.
+    `value` may be a mapping by column. Unless that names them, `labels` is padded with -100, and the masks of
+    transformers and TRL with what keeps padding out of the loss. Uneven columns outside `columns` stay `Ragged`.
+    `length` is a fixed length, and a longer row is an error unless `truncate` cuts its end. `mask` adds
+    `<column>_mask` and `lengths` adds `<column>_length`; a mapping gives other names. `fill_batch` fills a short batch
+    and adds the column `valid`; outside a `Loader`, give it the batch size.
 
     Called with a list of rows, it is a `collate_fn` for PyTorch's own DataLoader.
     """

@@ -9,9 +9,12 @@ import numpy as np
 
 from stoker import _kernels
 from stoker.arguments import require_columns
+from stoker.collate.conventions import PAD_VALUES
+from stoker.collate.sequences import find_sequences
 from stoker.columns import nulls, ragged
 from stoker.columns.arrays import Allocate, Array, Indices
 from stoker.columns.batch import join
+from stoker.columns.kinds import with_usual_kinds
 from stoker.columns.ragged import Ragged, Scattered
 from stoker.columns.schema import Batch, Column, Schema, is_ragged
 from stoker.errors import DataError
@@ -35,6 +38,10 @@ class Padding:
     mask: bool | dict[str, str] = False
     lengths: bool | dict[str, str] = False
     fill_batch: bool | int = False
+    # The loader adds these two. The first are encoded columns, in which 0 is a category, so that each needs a mask.
+    encoded: frozenset[str] = field(default=frozenset(), compare=False)
+    # The second says that batches must have one shape in every process.
+    fixed: bool = field(default=False, compare=False)
 
     @cached_property
     def named(self) -> frozenset[str]:
@@ -44,7 +51,15 @@ class Padding:
 
     @property
     def changes_even_rows(self) -> bool:
-        return self.mask is True or self.lengths is True or self.length is not None or self.multiple_of > 1
+        return self.mask is True or self.lengths is True or self.resizes
+
+    @property
+    def resizes(self) -> bool:
+        return self.length is not None or self.multiple_of > 1
+
+    def shows_kind(self, name: str) -> bool:
+        """Say whether a column would be delivered otherwise if it were even and not uneven."""
+        return self.changes_even_rows or self.fixed or name in self.encoded or not self.covers(name)
 
     def extras(self, name: str) -> tuple[str | None, str | None]:
         """What a column's mask and lengths are called, if it has them."""
@@ -52,15 +67,31 @@ class Padding:
             option.get(name) if isinstance(option, dict) else f"{name}_{suffix}" if option else None
             for option, suffix in ((self.mask, "mask"), (self.lengths, "length"))
         )
-        return mask, lengths
+        return mask or (f"{name}_mask" if name in self.encoded else None), lengths
 
     def covers(self, name: str) -> bool:
         return self.columns is None or name in self.columns
 
-    def filler(self, name: str, dtype: np.dtype[Any], uneven: bool = True) -> Array:
-        """A value given for all columns is meant for the uneven ones."""
-        value = self.value.get(name, 0) if isinstance(self.value, dict) else self.value if uneven else 0
+    def filler(self, name: str, dtype: np.dtype[Any], uneven: bool = True, sequence: bool = True) -> Array:
+        """Return a column's padding. A value that is given for all columns is meant for the uneven ones."""
+        if isinstance(self.value, dict) and name in self.value:
+            value = self.value[name]
+        elif (value := PAD_VALUES.get(name.rpartition(".")[2])) is None or not sequence or dtype.kind not in "biuf":
+            value = self.value if uneven and not isinstance(self.value, dict) else 0
+        elif value < 0 and dtype.kind in "bu":
+            raise ValueError(
+                f"column {name!r} is padded with {value}, which losses skip and {dtype} cannot hold; "
+                f'use cast({{"{name}": "int64"}}), or give it another value, as in Pad({{"{name}": 0}})'
+            )
         return np.zeros((), dtype) if type(value) is int and not value else nulls.filler(name, value, dtype)
+
+    def require_fixed(self, name: str) -> None:
+        """Raise for an uneven column, if its width could differ between processes that must agree."""
+        if self.fixed and (self.length is None or not self.covers(name)):
+            raise ValueError(
+                f"column {name!r} is uneven, so its shape could differ between the processes that share a JAX array; "
+                "pad it to one size with Pad(length=...), or use Packed"
+            )
 
     def check_names(self, present: Collection[str]) -> None:
         require_columns([*sorted(self.named), *(self.value if isinstance(self.value, dict) else ())], present)
@@ -71,6 +102,7 @@ class Padding:
         for name, kind in schema.items():
             if is_ragged(kind) and self.covers(name):
                 self.filler(name, kind.dtype)
+                self.require_fixed(name)
         runs = (is_ragged(kind) or (len(kind.shape) == 1 and kind.dtype.kind in "biu") for kind in schema.values())
         if self.changes_even_rows and not self.named and not any(runs):
             warn(
@@ -88,6 +120,8 @@ class Setting:
     meter: Meter = field(default_factory=Meter)
     # The columns that were stacked from Python sequences, and so may be even only by chance.
     stacked: Collection[str] = ()
+    # Gives what those are like over a few fixed rows, unless there is no dataset to ask.
+    probed: Callable[[], Schema | None] = lambda: None
 
 
 def pad_batch(padding: Padding, batch: Batch, count: int, setting: Setting) -> Batch:
@@ -98,7 +132,8 @@ def pad_columns(padding: Padding, batch: Batch, bounds: Sequence[int], setting: 
     """Each column, as it is in the batch between each pair of bounds."""
     padding.check_names(batch)
     height = setting.batch_size if padding.fill_batch is True else int(padding.fill_batch)
-    uneven, spans = _uneven(padding, batch, setting.stacked), list(pairwise(bounds))
+    batch = with_usual_kinds(batch, list(filter(padding.shows_kind, setting.stacked)), setting.probed)
+    uneven, spans = _uneven(padding, batch, setting), list(pairwise(bounds))
     columns: dict[str, Sequence[Column]] = {}
     extras: list[tuple[str, Sequence[Column]]] = []
     for name, column in batch.items():
@@ -113,13 +148,15 @@ def pad_columns(padding: Padding, batch: Batch, bounds: Sequence[int], setting: 
     if height:
         extras.append((VALID, [np.arange(max(height, high - low)) < high - low for low, high in spans]))
     for name, extra in extras:
+        if name in columns and name.removesuffix("_mask") in padding.encoded and not padding.mask:
+            continue  # the user has made that mask already
         if name in columns:
             raise ValueError(f"Pad would add the column {name!r}, and there already is one; rename that one")
         columns[name] = extra
     return columns
 
 
-def _uneven(padding: Padding, batch: Batch, stacked: Collection[str]) -> dict[str, Ragged]:
+def _uneven(padding: Padding, batch: Batch, setting: Setting) -> dict[str, Ragged]:
     """The columns to pad, with the even ones among them made ragged."""
     uneven = {name: column for name, column in batch.items() if isinstance(column, Ragged) and padding.covers(name)}
     if not padding.named and not padding.changes_even_rows:
@@ -129,27 +166,16 @@ def _uneven(padding: Padding, batch: Batch, stacked: Collection[str]) -> dict[st
     if scalars := [name for name in chosen - even.keys() if not isinstance(batch[name], list)]:
         raise ValueError(f"column {min(scalars)!r} has one value a row, so it cannot be padded; leave it out of Pad")
     if padding.columns is None and padding.changes_even_rows:
-        chosen |= _even_by_chance(even, stacked, bool(chosen or uneven))
+        own = [name for name in setting.stacked if name in even or name in uneven]
+        chosen |= find_sequences(batch, own, padding.named, setting.probed() if own else None, padding.resizes)
     return uneven | {name: ragged.from_even(column) for name, column in even.items() if name in chosen}
-
-
-def _even_by_chance(even: dict[str, Array], stacked: Collection[str], others: bool) -> set[str]:
-    """Sequences that happen to be of one length still need their mask, but an image must not be padded like tokens.
-
-    `others` says whether any column is padded already. docs/padding.md gives the rule.
-    """
-    unsure = {name: column for name, column in even.items() if name in stacked or not others}
-    runs = {name for name, column in unsure.items() if column.ndim == 2 and column.dtype.kind in "biu"}
-    if not runs and not others:
-        return {name for name in unsure if name in stacked}
-    shapes = {even[name].shape for name in runs}
-    return runs | {name for name, column in unsure.items() if name in stacked and column.shape in shapes}
 
 
 def _pad_ragged(
     padding: Padding, name: str, column: Ragged, bounds: Sequence[int], height: int, setting: Setting
 ) -> Iterator[tuple[str, Sequence[Column]]]:
     """The padded column of each batch, then its mask and its lengths if they are wanted."""
+    padding.require_fixed(name)
     lengths, edges = column.lengths, np.array(bounds, np.int64)
     counts = edges[1:] - edges[:-1]
     if padding.length is None:
@@ -204,6 +230,7 @@ def _pad_every_axis(padding: Padding, name: str, items: Any) -> Array:
             f"the rows of column {name!r} differ on more than their first axis, so they have no one length for "
             "mask, lengths, length or multiple_of; name the other columns in Pad(columns=[...])"
         )
+    padding.require_fixed(name)
     shape = np.max([item.shape for item in items], axis=0).tolist()
     out = np.full((len(items), *shape), padding.filler(name, items[0].dtype))
     for row, item in zip(out, items, strict=True):
@@ -220,4 +247,5 @@ def _filled(padding: Padding, name: str, column: Column, height: int) -> Column:
         return column + [None] * missing
     if isinstance(column, Ragged):
         return ragged.unchecked(column.values, np.pad(column.offsets, (0, missing), "edge"))
-    return join([column, np.full((missing, *column.shape[1:]), padding.filler(name, column.dtype, uneven=False))])
+    filler = padding.filler(name, column.dtype, uneven=False, sequence=column.ndim > 1 and column.dtype.kind in "iu")
+    return join([column, np.full((missing, *column.shape[1:]), filler)])

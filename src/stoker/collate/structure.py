@@ -8,7 +8,8 @@ import numpy as np
 
 from stoker.collate.padding import VALID, Padding, Setting, pad_batch
 from stoker.columns import nulls
-from stoker.columns.convert import from_values, is_record, transpose
+from stoker.columns.convert import from_values, transpose
+from stoker.columns.kinds import has_parts
 from stoker.columns.schema import Batch, Column
 from stoker.errors import DataError
 
@@ -52,11 +53,7 @@ def _flatten(rows: Sequence[Any], name: str | None, columns: Batch, depth: int) 
     first = rows[0]
     if depth > _DEEPEST:
         raise DataError(f"a row is nested over {_DEEPEST} deep at {name!r:.80}, or holds itself; flatten it")
-    if isinstance(first, Mapping):
-        branches = name is None or all(isinstance(row, Mapping) and row.keys() == first.keys() for row in rows)
-    else:
-        branches = is_record(rows, nested=name is not None)
-    if branches:
+    if has_parts(rows, nested=name is not None):
         prefix = "" if name is None else f"{name}."
         parts = [_flatten(values, prefix + key, columns, depth + 1) for key, values in transpose(rows).items()]
         return _Branch(first, prefix, parts)

@@ -60,6 +60,12 @@ def to_bfloat16(array: Array) -> Array:
     return rounded.astype(np.uint16).view(BFLOAT16)
 
 
+class Lent:
+    """The `base` of arrays over Stoker's own buffers, which only those arrays can reach."""
+
+    __slots__ = ()
+
+
 def owner_of(value: Any) -> Any:
     """The object whose memory an array looks into, or None if that is NumPy's own."""
     while isinstance(value, np.ndarray):

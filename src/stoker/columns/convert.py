@@ -17,10 +17,16 @@ from stoker.messages import listing
 _NUMBERS = (int, float, complex, np.number, np.bool_, np.datetime64)
 _SEQUENCES = (list, tuple, range, np.ndarray)
 _DEEPEST = 16
+# From here on, float32 cannot tell every whole number from the next.
+WHOLE_IN_FLOAT32 = 2**24
+
+
+class LossyFloats(DataError):
+    """Python floats would not be recognisable in float32."""
 
 
 def as_column(name: str, value: Any, floats: type = np.float32) -> Column:
-    """A whole column. Arrays and tensors are not copied. `floats` is what Python's floats become."""
+    """Return a whole column. Arrays and tensors are not copied. `floats` is what Python's floats become."""
     if isinstance(value, Ragged):
         return value
     if is_tensor(value):
@@ -89,15 +95,9 @@ def _from_numbers(name: str, items: Sequence[Any], kinds: set[type], gaps: bool,
         values = np.array(present)
     else:
         try:
-            with np.errstate(over="raise"):
-                values = _numbers(present, kinds, floats)
+            values = _numbers(name, present, kinds, floats)
         except OverflowError:
             return list(items)
-        except FloatingPointError:
-            raise DataError(
-                f"column {name!r} holds {max(present, key=abs)}, which is too large for the float32 that "
-                "Python floats become; give it as numpy.float64"
-            ) from None
     if not gaps:
         return values
     missing = np.fromiter((item is None for item in items), bool, len(items))
@@ -106,15 +106,18 @@ def _from_numbers(name: str, items: Sequence[Any], kinds: set[type], gaps: bool,
     return settle_mask(np.ma.MaskedArray(spread, missing))
 
 
-def _numbers(items: Sequence[Any], kinds: set[type], floats: type) -> Array:
-    python = {bool: np.bool_, int: np.int64, float: floats, complex: np.complex64}
+def _numbers(name: str, items: Sequence[Any], kinds: set[type], floats: type) -> Array:
+    python = {bool: np.bool_, int: np.int64, float: floats, complex: np.result_type(floats, np.complex64)}
     dtypes = [
         np.dtype(kind if issubclass(kind, np.generic) else next(v for k, v in python.items() if issubclass(kind, k)))
         for kind in kinds
     ]
     inexact = [dtype for dtype in dtypes if dtype.kind in "fc"]
     if inexact:
-        return np.array(items, np.result_type(*inexact, *([floats] if len(inexact) < len(dtypes) else [])))
+        dtype = np.result_type(*inexact, *([floats] if len(inexact) < len(dtypes) else []))
+        if dtype.char not in "fF" or all(issubclass(kind, np.inexact) for kind in kinds):
+            return np.array(items, dtype)
+        return _narrowed(name, np.array(items, np.result_type(dtype, np.float64)), dtype)
     dtype = np.result_type(*dtypes)
     if dtype.kind == "f":  # NumPy's answer to int64 beside uint64
         items, dtype = list(map(int, items)), np.dtype(np.int64)
@@ -124,6 +127,19 @@ def _numbers(items: Sequence[Any], kinds: set[type], floats: type) -> Array:
         if min(items) < 0:
             raise
         return np.array(items, np.uint64)
+
+
+def _narrowed(name: str, exact: Array, dtype: np.dtype[Any]) -> Array:
+    """Rounding is expected of float32, but not that times and counts collapse, or that a value vanishes."""
+    with np.errstate(all="ignore"):
+        narrow = exact.astype(dtype)
+    lost = (narrow != exact) & ((np.abs(exact) >= WHOLE_IN_FLOAT32) | (narrow == 0))
+    if lost.any():
+        raise LossyFloats(
+            f"column {name!r} holds {exact[lost][0]}, which would be {narrow[lost][0].item()} in the float32 that "
+            f'Python floats become; give it as numpy.float64, or use cast({{"{name}": "float64"}})'
+        )
+    return narrow
 
 
 def _from_sequences(name: str, items: Sequence[Any], kinds: set[type], gaps: bool, floats: type, depth: int) -> Column:

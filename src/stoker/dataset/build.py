@@ -1,5 +1,6 @@
-"""The functions that make datasets. Two of them hide a built-in's name, so neither built-in is used here."""
+"""The functions that make datasets. Two of them hide the built-ins `open` and `zip`."""
 
+import builtins
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from os import PathLike
@@ -8,12 +9,17 @@ from typing import TYPE_CHECKING, Any
 from stoker import arguments
 from stoker.dataset.combine import Concat, Zip
 from stoker.dataset.dataset import Dataset, node_of
+from stoker.dataset.file_order import OpenedFiles, side_by_side
+from stoker.dataset.mix import Mix
 from stoker.dataset.node import Node
 from stoker.dataset.opened import node_from
 from stoker.dataset.resample import checked_weights
+from stoker.dataset.splitting import require_same_split
 from stoker.dataset.stream import BUFFER_ROWS, Stream
 from stoker.dataset.views import select
+from stoker.dataset.vocabularies import require_same_vocabularies
 from stoker.sources import adapters
+from stoker.sources.finding.selection import Selection
 from stoker.sources.protocol import Opened, at_home
 from stoker.storage.paths import Paths
 from stoker.storage.remote.urls import opening, shown
@@ -27,14 +33,17 @@ def open(
     *,
     format: str | None = None,
     columns: str | Iterable[str] | None = None,
+    split: str | None = None,
     reader: "type[FormatReader] | str | None" = None,
     samples_per_file: int | None = None,
     storage_options: Mapping[str, Any] | None = None,
     **options: Any,
 ) -> Dataset:
-    """A file, folder, pattern, URL or list of them as one dataset, in natural sort order.
+    """A file, folder, pattern, URL or list of them as one dataset.
 
-    A dict puts files side by side, under its keys. Content decides the format, then the extension.
+    A list keeps its order, and what a folder or a pattern finds is in natural sort order. If that is several splits,
+    `split` must name one, or be "all". A dict puts files side by side, under its keys. Content decides the format, then
+    the extension.
     `storage_options` are for URLs, and `options` are the format's own. With `reader`, a `FormatReader` class or its
     dotted name, they are the reader's, and `samples_per_file` takes the place of its `count`.
     """
@@ -45,31 +54,44 @@ def open(
         raise ValueError("a reader takes the place of a format; pass format= or reader=, not both")
     if reader is None and samples_per_file is not None:
         raise ValueError("samples_per_file is for a reader=, as the built-in formats count their rows; leave it out")
-    if reader is not None and not isinstance(path, Mapping):
+
+    def open_side(paths: Paths, names: tuple[str, ...] | None) -> OpenedFiles:
+        if reader is None:
+            from stoker.sources.formats import open_files
+
+            return _opened(partial(open_files, paths, format, names, split, options), names, storage_options)
         from stoker.dataset.plugins.opening import open_with
 
         with opening(storage_options):
-            node = open_with(reader, path, samples_per_file, options)
-        return Dataset(node if names is None else select(node, names))
-    if not isinstance(path, Mapping):
-        from stoker.sources.formats import open_files
+            files = open_with(reader, paths, samples_per_file, split, options)
+        return files if names is None else files._replace(node=select(files.node, names))
 
-        return Dataset(node_from(_opened(lambda: open_files(path, format, names, options), storage_options), names))
+    if not isinstance(path, Mapping):
+        files = open_side(path, names)
+        return Dataset(files.in_order(files.selection.listed))
     if not path:
         raise ValueError('the dict of paths is empty; give one such as {"x": "x.npy", "y": "y.npy"}')
-    parts, options = [], options | {"reader": reader, "samples_per_file": samples_per_file}
-    for name in arguments.column_names("the dict of paths", list(path)):
-        part = open(path[name], format=format, storage_options=storage_options, **options)
-        inner = part.columns
-        parts.append(node_of(part.rename({old: name if len(inner) == 1 else f"{name}.{old}" for old in inner})))
+    sides = {name: open_side(path[name], None) for name in arguments.column_names("the dict of paths", list(path))}
+    parts = [_named(Dataset(node), name) for name, node in builtins.zip(sides, side_by_side(sides), strict=True)]
     labels = [f"{name} ({shown(files)})" if isinstance(files, str | PathLike) else name for name, files in path.items()]
     both = Zip(parts, labels, "files side by side must have the same rows")
     return Dataset(both if names is None else select(both, names))
 
 
-def _opened(opener: Callable[[], Opened], storage_options: Mapping[str, Any] | None) -> Opened:
+def _named(side: Dataset, name: str) -> Node:
+    columns = side.columns
+    return node_of(side.rename({old: name if len(columns) == 1 else f"{name}.{old}" for old in columns}))
+
+
+def _opened(
+    opener: Callable[[], tuple[Opened, Selection]],
+    names: tuple[str, ...] | None,
+    storage_options: Mapping[str, Any] | None,
+) -> OpenedFiles:
     with opening(storage_options) as stores:
-        return at_home(opener(), stores.values())
+        opened, selection = opener()
+        at_home(opened, stores.values())
+    return OpenedFiles(node_from(opened, names), opened, selection)
 
 
 def from_arrays(data: Any, column_names: str | Sequence[str] | None = None) -> Dataset:
@@ -114,27 +136,33 @@ def tokens(
     stride: int | None = None,
     vocab_size: int | None = None,
     check_width: bool = True,
+    split: str | None = None,
     storage_options: Mapping[str, Any] | None = None,
 ) -> Dataset:
     """Token files as the int64 columns `inputs` and `targets`, the second shifted by one.
 
     Row i starts at token `i * stride` of its file. A file with no header needs `dtype`, and is refused if its
-    first tokens look to be of another width, unless `check_width` is false.
+    first tokens look to be of another width, unless `check_width` is false. `split` is as in `open`.
     """
     from stoker.sources.tokens import open_tokens
 
-    opener = partial(open_tokens, path, seq_len, dtype, stride, vocab_size, check_width)
-    return Dataset(node_from(_opened(opener, storage_options)))
+    opener = partial(open_tokens, path, seq_len, dtype, stride, vocab_size, check_width, split)
+    files = _opened(opener, None, storage_options)
+    return Dataset(files.in_order(files.selection.listed))
 
 
 def concat(datasets: Iterable[Any]) -> Dataset:
     """The rows of each dataset in turn. They must have the same columns."""
-    return Dataset(Concat(*_parts("concat", datasets), "make them agree with select, rename or cast"))
+    nodes, labels = _parts("concat", datasets)
+    require_same_vocabularies(nodes, labels)
+    return Dataset(Concat(nodes, labels, "make them agree with select, rename or cast"))
 
 
 def zip(datasets: Iterable[Any]) -> Dataset:
     """The columns of every dataset, side by side. They must have the same number of rows."""
-    return Dataset(Zip(*_parts("zip", datasets), "cut them to one length with take"))
+    nodes, labels = _parts("zip", datasets)
+    require_same_split(nodes)
+    return Dataset(Zip(nodes, labels, "cut them to one length with take"))
 
 
 def mix(datasets: Iterable[Any], weights: Sequence[float], *, length: int | None = None) -> Dataset:
@@ -142,24 +170,25 @@ def mix(datasets: Iterable[Any], weights: Sequence[float], *, length: int | None
 
     Each part has its own shuffle, and starts a new pass whenever it runs out. They must have the same columns.
     """
-    from stoker.dataset.mix import Mix
-
     nodes, labels = _parts("mix", datasets)
     shares = checked_weights(weights, len(nodes), "dataset").tolist()
     kept = [at for at, share in enumerate(shares) if share]
     if empty := [at for at in kept if not nodes[at].count]:
         raise ValueError(f"{labels[empty[0]]} has no rows to fill its share of the mix; give it the weight 0")
     length = sum(node.count for node in nodes) if length is None else arguments.integer("length", length, 1)
-    return Dataset(Mix([nodes[at] for at in kept], [labels[at] for at in kept], [shares[at] for at in kept], length))
+    nodes, labels = [nodes[at] for at in kept], [labels[at] for at in kept]
+    require_same_vocabularies(nodes, labels)
+    return Dataset(Mix(nodes, labels, [shares[at] for at in kept], length))
 
 
-def from_iterable(factory: Any, *, buffer: int = BUFFER_ROWS, sharded: bool = False) -> Dataset:
-    """A stream of rows. `factory()` gives them afresh for each epoch, and is the same on every rank.
+def from_iterable(factory: Any, *, buffer: int = BUFFER_ROWS, sharded: bool | None = None) -> Dataset:
+    """A stream of rows. `factory()` gives them afresh for each epoch.
 
-    With `sharded`, `factory(index, count)` gives one share of them, for one rank or one of its processes. A loader
-    that shuffles does so `buffer` rows at a time.
+    On several ranks `sharded` must be given. False says that every rank gets the same rows. With True,
+    `factory(index, count)` gives one share of them, for one rank or one of its processes. A loader that shuffles does
+    so `buffer` rows at a time.
     """
-    return Dataset(Stream(factory, arguments.integer("buffer", buffer, 1), bool(sharded)))
+    return Dataset(Stream(factory, arguments.integer("buffer", buffer, 1), sharded))
 
 
 def _parts(function: str, datasets: Iterable[Any]) -> tuple[list[Node], list[str]]:

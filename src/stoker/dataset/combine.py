@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -42,6 +42,10 @@ class Concat(Node):
         ]
         self._common = self._agree(known) if known else None
         self.schema = self._common if len(known) == len(parts) else None
+
+    def of(self, parts: Sequence[Node]) -> "Concat":
+        """Return the same combination of other parts."""
+        return Concat(parts, self._labels, self._advice)
 
     def _agree(self, schemas: Sequence[tuple[str, Schema]]) -> Schema:
         first_label, common = schemas[0][0], dict(schemas[0][1])
@@ -93,7 +97,7 @@ class Concat(Node):
 
     def pruned(self, wanted: frozenset[str]) -> Node:
         names = tuple(name for name in self._common or sorted(wanted) if name in wanted)
-        return Concat([select(part, names) for part in self.children], self._labels, self._advice)
+        return self.of([select(part, names) for part in self.children])
 
     def locate(self, row: int) -> str:
         owner = int(self._starts[1:-1].searchsorted(row, "right"))
@@ -111,6 +115,11 @@ class Concat(Node):
         )
 
     @cached_property
+    def seams(self) -> Indices:
+        inner = (part.seams + at for part, at in zip(self.children, self._starts, strict=False))
+        return np.unique(np.concatenate([self._starts[1:-1], *inner]))
+
+    @cached_property
     def blocks(self) -> Blocks:
         return one_after_another([part.blocks for part in self.children])
 
@@ -124,6 +133,11 @@ class Zip(Node):
         self._labels, self._advice = labels, advice
         known = _merged([part.schema for part in parts if part.schema is not None])
         self.schema = known if all(part.schema is not None for part in parts) else None
+
+    def over(self, children: Sequence[Node]) -> Self:
+        node = super().over(children)
+        node.count = children[0].count
+        return node
 
     def _read(self, request: Request) -> Batch:
         results = []

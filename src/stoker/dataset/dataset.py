@@ -10,19 +10,23 @@ from stoker import arguments, messages
 from stoker.columns.arrays import Array, Indices, as_row, as_rows, is_index, is_tensor, tensor_to_array
 from stoker.columns.casts import as_dtype
 from stoker.columns.schema import Batch, Schema, schema_of
-from stoker.dataset import encode, subsets, views
+from stoker.dataset import encode, splitting, subsets, views
 from stoker.dataset.draws import current_drawing
 from stoker.dataset.layout import leaves
 from stoker.dataset.leaf import BareArray, leaf_of
 from stoker.dataset.limits import require_within_limits
+from stoker.dataset.listed import reordered
 from stoker.dataset.node import Node
 from stoker.dataset.opened import node_from
+from stoker.dataset.precision import as_given
 from stoker.dataset.request import Context, Request, Turns
 from stoker.dataset.resample import Resample, checked_weights
 from stoker.dataset.scan import scan
 from stoker.dataset.sliding import Sliding
 from stoker.dataset.stream import Stream, is_iterable_dataset, require_length, stream_in
+from stoker.dataset.unlisted import unlisted
 from stoker.dataset.user_code import BatchObject, Map, MapRows, RowObject, Step, Transform
+from stoker.dataset.vocabularies import values_of, vocabularies
 from stoker.lazy import cached_property
 from stoker.sources import adapters
 from stoker.sources.arrays import Arrays
@@ -120,7 +124,10 @@ class Dataset:
     def cast(self, mapping: Mapping[str, Any]) -> "Dataset":
         """Changes dtypes. A value that is out of the new one's range is a `DataError`."""
         _check_by_column("cast", mapping)
-        return Dataset(views.Cast(self._node, {name: as_dtype(dtype) for name, dtype in mapping.items()}))
+        node, dtypes = self._node, {name: as_dtype(dtype) for name, dtype in mapping.items()}
+        for dtype in set(dtypes.values()):
+            node = as_given(node, [name for name in dtypes if dtypes[name] == dtype], dtype)
+        return Dataset(views.Cast(node, dtypes))
 
     def fill_null(self, value: Any) -> "Dataset":
         """Replaces nulls and NaN: by column if given a mapping, and else in each column that `value` suits."""
@@ -134,27 +141,36 @@ class Dataset:
 
     def distinct(self, column: str) -> list[Any]:
         """The different values of a column, sorted, without nulls. It scans the column now."""
-        return encode.distinct(
-            self._fixed("distinct, or encode without values,"), *arguments.column_names("column", [column])
-        )
+        return encode.distinct(self._fixed("distinct"), *arguments.column_names("column", [column]))
 
     def encode(
         self, column: str, values: Iterable[Any] | None = None, *, unknown: int | str | None = None
     ) -> "Dataset":
         """Turns categories into int64 codes: their positions in `values`, which are by default `distinct(column)`.
 
-        A value that is not among them is a `DataError`, and a null stays null, unless `unknown` is a code for both.
+        A part from `split` takes the values of the dataset that was split, so that all parts share their codes. A value
+        that is not among them is a `DataError`, and a null stays null, unless `unknown` is a code for both.
         """
         arguments.column_names("column", [column])
-        codes, code = encode.checked_values(self.distinct(column) if values is None else values, unknown)
-        return Dataset(encode.Encode(self._node, column, codes, code))
+        if values is None:
+            values = encode.distinct(splitting.before_split(self._fixed("encode without values")), column)
+        return Dataset(encode.Encode(self._node, column, *encode.checked_values(values, unknown)))
+
+    def vocabulary(self, column: str) -> list[Any] | dict[Any, int]:
+        """Return the values that an encoded column's codes stand for, in the form that `encode` takes them."""
+        found = vocabularies(self._node)
+        if column not in found:
+            others = f"those that have are {messages.listing(map(repr, found))}" if found else "call encode on it first"
+            raise ValueError(f"column {column!r} has no vocabulary; {others}")
+        return values_of(found[column])
 
     def stack(self, name: str, columns: Iterable[str], dtype: Any = "float32") -> "Dataset":
         """Replaces scalar columns by one matrix, with a feature for each in the order given."""
         arguments.column_names("name", [name])
         if not (parts := arguments.column_names("columns", columns)):
             raise ValueError("stack needs at least one column")
-        return Dataset(views.Stack(self._node, name, parts, as_dtype(dtype)))
+        wanted = as_dtype(dtype)
+        return Dataset(views.Stack(as_given(self._node, parts, wanted), name, parts, wanted))
 
     def take(self, rows: slice | Sequence[int] | Array) -> "Dataset":
         """These rows, in this order."""
@@ -169,7 +185,7 @@ class Dataset:
         """Disjoint parts, given as fractions or as counts. Each keeps its rows in their stored order."""
         node = self._fixed("split")
         counts, seed = subsets.split_counts(sizes, len(self)), arguments.integer("seed", seed)
-        return [Dataset(subsets.take(node, rows)) for rows in subsets.split(counts, seed if shuffle else None)]
+        return list(map(Dataset, splitting.split(node, counts, seed if shuffle else None)))
 
     def where(self, predicate: Callable[[Batch], Any], columns: str | Iterable[str]) -> "Dataset":
         """The rows for which `predicate`, given a batch of just `columns`, is true. It scans them now, once."""
@@ -190,10 +206,20 @@ class Dataset:
             start += count
         return Dataset(subsets.take(node, np.concatenate(kept)))
 
-    def sliding(self, size: int, *, stride: int = 1) -> "Dataset":
-        """Row i is the `size` consecutive rows from `i * stride`. No row spans a gap in a subset."""
+    def sliding(self, size: int, *, stride: int = 1, across_files: bool | None = None) -> "Dataset":
+        """Row i is the `size` consecutive rows from `i * stride`. No row spans a gap in a subset.
+
+        Over several files, or the parts of a `concat`, `across_files` must say whether they are one series.
+        """
         size, stride = arguments.integer("size", size, 1), arguments.integer("stride", stride, 1)
-        node = Sliding(self._fixed("sliding"), size, stride)
+        arguments.one_of("across_files", across_files, (True, False, None))
+        child = self._fixed("sliding")
+        if across_files is None and len(seams := np.setdiff1d(child.seams, child.gaps)):
+            raise ValueError(
+                f"{child.locate(int(seams[0]))} begins another file or part, and sliding cannot tell whether it "
+                "follows the one before; pass across_files=True if they are one series, or across_files=False if not"
+            )
+        node = Sliding(child, size, stride, bool(across_files))
         if not node.count:
             messages.warn(
                 f"sliding({size}) gives no rows, as these {len(self):,} hold no {size} that are consecutive; "
@@ -228,7 +254,8 @@ class Dataset:
 
         if not isinstance(key, str | int | None):
             raise TypeError(f'key must be a string such as "v1", not {key!r:.80}')
-        return Dataset(cached(self._fixed("cache"), folder, key))
+        node, order = unlisted(self._fixed("cache"))
+        return Dataset(reordered(cached(node, folder, key), order))
 
     def close(self) -> None:
         """Closes the sources, which every view of them shares. Repeatable."""
@@ -248,13 +275,6 @@ class Dataset:
 
     def __exit__(self, *_: object) -> None:
         self.close()
-
-
-def warn_if_drawn(root: Node) -> None:
-    if any(isinstance(node, Transform) and node.random for node in root.walk()):
-        messages.warn("outside a stoker.Loader there are no epochs, so a random map draws the same in every pass")
-    if root.varies:
-        messages.warn("outside a stoker.Loader there are no epochs, so mix and resample draw the same rows in each")
 
 
 def node_of(dataset: Any) -> Node:

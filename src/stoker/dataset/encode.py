@@ -12,7 +12,7 @@ from stoker.columns import ragged
 from stoker.columns.arrays import Indices, offsets_of
 from stoker.columns.ragged import Ragged
 from stoker.columns.schema import Batch, Column, Field
-from stoker.dataset.node import Node
+from stoker.dataset.node import Node, Vocabularies
 from stoker.dataset.request import Context, Request
 from stoker.dataset.scan import scan
 from stoker.dataset.views import View, select
@@ -72,7 +72,7 @@ class Encode(View):
     def __init__(self, child: Node, name: str, codes: Mapping[Any, int], unknown: int | None) -> None:
         super().__init__(child)
         self._name, self._unknown = name, unknown
-        self.recipe = name, codes, unknown
+        self.recipe, self.outputs = (name, codes, unknown), {name}
         self._codes = {_other_spelling(value): code for value, code in codes.items()} | dict(codes)
         if child.schema is not None:
             arguments.require_columns([name], child.schema)
@@ -119,6 +119,9 @@ class Encode(View):
                     "add it to them, or pass unknown= a code for all such"
                 )
         return np.ma.MaskedArray(np.where(unlisted, 0, codes), unlisted)
+
+    def vocabularies(self, inherited: Vocabularies) -> Vocabularies:
+        return {**inherited, self._name: self.recipe[1]}
 
     def pruned(self, wanted: frozenset[str]) -> Node:
         child = self.child.pruned(wanted)

@@ -45,15 +45,10 @@ class _AsItComes(Arrangement):
         return self._leader.holds(start, stop)
 
 
-def _leader(node: Node) -> Node:
-    """The highest node that numbers its own rows."""
-    return _leader(node.children[0]) if node.keeps_rows else node
-
-
 def arrange(root: Node, order: Order, drawing: Drawing) -> Arrangement:
     """One epoch of an order that was chosen for this root."""
     node = root.in_epoch(drawing if order.parts else replace(drawing, cuts=()))
-    if isinstance(leader := _leader(node), SelfOrdered):
+    if isinstance(leader := node.numbering, SelfOrdered):
         return _AsItComes(node, leader, order.windows)
     if root.varies and order.blocks is not None:
         order = replace(order, blocks=node.blocks)
@@ -75,7 +70,7 @@ def order_of_parts(count: int, parts: Sequence[Node], shuffle: Shuffle | None) -
 
 
 def choose_order(root: Node, shuffle: Shuffle | None) -> Order:
-    if isinstance(leader := _leader(root), SelfOrdered):
+    if isinstance(leader := root.numbering, SelfOrdered):
         return leader.order(shuffle)
     count, sources = root.count, leaves(root)
     chunked = any(leaf.access == "chunked" for leaf in sources)

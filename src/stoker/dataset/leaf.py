@@ -12,7 +12,7 @@ import numpy as np
 from stoker.columns import batch
 from stoker.columns.arrays import Indices
 from stoker.columns.schema import OBJECT_BYTES, Batch, Column, dense_bytes, dense_shape
-from stoker.dataset.node import Node
+from stoker.dataset.node import Node, Vocabularies
 from stoker.dataset.request import Context, Request
 from stoker.errors import DataError
 from stoker.lazy import cached_property
@@ -176,6 +176,13 @@ class BuiltinLeaf(Leaf):
     def locate(self, row: int) -> str:
         return str(self.source.locate(row))
 
+    @cached_property
+    def seams(self) -> Indices:
+        return np.setdiff1d(self.source.file_starts, [0, self.count])
+
+    def vocabularies(self, inherited: Vocabularies) -> Vocabularies:
+        return {name: codes for name, codes in self.source.vocabularies().items() if name in (self.schema or ())}
+
     def _row_bytes(self) -> int:
         estimate = self.source.row_bytes(list(self.schema or ()))
         return super()._row_bytes() if estimate is None else int(estimate)
@@ -196,7 +203,13 @@ class ForeignLeaf(Leaf):
     def _from_source(self, request: Request) -> Batch:
         if not len(request.rows) and self.count:
             return batch.cut(self.stand_in(self._fetch, request), 0, 0)
-        return foreign.fetch(self.source, request.rows, self._names, self.schema, request.place, request.stacked)
+        rows, names = request.rows, self._names
+        return foreign.fetch(self.source, rows, names, self.schema, request.place, request.stacked, self.floats)
+
+    def pruned(self, wanted: frozenset[str]) -> Node:
+        node = super().pruned(wanted)
+        node.exact = self.exact
+        return node
 
     def locate(self, row: int) -> str:
         return f"row {row} of {self}"

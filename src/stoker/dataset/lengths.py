@@ -1,5 +1,6 @@
 """How long each row of a column is, found with as little reading as can be."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -8,26 +9,31 @@ import numpy as np
 from stoker.arguments import require_columns
 from stoker.columns.arrays import Array, Indices
 from stoker.columns.ragged import Ragged
-from stoker.columns.schema import Column, dense_shape
+from stoker.columns.schema import Column, dense_shape, field_of
 from stoker.dataset.combine import Concat
 from stoker.dataset.leaf import Leaf
+from stoker.dataset.listed import Listed
 from stoker.dataset.mix import Mix
 from stoker.dataset.node import Node
 from stoker.dataset.request import Request
 from stoker.dataset.scan import scan
-from stoker.dataset.subsets import Take
+from stoker.dataset.subsets import Part, Take
 from stoker.dataset.views import Cast, Select, select
 from stoker.errors import DataError
 from stoker.order.rules import narrowed
 
 
-def lengths_in(name: str, column: Column | Sequence[Any]) -> Indices:
+def shapes_in(name: str, column: Column | Sequence[Any]) -> Indices:
+    """Return a matrix with the shape of each row. Rows that are not arrays have just a length."""
     if isinstance(column, Ragged):
-        return column.lengths
+        rest = np.array(field_of(column).shape[1:], np.int64)
+        return np.column_stack([column.lengths, np.tile(rest, (len(column), 1))])
     if isinstance(column, np.ndarray) and column.ndim > 1:
-        return np.full(len(column), column.shape[1], np.int64)
+        return np.tile(column.shape[1:], (len(column), 1))
+    if len(axes := {getattr(row, "ndim", 1) for row in column}) == 1 and axes.pop() > 1:
+        return np.array([row.shape for row in column], np.int64)
     try:
-        return np.fromiter(map(len, column), np.int64, len(column))
+        return np.fromiter(map(len, column), np.int64, len(column))[:, None]
     except TypeError:
         raise DataError(
             f"column {name!r} has a row that is no sequence, so it has no length; name a column of sequences, "
@@ -45,8 +51,22 @@ class Lengths:
         self._column, self._most_bad, self._skippable = column, most_bad, skippable
         self._good = self._bad = 0
         self._known: dict[tuple[Node, ...], Array] = {}
+        # Up to two of the sizes that each axis has been seen with.
+        self._sizes: defaultdict[int, set[int]] = defaultdict(set)
 
-    def of(self, node: Node, views: tuple[Node, ...] = ()) -> Array:
+    def of(self, node: Node) -> Array:
+        """Return each row's size on the first axis in which rows differ, such as T in `[80, T]`."""
+        shapes = self._shapes(node)
+        axis = next((axis for axis in range(shapes.shape[1]) if len(self._sizes[axis]) > 1), 0)
+        return np.ascontiguousarray(shapes[:, axis])
+
+    def _noted(self, shapes: Indices) -> Indices:
+        for axis, sizes in enumerate(shapes.T if len(shapes) else ()):
+            if len(self._sizes[axis]) < 2:
+                self._sizes[axis] |= {int(sizes.min()), int(sizes.max())}
+        return shapes
+
+    def _shapes(self, node: Node, views: tuple[Node, ...] = ()) -> Array:
         """`views` lie above the node, highest first, and keep its rows."""
         if not node.varies:
             name = (*(view.original for view in views), node)
@@ -54,17 +74,17 @@ class Lengths:
                 self._known[name] = self._measure(node, views)
             return self._known[name]
         if node.keeps_rows:
-            return self.of(node.children[0], (*views, node))
+            return self._shapes(node.children[0], (*views, node))
         if isinstance(node, Mix):
-            parts = [(at, self.of(part, views)[rows]) for part, at, rows in node.origins(np.arange(node.count))]
-            lengths = np.empty(node.count, np.result_type(*{found.dtype for _, found in parts}))
-            for at, found in parts:
-                lengths[at] = found
-            return lengths
+            parts = [(at, self._shapes(part, views)[rows]) for part, at, rows in node.origins(np.arange(node.count))]
+            found = _joined([shapes for _, shapes in parts])
+            shapes = np.empty_like(found)
+            shapes[np.concatenate([at for at, _ in parts])] = found
+            return shapes
         if isinstance(node, Take):
-            return self.of(node.child, views)[node.source_rows(np.arange(node.count))]
+            return self._shapes(node.child, views)[node.source_rows(np.arange(node.count))]
         if isinstance(node, Concat):
-            return np.concatenate([self.of(part, views) for part in node.children])
+            return _joined([self._shapes(part, views) for part in node.children])
         # Held to this epoch's rows, which a scan would else draw again.
         node = node.over(node.children)
         node.varies = False
@@ -76,31 +96,31 @@ class Lengths:
         return self._scanned(node) if stored is None else narrowed(stored)
 
     def _scanned(self, node: Node) -> Array:
-        return np.concatenate([np.zeros(0, np.uint16), *map(narrowed, scan(node, None, self._read))])
+        return _joined([np.zeros((0, 1), np.uint16), *map(narrowed, scan(node, None, self._read))])
 
     def _stored(self, node: Node) -> Indices | None:
         """The lengths, where a schema or an index has them."""
         if node.schema is not None and (shape := dense_shape(node.schema[self._column])):
-            return np.full(node.count, shape[0], np.int64)
+            return self._noted(np.broadcast_to(np.array(shape), (node.count, len(shape))))
         if isinstance(node, Leaf) and node.schema and node.schema[self._column].shape:
             if not hasattr(node.source, "lengths"):
                 return None
             lengths = np.asarray(node.source.lengths(self._column), np.int64)
             if lengths.shape != (node.count,) or (lengths < 0).any():
                 raise DataError(f"{node}.lengths must give a length for each of its {node.count:,} rows")
-            return lengths
-        if type(node) not in (Select, Cast, Take, Concat):
+            return self._noted(lengths[:, None])
+        if type(node) not in (Select, Cast, Take, Part, Listed, Concat):
             return None
         parts = [part for child in node.children if (part := self._stored(child)) is not None]
         if len(parts) < len(node.children):
             return None
-        return parts[0][node.source_rows(np.arange(node.count))] if isinstance(node, Take) else np.concatenate(parts)
+        return parts[0][node.source_rows(np.arange(node.count))] if isinstance(node, Take) else _joined(parts)
 
     def _read(self, node: Node, request: Request) -> Iterator[Indices]:
         try:
             batch = node.read_whole(request, to_pad=True)
             require_columns([self._column], batch)
-            yield lengths_in(self._column, batch[self._column])
+            yield self._noted(shapes_in(self._column, batch[self._column]))
             self._good += 1
         except Exception as error:
             hopeless = not self._good and self._bad > self._most_bad
@@ -111,10 +131,16 @@ class Lengths:
                 raise
             if len(request.rows) == 1:
                 self._bad += 1
-                yield np.ones(1, np.int64)
+                yield np.ones((1, 1), np.int64)
                 return
             for half in np.array_split(np.arange(len(request.rows)), 2):
                 yield from self._read(node, request.part(half))
+
+
+def _joined(parts: Sequence[Array]) -> Array:
+    """A part that has fewer axes than another, such as a bad row, counts as 1 on the rest."""
+    axes = max(part.shape[1] for part in parts)
+    return np.concatenate([np.pad(part, ((0, 0), (0, axes - part.shape[1])), constant_values=1) for part in parts])
 
 
 def _beneath(views: tuple[Node, ...], node: Node) -> Node:

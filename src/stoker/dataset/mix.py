@@ -95,8 +95,8 @@ class Mix(Concat, SelfOrdered):
             rising = np.argsort(places, kind="stable")
             yield node, places[rising], request.part(places[rising]).moved(rows[rising])
 
-    def pruned(self, wanted: frozenset[str]) -> Node:
-        return Mix(super().pruned(wanted).children, self._labels, self._weights, self.count)
+    def of(self, parts: Sequence[Node]) -> "Mix":
+        return Mix(parts, self._labels, self._weights, self.count)
 
     def locate(self, row: int) -> str:
         node, _, request = next(self._shares(Request.of(np.array([row]), Context())))

@@ -1,17 +1,18 @@
 """What every view in a dataset's tree can do."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from typing import Any, Literal, Self, TypeVar
+from dataclasses import replace
+from typing import Any, Literal, Self, TypeAlias, TypeVar
 
 import numpy as np
 
-from stoker.columns import nulls
+from stoker.columns import kinds, nulls
 from stoker.columns.arrays import Indices
 from stoker.columns.batch import interleave, to_rows
-from stoker.columns.schema import Batch, Schema, dense_bytes
-from stoker.dataset.request import Held, Request
+from stoker.columns.schema import Batch, Schema, dense_bytes, schema_of
+from stoker.dataset.request import Context, Held, Request
 from stoker.lazy import cached_property
 from stoker.order.blocks import Blocks
 from stoker.order.keys import key
@@ -20,7 +21,9 @@ from stoker.order.spans import Spans
 
 T = TypeVar("T")
 Form = Literal["columns", "rows", "finished"]
-_FROM_CHILDREN = ("blocks", "gaps", "holdable", "varies", "fingerprint")
+# The code of each value, by column.
+Vocabularies: TypeAlias = Mapping[str, Mapping[Any, int]]
+_FROM_CHILDREN = ("blocks", "gaps", "seams", "overlaps", "holdable", "varies", "fingerprint")
 
 
 class Node(ABC):
@@ -38,6 +41,13 @@ class Node(ABC):
     drawing = Drawing()
     # Its cached attributes that follow from that.
     _drawn: tuple[str, ...] = ()
+    # The columns whose Python floats it leaves in float64, because a cast follows.
+    exact: frozenset[str] = frozenset()
+    # Whether its rows are a part of a split whose other parts cannot be reached through it.
+    hides_split = False
+    # Whether its rows can be read out of turn, to see what its columns are like.
+    can_probe = True
+    _probed: Schema | None = None
 
     def __init__(self, count: int, children: Sequence["Node"] = ()) -> None:
         self.count, self.children = count, tuple(children)
@@ -56,12 +66,29 @@ class Node(ABC):
         return self._serve(windows, request) if windows and len(request.rows) else self._read(request)
 
     def read_whole(self, request: Request, to_pad: bool = False) -> Batch:
-        """As `read`, for columns that a user will see."""
+        """As `read`, for columns that a user will see. Unless they are to be padded, each has its usual kind."""
+        batch = self._without_nulls(request, to_pad)
+        if to_pad or not request.stacked:
+            return batch
+        return kinds.with_usual_kinds(batch, request.stacked, lambda: self.probed(request.context))
+
+    def _without_nulls(self, request: Request, to_pad: bool = False) -> Batch:
         return nulls.refuse(self.read(request), lambda place: self.locate(int(request.rows[place])), to_pad)
+
+    def probed(self, context: Context) -> Schema | None:
+        """Return what the columns are like over a few rows, which are the same whoever asks. A stream gives None."""
+        node = self.original if self.varies else self
+        if node._probed is None and node.numbering.can_probe:
+            quiet = replace(context, seed=0, epoch=0, allocate=np.empty, explains=False)
+            node._probed = kinds.probe(node.count, lambda rows: node._sample(Request.of(rows, quiet))) or {}
+        return node._probed
+
+    def _sample(self, request: Request) -> Schema:
+        return schema_of(kinds.flattened(self.read(request)))
 
     def read_rows(self, request: Request) -> Any:
         """A sequence of rows, which have the user's own structure if the form is "rows"."""
-        return to_rows(self.read_whole(request))
+        return to_rows(self._without_nulls(request))
 
     def read_finished(self, request: Request) -> Any:
         return self.read_whole(request)
@@ -83,6 +110,19 @@ class Node(ABC):
     def pruned(self, wanted: frozenset[str]) -> "Node":
         """A node that has those of `wanted` that this one has, and reads as little else as it can."""
         return self
+
+    def floats(self, name: str) -> type:
+        """Return the type that Python floats take in one of its columns."""
+        return np.float64 if name in self.exact else np.float32
+
+    def vocabularies(self, inherited: Vocabularies) -> Vocabularies:
+        """Return the codes of its columns, given those of its children's."""
+        return inherited
+
+    @property
+    def numbering(self) -> "Node":
+        """The highest node, from this one down, that numbers its own rows."""
+        return self.children[0].numbering if self.keeps_rows else self
 
     def locate(self, row: int) -> str:
         """Where a row comes from, in words."""
@@ -111,7 +151,7 @@ class Node(ABC):
     def over(self, children: Sequence["Node"]) -> Self:
         """The same view of other children, which have the same columns, and as many rows unless it `keeps_rows`."""
         node = object.__new__(type(self))
-        state = self._state_without(*_FROM_CHILDREN)
+        state = self._state_without(*_FROM_CHILDREN, "_probed")
         state |= {"children": tuple(children), "original": self.original}
         state |= {"child": children[0]} if "child" in state else {}
         vars(node).update(state | {"count": children[0].count} if self.keeps_rows else state)
@@ -138,6 +178,16 @@ class Node(ABC):
     def gaps(self) -> Indices:
         """The rows, from 0 to `count`, before which a subset has left something out or jumped."""
         return np.unique(np.concatenate([np.zeros(0, np.int64), *(child.gaps for child in self.children)]))
+
+    @cached_property
+    def seams(self) -> Indices:
+        """The rows, other than the first, with which another file or another part of a concat begins."""
+        return np.unique(np.concatenate([np.zeros(0, np.int64), *(child.seams for child in self.children)]))
+
+    @cached_property
+    def overlaps(self) -> bool:
+        """Whether two of its rows may be windows over the same stored row."""
+        return any(child.overlaps for child in self.children)
 
     @cached_property
     def holdable(self) -> bool:

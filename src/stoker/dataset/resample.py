@@ -23,15 +23,15 @@ class Resample(Take):
     def __init__(self, child: Node, weights: Array, length: int) -> None:
         Node.__init__(self, length, [child])
         self.child, self.form, self.schema = child, child.form, child.schema
-        self._weights = weights
+        self.weights = weights
 
     @cached_property
     def _index(self) -> Array:  # type: ignore[override]
-        counts = draw_counts(self._weights, self.count, key(self.drawing.key, "resample"))
+        counts = draw_counts(self.weights, self.count, key(self.drawing.key, "resample"))
         return np.repeat(np.arange(len(counts), dtype=narrowest(len(counts))), counts)
 
     def pruned(self, wanted: frozenset[str]) -> Node:
-        return Resample(self.child.pruned(wanted), self._weights, self.count)
+        return Resample(self.child.pruned(wanted), self.weights, self.count)
 
     @cached_property
     def blocks(self) -> Blocks:
@@ -41,7 +41,7 @@ class Resample(Take):
 
     @cached_property
     def recipe(self) -> str | int:
-        return key("resample", self.count, digest(self._weights.view(np.int64)))
+        return key("resample", self.count, digest(self.weights.view(np.int64)))
 
 
 def checked_weights(weights: Any, count: int, what: str) -> Array:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from stoker.columns.arrays import Indices
+from stoker.columns.ownership import owned
 from stoker.dataset.stream import Stream, keeps_its_place
 from stoker.errors import StateError
 from stoker.order.keys import key, permuted
@@ -40,6 +41,11 @@ class Pulled(NamedTuple):
     numbers: Indices
     given: dict[int, Any]
     mark: Mark
+
+
+def _same(row: Any) -> Any:
+    """Some iterators start again whenever `iter` is called on them, as `islice` does. A `map` over one does not."""
+    return row
 
 
 class Strand:
@@ -93,7 +99,10 @@ class Strand:
         state = deepcopy(self._keeper.state_dict()) if self._keeper is not None and first > self._start.anchor else None
         size, rows = self._step if share.shuffle is None else self._stream.buffer, list[Any]()
         try:
-            rows.extend(islice(source, size))
+            for _ in range(size):
+                if not (box := list(islice(source, 1))):
+                    break
+                rows.append(owned(box))
         except Exception as error:
             error.add_note(f"reading row {first + len(rows)} of the stream {self._stream}")
             raise
@@ -119,7 +128,7 @@ class Strand:
                 raise self._shrunk()
         elif self._keeper is not iterable:
             self._keeper.load_state_dict(deepcopy(state))
-        return (row for row in rows)
+        return map(_same, rows)
 
     def _shrunk(self) -> StateError:
         return StateError(

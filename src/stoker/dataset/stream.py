@@ -47,8 +47,9 @@ class Stream(UserCode):
     """
 
     form = "rows"
+    can_probe = False
 
-    def __init__(self, thing: Any, buffer: int = BUFFER_ROWS, sharded: bool = False) -> None:
+    def __init__(self, thing: Any, buffer: int = BUFFER_ROWS, sharded: bool | None = None) -> None:
         super().__init__(1)
         self._is_factory = callable(thing) and (isinstance(thing, type) or not isinstance(thing, Iterable))
         if isinstance(thing, Iterator) and not is_iterable_dataset(thing):
@@ -58,7 +59,8 @@ class Stream(UserCode):
         if sharded and not (self._is_factory or is_iterable_dataset(thing)):
             raise TypeError("with sharded=True, give a function of (index, count) that returns that share of the rows")
         self.thing, self.buffer = thing, buffer
-        self.sharded = sharded or _is_split(thing)
+        self.sharded = bool(sharded) or _is_split(thing)
+        self._stated = sharded is not None or _is_hugging_faces(thing)
         self.splits_among_workers = self.sharded or is_iterable_dataset(thing)
 
     def __str__(self) -> str:
@@ -66,6 +68,15 @@ class Stream(UserCode):
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"thing": Portable(self.thing)}
+
+    def require_stated(self, world_size: int) -> None:
+        """Raise if several ranks would have to guess whether the stream gives each of them other rows."""
+        if world_size > 1 and not self._stated:
+            raise ValueError(
+                f"{self} is read on {world_size} ranks, and Stoker cannot tell whether it splits itself among them; "
+                "wrap it in from_iterable with sharded=False if every rank gets the same rows from it, or with "
+                "sharded=True if each gets its own"
+            )
 
     def iterable(self, epoch: int, index: int, count: int) -> Iterable[Any]:
         """One share of an epoch's rows."""
@@ -107,7 +118,7 @@ class Stream(UserCode):
 
 
 def stream_in(node: Node) -> Stream | None:
-    return stream_in(node.children[0]) if node.keeps_rows else node if isinstance(node, Stream) else None
+    return found if isinstance(found := node.numbering, Stream) else None
 
 
 def require_length(node: Node, what: str) -> None:

@@ -1,7 +1,7 @@
 """Some of a dataset's rows."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import pairwise
 from numbers import Integral, Real
 from typing import Any
@@ -21,9 +21,9 @@ from stoker.order.spans import Spans
 _PIECE = 1 << 20
 
 
-def take(node: Node, index: range | Array) -> Node:
-    """Goes below the user's functions, so that a window holds just the subset's rows and finds them by block."""
-    return node.after(take(node.child, index)) if isinstance(node, Transform) else Take(node, index)
+def take(node: Node, index: range | Array, make: "Callable[[Node, range | Array], Take] | None" = None) -> Node:
+    """Go below the user's functions, so that a window holds just the subset's rows and finds them by block."""
+    return node.after(take(node.child, index, make)) if isinstance(node, Transform) else (make or Take)(node, index)
 
 
 class Take(Node):
@@ -56,7 +56,7 @@ class Take(Node):
         return Take(self.child.pruned(wanted), self._index)
 
     def locate(self, row: int) -> str:
-        return self.child.locate(int(self._index[row]))
+        return self.child.locate(int(self.source_rows(np.array([row], np.int64))[0]))
 
     def below(self, spans: Spans) -> Iterator[tuple[Node, Spans]]:
         if isinstance(self._index, range) and self._index.step == 1:
@@ -84,6 +84,15 @@ class Take(Node):
         return np.union1d(jumps, np.array(ends, np.int64))
 
     @cached_property
+    def seams(self) -> Indices:
+        inner = self.child.seams
+        if not len(inner):
+            return inner
+        if isinstance(index := self._index, range) and index.step == 1:
+            return inner[(inner > index.start) & (inner < index.stop)] - index.start
+        return np.flatnonzero(np.diff(inner.searchsorted(self.source_rows(np.arange(self.count)), "right"))) + 1
+
+    @cached_property
     def holdable(self) -> bool:
         index = self._index
         in_order = index.step > 0 if isinstance(index, range) else not (index[1:] < index[:-1]).any()
@@ -96,6 +105,19 @@ class Take(Node):
     @cached_property
     def fingerprint(self) -> int:
         return key(self.child.fingerprint, self.recipe)
+
+
+class Part(Take):
+    """One of the parts that `split` made. With `by_name`, its rows were drawn from a list's files in natural order."""
+
+    kind = "Take"
+
+    def __init__(self, child: Node, index: range | Array, by_name: bool) -> None:
+        super().__init__(child, index)
+        self.by_name = by_name
+
+    def pruned(self, wanted: frozenset[str]) -> Node:
+        return Part(self.child.pruned(wanted), self._index, self.by_name)
 
 
 def narrowest(count: int) -> type:

@@ -1,7 +1,9 @@
 """Nodes that run the user's code: their objects, and their functions."""
 
 from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -9,12 +11,14 @@ import numpy as np
 from stoker.columns import batch
 from stoker.columns.arrays import Indices
 from stoker.columns.convert import as_column, from_values, name_parts, transpose
+from stoker.columns.ownership import finished, owned
 from stoker.columns.ragged import Ragged, unchecked
 from stoker.columns.schema import Batch
+from stoker.dataset.draws import drawing
 from stoker.dataset.functions import Portable, outline
 from stoker.dataset.leaf import UNKNOWN_ROW_BYTES
 from stoker.dataset.node import Node
-from stoker.dataset.request import Request
+from stoker.dataset.request import Context, Request
 from stoker.errors import DataError
 from stoker.lazy import cached_property
 from stoker.messages import listing, name_of
@@ -35,7 +39,8 @@ class UserCode(Node):
         return batch.cut(self.stand_in(self._columns, request), 0, 0)
 
     def _columns(self, request: Request) -> Batch:
-        columns = {name: from_values(name, items) for name, items in transpose(self.read_rows(request)).items()}
+        parts = transpose(self.read_rows(request))
+        columns = {name: from_values(name, items, self.floats(name)) for name, items in parts.items()}
         request.stacked.update(columns)
         return columns
 
@@ -45,7 +50,7 @@ class UserCode(Node):
             result = transpose(result)
         columns: Batch = {}
         for name, value in name_parts(result).items():
-            column = columns[name] = as_column(name, value)
+            column = columns[name] = as_column(name, value, self.floats(name))
             if len(column) != len(request.rows):
                 raise DataError(
                     f"{maker} gave {len(column)} rows of {name!r} for a batch of {len(request.rows)}; "
@@ -58,6 +63,11 @@ class UserCode(Node):
             elif isinstance(column, np.ndarray) and not (column.flags.writeable and column.dtype.isnative):
                 columns[name] = column.astype(column.dtype.newbyteorder("="))
         return columns
+
+
+def _in_epoch(context: Context) -> AbstractContextManager[None]:
+    """The user's object may index a dataset that draws."""
+    return drawing(context.seed, context.epoch) if context.seed or context.epoch else nullcontext()
 
 
 class UserObject(UserCode):
@@ -93,14 +103,15 @@ class RowObject(UserObject):
         context.meter.enter("read", name_of(thing))
         many = getattr(thing, "__getitems__", None) if hasattr(type(thing), "__getitems__") else None
         try:
-            if many is not None and len(request.rows):
-                rows = many(request.rows.tolist())
-            else:
-                stopped = context.stopped
-                for row in request.rows.tolist():
-                    if stopped():
-                        context.check()
-                    rows.append(thing[row])
+            with _in_epoch(context):
+                if many is not None and len(request.rows):
+                    rows = many(request.rows.tolist())
+                else:
+                    stopped = context.stopped
+                    for row in request.rows.tolist():
+                        if stopped():
+                            context.check()
+                        rows.append(thing[row])
         except Exception as error:
             self._note(error, request.rows if many else request.rows[len(rows) :][:1])
             raise
@@ -120,7 +131,8 @@ class BatchObject(UserObject):
     def read_finished(self, request: Request) -> Any:
         request.context.meter.enter("read", name_of(self.thing))
         try:
-            return self.thing[request.rows.copy()]
+            with _in_epoch(request.context):
+                return finished([self.thing[request.rows.copy()]])
         except Exception as error:
             self._note(error, request.rows)
             raise
@@ -174,10 +186,12 @@ class Map(Transform):
         generator = [self._generator(request, int(request.ids[0]))] if self.random else []
         with request.context.calling("transform", self._function):
             try:
-                result = self._function(given, *generator)
+                returned = [self._function(given, *generator)]
             except Exception as error:
                 error.add_note(f"in map({name}), on the batch that starts with {self.locate(int(request.rows[0]))}")
                 raise
+            del given
+            result = owned(returned)
         if not isinstance(result, Mapping):
             raise TypeError(f"map({name}) returned {type(result).__name__}; it must return a dict of columns")
         return self._adopt(result, request, f"map({name})")
@@ -188,12 +202,14 @@ class MapRows(Transform):
 
     def read_rows(self, request: Request) -> list[Any]:
         context, function, results = request.context, self._function, list[Any]()
-        rows = self.child.read_rows(request.to(None))
+        rows = deque(self.child.read_rows(request.to(None)))
         with context.calling("transform", function):
             try:
-                for row, row_id in zip(rows, request.ids.tolist(), strict=True):
+                for row_id in request.ids.tolist():
                     context.check()
-                    result = function(row, self._generator(request, row_id)) if self.random else function(row)
+                    generator = [self._generator(request, row_id)] if self.random else []
+                    # The row is let go of first, so that what the function passes on need not be copied.
+                    result = owned([function(rows.popleft(), *generator)])
                     if result is None:
                         raise TypeError(f"map_rows({name_of(function)}) returned None; it must return the new row")
                     results.append(result)

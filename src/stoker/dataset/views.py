@@ -10,10 +10,12 @@ from stoker.columns import nulls
 from stoker.columns.casts import cast
 from stoker.columns.convert import from_values, settle_mask
 from stoker.columns.schema import Batch, Column, Field, Schema, field_of
-from stoker.dataset.node import Node
+from stoker.dataset.node import Node, Vocabularies
 from stoker.dataset.request import Request
 from stoker.errors import DataError
 from stoker.lazy import cached_property
+from stoker.order.keys import digest
+from stoker.order.spans import Spans
 
 
 class View(Node):
@@ -56,6 +58,11 @@ class Select(View):
         names = tuple(name for name in self._names if name in wanted)
         return Select(self.child.pruned(frozenset(names)), names)
 
+    def vocabularies(self, inherited: Vocabularies) -> Vocabularies:
+        """Those of the features in a `stack` stay, though they are no columns now."""
+        columns = self.child.schema or inherited
+        return {name: codes for name, codes in inherited.items() if name in self._names or name not in columns}
+
 
 class Rename(View):
     def __init__(self, child: Node, new_names: Mapping[str, str]) -> None:
@@ -63,6 +70,12 @@ class Rename(View):
         self._new = self.recipe = dict(new_names)
         self._old = {new: old for old, new in new_names.items()}
         self.schema = None if child.schema is None else self._renamed(child.schema)
+
+    def old_name(self, name: str) -> str:
+        return self._old.get(name, name)
+
+    def vocabularies(self, inherited: Vocabularies) -> Vocabularies:
+        return {self._new.get(name, name): codes for name, codes in inherited.items()}
 
     def _renamed(self, columns: Mapping[str, Any]) -> dict[str, Any]:
         require_columns(self._new, columns)
@@ -96,6 +109,7 @@ class Cast(View):
     def __init__(self, child: Node, dtypes: Mapping[str, np.dtype[Any]]) -> None:
         super().__init__(child)
         self._dtypes = self.recipe = dict(dtypes)
+        self.outputs = set(dtypes)
         if child.schema is not None:
             require_columns(dtypes, child.schema)
             self.schema = {name: Field(dtypes.get(name, old), shape) for name, (old, shape) in child.schema.items()}
@@ -144,23 +158,28 @@ class FillNull(View):
 
 
 class WithIndex(View):
-    def __init__(self, child: Node, name: str) -> None:
+    """Adds each row's number, or with `numbers` the one that it has there."""
+
+    def __init__(self, child: Node, name: str, numbers: Spans | None = None) -> None:
         super().__init__(child)
-        self._name = self.recipe = name
+        self.name, self._numbers = name, numbers
+        self.recipe = name if numbers is None else (name, digest(numbers.starts, numbers.stops))
         self.schema = None if child.schema is None else _added(child.schema, name, Field(np.dtype(np.int64)))
 
     def _read(self, request: Request) -> Batch:
-        return _added(self.child.read(request), self._name, request.rows.copy())
+        numbers = request.rows.copy() if self._numbers is None else self._numbers.at(request.rows)
+        return _added(self.child.read(request), self.name, numbers)
 
     def pruned(self, wanted: frozenset[str]) -> Node:
-        child = self.child.pruned(wanted - {self._name})
-        return WithIndex(child, self._name) if self._name in wanted else child
+        child = self.child.pruned(wanted - {self.name})
+        return WithIndex(child, self.name, self._numbers) if self.name in wanted else child
 
 
 class Stack(View):
     def __init__(self, child: Node, name: str, parts: tuple[str, ...], dtype: np.dtype[Any]) -> None:
         super().__init__(child)
         self._name, self._parts, self._dtype = self.recipe = name, parts, dtype
+        self.outputs = {name}
         if child.schema is not None:
             self._check(child.schema)
             self.schema = _added(self._rest(child.schema), name, Field(dtype, (len(parts),)))

@@ -6,6 +6,7 @@ from typing import Any
 
 from stoker.columns.arrays import Allocate
 from stoker.columns.schema import Column
+from stoker.launchers import Place
 
 
 class Delivery:
@@ -13,6 +14,18 @@ class Delivery:
 
     # Whether `batch` gives something on its way, of which `arrive` makes the batch.
     travels = False
+    # The rank that a sharding over several processes gives this one.
+    place: Place | None = None
+    # Whether it needs nothing that is known only when a loop begins.
+    settled = True
+
+    @property
+    def is_global(self) -> bool:
+        """Whether other ranks' batches join this one's in one array, and so must have its shape."""
+        return self.place is not None and self.place.world_size > 1
+
+    def settle(self) -> None:
+        """Fix what depends on the loop's thread, before any worker starts."""
 
     def allocator(self, allocate: Allocate) -> Allocate:
         """Where batches had best be built."""

@@ -10,7 +10,7 @@ from stoker.columns.arrays import Allocate, is_tensor
 from stoker.columns.nested import changed
 from stoker.columns.schema import Column
 from stoker.delivery.base import Delivery, as_dicts
-from stoker.delivery.pins import Pins, cut_like
+from stoker.delivery.pins import Pins, cut_like, has_index, with_index
 from stoker.delivery.tensors import moves_itself, tensor_of, the_torch
 
 T = TypeVar("T")
@@ -26,7 +26,7 @@ def _module_of(device: Any) -> Any:
 
 
 def existing(device: Any) -> Any:
-    """The device with its index fixed, as each thread has a current device of its own."""
+    """Return torch's device, if there is one. Counting devices makes no context on any."""
     torch = the_torch()
     try:
         found = torch.device(device)
@@ -42,8 +42,6 @@ def existing(device: Any) -> Any:
             f"device={device!r} does not exist: torch finds {count or 'no'} {found.type} device{'s' * (count != 1)} "
             'here; pass one that does, or "cpu"'
         )
-    if found.index is None and hasattr(module, "current_device") and found.type != "cpu":
-        return torch.device(found.type, module.current_device())
     return found
 
 
@@ -76,6 +74,15 @@ class DeviceDelivery(Delivery):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return DeviceDelivery, (self._device,)
+
+    @property
+    def settled(self) -> bool:  # type: ignore[override]
+        return has_index(self._device)
+
+    def settle(self) -> None:
+        self._device = with_index(self._device)
+        if self._pins is not None:
+            self._pins.device = self._device
 
     def allocator(self, allocate: Allocate) -> Allocate:
         return allocate if self._pins is None else self._pins.allocate

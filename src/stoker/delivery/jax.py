@@ -8,9 +8,11 @@ import numpy as np
 
 from stoker import arguments, messages
 from stoker.columns.arrays import BFLOAT16, Array, is_tensor, native, tensor_to_array
+from stoker.columns.convert import WHOLE_IN_FLOAT32
 from stoker.columns.nested import changed
 from stoker.columns.ragged import Ragged
 from stoker.delivery.base import Delivery
+from stoker.delivery.jax_ranks import place_in
 from stoker.errors import DataError
 
 
@@ -27,6 +29,8 @@ class JaxDelivery(Delivery):
         self._given, self._target = device, _existing(config.jax_default_device if device is None else device)
         self._wide = config.jax_enable_x64
         self._sharded = isinstance(self._target, _jax().sharding.Sharding)
+        if self._sharded and not self._target.is_fully_addressable:
+            self.place = place_in(self._target, _jax().process_index())
 
     def __reduce__(self) -> tuple[Any, ...]:
         return JaxDelivery, (self._given,)
@@ -106,10 +110,12 @@ def _as_jax_holds(name: str, array: Array) -> Array:
         return array
     with np.errstate(all="ignore"):
         narrow: Array = array.astype(dtype)
-    wrong = narrow != array if dtype.kind in "iu" else np.isfinite(narrow) != np.isfinite(array)
+    wrong = narrow != array
+    if dtype.kind not in "iu":
+        wrong &= np.abs(array) >= WHOLE_IN_FLOAT32
     if wrong.any():
         raise DataError(
             f"{name} holds {array[wrong][0]}, which JAX would turn into {narrow[wrong][0]} as {dtype}; call "
-            'jax.config.update("jax_enable_x64", True) first, or change the column with map'
+            'jax.config.update("jax_enable_x64", True) first, or narrow the column yourself with cast'
         )
     return narrow

@@ -6,22 +6,33 @@ from typing import Any
 
 import numpy as np
 
-from stoker.columns.arrays import Allocate, Array, is_tensor, owner_of, tensor_to_array
+from stoker.columns.arrays import Allocate, Array, Lent, is_tensor, owner_of, tensor_to_array
 from stoker.columns.nested import changed
 from stoker.columns.schema import Column
 from stoker.delivery.base import Delivery, as_dicts
 from stoker.delivery.tensors import moves_itself, tensor_of, the_torch
 
 
+def has_index(device: Any) -> bool:
+    module = getattr(the_torch(), device.type, None)
+    return device.index is not None or device.type == "cpu" or not hasattr(module, "current_device")
+
+
+def with_index(device: Any) -> Any:
+    """Return the device with its index fixed, as each thread has a current device of its own."""
+    torch = the_torch()
+    return device if has_index(device) else torch.device(device.type, getattr(torch, device.type).current_device())
+
+
 class Pins:
     """Pinned memory from torch's allocator, which alone can see the copies that the user starts from it."""
 
     def __init__(self, device: Any) -> None:
-        self._device = device
+        self.device = device
 
     def empty(self, size: int) -> Any:
         # Pinning makes a context on the thread's current device.
-        with getattr(the_torch(), self._device.type).device(self._device):
+        with getattr(the_torch(), self.device.type).device(self.device):
             return the_torch().empty(size, dtype=the_torch().uint8, pin_memory=True)
 
     def allocate(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
@@ -73,7 +84,7 @@ def cut_like(flat: Any, parts: Sequence[Any], split: Any) -> Sequence[Any]:
     return list(map(the_torch().Tensor.view, split(flat, list(map(math.prod, shapes))), shapes))
 
 
-class _Block:
+class _Block(Lent):
     """The `base` of the arrays over a pinned tensor."""
 
     __slots__ = ("__array_interface__", "tensor")
@@ -85,6 +96,13 @@ class _Block:
 class PinnedDelivery(Delivery):
     def __init__(self, pins: Pins, as_tensors: bool) -> None:
         self._pins, self._as_tensors = pins, as_tensors
+
+    @property
+    def settled(self) -> bool:  # type: ignore[override]
+        return has_index(self._pins.device)
+
+    def settle(self) -> None:
+        self._pins.device = with_index(self._pins.device)
 
     def allocator(self, allocate: Allocate) -> Allocate:
         return self._pins.allocate

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from stoker.columns.arrays import Array
+from stoker.columns.arrays import Array, Lent
 
 # The C allocator already reuses small pieces. Larger ones it hands back, to be faulted in again page by page.
 _LEAST_POOLED = 64 << 10
@@ -57,7 +57,7 @@ def _has_huge_pages() -> bool:
 _HAS_HUGE_PAGES = _has_huge_pages()
 
 
-class _Lease:
+class _Lease(Lent):
     """The `base` of every array and tensor over a buffer, so it dies with the last of them."""
 
     __slots__ = ("__array_interface__", "_buffer", "_pool")

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import pairwise, repeat
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
@@ -9,22 +10,26 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 import numpy as np
 
 from stoker import arguments
+from stoker.collate.conventions import LABELS
 from stoker.collate.grouping import ByLength, Packed
-from stoker.collate.packing import pack_columns, packed_rows
+from stoker.collate.packing import pack_columns, packed_rows, padding_for
 from stoker.collate.pad import Pad, padding_of
 from stoker.collate.padding import VALID, Padding, Setting, pad_batch, pad_columns
 from stoker.collate.structure import is_nested, pad_rows
 from stoker.columns.arrays import Array, Indices
 from stoker.columns.batch import size_of, to_rows
 from stoker.columns.convert import as_column
+from stoker.columns.kinds import with_usual_kinds
+from stoker.columns.ownership import finished
 from stoker.columns.ragged import Ragged
-from stoker.columns.schema import Batch
+from stoker.columns.schema import Batch, is_ragged
 from stoker.dataset.functions import Portable
 from stoker.dataset.leaf import ForeignLeaf
 from stoker.dataset.node import Node
 from stoker.dataset.request import Context, Request
 from stoker.dataset.stream import Stream, require_length
 from stoker.dataset.user_code import Map, MapRows, Transform, UserCode, UserObject
+from stoker.dataset.vocabularies import vocabularies
 from stoker.delivery.base import Delivery
 from stoker.order.schedule import Drawing
 from stoker.storage.remote.urls import is_url
@@ -63,6 +68,12 @@ def _user_stages(root: Node, has_object: bool, collates: bool) -> frozenset[str]
     return frozenset(stage for stage, runs in stages.items() if runs)
 
 
+def _encoded_lists(root: Node) -> frozenset[str]:
+    """Return the encoded columns, less those that are known to be even."""
+    encoded, schema = frozenset(vocabularies(root)), root.schema
+    return encoded if schema is None else encoded.intersection(name for name in schema if is_ragged(schema[name]))
+
+
 def is_skippable(error: BaseException) -> bool:
     """A store that is down, or that refuses us, says nothing about the rows."""
     unreached = isinstance(error, ConnectionError | PermissionError) and is_url(str(error.filename))
@@ -90,6 +101,8 @@ class Maker:
         else:
             arguments.function("collate_fn", collate_fn)
             self.collate_fn = collate_fn
+        if self.padding is not None:
+            self.padding = replace(self.padding, encoded=_encoded_lists(root), fixed=delivery.is_global)
         self.fitting: fitting.Fitting | None = None
         self._packed = batch_size if isinstance(batch_size, Packed) else None
         if isinstance(batch_size, ByLength | Packed):
@@ -102,7 +115,9 @@ class Maker:
         else:
             self.batch_size = arguments.integer("batch_size", batch_size, 1)
         if self.padding is not None and root.schema is not None:
-            self.padding.check(root.schema)
+            padding = padding_for(self._packed, self.padding, ()) if self._packed else self.padding
+            causal = self._packed and self._packed.hugging_face
+            padding.check({name: field for name, field in root.schema.items() if not (causal and name == LABELS)})
         # Batches by length are cut from columns, unless the user's collate_fn wants the user's own rows.
         self._form = "columns" if self._packed or (self.fitting and root.form == "finished") else root.form
         self.has_object = any(isinstance(node, UserObject | Stream) for node in root.walk())
@@ -215,6 +230,8 @@ class Maker:
             return None
         if self._packed or (self._form == "columns" and self.collate_fn is None):
             read = self.root.read_whole(request, to_pad=True)
+            if self._packed and request.stacked:
+                read = self._as_documents(read, request)
         else:
             reader = self.root.read_finished if self._form == "finished" else self.root.read_rows
             read = reader(request) if len(request.rows) else self.root.stand_in(reader, request)
@@ -223,6 +240,16 @@ class Maker:
             if self.fitting is None
             else self.fitting.fitted(read, pieces, self._describe(request), request.stacked)
         )
+
+    def _as_documents(self, read: Batch, request: Request) -> Batch:
+        """Beside uneven documents, a vector of one size is never a sequence, though this batch's may be as long."""
+        assert self._packed is not None
+        probed = partial(self.root.probed, request.context)
+        if self._packed.column in request.stacked and isinstance(read.get(self._packed.column), np.ndarray):
+            read = with_usual_kinds(read, request.stacked, probed)
+            if isinstance(read[self._packed.column], Ragged):
+                request.stacked.clear()
+        return read
 
     def _collated(self, read: Any, request: Request, pieces: Array) -> Any:
         context, rows = request.context, request.rows
@@ -237,7 +264,7 @@ class Maker:
             assert self.collate_fn is not None
             with context.calling("collate", self.collate_fn):
                 try:
-                    return self.collate_fn(read if self._form == "finished" else list(read))
+                    return finished([self.collate_fn(read if self._form == "finished" else list(read))])
                 except Exception as error:
                     error.add_note(f"in collate_fn, on the batch that starts with {self.root.locate(int(rows[0]))}")
                     raise
@@ -265,7 +292,8 @@ class Maker:
         context = request.context
         context.meter.enter("collate", "Pad")
         rows = self.batch_size.max_rows or 0 if isinstance(self.batch_size, ByLength) else self.positions
-        return Setting(self._describe(request), rows, context.allocate, context.meter, request.stacked)
+        probed = partial(self.root.probed, context)
+        return Setting(self._describe(request), rows, context.allocate, context.meter, request.stacked, probed)
 
     def _finish(self, batch: Any, padding: Padding, count: int, setting: Setting) -> Any:
         """The user's finished batch is left alone, unless it holds a `Ragged` or `Pad` was given options."""

@@ -6,7 +6,9 @@ from numbers import Real
 from typing import Any
 
 from stoker import arguments
+from stoker.collate.grouping import ByLength
 from stoker.dataset.layout import choose_order, leaves
+from stoker.dataset.stream import stream_in
 from stoker.engine.pace import Prefetch
 from stoker.feed.maker import Maker
 from stoker.lazy import cached_property
@@ -65,6 +67,27 @@ class Options:
     def builtins(self) -> list[Builtin]:
         sources = (leaf.source for leaf in leaves(self.maker.root))
         return list(dict.fromkeys(source for source in sources if isinstance(source, Builtin)))
+
+    def require_equal_shapes(self) -> None:
+        """Raise if the ranks' batches are parts of one array, and their numbers of rows could differ."""
+        maker = self.maker
+        if not maker.delivery.is_global or (maker.padding is not None and maker.padding.fill_batch):
+            return
+        if isinstance(maker.batch_size, ByLength):
+            cause, fix = "ByLength", "give it only max_rows, with Pad(length=..., fill_batch=True), or use Packed"
+        elif self.skip_errors:
+            cause, fix = "skip_errors", "pass collate_fn=Pad(fill_batch=True)"
+        elif not self.drop_last and not self._has_only_full_steps():
+            cause, fix = "an epoch's last step", "pass drop_last=True or collate_fn=Pad(fill_batch=True)"
+        else:
+            return
+        raise ValueError(f"{cause} could give the processes that share a JAX array different numbers of rows; {fix}")
+
+    def _has_only_full_steps(self) -> bool:
+        maker = self.maker
+        assert self.ranks is not None
+        countable = maker.fitting is None and stream_in(maker.root) is None
+        return countable and maker.root.count % (maker.positions * self.ranks[1]) == 0
 
     def advice(self) -> dict[str, str]:
         """For each stage, the setting that would speed it up."""

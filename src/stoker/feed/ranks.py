@@ -9,7 +9,7 @@ import numpy as np
 
 from stoker import arguments, messages
 from stoker.errors import StateError
-from stoker.launchers import jax_distributed, torch_distributed
+from stoker.launchers import Place, jax_distributed, torch_distributed
 from stoker.order.keys import key
 from stoker.order.schedule import MOST_LANES
 
@@ -42,6 +42,15 @@ def given_ranks(rank: Any, world_size: Any, group: Any = None) -> tuple[int, int
     if world_size > MOST_LANES:
         raise ValueError(f"world_size must be at most {MOST_LANES:,}, not {world_size:,}; give the number of ranks")
     return rank, int(world_size)
+
+
+def agreed_ranks(given: tuple[int, int] | None, of_sharding: Place | None) -> tuple[int, int] | None:
+    if given is not None and of_sharding is not None and given != of_sharding:
+        raise ValueError(
+            f"the sharding makes this process rank {of_sharding.rank} of {of_sharding.world_size}, not {given[0]} of "
+            f"{given[1]}; leave out rank=, world_size= and group="
+        )
+    return given or of_sharding
 
 
 def checked_group(group: Any) -> Any:

@@ -5,6 +5,7 @@ import os
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
+from copy import deepcopy
 from dataclasses import replace
 from functools import partial
 from time import perf_counter
@@ -25,6 +26,7 @@ from stoker.feed.feed import Feed, Supplies
 from stoker.feed.maker import BadRow
 from stoker.feed.options import OnCluster, Options
 from stoker.feed.planner import Planner
+from stoker.feed.roll_call import RollCall
 from stoker.feed.tasks import Batches, Helpers, Made
 from stoker.meter import STAGES, Meter
 from stoker.order.cursor import Cursor
@@ -58,6 +60,7 @@ class Session:
         self._error: BaseException | None = None  # due after them
         self._end: int | None = None
         self._closed = False
+        self.roll_call: RollCall | None = None
         self._meter = Meter()
         self._arrive = options.maker.delivery.arrive if options.maker.delivery.travels else None
         self._rows = self._batches = self._bytes = self._skipped = self._skipped_in_epoch = 0
@@ -101,7 +104,7 @@ class Session:
     def _own(self) -> None:
         """A forked child has none of the threads, and may have locks that will never be released."""
         if self._pid != os.getpid():
-            self._feed, self._made, self._error = None, deque(), None
+            self._feed, self._made, self._error, self.roll_call = None, deque(), None, None
             self._equip()
 
     def begin(self, schedule: Schedule, end: int | None) -> None:
@@ -121,6 +124,7 @@ class Session:
         if bad_rows:
             self._skip(bad_rows)
         cursor = self._cursor
+        cursor.taken += 1
         if position is None:
             cursor.start_epoch(cursor.epoch + 1)
             self._skipped_in_epoch = 0
@@ -134,7 +138,16 @@ class Session:
         self._batches += 1
         return batch if self._arrive is None else self._arrive(batch)
 
+    def peek(self) -> Any:
+        """Return a copy of the next batch, which stays where it is."""
+        batch, *_, bad_rows = (self._made or self._refill())[0]
+        if self._skipped_in_epoch + len(bad_rows) > self._options.skip_errors:
+            self._skip(bad_rows)
+        return deepcopy(batch if self._arrive is None else self._arrive(batch))
+
     def _refill(self) -> deque[Made]:
+        if self.roll_call is not None:
+            self.roll_call.check_if_due()
         began, timed_out = perf_counter(), False
         try:
             while not self._made:

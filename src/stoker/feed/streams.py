@@ -1,7 +1,9 @@
 """Loading a stream: its tasks, its state, and epochs whose end is known only when it comes."""
 
+import json
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -22,6 +24,8 @@ from stoker.order.schedule import Schedule
 from stoker.order.state import Position, State
 
 _NOTHING = object()
+# The keys of a state that differ between the ranks of a stream that splits itself.
+_OWN = ("epoch", "position", "loop")
 
 
 class _Place(NamedTuple):
@@ -62,19 +66,31 @@ class StreamPlanner(Planner):
         return [schedule.rank, schedule.world_size] if _stream_of(self._options).sharded else None
 
     def encode(self, state: State, schedule: Schedule) -> dict[str, Any]:
-        place, strands = state.position.strands, None
-        if place:
-            strands = {"rank": self._share(schedule), "turn": place.turn, "marks": list(map(list, place.marks))}
-        return super().encode(state, schedule) | {"strands": strands}
+        """torch.distributed.checkpoint loads only the keys that a new loader's state has, with one rank's values.
+
+        So the keys never change, and all that differs between ranks lies under this rank's name.
+        """
+        saved, place = super().encode(state, schedule), _place_of(state.position, self._options)
+        share = self._share(schedule)
+        strands: dict[str, Any] = {"rank": share, "turn": place.turn, "marks": list(map(_saved_mark, place.marks))}
+        if share is not None:
+            strands = {"rank {} of {}".format(*share): strands | {name: saved[name] for name in _OWN}}
+        return saved | {"strands": strands}
 
     def decode(self, saved: Mapping[str, Any], schedule: Schedule) -> State:
+        strands: Any = saved.get("strands") if isinstance(saved, Mapping) else None
+        if (
+            isinstance(strands, Mapping)
+            and len(strands) == 1
+            and isinstance(own := next(iter(strands.values())), Mapping)
+        ):
+            saved, strands = {**saved, **{name: own.get(name) for name in _OWN}}, own
         state = super().decode(saved, schedule)
         if not state.position.row:
             return state
         try:
-            strands, whole = saved["strands"], partial(arguments.integer, "each number of a state", least=0)
-            marks = tuple(Mark(whole(rows), whole(at), own, bool(ended)) for rows, at, own, ended in strands["marks"])
-            place, share = _Place(whole(strands["turn"]) % len(marks), marks), strands["rank"]
+            marks = tuple(_loaded_mark(*mark) for mark in strands["marks"])
+            place, share = _Place(_whole(strands["turn"]) % len(marks), marks), strands["rank"]
             if all(mark.ended for mark in marks) or any(mark.anchor > mark.rows for mark in marks):
                 raise ValueError
         except (KeyError, TypeError, ValueError, ZeroDivisionError) as error:
@@ -86,6 +102,22 @@ class StreamPlanner(Planner):
                 f"with set_epoch({state.position.epoch + 1})"
             )
         return replace(state, position=replace(state.position, strands=place))
+
+
+def _saved_mark(mark: Mark) -> Sequence[Any]:
+    """A checkpoint makes keys of a dict in a list, so the stream's own state is JSON text, or else lies in a tuple."""
+    with suppress(TypeError, ValueError):
+        if json.loads(text := json.dumps(mark.state)) == mark.state:
+            return [mark.rows, mark.anchor, None if mark.state is None else text, mark.ended, "json"]
+    return tuple(mark)
+
+
+def _loaded_mark(rows: Any, anchor: Any, state: Any, ended: Any, form: Any = None) -> Mark:
+    return Mark(_whole(rows), _whole(anchor), json.loads(state) if form and state else state, bool(ended))
+
+
+def _whole(value: Any) -> int:
+    return arguments.integer("each number of a state", value, 0)
 
 
 def _readers(share: Any, count: int) -> str:
@@ -193,7 +225,12 @@ class StreamSession(Session):
         if position is None and not task.results:
             self._made.append((_NOTHING, 0, 0, None, ()))
 
-    def next(self) -> Any:
+    def peek(self) -> Any:
+        self._pass_an_end()
+        return super().peek()
+
+    def _pass_an_end(self) -> None:
+        """Raise `EpochEnded` if the epoch turns out to have no more batches."""
         cursor = self._cursor
         if (self._made or self._refill())[0][0] is _NOTHING:
             if not cursor.row and self._end is None:
@@ -202,6 +239,10 @@ class StreamSession(Session):
             cursor.start_epoch(cursor.epoch + 1)
             self.moved()
             raise EpochEnded
+
+    def next(self) -> Any:
+        cursor = self._cursor
+        self._pass_an_end()
         batch = super().next()
         if cursor.row:
             cursor.strands = self._place

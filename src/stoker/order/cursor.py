@@ -1,5 +1,6 @@
 """Which epochs each `for` runs through."""
 
+from copy import copy
 from typing import Any
 
 from stoker.order.state import Position, State
@@ -13,9 +14,13 @@ class Cursor:
         self.epoch = self.row = 0
         self.cuts: tuple[tuple[int, int], ...] = ()
         self.strands: Any = None
+        self.taken = 0  # the batches that the latest loop has delivered
         self._loop: int | None = None
         self._loaded = False  # and not yet iterated
         self._owes_empty_pass = False
+        # Whether the next loop may turn out to be a look, and the cursor as it was before the latest one that may.
+        self._may_look = epochs is not None
+        self._before_look: Cursor | None = None
 
     @property
     def position(self) -> Position:
@@ -28,8 +33,22 @@ class Cursor:
         self.epoch, self.row, self.cuts = state.position.epoch, state.position.row, state.position.cuts
         self.strands = state.position.strands
         self._loop, self._loaded, self._owes_empty_pass = state.loop, True, False
+        self._may_look, self._before_look = self.epochs is not None, None
+
+    def go_back_to(self, earlier: "Cursor") -> None:
+        vars(self).update(vars(earlier))
+
+    def settle_look(self) -> bool:
+        """Go back to where the latest loop began if it was a look, and say whether it was."""
+        before, self._before_look, batches = self._before_look, None, self.taken
+        if before is None or batches > 1:
+            return False
+        self.go_back_to(before)
+        self._may_look = not batches
+        return True
 
     def set_epoch(self, epoch: int) -> None:
+        self._may_look = False
         # A trainer that saved after an epoch's last batch may enter that epoch again before it moves on.
         self._owes_empty_pass = self._loaded and self.row == 0 and epoch == self.epoch - 1
         if not self._owes_empty_pass and not (self._loaded and epoch == self.epoch):
@@ -41,6 +60,8 @@ class Cursor:
 
     def begin_loop(self) -> int | None:
         """Moves to where a new `for` starts, and returns the epoch before which it ends."""
+        self._before_look, self._may_look = copy(self) if self._may_look else None, False
+        self.taken = 0
         if self._owes_empty_pass:
             self._owes_empty_pass = False
             return self.epoch
@@ -55,5 +76,6 @@ class Cursor:
         return first + self.epochs
 
     def end_loop(self) -> None:
+        self._before_look = None
         if not self._loaded:
             self._loop = None

@@ -28,6 +28,12 @@ class Spans:
         return Spans(rows, rows + 1).merged()
 
     @staticmethod
+    def along(rows: Indices) -> "Spans":
+        """Return the spans that give one or more rows in this very order."""
+        firsts = np.flatnonzero(np.append(True, np.diff(rows) != 1))
+        return Spans(rows[firsts], rows[firsts] + np.diff(firsts, append=len(rows)))
+
+    @staticmethod
     def chain(parts: Sequence["Spans"]) -> "Spans":
         return Spans(np.concatenate([part.starts for part in parts]), np.concatenate([part.stops for part in parts]))
 
@@ -59,6 +65,15 @@ class Spans:
     def rows(self, first: int = 0, last: int | None = None) -> Indices:
         last = len(self) if last is None else last
         return self.rows_at(np.arange(first, last, dtype=np.int64), first, last)
+
+    def at(self, positions: Indices) -> Indices:
+        """Return the row at each position."""
+        return self.rows_at(np.array(positions, np.int64), 0, len(self))
+
+    def inverse(self) -> "Spans":
+        """Return the spans that give each row's position. These must hold every row from 0 once."""
+        rising = np.argsort(self.starts)
+        return Spans(self.offsets[:-1][rising], self.offsets[1:][rising])
 
     def rows_at(self, positions: Indices, first: int, last: int) -> Indices:
         """Turns positions, all from `first` to `last`, into rows in place."""

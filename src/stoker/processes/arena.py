@@ -19,7 +19,7 @@ from typing import Any
 
 import numpy as np
 
-from stoker.columns.arrays import Array, owner_of
+from stoker.columns.arrays import Array, Lent, owner_of
 
 # Only addresses: a slot takes memory when it is first used.
 _ARENA_BYTES = 64 << 30
@@ -66,7 +66,7 @@ class _Loans:
         self.end(self.count)
 
 
-class _Lease:
+class _Lease(Lent):
     """The `base` of every array and tensor over a slot, so it dies with the last of them."""
 
     __slots__ = ("__array_interface__", "__weakref__", "_arena", "loans")

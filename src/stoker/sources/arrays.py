@@ -1,6 +1,7 @@
 """Columns that are already in memory."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from copy import copy
 from functools import partial
 from hashlib import blake2b
 from typing import Any
@@ -10,9 +11,9 @@ import numpy as np
 from stoker import messages
 from stoker.columns import batch
 from stoker.columns.arrays import Indices, is_tensor, native, spread_rows
-from stoker.columns.convert import as_column, is_record, name_parts, transpose
+from stoker.columns.convert import LossyFloats, as_column, is_record, name_parts, transpose
 from stoker.columns.ragged import Ragged
-from stoker.columns.schema import OBJECT_BYTES, Batch, Column, dense_bytes, schema_of
+from stoker.columns.schema import OBJECT_BYTES, Batch, Column, dense_bytes, field_of, schema_of
 from stoker.errors import DataError
 from stoker.sources.protocol import Builtin, Place
 
@@ -26,12 +27,37 @@ class Arrays(Builtin):
     def __init__(self, columns: Mapping[str, Any]) -> None:
         if not columns:
             raise ValueError("there are no columns; give at least one")
-        self._columns = {name: as_column(name, value) for name, value in columns.items()}
+        self._columns: Batch = {}
+        # The columns of Python floats, in float64.
+        self._exact: Batch = {}
+        for name, value in columns.items():
+            self._add(name, value)
         require_equal_lengths({name: len(column) for name, column in self._columns.items()}, "leave out the odd ones")
         self.schema = schema_of(self._columns)
         self.mapped_bytes = dense_bytes(
             {name: self.schema[name] for name, column in self._columns.items() if isinstance(column, np.memmap)}
         )
+
+    def _add(self, name: str, value: Any) -> None:
+        try:
+            column = self._columns[name] = as_column(name, value)
+        except LossyFloats:
+            self._columns[name] = self._exact[name] = as_column(name, value, np.float64)
+            return
+        is_python = isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.dtype.hasobject)
+        if is_python and field_of(column).dtype.char in "fF":
+            exact = as_column(name, value, np.float64)
+            if field_of(exact) != field_of(column):
+                self._exact[name] = exact
+
+    def as_given(self, names: Collection[str]) -> "Arrays | None":
+        """Return a source in which Python floats in these columns are float64, or None if there are none."""
+        if not (exact := {name: self._exact[name] for name in names if name in self._exact}):
+            return None
+        other = copy(self)
+        other._columns = self._columns | exact
+        other.schema = schema_of(other._columns)
+        return other
 
     def __len__(self) -> int:
         return len(next(iter(self._columns.values())))
@@ -53,14 +79,20 @@ class Arrays(Builtin):
     def fingerprint(self) -> str:
         rows = spread_rows(len(self), SAMPLED_ROWS)
         summary = blake2b(digest_size=8)
-        for column in self._columns.values():
+        for name, column in self._columns.items():
             for row in rows.tolist():
-                summary.update(_sample(column[row]))
+                summary.update(_sample(_single(column[row]) if name in self._exact else column[row]))
         return summary.hexdigest()
 
 
 def _bytes_of(column: Column) -> int:
     return OBJECT_BYTES * len(column) if isinstance(column, list) else column.nbytes
+
+
+def _single(value: Any) -> Any:
+    """A state knows Python floats by their float32 values, however they are kept."""
+    with np.errstate(all="ignore"):
+        return value if value is None else value.astype(np.complex64 if value.dtype.kind == "c" else np.float32)
 
 
 def _sample(value: Any) -> bytes:

@@ -1,6 +1,6 @@
 """Reading from a source that somebody else wrote."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -43,7 +43,13 @@ def declared_schema(source: Any) -> Schema | None:
 
 
 def fetch(
-    source: Any, rows: Indices, names: Sequence[str] | None, schema: Schema | None, place: Place, stacked: set[str]
+    source: Any,
+    rows: Indices,
+    names: Sequence[str] | None,
+    schema: Schema | None,
+    place: Place,
+    stacked: set[str],
+    floats: Callable[[str], type],
 ) -> Batch:
     """Checks what the source returns, and copies it, since it may be a view of the source's own memory."""
     if schema and hasattr(source, "read_into"):
@@ -62,7 +68,7 @@ def fetch(
         if schema is not None:
             column = _as_declared(name, result[name], schema[name], source)
         else:
-            column = as_column(name, result[name])
+            column = as_column(name, result[name], floats(name))
             stacked.update([name] if isinstance(result[name], list | tuple) else [])
         if len(column) != len(rows):
             raise DataError(

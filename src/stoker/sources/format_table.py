@@ -9,6 +9,7 @@ from functools import lru_cache, partial
 from importlib import import_module
 from typing import Any
 
+from stoker.arguments import takes_keyword
 from stoker.messages import listing, warn
 from stoker.sources.protocol import Chain, Opened
 from stoker.storage.files import exists
@@ -144,7 +145,13 @@ def plugin_formats() -> list[Format]:
 
 
 def _each_file(plugin: Callable[..., Any]) -> Callable[..., Opened]:
-    return lambda paths, **options: Chain([plugin(path, **options) for path in paths], paths)
+    def open_all(paths: Sequence[str], **options: Any) -> Opened:
+        return Chain([plugin(path, **options) for path in paths], paths)
+
+    def open_split(paths: Sequence[str], split: str | None = None, **options: Any) -> Opened:
+        return open_all(paths, **options, **({} if split is None else {"split": split}))
+
+    return open_split if takes_keyword(plugin, "split") else open_all
 
 
 def format_tiers() -> Iterator[Sequence[Format]]:

@@ -10,7 +10,9 @@ from itertools import chain, filterfalse
 from typing import Any
 
 from stoker.errors import DataError
-from stoker.messages import counted, listing, warn
+from stoker.messages import counted, listing
+from stoker.sources.finding.selection import Selection, select_files
+from stoker.sources.finding.table_logs import refuse_logged_tables
 from stoker.sources.format_table import (
     BUILT_IN,
     EVERYDAY,
@@ -25,7 +27,7 @@ from stoker.sources.format_table import (
 from stoker.sources.protocol import Opened
 from stoker.storage.files import File, exists, is_folder, names_in
 from stoker.storage.heads import remembered
-from stoker.storage.paths import Paths, expand
+from stoker.storage.paths import Paths, find, natural
 
 _HEAD_BYTES = 64
 _TFDS_SHARD = re.compile(r"\.tfrecord(-\d+-of-\d+)?$")
@@ -76,7 +78,7 @@ def _choose_in_folder(wanted: Format | None, folder: str, paths: list[str]) -> l
     tiers = [[*first, *plugins], *later]
     formats = [format for tier in tiers for format in tier]
     sorted_out: dict[Format, list[str]] = {}
-    for path in filterfalse(_is_thumbnails, paths):
+    for path in filterfalse(_is_thumbnails, paths if wanted else _without_sidecars(paths)):
         format = next((format for format in formats if format.suits(path)), None)
         if format is None:
             head = _head(path)
@@ -102,9 +104,9 @@ def _choose_in_folder(wanted: Format | None, folder: str, paths: list[str]) -> l
             name == "jsonl" and other.name == "json" and any(_head(path).lstrip().startswith(b"[") for path in files)
         )
         if lists or (other.name not in _NOTES and len(files) > _FAR * len(chosen)):
-            warn(
-                f"{folder} is opened as {name} for {listing(map(os.path.basename, chosen), 3)}, which leaves out "
-                f'{counted(len(files), f"{other.name} file")}; pass format="{other.name}" or format="{name}" to choose'
+            raise DataError(
+                f"{folder} holds {counted(len(files), f'{other.name} file')} beside "
+                f'{listing(map(os.path.basename, chosen), 3)}; pass format="{other.name}" or format="{name}" to choose'
             )
     return chosen
 
@@ -132,25 +134,35 @@ def _underscored_images(wanted: Format | None, shown: list[str], underscored: Ca
     return []
 
 
-def open_files(paths: Paths, format: str | None, columns: Sequence[str] | None, options: Mapping[str, Any]) -> Opened:
+def open_files(
+    paths: Paths, format: str | None, columns: Sequence[str] | None, split: str | None, options: Mapping[str, Any]
+) -> tuple[Opened, Selection]:
+    """Open the files that `paths` stand for, in natural order."""
     wanted = None if format is None else format_named(format)
-    folders: list[str] = []
-
-    def choose(folder: str, below: list[str]) -> list[str]:
-        folders.append(folder)
-        return _choose_in_folder(wanted, folder, below)
-
-    files = expand(paths, choose, _is_store, partial(_underscored_images, wanted))
-    chosen = wanted or _detect(files[0])
-    if wanted is None and chosen in EVERYDAY:
-        _refuse_strays(chosen, files)
+    found = find(paths, partial(_choose_in_folder, wanted), _is_store, partial(_underscored_images, wanted))
+    if wanted is None:
+        found = [one._replace(files=_without_sidecars(one.files)) if one.kind == "pattern" else one for one in found]
+    chosen = wanted or _detect(min((one.files[0] for one in found), key=natural))
+    if chosen.name == "parquet":
+        refuse_logged_tables(found)
     opener = chosen.opener()
     _check_options(chosen.name, opener, list(options))
     parameters = inspect.signature(opener).parameters
-    given = {name: value for name, value in (("columns", columns), ("folders", folders)) if name in parameters}
+    selection = select_files(found, split, images=chosen is IMAGES, inner="split" in parameters)
+    if wanted is None and chosen in EVERYDAY:
+        _refuse_strays(chosen, selection.files)
+    offered = {"columns": columns, "folders": selection.folders} | ({"split": split} if selection.split else {})
+    given = {name: value for name, value in offered.items() if name in parameters}
     # Only `columns` changes which of their bytes are read.
-    with remembered(files, (chosen.name, columns)) if chosen.name in _REMEMBERED else nullcontext():
-        return opener(files, **given, **options)
+    with remembered(selection.files, (chosen.name, columns)) if chosen.name in _REMEMBERED else nullcontext():
+        return opener(selection.files, **given, **options), selection
+
+
+def _without_sidecars(paths: list[str]) -> list[str]:
+    """img2dataset and its like describe the samples of `00000.tar` in `00000.parquet` and `00000_stats.json`."""
+    stems = [path.removesuffix(".tar") for path in paths if path.endswith(".tar")]
+    sidecars = {stem + ending for stem in stems for ending in (".parquet", "_stats.json")}
+    return [path for path in paths if path not in sidecars]
 
 
 def _refuse_strays(chosen: Format, files: Sequence[str]) -> None:

@@ -62,6 +62,16 @@ class Builtin(ABC):
     def fetch(self, rows: Indices, columns: Sequence[str], place: Place) -> Batch:
         """As `read`, for rows and columns that exist. Nulls are left masked."""
 
+    @property
+    def file_starts(self) -> Indices:
+        """The first row of each file that its rows come from, and then the number of rows."""
+        return np.array([0, len(self)], np.int64)
+
+    @property
+    def file_paths(self) -> Sequence[str]:
+        """The files that `file_starts` counts."""
+        return [file.path for file in self.files]
+
     def extents(self, rows: Indices, columns: Sequence[str]) -> Iterable[Extent]:
         """The bytes that `fetch` will read for some rising rows, so that remote ones can be asked for early.
 
@@ -98,6 +108,10 @@ class Builtin(ABC):
     def row_bytes(self, columns: Sequence[str]) -> int | None:
         """For a source without blocks: an estimate that is the same on every machine, if the schema does not tell."""
         return None
+
+    def vocabularies(self) -> Mapping[str, Mapping[Any, int]]:
+        """Return the code of each class, for the columns that hold codes."""
+        return {}
 
     def locate(self, row: int) -> str:
         return f"row {row} of {self}"
@@ -156,6 +170,19 @@ def _sources(opened: Opened) -> Iterator[Source]:
             yield from _sources(part)
     else:
         yield opened
+
+
+def file_rows(opened: Opened, first: str) -> Iterator[tuple[str, int]]:
+    """Yield each file and the number of its rows. `first` is the path of the first."""
+    if isinstance(opened, Chain):
+        for part, path in zip(opened.parts, opened.paths, strict=True):
+            yield from file_rows(part, path)
+    elif isinstance(opened, Beside):
+        yield from file_rows(opened.parts[0], first)
+    elif isinstance(opened, Builtin) and len(starts := opened.file_starts) > 2:
+        yield from zip(opened.file_paths, np.diff(starts).tolist(), strict=True)
+    else:
+        yield first, len(opened)
 
 
 def at_home(opened: Opened, stores: Iterable[Any]) -> Opened:

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 from stoker.errors import DataError
-from stoker.messages import warn
 from stoker.sources import npy
 from stoker.sources.documents import datatrove, manifest, megatron
+from stoker.sources.finding.selection import Selection, select_files
 from stoker.sources.flat import Stored
 from stoker.storage.files import File
-from stoker.storage.paths import PathLike, Paths, expand
+from stoker.storage.paths import PathLike, Paths, find
 
 _EXTENSIONS = (".bin", ".npy", ".ds", ".tok", ".tokens", ".dat", ".raw")
 # llm.c: 256 int32, of which the first is a magic number and the third counts the tokens.
@@ -21,14 +21,13 @@ _LLMC_DTYPES = {(20240520).to_bytes(4, "little"): "<u2", (20240801).to_bytes(4, 
 _SAMPLED_TOKENS = 4096
 
 
-def token_paths(paths: Paths) -> list[str]:
-    """The files that hold the tokens, whichever of a format's files were named."""
+def select_token_files(paths: Paths, split: str | None) -> Selection:
     given = list(paths) if isinstance(paths, Iterable) and not isinstance(paths, str | bytes) else [paths]
     try:
-        found = expand(given, _choose_in_folder)
+        found = find(given, _choose_in_folder)
     except FileNotFoundError:
-        found = expand(map(_completed, given), _choose_in_folder)
-    return megatron.token_paths(datatrove.token_paths(found))
+        found = find(map(_completed, given), _choose_in_folder)
+    return select_files(found, split)
 
 
 def _completed(path: PathLike) -> PathLike:
@@ -42,7 +41,7 @@ def _choose_in_folder(folder: str, paths: list[str]) -> list[str]:
     present = set(paths)
     lone = (path for path in paths if f"{path.removesuffix('.idx')}.bin" not in present and megatron.is_index(path))
     if chosen and not any(map(manifest.is_manifest, chosen)) and (index := next(lone, None)):
-        warn(f"{index} has no .bin beside it, so its tokens are left out; copy that too")
+        raise DataError(f"{index} has no .bin beside it; copy that too, or choose the other files with a pattern")
     return chosen or paths
 
 

@@ -7,12 +7,14 @@ from typing import Any
 import numpy as np
 
 from stoker import arguments, messages
-from stoker.columns.arrays import Indices
+from stoker.columns.arrays import Indices, offsets_of
 from stoker.columns.schema import Batch, Field
 from stoker.errors import DataError
+from stoker.sources.documents import datatrove, megatron
+from stoker.sources.finding.selection import Selection
 from stoker.sources.flat import Stored
 from stoker.sources.protocol import Builtin, Chain, Opened, Place
-from stoker.sources.token_files import find_tokens, token_paths
+from stoker.sources.token_files import find_tokens, select_token_files
 from stoker.storage.files import Extent, File
 from stoker.storage.heads import remembered
 from stoker.storage.paths import Paths
@@ -34,10 +36,15 @@ class Tokens(Builtin):
         self._dtype, self._seq_len, self._stride, self._vocab_size = arrays[0].dtype, seq_len, stride, vocab_size
         size = self._dtype.itemsize
         stretches = [Stretch(a.file, a.offset, (a.shape[0] - seq_len - 1) // stride + 1) for a in arrays]
+        self._file_starts = offsets_of(np.array([stretch.length for stretch in stretches]))
         self._records = Records(stretches, stride * size, (seq_len + 1) * size)
 
     def __len__(self) -> int:
         return len(self._records)
+
+    @property
+    def file_starts(self) -> Indices:
+        return self._file_starts
 
     def fetch(self, rows: Indices, columns: Sequence[str], place: Place) -> Batch:
         inputs, targets = (place(name, (len(rows), self._seq_len), _INT64) for name in self.schema)
@@ -83,14 +90,21 @@ class Tokens(Builtin):
 
 
 def open_tokens(
-    paths: Paths, seq_len: int, dtype: Any, stride: int | None, vocab_size: int | None, check_width: bool
-) -> Opened:
+    paths: Paths,
+    seq_len: int,
+    dtype: Any,
+    stride: int | None,
+    vocab_size: int | None,
+    check_width: bool,
+    split: str | None,
+) -> tuple[Opened, Selection]:
     seq_len = arguments.integer("seq_len", seq_len, 1)
     stride = seq_len if stride is None else arguments.integer("stride", stride, 1)
     given = None if dtype is None else np.dtype(dtype)
     if given is not None and given.kind not in "iu":
         raise ValueError(f'tokens are integers, so dtype cannot be {given}; use one such as "uint16"')
-    found = token_paths(paths)
+    selection = select_token_files(paths, split)
+    found = megatron.token_paths(datatrove.token_paths(selection.files))
     with remembered(found, ("tokens", str(given), check_width)):
         arrays = [find_tokens(File.opened(path), given, check_width) for path in found]
     if vocab_size is not None:
@@ -104,7 +118,7 @@ def open_tokens(
                 )
     runs = groupby(_long_enough(arrays, seq_len), lambda array: array.dtype)
     parts = [Tokens(list(run), seq_len, min(stride, 1 << 56), vocab_size) for _, run in runs]
-    return Chain(parts, [part.files[0].path for part in parts])
+    return Chain(parts, [part.files[0].path for part in parts]), selection
 
 
 def _long_enough(arrays: list[Stored], seq_len: int) -> list[Stored]:

@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from stoker.arguments import integer
-from stoker.dataset.node import Node
+from stoker.arguments import integer, takes_keyword
+from stoker.dataset.file_order import OpenedFiles
 from stoker.dataset.plugins.classes import Factory, overrides, reader_class
 from stoker.dataset.plugins.node import Plugin
 from stoker.dataset.plugins.reader import FormatReader
@@ -15,19 +15,25 @@ from stoker.dataset.plugins.samples import Numbering, Samples
 from stoker.dataset.plugins.shift import Shift
 from stoker.errors import DataError
 from stoker.messages import counted, listing, name_of, warn
+from stoker.sources.finding.selection import select_files
 from stoker.storage.files import File
-from stoker.storage.paths import Paths, expand
+from stoker.storage.paths import Paths, find
 
 
-def open_with(reader: Any, paths: Paths, samples_per_file: int | None, options: Mapping[str, Any]) -> Node:
+def open_with(
+    reader: Any, paths: Paths, samples_per_file: int | None, split: str | None, options: Mapping[str, Any]
+) -> OpenedFiles:
     kind = reader_class(reader)
     each = None if samples_per_file is None else integer("samples_per_file", samples_per_file, 1)
-    factory = Factory(kind, options)
-    files = [File.at(path) for path in expand(paths, partial(_choose_in_folder, kind))]
+    found = find(paths, partial(_choose_in_folder, kind))
+    selection = select_files(found, split, inner=takes_keyword(kind, "split"))
+    factory = Factory(kind, {**options, "split": split} if selection.split else options)
+    files = list(map(File.at, selection.files))
     names = [file.path for file in files]
     numbering = Numbering(names, _counts(factory, names, each))
     roster = Roster(factory, numbering)
-    return Plugin(roster, Samples(name_of(kind), files, numbering, roster.close))
+    samples = Samples(name_of(kind), files, numbering, roster.close)
+    return OpenedFiles(Plugin(roster, samples), samples, selection)
 
 
 def _choose_in_folder(kind: type[FormatReader], folder: str, paths: list[str]) -> list[str]:

@@ -46,6 +46,10 @@ class Samples(Builtin):
     def __len__(self) -> int:
         return len(self.numbering)
 
+    @property
+    def file_starts(self) -> Indices:
+        return self.numbering.edges
+
     def fetch(self, rows: Indices, columns: Sequence[str], place: Place) -> Batch:
         found: dict[str, Any] = dict(zip(self.schema, self.numbering.find(rows), strict=True))
         return {name: found[name] for name in columns}

@@ -14,8 +14,10 @@ from stoker.sources.arrow.chunks import Chunks
 from stoker.sources.arrow.ipc_file import IpcFile
 from stoker.sources.arrow.saved import saved_files
 from stoker.sources.arrow.streamed import DAMAGE, Streamed
+from stoker.sources.finding.splits import choose_split, splits_in
 from stoker.sources.protocol import Builtin, Opened, Place
 from stoker.storage.files import is_folder
+from stoker.storage.paths import Found, parent
 
 # Reading a mapped file that has been cut short kills the process. So many files are cheap to check at each read.
 _MOST_CHECKED = 8
@@ -25,13 +27,12 @@ def open_arrow(paths: Sequence[str], columns: Sequence[str] | None, *, split: st
     files: list[IpcFile] = []
     for path in paths:
         if is_folder(path):
-            saved = saved_files(path, split)
-            files += [IpcFile(part, finished=True) for part in saved.paths]
-            columns = columns or saved.columns
-        elif split is None:
-            files.append(IpcFile(path, finished=False))
+            for saved in saved_files(path, split):
+                files += [IpcFile(part, finished=True) for part in saved.paths]
+                columns = columns or saved.columns
         else:
-            raise ValueError(f"split= chooses within a folder that Hugging Face saved, and {path} is a file")
+            choose_split(splits_in([Found("file", parent(path), [path], [])], images=False), split)
+            files.append(IpcFile(path, finished=False))
     choice = Choice(columns)
     # A writer that had no rows to save often saves the wrong types.
     filled = [file for file in files if file.survey(choice, even_if_empty=False)]
@@ -61,6 +62,10 @@ class MappedArrow(Builtin):
 
     def __len__(self) -> int:
         return int(self._edges[-1])
+
+    @property
+    def file_starts(self) -> Indices:
+        return self._edges
 
     def row_bytes(self, columns: Sequence[str]) -> int:
         return sum(self._bytes[name] for name in columns) // max(len(self), 1)

@@ -6,7 +6,7 @@ import re
 from typing import Any, NamedTuple
 
 from stoker.errors import DataError
-from stoker.messages import listing
+from stoker.sources.finding.splits import ALL, Label, Splits, choose_split
 from stoker.storage.files import File, exists, names_in
 from stoker.storage.paths import natural
 
@@ -16,36 +16,37 @@ class Saved(NamedTuple):
     columns: list[str] | None = None  # if only some were in use when it was saved
 
 
-def saved_files(folder: str, split: str | None) -> Saved:
+def saved_files(folder: str, split: str | None) -> list[Saved]:
+    """Return the files of each split that is wanted."""
     try:
-        saved = _saved_files(folder, split)
+        splits = _saved_files(folder, split)
     except DataError:
         raise
     except (json.JSONDecodeError, UnicodeError, KeyError, TypeError, AttributeError) as error:
         raise DataError(f"{folder} has a damaged JSON file ({error!r:.200}); save the dataset again") from error
-    if not saved.paths:
+    if not all(saved.paths for saved in splits):
         raise DataError(f"{folder} holds a dataset with no Arrow files, and so no rows; check that it is the right one")
-    return saved
+    return splits
 
 
-def _saved_files(folder: str, split: str | None) -> Saved:
+def _saved_files(folder: str, split: str | None) -> list[Saved]:
     if (splits := _json(folder, "dataset_dict.json")) is not None:
-        return _saved_files(os.path.join(folder, _chosen(folder, split, splits["splits"])), None)
+        chosen = _chosen(folder, split, splits["splits"])
+        return [saved for name in chosen for saved in _saved_files(os.path.join(folder, name), None)]
     if (state := _json(folder, "state.json")) is None:
-        return _cached_files(folder, split)
-    if split is not None and split != state.get("_split"):
+        if not (splits := (_json(folder, "dataset_info.json") or {}).get("splits")):
+            raise DataError(f"{folder} has no state.json to list its files; save the dataset again, or give the files")
+        return [_cached_files(folder, name) for name in _chosen(folder, split, list(splits))]
+    if split not in (None, ALL, state.get("_split"), os.path.basename(folder)):
         raise ValueError(f"{folder} holds one dataset and no split {split!r}; leave out split=")
     if state.get("_indices_data_files"):
         raise DataError(f"{folder} keeps its order in a file apart; load it with datasets 2 or later and save it again")
     columns = None if state.get("_output_all_columns") else state.get("_format_columns")
-    return Saved([os.path.join(folder, entry["filename"]) for entry in state["_data_files"]], columns)
+    return [Saved([os.path.join(folder, entry["filename"]) for entry in state["_data_files"]], columns)]
 
 
-def _cached_files(folder: str, split: str | None) -> Saved:
+def _cached_files(folder: str, split: str) -> Saved:
     """The library's own cache, where the files of all splits lie beside those that `map` has made."""
-    if not (splits := (_json(folder, "dataset_info.json") or {}).get("splits")):
-        raise DataError(f"{folder} has no state.json to list its files; save the dataset again, or give the files")
-    split = _chosen(folder, next(iter(splits)) if split is None and len(splits) == 1 else split, list(splits))
     pattern = re.compile(rf"(?!cache-).*-{re.escape(split)}(?:-\d+-of-(\d+))?\.arrow")
     found = [match for name in sorted(names_in(folder), key=natural) if (match := pattern.fullmatch(name))]
     if found and len(found) != int(found[0][1] or 1):
@@ -53,11 +54,9 @@ def _cached_files(folder: str, split: str | None) -> Saved:
     return Saved([os.path.join(folder, match[0]) for match in found])
 
 
-def _chosen(folder: str, split: str | None, splits: list[str]) -> str:
-    if split not in splits:
-        problem = "holds splits" if split is None else f"has no split {split!r}"
-        raise ValueError(f"{folder} {problem}; choose with split=, one of {listing(map(repr, splits), 30)}")
-    return split
+def _chosen(folder: str, split: str | None, splits: list[str]) -> list[str]:
+    dropped = choose_split(Splits(folder, {name: Label(name) for name in splits}), split)
+    return [name for name in splits if name not in dropped]
 
 
 def _json(folder: str, name: str) -> Any:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from itertools import groupby
 
-from stoker.messages import counted, warn
+from stoker.errors import DataError
 from stoker.sources.documents import datatrove, megatron
 from stoker.sources.documents.megatron import is_megatron as is_megatron
 from stoker.sources.documents.source import Documents, Shard
@@ -15,8 +15,11 @@ def open_megatron(paths: Sequence[str], folders: Sequence[str]) -> Opened:
     paths = megatron.token_paths(paths)
     if folders:
         below = expand(folders, lambda folder, found: found)
-        if lone := sorted({path for path in below if path.endswith(".bin")} - set(paths)):
-            warn(f"leaving out {counted(len(lone), '.bin file')} with no .idx to give its documents, such as {lone[0]}")
+        indexed = {f"{path.removesuffix('.idx')}.bin" for path in below if path.endswith(".idx")}
+        if lone := [path for path in below if path.endswith(".bin") and path not in indexed]:
+            raise DataError(
+                f"{lone[0]} has no .idx to give its documents; copy that too, or choose the other files with a pattern"
+            )
     return _chained(list(map(megatron.read_shard, paths)), "megatron")
 
 

@@ -43,6 +43,14 @@ class Documents(Builtin):
     def __len__(self) -> int:
         return len(self._edges) - 1
 
+    @property
+    def file_starts(self) -> Indices:
+        return self._first_rows
+
+    @property
+    def file_paths(self) -> Sequence[str]:
+        return [file.path for file in self._holders["tokens"]]
+
     def lengths(self, column: str) -> Indices:
         require_columns([column], self.schema)
         return np.diff(self._edges)

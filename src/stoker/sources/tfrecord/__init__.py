@@ -18,17 +18,15 @@ _PACKED_HEAD_BYTES = 4096
 def open_tfrecord(
     paths: Sequence[str],
     columns: Sequence[str] | None,
-    folders: Sequence[str],
     *,
     schema: Mapping[str, Any] | None = None,
     raw: bool = False,
-    split: str | None = None,
     index: PathLike | None = None,
     max_record_size: int | str = "256MiB",
 ) -> Opened:
-    from stoker.sources.tfrecord.opening import choose_files, open_records
+    from stoker.sources.tfrecord.opening import open_records
 
-    return open_records(choose_files(paths, folders, split), columns, schema, raw, index, max_record_size)
+    return open_records(paths, columns, schema, raw, index, max_record_size)
 
 
 def is_tfrecord(path: str, head: bytes) -> bool:

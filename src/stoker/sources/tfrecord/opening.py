@@ -1,7 +1,6 @@
 """From paths and options to a source."""
 
 import os
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -30,22 +29,6 @@ _THREADS = 8
 _SAMPLE_RUNS, _SAMPLE_RUN_RECORDS, _SAMPLE_RUN_BYTES = 16, 64, 256 << 10
 
 
-def choose_files(paths: Sequence[str], folders: Sequence[str], split: str | None) -> Sequence[str]:
-    """TensorFlow Datasets keeps all splits in one folder, and they must not be read as one by accident."""
-    # A pattern such as "train*" also matches the indexes that lie beside the files.
-    paths = [path for path in paths if not path.endswith(INDEX_EXTENSIONS)] or paths
-    named = {path: found[1] for path in paths if (found := re.search(r"-(\w+)\.tfrecord-\d+-of-\d+$", path))}
-    splits = sorted(set(named.values()))
-    choice = f"choose with split=, one of {listing(map(repr, splits), 30)}" if splits else "leave out split="
-    if split is None:
-        if len(splits) > 1 and folders:
-            raise ValueError(f"{folders[0]} holds splits; {choice}, or give a pattern")
-        return paths
-    if split not in splits:
-        raise ValueError(f"{os.path.dirname(paths[0])} has no split {split!r}; {choice}")
-    return [path for path in named if named[path] == split]
-
-
 def open_records(
     paths: Sequence[str],
     columns: Sequence[str] | None,
@@ -54,6 +37,8 @@ def open_records(
     index: PathLike | None,
     max_record_size: int | str,
 ) -> Opened:
+    # A pattern such as "train*" also matches the indexes that lie beside the files.
+    paths = [path for path in paths if not path.endswith(INDEX_EXTENSIONS)] or paths
     one_of("raw", raw, (False, True))
     if (limit := byte_size("max_record_size", max_record_size)) > MOST_RECORD_BYTES:
         raise ValueError(f"max_record_size can be at most 2 GiB, not {max_record_size!r}")

@@ -47,6 +47,10 @@ class TFRecords(Builtin):
     def __len__(self) -> int:
         return len(self._table)
 
+    @property
+    def file_starts(self) -> Indices:
+        return self._table.starts
+
     def fetch(self, rows: Indices, columns: Sequence[str], place: Place) -> Batch:
         features = {name: self._features[name] for name in columns}
         if not len(rows):

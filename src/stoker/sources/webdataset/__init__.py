@@ -47,6 +47,10 @@ class WebDataset(Builtin):
     def __len__(self) -> int:
         return int(self._starts[-1])
 
+    @property
+    def file_starts(self) -> Indices:
+        return self._starts
+
     def row_bytes(self, columns: Sequence[str]) -> int:
         stored = sum(self._totals[extension] for extension in self._extensions(columns))
         return stored // max(len(self), 1) + OBJECT_BYTES * len(columns)
