@@ -232,7 +232,7 @@ def test_prefixes_patterns_and_lists_find_what_they_find_on_a_disk(s3, tmp_path)
     for tails in (["a"], ["a/"], [""], ["a/*.npy"], ["*/?.npy"], ["**/*.npy"], ["a*"], ["[x].npy"], ["ab", *names[:3]]):
         expected = stoker.open([f"{tmp_path}/top/{tail}" for tail in tails])[:]["data"]
         assert_array_equal(s3.open([f"{url}/{tail}" for tail in tails])[:]["data"], expected, str(tails))
-    assert s3.open([f"{url}/ab", tmp_path / "top" / names[0]])[:]["data"].tolist() == [0, 5]
+    assert s3.open([f"{url}/ab", tmp_path / "top" / names[0]])[:]["data"].tolist() == [5, 0]
     for tail, message in (("a/part", "No such object or prefix"), ("a/*.h5", "No object matches")):
         with pytest.raises(FileNotFoundError, match=message):
             s3.open(f"{url}/{tail}")

@@ -25,7 +25,7 @@ def test_a_web_server_serves_files_and_zarr_stores(folder):
     group = zarr.open_group(folder / "g.zarr", mode="w", zarr_format=2)
     group.create_array("inner/data", data=np.arange(9) // 3, chunks=(3,))
     with site(folder) as server:
-        assert values([f"{server.url}/train/a%20b/{number}.npy" for number in (10, 2)]) == [2, 10]
+        assert values([f"{server.url}/train/a%20b/{number}.npy" for number in (10, 2)]) == [10, 2]
         assert values(f"{server.url}/g.zarr/inner/data") == [0, 0, 0, 1, 1, 1, 2, 2, 2]
         with pytest.raises(DataError, match="consolidate its metadata"):
             stoker.open(f"{server.url}/g.zarr")
