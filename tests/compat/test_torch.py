@@ -260,11 +260,11 @@ def test_tensors_and_stokers_datasets_are_gathered_at_once(workers, monkeypatch)
 @pytest.mark.parametrize("workers", [0, 1])
 def test_uneven_sequences_are_padded(workers):
     rows = [
-        {"ids": torch.ones(n, 2), "pair": ([0.5] * n, np.arange(n), n), "words": ["a"] * n, "even": [n, 7]}
+        {"ids": torch.ones(n), "pair": ([0.5] * n, np.arange(n), n), "words": ["a"] * n, "even": [n, 7]}
         for n in (1, 2, 0, 2, 2, 2)
     ]
     first, second = DataLoader(rows, 3, num_workers=workers)
-    assert first["ids"][:, :, 0].tolist() == [[1, 0], [1, 1], [0, 0]] and first["words"] == [["a"], ["a", "a"], []]
+    assert first["ids"].tolist() == [[1, 0], [1, 1], [0, 0]] and first["words"] == [["a"], ["a", "a"], []]
     floats = torch.tensor([[0.5, 0], [0.5, 0.5], [0, 0]], dtype=torch.float64)
     same(first["pair"], [floats, torch.tensor([[0, 0], [0, 1], [0, 0]]), torch.tensor([1, 2, 0])])
     same(first["even"], [torch.tensor([1, 2, 0]), torch.tensor([7, 7, 7])])
@@ -273,6 +273,47 @@ def test_uneven_sequences_are_padded(workers):
     assert batch["ids"].tolist() == [[1, 0], [2, 3]]
     with pytest.raises(RuntimeError, match="equal size"):
         list(DataLoader([torch.ones(3, 2), torch.ones(3, 4)], 2, num_workers=workers))
+
+
+@pytest.mark.parametrize("shapes", [[(3, 4, 4), (1, 4, 4)], [(2, 5), (1, 5)]], ids=["images", "stereo and mono"])
+def test_rows_of_several_axes_are_never_padded(shapes):
+    arrays = [np.ones(shape, "float32") for shape in shapes]
+    for dataset in (
+        arrays,
+        [{"x": torch.tensor(array), "ids": [1] * len(array)} for array in arrays],
+        [(array.tolist(), 0) for array in arrays],
+        stoker.from_arrays({"x": arrays}),
+    ):
+        with pytest.raises(RuntimeError, match="equal size"):
+            list(DataLoader(dataset, 2))
+
+
+@pytest.mark.parametrize("kind", [list, np.array, torch.tensor, "stored"])
+def test_padding_never_reaches_a_loss(kind):
+    values = {"ids": 0, "labels": -100, "attention_mask": 0, "loss_mask": 0, "special_tokens_mask": 1}
+    rows = [dict.fromkeys(values, row if kind == "stored" else kind(row)) for row in ([5], [6, 7])]
+    (batch,) = DataLoader(stoker.from_arrays(rows) if kind == "stored" else rows, 2)
+    assert {name: part.tolist() for name, part in batch.items()} == {
+        name: [[5, value], [6, 7]] for name, value in values.items()
+    }
+
+
+def test_labels_are_found_in_any_structure_and_must_be_signed():
+    row = collections.namedtuple("Row", "ids labels")
+    ((batch, _),) = DataLoader([(row(np.ones(n, int), np.ones(n, int)), 0) for n in (1, 2)], 2)
+    assert (batch.ids[0].tolist(), batch.labels[0].tolist()) == ([1, 0], [1, -100])
+    with pytest.raises(ValueError, match="cast it to int64"):
+        list(DataLoader([{"labels": np.ones(n, "uint8")} for n in (1, 2)], 2))
+
+
+def test_an_encoded_list_gets_a_mask():
+    (batch,) = DataLoader(stoker.from_arrays({"tags": [[7], [9, 7]]}).encode("tags"), 2)
+    assert batch["tags"][batch["tags_mask"]].tolist() == [0, 1, 0]
+
+
+def test_lists_that_came_as_fields_do_not_turn_into_sequences():
+    with pytest.raises(RuntimeError, match=r"row\['ids'\] were even in an earlier batch"):
+        list(DataLoader([{"ids": [1] * n} for n in (2, 2, 1, 3)], 2))
 
 
 def check_resume(dataset, sampling, options, own_generator, cut):
@@ -330,6 +371,7 @@ def test_a_resume_reads_no_row_again_and_refuses_another_order():
         iter(second)
 
 
+@pytest.mark.skipif("in_order" not in inspect.signature(td.DataLoader).parameters, reason="new in PyTorch 2.6")
 def test_out_of_order_a_slow_batch_holds_nothing_up_and_is_not_lost(tmp_path):
     def make(row):
         while row == 0 and not (tmp_path / "go").exists():

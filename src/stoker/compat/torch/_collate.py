@@ -1,14 +1,15 @@
-"""PyTorch's default collation, which pads where that would raise."""
+"""PyTorch's default collation, which pads sequences of one axis where that would raise."""
 
 import copy
 from collections.abc import Mapping, Sequence
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
 import torch
 from torch.utils.data._utils import collate as theirs
 
+from stoker.collate.conventions import PAD_VALUES
 from stoker.columns.arrays import Allocate
 from stoker.columns.convert import from_values
 from stoker.columns.ragged import Ragged
@@ -35,11 +36,11 @@ def share_stacks(allocate: Allocate) -> None:
         theirs.default_collate_fn_map[torch.Tensor] = partial(stack_into, allocate)
 
 
-class _Whole:
-    """A part of a row that is to be listed as it is."""
+class _Collated:
+    """Stands in each row for a part whose batch has been made already."""
 
-    def __init__(self, value: Any) -> None:
-        self.value = value
+    def __init__(self, batch: Any) -> None:
+        self.batch = batch
 
 
 class Collate:
@@ -47,22 +48,24 @@ class Collate:
 
     def __init__(self) -> None:
         self._sequences: set[tuple[Any, ...]] = set()
+        self._first = True
 
     def __call__(self, rows: Sequence[Any]) -> Any:
+        batch = self._collated(rows)
+        self._first = False
+        return batch
+
+    def _collated(self, rows: Sequence[Any]) -> Any:
         if not self._sequences:
             try:
                 return theirs.default_collate(rows)
             except RuntimeError:
                 pass
-        handlers = theirs.default_collate_fn_map
-        own = {
-            torch.Tensor: partial(_padded, handlers[torch.Tensor]),
-            _Whole: lambda batch, **_: [w.value for w in batch],
-        }
-        return theirs.collate(self._marked(rows, ()), collate_fn_map=handlers | own)
+        handlers = theirs.default_collate_fn_map | {_Collated: lambda parts, **_: parts[0].batch}
+        return theirs.collate(self._marked(rows, ()), collate_fn_map=handlers)
 
     def _marked(self, rows: Sequence[Any], path: tuple[Any, ...]) -> Sequence[Any]:
-        """The rows, with arrays in place of their uneven lists of numbers."""
+        """Return the rows, with their uneven sequences collated."""
         first = rows[0]
         if isinstance(first, Mapping):
             parts = {key: self._marked([row[key] for row in rows], (*path, key)) for key in first}
@@ -71,15 +74,29 @@ class Collate:
                 for row, *values in zip(rows, *parts.values(), strict=True)
             ]
         if not all(isinstance(row, list | tuple) for row in rows):
-            return rows
+            return _padded(rows, path)
         if path not in self._sequences and len(set(map(len, rows))) == 1:
-            fields = [self._marked(field, (*path, at)) for at, field in enumerate(zip(*rows, strict=True))]
+            names = getattr(first, "_fields", range(len(first)))
+            fields = [
+                self._marked(field, (*path, at)) for at, field in zip(names, zip(*rows, strict=True), strict=True)
+            ]
             return [getattr(row, "_make", type(row))(values) for row, *values in zip(rows, *fields, strict=True)]
         column = from_values("a row", rows, np.float64)
         if not path and isinstance(first, tuple):
             return rows
+        if path not in self._sequences and not self._first:
+            raise RuntimeError(
+                f"each element in list of batch should be of equal size: the lists at {_place(path)} were even in "
+                "an earlier batch, which got them as fields; return them as arrays, or pass collate_fn=stoker.Pad()"
+            )
         self._sequences.add(path)
-        return list(column) if isinstance(column, Ragged | np.ndarray) else list(map(_Whole, rows))
+        if isinstance(column, Ragged | np.ndarray):
+            return _padded(list(column), path)
+        return [_Collated(list(rows))] * len(rows)
+
+
+def _place(path: tuple[Any, ...]) -> str:
+    return "row" + "".join(f"[{key!r}]" for key in path)
 
 
 def _like(row: Any, parts: dict[Any, Any]) -> Any:
@@ -89,15 +106,22 @@ def _like(row: Any, parts: dict[Any, Any]) -> Any:
     return clone
 
 
-def _padded(stack: Any, batch: Sequence[Any], *, collate_fn_map: Any) -> Any:
-    """With zeros, if the rows differ in their first axis alone."""
-    first = batch[0]
-    alike = all(
-        torch.is_tensor(row) and not row.is_nested and row.ndim and row.shape[1:] == first.shape[1:] for row in batch
-    )
-    if not alike or len(set(map(len, batch))) == 1:
-        return stack(batch, collate_fn_map=collate_fn_map)
+def _is_sequence(row: Any) -> bool:
+    """With more axes, the uneven one may be an image's channels."""
+    if isinstance(row, np.ndarray):
+        return row.ndim == 1 and row.dtype.kind in "biufc"
+    return torch.is_tensor(row) and not row.is_nested and row.ndim == 1
+
+
+def _padded(rows: Sequence[Any], path: tuple[Any, ...]) -> Sequence[Any]:
+    """Return the rows collated if they are uneven sequences, and else as they are."""
+    if not all(map(_is_sequence, rows)) or len(set(map(len, rows))) == 1:
+        return rows
+    tensors = list(map(torch.as_tensor, rows))
     # An empty list has no dtype of its own.
-    dtypes = [row.dtype for row in batch if len(row)]
-    dtype = dtypes[0] if len(set(dtypes)) == 1 else torch.cat([row for row in batch if len(row)]).dtype
-    return torch.nn.utils.rnn.pad_sequence([row.to(dtype) for row in batch], batch_first=True)
+    dtype = reduce(torch.promote_types, {row.dtype for row in tensors if len(row)})
+    value = PAD_VALUES.get(path[-1], 0) if path else 0
+    if value < 0 and not dtype.is_signed:
+        raise ValueError(f"{_place(path)} is padded with {value}, which {dtype} cannot hold; cast it to int64")
+    tensors = [row.to(dtype) for row in tensors]
+    return [_Collated(torch.nn.utils.rnn.pad_sequence(tensors, batch_first=True, padding_value=value))] * len(rows)

@@ -13,10 +13,14 @@ from torch.utils.data import IterableDataset, Subset, TensorDataset, default_col
 from stoker.collate.padding import Padding, Setting, pad_batch
 from stoker.columns.arrays import Allocate, Indices, gather, tensor_to_array
 from stoker.columns.batch import to_rows
+from stoker.columns.ragged import Ragged
 from stoker.columns.schema import Batch
 from stoker.compat.torch._collate import Collate
-from stoker.dataset.dataset import Dataset, node_of, warn_if_drawn
+from stoker.dataset.dataset import Dataset, node_of
+from stoker.dataset.draws import drawing
+from stoker.delivery.base import Delivery
 from stoker.delivery.tensors import tensor_of
+from stoker.feed.maker import Maker
 from stoker.messages import listing, name_of
 
 
@@ -40,8 +44,16 @@ class Fetcher:
         if self._batches and self._collate_fn is default_collate:
             self._collate_fn = Collate()
             self._gather = None if self._stream is not None else _gatherer(self._dataset, allocate, self._collate_fn)
+        self._may_draw = _may_draw(self._dataset)
 
-    def __call__(self, index: Any) -> Any:
+    def __call__(self, index: Any, draws: tuple[int, int] | None) -> Any:
+        """Return the batch for what the sampler gave. `draws` is the seed and the epoch for Stoker's datasets."""
+        if draws is None or not self._may_draw:
+            return self._fetch(index)
+        with drawing(*draws):
+            return self._fetch(index)
+
+    def _fetch(self, index: Any) -> Any:
         began = perf_counter()
         if self._gather is not None and (batch := self._gathered(index)) is not None:
             self.read, self.collated, self.rows = perf_counter() - began, 0.0, len(index)
@@ -97,6 +109,11 @@ def _behaves_as(dataset: Any, kind: type) -> bool:
     return isinstance(dataset, kind) and all(same) and "__getitems__" not in vars(dataset)
 
 
+def _may_draw(dataset: Any) -> bool:
+    """Return whether one of Stoker's datasets could be inside this one."""
+    return _may_draw(dataset.dataset) if type(dataset) is Subset else type(dataset) is not TensorDataset
+
+
 def _gatherer(dataset: Any, allocate: Allocate, collate: Collate) -> Callable[[Indices], Any] | None:
     """A function that gives what collating the rows one by one would, if there is one."""
     if _behaves_as(dataset, Subset):
@@ -110,8 +127,8 @@ def _gatherer(dataset: Any, allocate: Allocate, collate: Collate) -> Callable[[I
         takers = [_taker(tensor, allocate) for tensor in dataset.tensors]
         return lambda rows: [take(rows) for take in takers]
     if _behaves_as(dataset, Dataset) and node_of(dataset).form == "columns":
-        warn_if_drawn(node_of(dataset))
-        return lambda rows: _collated(dataset[rows], len(rows), collate)
+        padding = Maker(node_of(dataset), 1, None, Delivery()).padding or Padding()
+        return lambda rows: _collated(dataset[rows], len(rows), padding, collate)
     return None
 
 
@@ -126,12 +143,17 @@ def _taken(array: Any, allocate: Allocate, rows: Indices) -> Any:
     return tensor_of(gather(array, rows, allocate((len(rows), *array.shape[1:]), array.dtype)))
 
 
-def _collated(columns: Batch, count: int, collate: Collate) -> Any:
+def _is_uneven_array(column: Any) -> bool:
+    """Return whether its rows have several axes, of which the uneven one could as well be channels as time."""
+    return isinstance(column, Ragged) and column.values.ndim > 1
+
+
+def _collated(columns: Batch, count: int, padding: Padding, collate: Collate) -> Any:
     numeric: Batch = {
         name: column
         for name, column in columns.items()
-        if not isinstance(column, list) and column.dtype.kind in "biufc"
+        if not isinstance(column, list) and column.dtype.kind in "biufc" and not _is_uneven_array(column)
     }
     others = {name: column for name, column in columns.items() if name not in numeric}
-    tensors = {name: tensor_of(column) for name, column in pad_batch(Padding(), numeric, count, Setting()).items()}
+    tensors = {name: tensor_of(column) for name, column in pad_batch(padding, numeric, count, Setting()).items()}
     return {**columns, **tensors, **(collate(to_rows(others)) if others else {})}

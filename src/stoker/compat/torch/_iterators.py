@@ -15,7 +15,7 @@ from torch.utils.data import IterableDataset, IterDataPipe, MapDataPipe, _utils,
 from stoker.columns.batch import size_of
 from stoker.compat.torch import _progress
 from stoker.compat.torch._fetch import Fetcher, Recipe
-from stoker.compat.torch._progress import Dice, Epoch, Progress
+from stoker.compat.torch._progress import Dice, Draws, Epoch, Progress
 from stoker.compat.torch._workers import FETCH, RESTART, Setup, start_crew
 from stoker.engine.tasks import Task
 from stoker.engine.threads import Threads
@@ -25,6 +25,12 @@ from stoker.processes.crew import Worker
 
 # The size of a batch is measured now and then, as that can cost more than making it.
 _SIZED_EVERY = 16
+# Before PyTorch 2.6, memory is pinned for CUDA.
+_current_device, _set_device = (
+    (torch.accelerator.current_device_index, torch.accelerator.set_device_index)
+    if hasattr(torch, "accelerator")
+    else (torch.cuda.current_device, torch.cuda.set_device)
+)
 
 
 class _Iterator(dataloader._BaseDataLoaderIter):  # type: ignore[misc]
@@ -48,7 +54,7 @@ class _Iterator(dataloader._BaseDataLoaderIter):  # type: ignore[misc]
         super().__init__(loader)
         if seeded:
             before.restore(loader)
-            self._base_seed: Any = progress.base_seed
+            self._base_seed: Any = self._base_seed if progress.seeded_apart else progress.base_seed
         progress.base_seed = self._base_seed
         self._recipe = Recipe(self._dataset, self._auto_collation, self._collate_fn, self._drop_last)
         with nullcontext() if resumed is None else _progress.shared_dice_kept(loader):
@@ -77,6 +83,7 @@ class _Iterator(dataloader._BaseDataLoaderIter):  # type: ignore[misc]
         _progress.set_sampler_epochs(loader, epoch.sampler_epochs)
         epoch.before_iter.restore(loader)
         numbered = enumerate(loader._index_sampler)
+        after_iter = Dice.now(loader)
         epoch.before_next.restore(loader)
         if self._streams:
             return numbered
@@ -86,12 +93,27 @@ class _Iterator(dataloader._BaseDataLoaderIter):  # type: ignore[misc]
                 found, epoch.latest = _progress.checksum(index) == expected, (number, index)
             if number >= epoch.done and number not in epoch.beyond:
                 missed.append((number, index))
-        if not found:
+        if found and latest >= 0 and self._progress.foreign and self._became_the_other(epoch, after_iter):
+            raise StateError(
+                f"the state is another rank's, and with it {name_of(loader.sampler)} gives that rank's rows; give "
+                "each rank its own state, or use a DistributedSampler"
+            )
+        # Another rank's checksum is of that rank's rows.
+        if not found and not self._progress.foreign:
             raise StateError(
                 f"{name_of(loader.sampler)} does not give the rows that it gave before the state was saved; build it "
                 "as it was, and give it a torch.Generator as `generator`, or state_dict and load_state_dict"
             )
         return chain(missed, numbered)
+
+    def _became_the_other(self, epoch: Epoch, after_iter: Dice) -> bool:
+        """Return whether the sampler gave another rank's rows only because it had that rank's state or seed."""
+        loader, before_next = self._loader, epoch.before_next
+        assert before_next is not None and self._progress.loaded is not None
+        if before_next.samplers and _progress.share_of(loader) and self._progress.loaded["rank"] is not None:
+            return True
+        drew = not (after_iter.shares_with(epoch.before_iter) and Dice.now(loader).shares_with(before_next))
+        return drew and self._progress.seeded_apart
 
     def _begin(self, before: Dice, resumed: Epoch | None) -> None:
         """Starts an epoch whose sampler has just been asked for its iterator."""
@@ -112,6 +134,8 @@ class _Iterator(dataloader._BaseDataLoaderIter):  # type: ignore[misc]
         epoch = self._epoch
         if epoch.before_next is None:
             epoch.before_next, epoch.sampler_epochs = Dice.now(self._loader), _progress.sampler_epochs(self._loader)
+        if epoch.draws is None:
+            epoch.draws = self._progress.next_draws(self._loader)
         return next(self._numbered)
 
     def _fetched(self) -> tuple[int, Any, Any, int, float, float]:
@@ -128,7 +152,7 @@ class _Iterator(dataloader._BaseDataLoaderIter):  # type: ignore[misc]
             raise
         epoch.deliver(epoch.done if self._streams else number, index)
         if progress.epoch is epoch:
-            progress.loaded = None
+            progress.loaded, progress.drawn = None, epoch.draws
         if not progress.batches % _SIZED_EVERY or not self._row_bytes:
             self._row_bytes = size_of(batch) / (rows or 1)
         now = perf_counter()
@@ -165,7 +189,7 @@ class InProcess(_Iterator):
     def _fetched(self) -> tuple[int, Any, Any, int, float, float]:
         (number, index), fetch = self._next_numbered(), self._fetch
         try:
-            batch = fetch(index)
+            batch = fetch(index, self._epoch.draws)
         except Exception:
             # The loop may go on without it.
             self._epoch.beyond.update(() if self._streams else [number])
@@ -178,10 +202,12 @@ class InProcess(_Iterator):
 class _Fetch(Task):
     """Waits for a job that its worker already has. A failure is kept as a result, since the loop may go on."""
 
-    def __init__(self, worker: Worker, numbered: tuple[int, Any], pin_device: int | None, subject: str) -> None:
+    def __init__(
+        self, worker: Worker, numbered: tuple[int, Any], draws: Draws | None, pin_device: int | None, subject: str
+    ) -> None:
         super().__init__(1)
         self.worker, (self.number, self.index), self._pin_device = worker, numbered, pin_device
-        self._ticket = worker.give((FETCH, self.index))
+        self._ticket = worker.give((FETCH, (self.index, draws and tuple(draws))))
         self.outcome: Any = None
         self.meter.enter("read", f"{subject} in process {worker.process.pid}")
 
@@ -189,7 +215,7 @@ class _Fetch(Task):
         try:
             self.outcome = self.worker.result(self._ticket)
             if self._pin_device is not None and self.outcome is not None:
-                torch.accelerator.set_device_index(self._pin_device)
+                _set_device(self._pin_device)
                 self.outcome = _utils.pin_memory.pin_memory(self.outcome[0]), *self.outcome[1:]
         except Exception as error:
             self.outcome = error
@@ -210,7 +236,7 @@ class InWorkers(_Iterator):
         if isinstance(self._dataset, IterDataPipe | MapDataPipe):
             init_fn = partial(dataloader._sharding_worker_init_fn, init_fn, self._world_size, self._rank)
         self._in_order, self._most = getattr(loader, "in_order", True), loader.prefetch_factor * self._num_workers
-        self._pin_device = torch.accelerator.current_device_index() if self._pin_memory else None
+        self._pin_device = _current_device() if self._pin_memory else None
         setup = Setup(self._recipe, self._num_workers, self._base_seed, self._shared_seed, init_fn)
         crew = start_crew(loader.multiprocessing_context or torch.multiprocessing, setup)
         self._workers, self._given = list(crew.workers), _Given()
@@ -241,9 +267,16 @@ class InWorkers(_Iterator):
         self._jobs: dict[Worker, int] = dict.fromkeys(self._workers, 0)
         self._active = set(self._workers)
         self._turns = islice(cycle(self._workers), 0 if self._streams else self._epoch.done % self._num_workers, None)
+        # After loading a checkpoint, Lightning makes the iterator first, and then tells the sampler its epoch.
+        self._idle = resumed is None and self._progress.loaded is not None
+        if not self._idle:
+            self._fill()
+        self._skip_replayed()
+
+    def _fill(self) -> None:
+        self._idle = False
         for _ in range(self._most):
             self._give()
-        self._skip_replayed()
 
     def _give(self) -> None:
         try:
@@ -258,7 +291,7 @@ class InWorkers(_Iterator):
             if not self._active:
                 return
             worker = min((worker for worker in self._workers if worker in self._active), key=self._jobs.__getitem__)
-        self._given.append(_Fetch(worker, numbered, self._pin_device, name_of(self._dataset)))
+        self._given.append(_Fetch(worker, numbered, self._epoch.draws, self._pin_device, name_of(self._dataset)))
         self._jobs[worker] += 1
         self._engine.nudge()
 
@@ -278,6 +311,8 @@ class InWorkers(_Iterator):
         return task
 
     def _fetched(self) -> tuple[int, Any, Any, int, float, float]:
+        if self._idle:
+            self._fill()
         while any(self._jobs.values()):
             task = self._take()
             outcome, task.outcome = task.outcome, None

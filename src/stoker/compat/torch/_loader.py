@@ -5,7 +5,9 @@ from typing import Any, TypeVar
 
 import torch
 
+from stoker.compat.torch._accelerate import NotPrepared, Prepared
 from stoker.compat.torch._iterators import InProcess, InWorkers
+from stoker.compat.torch._lightning import iterator_for
 from stoker.compat.torch._progress import Progress
 from stoker.engine.stats import Stats
 from stoker.lazy import cached_property
@@ -19,6 +21,10 @@ class DataLoader(torch.utils.data.DataLoader[T]):  # type: ignore[misc]
     It also pads uneven sequences, saves and restores its place, and keeps statistics.
     """
 
+    _is_accelerate_prepared = NotPrepared()
+    # What `accelerator.prepare` has made of this loader, while that is the one in use.
+    _prepared: Prepared | None = None
+
     @cached_property
     def _progress(self) -> Progress:
         return Progress()
@@ -30,17 +36,27 @@ class DataLoader(torch.utils.data.DataLoader[T]):  # type: ignore[misc]
         return InWorkers(self, self._progress)
 
     def __iter__(self) -> Any:
+        return iterator_for(self, self._start)
+
+    def _start(self) -> Any:
+        self._prepared = None
         if self._iterator is not None and self._iterator.closed:  # type: ignore[has-type]
             self._iterator = None
         return super().__iter__()
 
     def state_dict(self) -> dict[str, Any]:
         """The place just after the last batch that was delivered, as JSON."""
-        return self._progress.encode(self)
+        return self._prepared.state_dict() if self._prepared else self._progress.encode(self)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Makes the next `for` go on from a state. Raises `StateError` if it is from another kind of loader."""
-        self._progress.load(state, self)
+        if self._prepared:
+            self._prepared.load_state_dict(state)
+        else:
+            self._load(state)
+
+    def _load(self, state: Mapping[str, Any], synchronized: bool = False) -> None:
+        self._progress.load(state, self, synchronized)
         if self._iterator is not None:
             self._iterator.close()
 

@@ -96,7 +96,7 @@ class _Work:
             raise failure
         elif (fetch := self._fetch) is not None:
             try:
-                return fetch(value), fetch.rows, fetch.read, fetch.collated
+                return fetch(*value), fetch.rows, fetch.read, fetch.collated
             except StopIteration:
                 if not isinstance(self._recipe.dataset, torch.utils.data.IterableDataset):
                     raise
