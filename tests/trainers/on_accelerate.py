@@ -1,12 +1,17 @@
 """Checks that run on each rank."""
 
 from functools import partial
+from itertools import islice
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from accelerate import Accelerator, DataLoaderConfiguration
 
 import stoker
+from stoker.compat.torch import DataLoader
 from stoker.trainers.accelerate import prepare
 from tests.trainers import support
 from tests.trainers.support import EPOCHS, RANK, RANKS, barrier, plain_loop, shuffled
@@ -98,6 +103,77 @@ def check_gathering_sequences_of_unequal_widths(folder):
                 accelerator.gather_for_metrics(batch["ids"])
         rows += accelerator.gather_for_metrics(accelerator.pad_across_processes(batch["ids"], dim=1)).tolist()
     assert rows == [[1, 0], [2, 3], [4, 5, 6]]
+
+
+def check_a_look_at_one_batch_keeps_the_count_of_steps(folder):
+    for data in (support.table(), support.stream()):
+        batches = prepare(Accelerator(cpu=support.ON_CPU), shuffled(data))
+        next(iter(batches))
+        steps = [(batch["row"].tolist(), batches.step) for batch in batches]
+        assert steps == list(zip(plain_loop(shuffled(data), 1), [1, 2, 3, 4, 5, 6, 0], strict=True))
+
+
+def check_states_survive_a_distributed_checkpoint(folder):
+    accelerator = Accelerator(cpu=support.ON_CPU)
+    makers = [
+        lambda: prepare(accelerator, shuffled()),
+        lambda: prepare(accelerator, shuffled(support.stream())),
+        lambda: accelerator.prepare(DataLoader(support.table(), 4, shuffle=True)),
+        lambda: DataLoader(support.table(), 4, sampler=torch.utils.data.DistributedSampler(support.table())),
+    ]
+    for number, make in enumerate(makers):
+        first, second = make(), make()
+        list(islice(loop := iter(first), 3))
+        dcp.save({"loader": first}, checkpoint_id=folder / str(number))
+        dcp.load({"loader": second}, checkpoint_id=folder / str(number))
+        assert plain_loop(loop, 1) == plain_loop(second, 1) != [], number
+
+
+def check_deepspeeds_tensor_parallel_ranks_get_the_same_rows_and_count_once(folder):
+    accelerator = Accelerator(cpu=support.ON_CPU)
+    plugin = SimpleNamespace(deepspeed_config={"tensor_parallel": {"autotp_size": RANKS}})
+    with mock.patch.object(type(accelerator.state), "deepspeed_plugin", plugin):
+        for options in ({}, {"rank": 0, "world_size": 1}):
+            batches = prepare(accelerator, shuffled(**options))
+            rows = [(batch["row"].tolist(), accelerator.gather_for_metrics(batch["row"]).tolist()) for batch in batches]
+            assert rows == [(batch, batch) for batch in plain_loop(shuffled(world_size=1), 1)]
+        with pytest.raises(ValueError, match="rows would be lost or repeated"):
+            prepare(accelerator, shuffled(rank=RANK, world_size=RANKS))
+
+
+class Streamed(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return ({"row": row} for row in range(20))
+
+
+def check_the_drop_in_resumes_after_prepare(folder):
+    def run(place, data, options, config, resume=0):
+        accelerator = Accelerator(cpu=support.ON_CPU, dataloader_config=DataLoaderConfiguration(**config))
+        torch.manual_seed(0 if config else RANK)
+        accelerator.register_for_checkpointing(loader := DataLoader(data, 4, **options))
+        prepared, seen = accelerator.prepare(loader), []
+        if resume:
+            accelerator.load_state(place / str(resume))
+        for _ in range(prepared.iteration, EPOCHS):
+            for batch in prepared:
+                seen.append(batch["row"].tolist())
+                if not resume:
+                    accelerator.save_state(place / str(len(seen)))
+        barrier()
+        return seen
+
+    drawn = support.table(20).map_rows(lambda row, random: {"row": random.integers(1 << 30)}, random=True)
+    for number, case in enumerate(
+        [
+            (drawn, {"shuffle": True}, {}),
+            (support.table(20), {"shuffle": True}, {"use_seedable_sampler": True}),
+            (Streamed(), {}, {}),
+            (Streamed(), {}, {"dispatch_batches": False}),
+        ]
+    ):
+        whole = run(folder / str(number), *case)
+        for step in range(1, 8):
+            assert run(folder / str(number), *case, step) == whole[step:], (number, step)
 
 
 def check_sharding_twice_is_refused(folder):

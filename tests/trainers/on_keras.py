@@ -116,6 +116,13 @@ def check_evaluation_is_that_of_one_process(folder):
     np.testing.assert_allclose(predict(model, loader, x="x", verbose=0), own @ kernel + bias, atol=1e-5)
 
 
+def check_predictions_are_in_the_datasets_order(folder):
+    model, loader = new_model(), shuffled()
+    own = support.columns(support.ROWS)["x"][np.sort(np.concatenate(plain_loop(shuffled(), 1)))]
+    kernel, bias = model.get_weights()
+    np.testing.assert_allclose(predict(model, loader, x="x", verbose=0), own @ kernel + bias, atol=1e-5)
+
+
 def check_bad_input_is_refused_on_every_rank(folder):
     model = new_model()
     with pytest.raises(ValueError, match="rows would be lost or repeated"):

@@ -11,6 +11,7 @@ import torchmetrics
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 import stoker
+from stoker.compat.torch import DataLoader
 from stoker.trainers.lightning import DataModule
 from tests.trainers import support
 from tests.trainers.support import EPOCHS, RANK, RANKS, Stop, barrier, plain_loop, shuffled
@@ -168,6 +169,58 @@ def check_evaluation_is_that_of_one_process(folder):
         expected = (model.layer(torch.tensor(whole["x"])) - torch.tensor(whole["y"])).abs().mean().item()
         (result,) = trainer().validate(model, DataModule(val=loader), verbose=False)
         assert result == pytest.approx({"metric": expected, "logged": expected}, rel=1e-5)
+
+
+def check_overfitting_repeats_the_same_batches(folder):
+    for name, data in {"table": support.table(), "stream": support.stream()}.items():
+        whole = resume_from_each(folder / name, partial(shuffled, data), {"every_n_train_steps": 1}, overfit_batches=2)
+        assert whole.seen == plain_loop(shuffled(data))[:2] * EPOCHS
+
+
+def check_loops_of_one_batch_are_not_taken_for_looks(folder):
+    whole = resume_from_each(folder, shuffled, {"every_n_train_steps": 1}, val=True, limit_train_batches=1)
+    assert whole.seen == plain_loop(shuffled())[:EPOCHS]
+    data = DataModule(shuffled(), stoker.Loader(support.table(9), 4))
+    for options in ({"fast_dev_run": True}, {"max_steps": 1}):
+        trainer(**options).fit(model := Model(), data)
+        assert model.seen == whole.seen[:1]
+
+
+def check_the_drop_in_resumes_from_the_first_ranks_checkpoint(folder):
+    def fit(workers, *callbacks, path=None):
+        data = support.table(20).map_rows(lambda row, random: row | {"row": random.integers(1 << 30)}, random=True)
+        model = Model()
+        torch.manual_seed(RANK)
+        trainer(*callbacks).fit(model, DataLoader(data, 4, shuffle=True, num_workers=workers), ckpt_path=path)
+        return model.seen
+
+    for workers, saving in enumerate([{"every_n_train_steps": 1}, {"save_on_train_epoch_end": True}]):
+        whole = fit(workers, ModelCheckpoint(folder / str(workers), save_top_k=-1, **saving))
+        barrier()
+        assert len({row for batch in whole for row in batch}) == EPOCHS * 20 // RANKS
+        for path in sorted((folder / str(workers)).glob("*.ckpt")):
+            done, resumed = torch.load(path, weights_only=True)["seen"], fit(1 - workers, path=path)
+            assert resumed == whole[done:], (path.name, resumed, whole)
+
+
+def check_the_drop_in_resumes_a_stream_that_lightning_reads_ahead(folder):
+    class Streamed(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return iter(support.table(12))
+
+    class Plain(Model):
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.05)
+
+    def fit(model, *callbacks, path=None):
+        trainer(*callbacks, max_epochs=2).fit(model, DataLoader(Streamed(), 4), ckpt_path=path)
+        return model.seen
+
+    whole = fit(Plain(), ModelCheckpoint(folder, "{step}", save_top_k=-1, every_n_train_steps=1))
+    barrier()
+    for step in range(1, 6):
+        for model in (Model(), Plain()):
+            assert fit(model, path=folder / f"step={step}.ckpt") == whole[step:], (step, model.seen)
 
 
 def check_a_wrong_share_is_refused_on_every_rank(folder):

@@ -11,6 +11,7 @@ import transformers
 import stoker
 from stoker.trainers.transformers import Trainer
 from tests.trainers import support
+from tests.trainers.hugging_face import arguments, classifier, language_model, tokenizer
 from tests.trainers.support import EPOCHS, RANK, barrier, plain_loop, shuffled
 
 
@@ -25,19 +26,6 @@ class Model(torch.nn.Module):
             self.seen.append(row.tolist())
         output = self.layer(x.view(len(x), -1))
         return {"loss": (output - y).square().mean(), "logits": output}
-
-
-def language_model():
-    torch.manual_seed(0)
-    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
-    return transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=20, **sizes))
-
-
-def arguments(folder, **options):
-    defaults = {"num_train_epochs": EPOCHS, "save_strategy": "no", "learning_rate": 0.05, "label_names": ["y"]}
-    return transformers.TrainingArguments(
-        folder, use_cpu=support.ON_CPU, report_to=[], disable_tqdm=True, logging_strategy="no", **defaults | options
-    )
 
 
 def train(folder, loader, resume=None, model=Model, callbacks=None, **options):
@@ -165,6 +153,44 @@ def check_a_language_models_loss_is_the_mean_over_all_tokens(folder):
     assert [result[f"eval_{name}_loss"] for name in loaders] == pytest.approx([expected] * 3, rel=1e-5)
 
 
+def check_predictions_are_in_the_datasets_order_and_collated_as_the_originals(folder):
+    model, data = classifier(), support.documents(23)
+    expected = np.concatenate([model(torch.tensor(row["input_ids"])[None]).logits.detach() for row in data])
+    for options in ({}, {"processing_class": tokenizer()}):
+        trainer = Trainer(model, arguments(folder, label_names=None), **options)
+        for loader in (shuffled(data), stoker.Loader(data, stoker.ByLength("input_ids", max_tokens=16))):
+            np.testing.assert_allclose(trainer.predict(loader).predictions, expected, atol=1e-5)
+        alone = stoker.Loader(data.take([0]), 1)
+        np.testing.assert_allclose(trainer.predict(alone).predictions, expected[:1], atol=1e-5)
+
+
+def check_resume_with_a_collator_that_draws(folder):
+    def run(resume=None, **options):
+        collator = transformers.DataCollatorForLanguageModeling(tokenizer(), mlm_probability=0.8)
+        options = arguments(folder, label_names=None, num_train_epochs=2, **options)
+        trainer = Trainer(language_model(), options, collator, shuffled(support.documents(30)))
+        trainer.train(resume)
+        barrier()
+        return weights(trainer)
+
+    whole = run(save_strategy="steps", save_steps=1)
+    for step in (1, 4, 5):
+        assert torch.equal(run(str(folder / f"checkpoint-{step}")), whole)
+
+
+def check_a_run_of_one_step_moves_on(folder):
+    trainer = train(folder, loader := shuffled(), max_steps=1)
+    assert trainer.model.seen == plain_loop(shuffled())[:1]
+    assert train(folder, loader, max_steps=2).model.seen == plain_loop(shuffled())[:2]
+
+
+def check_tensor_parallel_ranks_get_the_same_rows_and_count_once(folder):
+    model = Model()
+    model._tp_size = 2
+    result = Trainer(model, arguments(folder)).predict(shuffled())
+    np.testing.assert_array_equal(result.label_ids, support.columns(support.ROWS)["y"])
+
+
 def check_metrics_by_batch_are_told_of_the_last(folder):
     def metrics(result, compute_result):
         calls.append((len(result.predictions), compute_result))
@@ -183,8 +209,8 @@ def check_bad_input_is_refused_on_every_rank(folder):
         train(folder, shuffled(rank=0, world_size=2))
     with pytest.raises(ValueError, match="takes none of the columns 'input_ids'"):
         train(folder, shuffled(support.documents(9)))
-    with pytest.warns(stoker.StokerWarning, match="data_collator is not used"):
-        Trainer(Model(), arguments(folder), list, shuffled()).get_train_dataloader()
+    with pytest.raises(ValueError, match="leave out one of the two"):
+        Trainer(Model(), arguments(folder), list, shuffled(collate_fn=tuple)).get_train_dataloader()
 
 
 if __name__ == "__main__":

@@ -44,7 +44,9 @@ def table(count=ROWS):
 
 def stream(count=ROWS):
     made = columns(count)
-    return stoker.from_iterable(lambda: ({name: made[name][row] for name in made} for row in range(count)))
+    return stoker.from_iterable(
+        lambda: ({name: made[name][row] for name in made} for row in range(count)), sharded=False
+    )
 
 
 def documents(count, seed=0):

@@ -2,12 +2,14 @@
 
 import json
 import pickle
+import warnings
 
 import numpy as np
 import pytest
 
 import stoker
 from stoker.trainers._checks import check_share
+from stoker.trainers._order import in_order, rows_by_step
 from stoker.trainers._rows import cut, filling_of, present
 from stoker.trainers._run import Run, first_epoch
 from tests.support import run_python
@@ -101,3 +103,28 @@ def test_a_length_from_before_the_ranks_started_is_not_kept(monkeypatch):
     monkeypatch.setenv("RANK", "0")
     monkeypatch.setenv("WORLD_SIZE", "2")
     assert run.length == 2
+
+
+@pytest.mark.parametrize("shuffle", [True, stoker.Shuffle(memory=200)], ids=["full", "blocks"])
+@pytest.mark.parametrize("size", [4, stoker.ByLength("ids", max_tokens=12)], ids=["rows", "by length"])
+def test_results_are_put_back_in_the_order_of_a_list_of_files(tmp_path, shuffle, size):
+    arrow, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
+    paths = [tmp_path / f"{name}.parquet" for name in "cab"]
+    for number, path in enumerate(paths):
+        numbers = range(20 * number, 20 * number + 20)
+        part = arrow.table({"row": numbers, "ids": [[1] * (1 + row % 5) for row in numbers]})
+        parquet.write_table(part, path, row_group_size=5)
+    with warnings.catch_warnings(action="ignore", category=stoker.StokerWarning):
+        loader = stoker.Loader(stoker.open(paths), size, shuffle=shuffle)
+        steps = rows_by_step(loader)
+        results = np.concatenate([batch["row"] for batch in first_epoch(loader)])
+    assert in_order(results, np.concatenate(steps)).tolist() == list(range(60)) != results.tolist()
+
+
+def test_a_restored_run_that_is_left_after_one_batch_has_moved_on():
+    first, second = Run(shuffled()), Run(shuffled())
+    whole = rows(first, 2)
+    second.load(first.state())
+    second.next()
+    second.start(0)
+    assert rows(second, 2) == whole

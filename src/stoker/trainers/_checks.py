@@ -42,13 +42,14 @@ def check_share(loader: Loader, rank: int, world_size: int) -> None:
     if (loader.rank, loader.world_size) != (rank, world_size):
         problem = (
             f"the loader is rank {loader.rank} of {loader.world_size} and the trainer's data-parallel rank is {rank} "
-            f"of {world_size}, so rows would be lost or repeated; leave out the loader's rank= and world_size=, "
-            "or under tensor parallelism give it the data-parallel group="
+            f"of {world_size}, so rows would be lost or repeated; "
+            "leave out the loader's rank=, world_size= and group="
         )
     elif world_size > 1 and stream is not None and stream.sharded:
         problem = (
             f"the stream {stream} splits itself, so ranks would take unequal steps and each would have its own state, "
-            "of which a trainer saves one; give the loader the whole stream, or use Loader.together() in your own loop"
+            "of which a trainer saves one; give the loader the whole stream with sharded=False, "
+            "or use Loader.together() in your own loop"
         )
     problems = [problem] * torch_ranks()[1]
     if len(problems) > 1:

@@ -6,12 +6,16 @@ import torch
 from accelerate.utils import gather, gather_object, recursively_apply
 
 
-def gather_rows(values: Any, filling: tuple[int, int] | None, as_objects: bool = False) -> Any:
-    """Tensors in any structure, or a list of objects, rank after rank. `filling` is the batch's real rows and all."""
+def gather_rows(values: Any, filling: tuple[int, int] | None, as_objects: bool = False, repeats: bool = False) -> Any:
+    """Gather tensors in any structure, or a list of objects, rank after rank.
+
+    `filling` is the batch's real rows and all its rows. With `repeats`, this process has the same rows as another,
+    and adds none.
+    """
     real, height = filling or (None, None)
 
     def kept(part: Any) -> Any:
-        return part[:real] if len(part) == height else part
+        return part[:0] if repeats else part[:real] if len(part) == height else part
 
     # A rank with no rows has an empty list, and must do as the ranks that have objects do.
     if as_objects or (isinstance(values, list) and not values) or not _all_tensors(values):

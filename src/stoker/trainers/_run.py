@@ -53,6 +53,11 @@ class Run:
         self._leave()
         self.loader.set_epoch(epoch)
 
+    def restart(self) -> None:
+        """Go back to the first batch of the first epoch."""
+        self._leave()
+        _rewind(self.loader)
+
     def state(self, ahead: int = 0) -> dict[str, Any]:
         """As it was before the last `ahead` batches."""
         ahead = min(ahead, len(self._before))
@@ -61,6 +66,8 @@ class Run:
     def load(self, state: Any) -> None:
         self._leave()
         self.loader.load_state_dict(loader_state_in(state))
+        # The position stays, and a loop of one batch is then not taken for a look.
+        self.loader.set_epoch(self.loader.epoch)
         if state.get("length") != self.length:
             messages.warn(
                 f"an epoch had {state.get('length')} steps and now has {self.length}. The rows go on where they were, "
@@ -96,11 +103,15 @@ class Run:
         raise ValueError(f"{self.loader!r} makes no batch; use a smaller batch_size or drop_last=False")
 
 
-def first_epoch(loader: Loader) -> Iterator[Any]:
-    """For evaluation: the same batches each time, however the last pass ended."""
+def _rewind(loader: Loader) -> None:
     # By way of a later epoch, as a loaded state would keep its position.
     loader.set_epoch(loader.epoch + 1)
     loader.set_epoch(0)
+
+
+def first_epoch(loader: Loader) -> Iterator[Any]:
+    """For evaluation: the same batches each time, however the last pass ended."""
+    _rewind(loader)
     for batch in loader:
         # A stream may learn of its end only by starting again.
         if loader.epoch and loader.state_dict()["position"]:

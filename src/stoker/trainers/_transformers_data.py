@@ -4,17 +4,21 @@ from collections.abc import Iterator, Mapping
 from itertools import islice
 from typing import Any
 
+import numpy as np
 import torch
+from accelerate.utils import gather_object
 
 from stoker import messages
-from stoker.collate.packing import IGNORED, LABELS
+from stoker.collate.conventions import IGNORED, LABELS
 from stoker.collate.padding import VALID
+from stoker.columns.arrays import Indices
 from stoker.delivery.tensors import to_torch
-from stoker.loader import Loader
-from stoker.trainers._checks import refuse_indexing
+from stoker.trainers._checks import length_of, refuse_indexing
 from stoker.trainers._gather import gather_rows
+from stoker.trainers._order import rows_by_step
 from stoker.trainers._rows import cut, filling_of, made_up_row, present
 from stoker.trainers._run import END, Run, first_epoch
+from stoker.trainers._transformers_collate import IDS, LABEL_ALIASES, MASK, Collation
 from stoker.trainers.accelerate import _Batches
 
 # Models take these through **kwargs, so their signatures do not show that they are used.
@@ -41,24 +45,34 @@ def _height(batch: Mapping[str, Any]) -> int:
 class Inputs:
     """Turns a batch into a model's arguments. `wanted` is their names, or None for any."""
 
-    def __init__(self, loader: Loader, wanted: frozenset[str] | None) -> None:
-        self._loader, self._wanted, self._latest = loader, wanted, None
+    def __init__(self, collation: Collation, wanted: frozenset[str] | None) -> None:
+        self.loader, self._collate = collation
+        self._wanted, self._latest = None if self._collate else wanted, None
+        padding = self.loader._options.maker.padding
+        self._mask = padding and padding.extras(IDS)[0]
 
     def __call__(self, batch: Any) -> Any:
         if batch is None:
+            if self._latest is None and self._collate and length_of(self.loader) is not None:
+                self([self.loader.dataset[0]])
             return StandIn.like(present(self._latest))
+        if self._collate:
+            batch = self._collate(batch)
         if not isinstance(batch, Mapping):
             raise TypeError(
                 f"the Trainer needs dicts of the model's arguments, and a batch is a {type(batch).__name__}"
             )
         inputs = to_torch(dict(batch))
-        if filling := filling_of(inputs, self._loader):
+        if filling := filling_of(inputs, self.loader):
             del inputs[VALID]
             if filling[0] < filling[1] and not _BOUNDARIES.isdisjoint(inputs):
                 raise ValueError("the rows of fill_batch cannot be taken out of cu_seqlens; leave fill_batch out")
             inputs = cut(inputs, *filling)
-        if "label" in inputs and LABELS not in inputs:
-            inputs[LABELS] = inputs.pop("label")
+        for alias in LABEL_ALIASES:
+            if alias in inputs and LABELS not in inputs and not self._collate:
+                inputs[LABELS] = inputs.pop(alias)
+        if self._mask in inputs and MASK not in inputs and MASK in (self._wanted or ()):
+            inputs[MASK] = inputs[self._mask]
         if self._wanted is not None:
             inputs = {name: value for name, value in inputs.items() if name in self._wanted}
         if not inputs:
@@ -88,13 +102,22 @@ class Training:
 
 
 class Evaluation(_Batches):
-    def __init__(self, accelerator: Any, loader: Loader, inputs: Inputs) -> None:
-        loader.set_epoch(0)
-        super().__init__(accelerator, loader)
+    def __init__(self, accelerator: Any, inputs: Inputs, tensor_parallel: int) -> None:
+        inputs.loader.set_epoch(0)
+        super().__init__(accelerator, inputs.loader, tensor_parallel)
         self._inputs = inputs
+        self.predicts = False
 
-    def __iter__(self) -> Iterator[Any]:
-        yield from map(self._inputs, super().__iter__())
+    def shuffled_rows(self) -> Indices | None:
+        """Return the numbers of the rows that all ranks gather, if they come out of order. All must call it."""
+        if (steps := rows_by_step(self._loader)) is None:
+            return None
+        ranks = gather_object([] if self.repeats else [steps])
+        rows: Indices = np.concatenate([part for step in zip(*ranks, strict=True) for part in step])
+        return rows if (np.diff(rows) < 0).any() else None
+
+    def _delivered(self, batch: Any) -> Any:
+        return self._inputs(batch)
 
     def _source(self) -> Iterator[Any]:
         return first_epoch(self._loader)
@@ -103,8 +126,9 @@ class Evaluation(_Batches):
 class Scores:
     """One evaluation: the loss as a mean over all labels, and a gather that leaves out a stand-in."""
 
-    def __init__(self, shifts_labels: bool) -> None:
-        self._shifts_labels = shifts_labels
+    def __init__(self, shifts_labels: bool, repeats: bool) -> None:
+        self._shifts_labels, self._repeats = shifts_labels, repeats
+        self._all_rows = 0
         self._total: Any = 0.0
         self._count: Any = 0.0
         self._rows = 0
@@ -113,6 +137,7 @@ class Scores:
 
     def begin(self, inputs: Mapping[str, Any]) -> None:
         self._rows = self._weight = 0 if isinstance(inputs, StandIn) else _height(inputs)
+        self._all_rows += self._rows
         labels = inputs.get("shift_labels", inputs.get(LABELS))
         if self._rows and labels is not None and not labels.is_floating_point():
             shifted = self._shifts_labels and "shift_labels" not in inputs and labels.ndim > 1
@@ -128,7 +153,11 @@ class Scores:
         # The loss comes first, repeated for the batch size of the arguments, which is not the loader's.
         if self._loss is not None:
             values, self._loss = self._loss.repeat(self._rows), None
-        return gather_rows(values, None if self._rows else (0, 1))
+        return gather_rows(values, None if self._rows else (0, 1), repeats=self._repeats)
+
+    def rows(self) -> int:
+        """Return how many rows the models of all ranks have been given. All must call it."""
+        return sum(gather_object([0 if self._repeats else self._all_rows]))
 
     def mean_loss(self, device: Any) -> float:
         total, count = gather_rows(torch.tensor([[self._total, self._count]], device=device), None).sum(0)

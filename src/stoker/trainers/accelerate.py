@@ -10,6 +10,7 @@ from stoker.dataset.dataset import Dataset
 from stoker.delivery.tensors import to_torch
 from stoker.loader import Loader
 from stoker.trainers._checks import check_share, checked_loader, length_of, refuse_indexing
+from stoker.trainers._copies import set_ranks
 from stoker.trainers._gather import gather_rows
 from stoker.trainers._rows import filling_of
 from stoker.trainers._run import END, loader_state_in, saved
@@ -23,8 +24,9 @@ def prepare(accelerator: Any, loader: Loader, *, checkpoint: bool = True) -> "_B
     With `checkpoint`, the loader's place is in `save_state` and `load_state`. Inside a loop over the result,
     `accelerator.gather_for_metrics` takes any number of rows from each rank, and leaves out those that are filling.
     """
-    _check(accelerator, checked_loader("loader", loader))
-    batches = _Batches(accelerator, loader)
+    tensor_parallel = _tensor_parallel_size(accelerator)
+    _check(accelerator, checked_loader("loader", loader), tensor_parallel)
+    batches = _Batches(accelerator, loader, tensor_parallel)
     if checkpoint:
         accelerator.register_for_checkpointing(batches)
     # Its own needs equal batches, and can cut filling only from the end of the last rank's.
@@ -35,24 +37,33 @@ def prepare(accelerator: Any, loader: Loader, *, checkpoint: bool = True) -> "_B
     return batches
 
 
-def _check(accelerator: Any, loader: Loader, sharing: int | None = None) -> None:
-    """`sharing` is how many neighbouring processes take the same batch."""
+def _tensor_parallel_size(accelerator: Any) -> int:
+    """DeepSpeed's is only in its configuration, until the model has been prepared."""
+    plugin, config = accelerator.state.deepspeed_plugin, getattr(accelerator, "parallelism_config", None)
+    deepspeeds = plugin.deepspeed_config.get("tensor_parallel", {}).get("autotp_size", 0) if plugin else 0
+    return int(max(deepspeeds, config.tp_size if config else 1))
+
+
+def _check(accelerator: Any, loader: Loader, tensor_parallel: int) -> None:
+    """Neighbouring processes that split a model's tensors, or a sequence, take the same batch."""
     for option in ("split_batches", "dispatch_batches"):
         if getattr(accelerator, option):
             raise ValueError(
                 f"{option}=True would shard the loader a second time, as its batches are already this rank's; "
                 "turn it off, and give the loader the batch_size of one rank"
             )
-    if sharing is None:
-        config = getattr(accelerator, "parallelism_config", None)
-        sharing = config.tp_size * config.cp_size if config else 1
-    check_share(loader, accelerator.process_index // sharing, accelerator.num_processes // sharing)
+    config = getattr(accelerator, "parallelism_config", None)
+    sharing = tensor_parallel * (config.cp_size if config else 1)
+    share = accelerator.process_index // sharing, accelerator.num_processes // sharing
+    if sharing > 1:
+        set_ranks(loader, *share)
+    check_share(loader, *share)
 
 
 def _gather_for_metrics(state: Any, original: Any, input_data: Any, use_gather_object: bool = False) -> Any:
     if not isinstance(batches := state.active_dataloader, _Batches):
         return original(input_data, use_gather_object=use_gather_object)
-    return gather_rows(input_data, filling_of(batches._latest, batches._loader), use_gather_object)
+    return gather_rows(input_data, filling_of(batches._latest, batches._loader), use_gather_object, batches.repeats)
 
 
 class _Batches:
@@ -63,12 +74,15 @@ class _Batches:
     end_of_dataloader = False
     remainder = -1
 
-    def __init__(self, accelerator: Any, loader: Loader) -> None:
+    def __init__(self, accelerator: Any, loader: Loader, tensor_parallel: int) -> None:
         self._loader, self._gradients = loader, accelerator.gradient_state
+        self.repeats = bool(accelerator.process_index % tensor_parallel)  # the rows of the process before it
         self._device = accelerator.device if accelerator.device_placement and accelerator.device.type != "cpu" else None
         self._non_blocking = accelerator.non_blocking
         self._latest: Any = None
         self._place: dict[str, Any] | None = None  # while the loader is a batch ahead
+        # The states before and after a loop that was left after one batch, if the loader would call that a look.
+        self._look: tuple[dict[str, Any], dict[str, Any]] | None = None
         self.step = 0
 
     @property
@@ -86,18 +100,32 @@ class _Batches:
         refuse_indexing()
 
     def __iter__(self) -> Iterator[Any]:
+        self._undo_look()
         loader, epoch = self._loader, self.epoch
+        before = self.state_dict() if loader._cursor._may_look else None
         self.end_of_dataloader, self._place = False, None
         self._gradients._add_dataloader(self)
         try:
             for batch in self._source() if length_of(loader) is not None else self._looking_ahead():
                 self.step = self._count(epoch)
                 self.end_of_dataloader, epoch = not self.step, self.epoch
-                self._latest = batch = to_torch(batch)
-                yield batch if self._device is None else send_to_device(batch, self._device, self._non_blocking)
+                self._look, before = before and (before, loader.state_dict()), None
+                yield self._delivered(batch)
+                self._look = None
         finally:
             self._latest = None
             self._gradients._remove_dataloader(self)
+
+    def _undo_look(self) -> None:
+        """The loader cannot do it alone, as `step` goes back too, and a look takes two batches from a stream."""
+        look, self._look = self._look, None
+        if look and look[1] == self._loader.state_dict():
+            self.load_state_dict(look[0])
+            self._loader.set_epoch(self._loader.epoch)
+
+    def _delivered(self, batch: Any) -> Any:
+        self._latest = batch = to_torch(batch)
+        return batch if self._device is None else send_to_device(batch, self._device, self._non_blocking)
 
     def _count(self, epoch: int) -> int:
         """After a `break`, the loader moves on to the next epoch too, but is then past its start."""
@@ -120,6 +148,7 @@ class _Batches:
             batch = following
 
     def set_epoch(self, epoch: int) -> None:
+        self._undo_look()
         self._place = None
         self._loader.set_epoch(epoch)
         self.step *= self._loader.state_dict()["position"] > 0
@@ -129,4 +158,4 @@ class _Batches:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._loader.load_state_dict(loader_state_in(state))
-        self._place, self.step = None, state["step"]
+        self._place, self._look, self.step = None, None, state["step"]

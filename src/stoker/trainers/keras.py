@@ -4,11 +4,13 @@ from collections.abc import Mapping
 from typing import Any
 
 import keras
+import numpy as np
 
 from stoker.loader import Loader
 from stoker.trainers._checks import check_share, checked_loader, length_of, torch_ranks
 from stoker.trainers._keras_callbacks import Backup, Bar, Follower, NoRows, adopted
 from stoker.trainers._keras_data import NO_ROWS, Columns, Evaluation, Training
+from stoker.trainers._order import check_predictable, in_order, rows_by_step
 from stoker.trainers._run import Run
 
 __all__ = ["evaluate", "fit", "predict"]
@@ -54,9 +56,14 @@ def evaluate(
 
 
 def predict(model: Any, loader: Loader, *, x: Any = None, **options: Any) -> Any:
-    """`model.predict`, for this rank's rows."""
+    """`model.predict`, for this rank's rows, in the dataset's order."""
     _check(loader, options)
-    return model.predict(Evaluation(loader, Columns(x, None, None), options.pop("steps", None)), **options)
+    check_predictable(loader)
+    data, steps = Evaluation(loader, Columns(x, None, None), options.pop("steps", None)), rows_by_step(loader)
+    if steps is not None and len(data) < len(steps):
+        raise ValueError("the loader's first batches are not the dataset's first rows; leave out steps=, and use take")
+    results = model.predict(data, **options)
+    return results if steps is None else in_order(results, np.concatenate(steps))
 
 
 def _callbacks(given: Any) -> list[Any]:

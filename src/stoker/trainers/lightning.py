@@ -7,7 +7,8 @@ from typing import Any, TypeAlias
 
 from stoker.delivery.tensors import to_torch
 from stoker.loader import Loader
-from stoker.trainers._checks import check_share, checked_loader, length_of, refuse_indexing
+from stoker.trainers._checks import check_share, checked_loader, length_of, refuse_indexing, torch_ranks
+from stoker.trainers._copies import set_ranks
 from stoker.trainers._rows import present
 from stoker.trainers._run import END, Run, first_epoch
 
@@ -73,6 +74,9 @@ class DataModule(LightningDataModule):  # type: ignore[misc]
     def _check(self, loader: Loader) -> Loader:
         if self.trainer is not None:
             share = self.trainer.distributed_sampler_kwargs or {"rank": 0, "num_replicas": 1}
+            # Under tensor parallelism, several processes are one data-parallel rank.
+            if self.trainer.distributed_sampler_kwargs and share["num_replicas"] < torch_ranks()[1]:
+                set_ranks(loader, share["rank"], share["num_replicas"])
             check_share(loader, share["rank"], share["num_replicas"])
         return loader
 
@@ -113,6 +117,8 @@ class _Training:
             self._follow(trainer)
             run.give_back(self._read_ahead)
             self._read_ahead = False
+            if trainer.overfit_batches and not _progress(trainer).ready:
+                run.restart()
         if run.length is None:
             yield from self._stream(trainer)
         # With max_steps, Lightning enters an epoch again whose end it has saved, and asks for a batch of it.

@@ -1,15 +1,20 @@
 """Hugging Face's `Trainer`, for loaders."""
 
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import transformers
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from stoker import messages
+from stoker.columns.arrays import Indices
 from stoker.errors import StateError
+from stoker.lazy import cached_property
 from stoker.loader import Loader
+from stoker.trainers._order import check_predictable, in_order
 from stoker.trainers._run import Run
+from stoker.trainers._transformers_collate import Collation, Wishes, collation_for
 from stoker.trainers._transformers_data import UNNAMED, Evaluation, Inputs, Scores, StandIn, Training
-from stoker.trainers.accelerate import _check
+from stoker.trainers.accelerate import _check, _tensor_parallel_size
 
 __all__ = ["Trainer"]
 
@@ -32,7 +37,8 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         if self.args.auto_find_batch_size:
             raise ValueError("auto_find_batch_size cannot change a loader's batch_size; turn it off")
         if self._training is None:
-            self._training = Training(Run(loader), self._inputs_of(loader))
+            inputs = self._inputs_of(loader)
+            self._training = Training(Run(inputs.loader), inputs)
             self._training.run.start(0)
             if isinstance(loader.batch_size, int):
                 self._train_batch_size = loader.batch_size
@@ -44,19 +50,50 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         return self._evaluation(given) if isinstance(given, Loader) else super().get_eval_dataloader(eval_dataset)
 
     def get_test_dataloader(self, test_dataset: Any) -> Any:
-        ours = isinstance(test_dataset, Loader)
-        return self._evaluation(test_dataset) if ours else super().get_test_dataloader(test_dataset)
+        if not isinstance(test_dataset, Loader):
+            return super().get_test_dataloader(test_dataset)
+        check_predictable(test_dataset)
+        evaluation = self._evaluation(test_dataset)
+        evaluation.predicts = True
+        return evaluation
 
     def _evaluation(self, loader: Loader) -> "Evaluation":
-        return Evaluation(self.accelerator, loader, self._inputs_of(loader))
+        return Evaluation(self.accelerator, self._inputs_of(loader), self._tensor_parallel_size())
+
+    def _tensor_parallel_size(self) -> int:
+        return int(max(self.get_tp_size(), _tensor_parallel_size(self.accelerator)))
+
+    # Collating
+
+    @cached_property
+    def _collations(self) -> "WeakKeyDictionary[Loader, tuple[Wishes, Collation]]":
+        """A copy of a loader is kept, as it has its own workers and has measured its rows."""
+        return WeakKeyDictionary()
 
     def _inputs_of(self, loader: Loader) -> "Inputs":
-        _check(self.accelerator, loader, self.get_tp_size() * self.get_cp_size())
-        collator = self.data_collator
-        if collator is not transformers.default_data_collator and type(collator).__name__ != "DataCollatorWithPadding":
-            messages.warn("data_collator is not used, as a loader makes its own batches; pass it as collate_fn=")
+        _check(self.accelerator, loader, self._tensor_parallel_size())
         self._set_signature_columns_if_needed()
-        return Inputs(loader, UNNAMED.union(self._signature_columns) if self.args.remove_unused_columns else None)
+        config = getattr(self.model, "config", None)
+        token = getattr(getattr(config, "text_config", config), "pad_token_id", None)
+        names, removes = frozenset(self._signature_columns), self.args.remove_unused_columns
+        wishes = Wishes(self.data_collator, names, removes, token, self._is_causal())
+        known, collation = self._collations.get(loader, (None, None))
+        if collation is None or known != wishes:
+            collation = collation_for(loader, wishes)
+            if collation.loader is not loader:
+                self._collations[loader] = wishes, collation
+        return Inputs(collation, UNNAMED | names if removes else None)
+
+    def _is_causal(self) -> bool:
+        """Return whether the model predicts each label from the token before it."""
+        model = self.model.get_base_model() if hasattr(self.model, "get_base_model") else self.model
+        named = any(kind.__name__ in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values() for kind in type(model).__mro__)
+        return getattr(self, "_loss_shifts_labels", False) or named
+
+    def _counts_shifted_labels(self) -> bool:
+        """Return whether the loss is divided by the number of labels after the first."""
+        told_the_count = self.model_accepts_loss_kwargs or self.compute_loss_func is not None
+        return getattr(self, "_loss_shifts_labels", False) if told_the_count else self._is_causal()
 
     # Resuming
 
@@ -116,7 +153,12 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
     def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
         if not isinstance(dataloader, Evaluation):
             return super().evaluation_loop(dataloader, *args, **kwargs)
-        self._scores = scores = Scores(getattr(self, "_loss_shifts_labels", False))
+        self._scores = scores = Scores(self._counts_shifted_labels(), dataloader.repeats)
+        rows, compute_metrics = dataloader.shuffled_rows(), self.compute_metrics
+        if rows is not None and not self.args.eval_do_concat_batches and dataloader.predicts:
+            raise ValueError("the loader's batches are not in the dataset's order; pass eval_do_concat_batches=True")
+        if rows is not None and compute_metrics is not None and not self.args.batch_eval_metrics:
+            self.compute_metrics = lambda result: compute_metrics(self._sorted(result, rows))
         # Each rank's loss is then the mean over its own labels, whether or not the model takes their number.
         averaging, self.args.average_tokens_across_devices = self.args.average_tokens_across_devices, False
         self.gather_function = scores.gather
@@ -124,11 +166,25 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             output = super().evaluation_loop(dataloader, *args, **kwargs)
         finally:
             self._scores, self.args.average_tokens_across_devices = None, averaging
-            self.gather_function = self.accelerator.gather_for_metrics
+            self.gather_function, self.compute_metrics = self.accelerator.gather_for_metrics, compute_metrics
         name = f"{kwargs.get('metric_key_prefix', args[3] if len(args) > 3 else 'eval')}_loss"
         if name in output.metrics:
             output.metrics[name] = scores.mean_loss(self.args.device)
-        return output
+        if rows is None or not self.args.eval_do_concat_batches:
+            return output
+        if dataloader.predicts and (count := scores.rows()) != len(rows):
+            raise ValueError(
+                f"the collator made {count} rows of {len(rows)}, so they cannot be put back in the dataset's order; "
+                "give the loader a number as batch_size, and shuffle=False"
+            )
+        predictions, labels = in_order((output.predictions, output.label_ids), rows)
+        return output._replace(predictions=predictions, label_ids=labels)
+
+    def _sorted(self, result: Any, rows: Indices) -> Any:
+        if not self.args.eval_do_concat_batches:
+            return result
+        names = "predictions", "label_ids", "inputs", "losses"
+        return transformers.EvalPrediction(**in_order({name: getattr(result, name) for name in names}, rows))
 
     def prediction_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         if (scores := self._scores) is None:
