@@ -303,7 +303,7 @@ def test_a_failure_comes_in_its_turn_and_ends_the_iterator(our_threads):
         (lambda: ds.NumpySlicesDataset([]), ValueError, "empty"),
         (lambda: ds.GeneratorDataset([1]), ValueError, "needs column_names"),
         (lambda: made([1], num_shards=2, shard_id=0), ValueError, "__getitem__"),
-        (lambda: made([1], shuffle=True), stoker.StokerWarning, "does nothing"),
+        (lambda: made([1], shuffle=True), ValueError, "cannot shuffle it"),
         (lambda: numbers(num_shards=2), RuntimeError, "give both"),
         (lambda: numbers(shuffle=None, sampler=[10]), IndexError, "out of range"),
         (lambda: numbers().create_dict_iterator(num_epochs=0), RuntimeError, "num_epochs"),

@@ -160,6 +160,27 @@ def test_fit_evaluates_prints_and_predicts(capsys):
     assert accuracy > 0.9 and model.train_network.training
 
 
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: ds.NumpySlicesDataset((X, Y)).batch(32),
+        lambda: ds.NumpySlicesDataset((X, Y), shuffle=False).shuffle(9).batch(32),
+        lambda: ds.GeneratorDataset(PAIRS, ["x", "y"], num_shards=2, shard_id=0).batch(32),
+        lambda: ds.StokerDataset(stoker.from_arrays((X, Y))).batch(32),
+        SOURCES["loader"],
+    ],
+)
+def test_predict_refuses_rows_that_come_shuffled(make):
+    with pytest.raises(ValueError, match="shuffle=False"):
+        classifier().predict(make())
+
+
+def test_a_look_at_a_loader_costs_the_training_no_epoch():
+    next(iter(loader := SOURCES["loader"]()))
+    classifier().train(2, loader)
+    assert loader.epoch == 2
+
+
 def test_an_eval_network_and_autocast():
     model = ds.Model(abs, eval_network=lambda x, y: (y, x[:, 0], 0), eval_indexes=[2, 1, 0], metrics={"mae"})
     assert model.eval(SOURCES["loader"]())["mae"] == pytest.approx(np.abs(X[:, 0] - Y).mean())

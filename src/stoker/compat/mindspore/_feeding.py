@@ -35,6 +35,18 @@ def checked_data(name: str, data: Any) -> None:
         )
 
 
+def check_in_order(data: Dataset | Loader) -> None:
+    """Raise if predictions could not be matched to the rows that they are for."""
+    if isinstance(data, Dataset):
+        fix = "give its source shuffle=False, and leave out shuffle() and random samplers" * data._op.shuffled
+    elif data._options.shuffle is not None or data._options.skip_errors or not isinstance(data.batch_size, int):
+        fix = "give the loader a number as batch_size, shuffle=False and skip_errors=0"
+    else:
+        fix = ""
+    if fix:
+        raise ValueError(f"predict joins its outputs as they come, and these rows do not come in order; {fix}")
+
+
 def known_size(data: Dataset | Loader) -> int | None:
     """The steps in a pass, if nothing has to be read to tell."""
     if isinstance(data, Dataset):

@@ -10,7 +10,7 @@ from stoker import arguments
 from stoker.compat.mindspore import config
 from stoker.compat.mindspore._callbacks import Arguments, ProgressBar, RunContext
 from stoker.compat.mindspore._datasets import Dataset
-from stoker.compat.mindspore._feeding import Feeder, checked_data
+from stoker.compat.mindspore._feeding import Feeder, check_in_order, checked_data
 from stoker.compat.mindspore._metrics import checked_metrics, wants_loss
 from stoker.compat.mindspore._network import Network, joined
 from stoker.compat.mindspore._values import Row
@@ -142,6 +142,7 @@ class Model:
         If the model has a `loss_fn`, only a batch's first column is given to the network.
         """
         if len(predict_data) == 1 and isinstance(data := predict_data[0], Dataset | Loader):
+            check_in_order(data)
             columns = None if self._net.loss_fn is None else 1
             with closing(self._feeder(data, range(1), None, True, device)) as feeder, self._net.evaluating():
                 return joined([self._net.forward(row[:columns]) for row in feeder.epoch()])

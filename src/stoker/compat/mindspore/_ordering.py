@@ -108,7 +108,7 @@ class Repeat(Op):
 class Shuffle(Op):
     def __init__(self, child: Op, buffer: int) -> None:
         super().__init__(child.names, child.size, [child])
-        self._buffer = buffer
+        self._buffer, self.shuffled = buffer, True
 
     def _gathered(self, *parts: Gather) -> Gather | None:
         (part,) = parts

@@ -107,6 +107,8 @@ class Op(ABC):
         self.names, self.size, self.children = tuple(names), size, tuple(children)
         self.endless: bool = any(child.endless for child in children)
         self.sharded: bool = any(child.sharded for child in children)
+        # Whether its rows come in another order in each epoch.
+        self.shuffled: bool = any(child.shuffled for child in children)
         self.depth: int = max((child.depth + 1 for child in children), default=0)
 
     @cached_property

@@ -160,6 +160,11 @@ def _through_buffer(count: int, buffer: int, draws: "np.random.Generator") -> In
     return pushed[buffer:]
 
 
+def is_random(order: Order | Iterable[Any]) -> bool:
+    """Return whether it is one of these samplers, and draws another order in each epoch."""
+    return isinstance(order, WeightedRandomSampler) or (isinstance(order, Order) and order._mixes)
+
+
 def chosen_order(sampler: Any, shuffle: Any, num_samples: Any, num_shards: Any, shard_id: Any) -> Order | Iterable[Any]:
     """From a source's arguments. A sampler of the user's is returned itself."""
     if shuffle not in (True, False, None):

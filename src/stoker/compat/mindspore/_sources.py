@@ -16,7 +16,7 @@ from stoker.compat.mindspore._datasets import Dataset, some_names
 from stoker.compat.mindspore._leaves import Getter, Indexed, Iterated, Sampled, Shape, Stored, in_order, row_numbers
 from stoker.compat.mindspore._ordering import Slice
 from stoker.compat.mindspore._plan import Gather, Op
-from stoker.compat.mindspore._samplers import Order, chosen_order
+from stoker.compat.mindspore._samplers import Order, chosen_order, is_random
 from stoker.compat.mindspore._values import Row, as_value, require_columns, rows_of
 from stoker.dataset import build, dataset
 from stoker.dataset.layout import choose_order
@@ -70,6 +70,7 @@ class StokerDataset(Dataset):
         if stream_in(node):
             _refuse_order("a stream", sampler, num_shards)
             op: Op = Stored(names, Gather(node, False, shuffle or False))
+            op.shuffled = bool(shuffle)
         elif sampler is not None or (_is_free(data) and not isinstance(shuffle, Shuffle)):
             op = _sampled(data, order)
         else:
@@ -77,6 +78,7 @@ class StokerDataset(Dataset):
                 data = _shard(data, num_shards, shard_id)
             mixes = True if shuffle is None else shuffle
             op = Stored(names, Gather(dataset.node_of(data), False, mixes, bool(mixes)), num_shards is not None)
+            op.shuffled = bool(mixes)
         super().__init__(Slice(op, 0, num_samples) if num_samples else op)
 
 
@@ -120,10 +122,14 @@ class GeneratorDataset(Dataset):
             else:
                 workers = None if count == 1 else _processes(source, count) if python_multiprocessing else count
                 op = Indexed(shape.names, row_numbers(len(source), order), getter, workers)
+                op.shuffled = is_random(order)
         elif isinstance(source, Iterable) or callable(source):
             _refuse_order(shape.source, sampler if batch_sampler is None else batch_sampler, num_shards)
             if shuffle:
-                messages.warn(f"shuffle=True does nothing, as {shape.source} can only be iterated; add .shuffle(1000)")
+                raise ValueError(
+                    f"{shape.source} can only be iterated, so shuffle=True cannot shuffle it; "
+                    "leave that out, and add .shuffle(1000)"
+                )
             op = Iterated(source, shape)
             op = Slice(op, 0, num_samples) if num_samples else op
         else:
@@ -170,8 +176,11 @@ def _is_free(data: dataset.Dataset, mode: Literal["full"] | None = None) -> bool
 
 def _sampled(data: dataset.Dataset, order: Order | Iterable[Any]) -> Op:
     if isinstance(order, Order) and _is_free(data, "full"):
-        return in_order(data.columns, dataset.node_of(data), order)
-    return Indexed(data.columns, row_numbers(len(data), order), partial(_row, data))
+        op = in_order(data.columns, dataset.node_of(data), order)
+    else:
+        op = Indexed(data.columns, row_numbers(len(data), order), partial(_row, data))
+    op.shuffled = is_random(order)
+    return op
 
 
 def _row(data: dataset.Dataset, number: int) -> Row:

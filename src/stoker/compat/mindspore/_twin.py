@@ -28,7 +28,9 @@ def loader_flow(loader: Loader, passes: int | None, sink: bool, output: str, dev
     if sink and options.workers is None and options.maker.has_object:
         options = replace(options, workers=1)
     streams = stream_in(options.maker.root) is not None
+    loader._cursor.settle_look()
     cursor = copy(loader._cursor)
+    cursor._may_look = False
     # A loader goes on from the middle of an epoch only if it is endless or has just been given a state.
     cursor._loaded, cursor._loop, cursor._owes_empty_pass = cursor._loaded or cursor.epochs is None, None, False
     if cursor.row and not cursor._loaded:
@@ -53,7 +55,7 @@ def _loader_items(loader: Loader, twin: Loader, streams: bool, late: Delivery) -
     while True:
         for batch in iter(twin) if streams else loop:
             theirs.load(ours.state(None))
-            theirs._loaded, theirs._loop, loader._lanes = False, None, twin._lanes
+            theirs._loaded, theirs._may_look, theirs._loop, loader._lanes = False, False, None, twin._lanes
             batch = late.arrive(late.batch(batch))
             yield list(batch.values() if isinstance(batch, Mapping) else batch if _is_row(batch) else [batch])
             if not ours.row:
