@@ -28,10 +28,13 @@ constexpr int64_t kLongRunBytes = 16 << 10;
 constexpr size_t kFewestDirectRuns = 8;
 constexpr int64_t kDirectTrialBytes = 32 << 20;
 constexpr double kFastDiskBytesPerSecond = 400e6;
+constexpr int64_t kLeastDiskWait = 15'000;  // nanoseconds
 
 // A map shows whatever is written to its file, and only stat tells that anything was. So many files are all asked
-// about after each read. For more, asking gets one part in kAskingShare of the time.
-constexpr size_t kAlwaysAsked = 4;
+// about after each read. For more, asking gets one part in kAskingShare of the time, in rounds that are some
+// nanoseconds apart.
+constexpr size_t kAlwaysAsked = 2;
+constexpr int64_t kLeastPause = 40'000, kPauseAFile = 1000, kMostPause = 250'000;
 constexpr int64_t kAskingShare = 100;
 constexpr int64_t kSampleBytes = 64;
 
@@ -133,15 +136,21 @@ std::vector<int64_t> Files::Used::list() const {
 // A file that has lost its name keeps its bytes.
 void Files::confirm_path(int64_t file) const {
   struct stat status;
-  if (stat(files_[file].path.c_str(), &status) == 0 && !files_[file].matches(status)) throw Fault{file, 0};
+  if (stat(files_[file].path.c_str(), &status) != 0 || files_[file].matches(status)) return;
+  suspect_ = true;
+  throw Fault{file, 0};
 }
 
-// A stat costs as much as copying a hundred small records. So of many files, those whose first bytes have changed
-// are asked about at once, and the others in turn, for as long as the time since the last read allows.
+// A stat costs as much as copying fifty small records. So of many files, those whose first bytes have changed are
+// asked about at once, and the others in turn, for as long as the time since the last round allows.
 void Files::confirm_mapped(const Used& used) const {
   if (file_count_ == 1) return confirm_path(0);
+  const int64_t began = now(), elapsed = began - last_confirmed_;
+  const bool all = size_t(file_count_) <= kAlwaysAsked || suspect_;
+  if (!all && elapsed < std::min(kLeastPause + file_count_ * kPauseAFile, kMostPause)) return;
+  last_confirmed_ = began;
   const std::vector<int64_t> files = used.list();
-  if (files.size() <= kAlwaysAsked) {
+  if (all || files.size() <= kAlwaysAsked) {
     for (const int64_t file : files) confirm_path(file);
     return;
   }
@@ -157,17 +166,10 @@ void Files::confirm_mapped(const Used& used) const {
     if (at < files.size()) confirm_path(files[at]);
     next = at + 1;
   }
-  const int64_t began = now(), deadline = began + (began - last_confirmed_.exchange(began)) / kAskingShare;
+  const int64_t deadline = began + elapsed / kAskingShare;
   size_t asked = 0;
-  try {
-    const uint64_t first = turn_;
-    do confirm_path(files[(first + asked) % files.size()]);
-    while (++asked < files.size() && now() < deadline);
-  } catch (const Fault&) {
-    last_confirmed_ = 0;  // so that a second try finds it too
-    throw;
-  }
-  turn_ += asked;
+  do confirm_path(files[turn_++ % files.size()]);
+  while (++asked < files.size() && now() < deadline);
 }
 
 void Files::confirm(const int64_t* rows, int64_t count) const {
@@ -187,6 +189,7 @@ void Files::confirm(const int64_t* rows, int64_t count) const {
 
 void Files::expect(int64_t file, uint64_t inode, int64_t modified, int64_t changed) {
   files_[checked(file, file_count_)].stamp = stamp_of(inode, modified, changed);
+  suspect_ = false;
 }
 
 // The stretch of one file that starts at rows[0], and goes on while rows rise by at most `slack`.
@@ -257,22 +260,30 @@ void Files::visit_group(const int64_t* rows, int64_t count, int64_t done, const 
 }
 
 // Advice costs a system call a record, far more than copying one from the page cache. So it is given
-// only once a record has had to wait for the disk, which is looked for at growing intervals.
+// only once a record has had to wait for the disk, which is looked for at growing intervals. Looking is a
+// system call too, so after a read that did not wait it begins only when the clock shows a delay.
 void Files::visit(const int64_t* rows, int64_t count, const Visitor& visitor) const {
-  const long faults = count > 2 ? major_faults() : 0;
-  int64_t next_look = 2;
+  bool looking = count > 2 && !warm_, waited = false;
+  long faults = looking ? major_faults() : 0;
+  int64_t next_look = 2, looking_from = 0, last_time = now();
   Used used(file_count_);
   for (int64_t done = 0; done < count;) {
     const int64_t group = std::min({kGroupRows, count - done, next_look - done});
     visit_group(rows + done, group, done, visitor, used);
     done += group;
     if (done < next_look || done == count) continue;
-    next_look = done * 8;
-    if (major_faults() == faults) continue;
-    if (read_whole_.exchange(false)) advise_whole();
-    else advise(rows + done, count - done);
-    next_look = count;
+    next_look = looking_from + (done - looking_from) * 8;
+    if (!looking) {
+      const int64_t time = now();
+      if (time - std::exchange(last_time, time) < kLeastDiskWait) continue;
+      looking = true, faults = major_faults(), looking_from = done, next_look = done + 2;
+    } else if (major_faults() != faults) {
+      if (read_whole_.exchange(false)) advise_whole();
+      else advise(rows + done, count - done);
+      waited = true, next_look = count;
+    }
   }
+  if (looking && warm_ == waited) warm_ = !waited;
   if (count > 0) confirm_mapped(used);
 }
 

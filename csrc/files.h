@@ -70,6 +70,8 @@ class Files {
   mutable std::atomic<int64_t> direct_bytes_{0}, direct_nanoseconds_{0};
   mutable std::atomic<int64_t> last_confirmed_{0};  // in nanoseconds
   mutable std::atomic<uint64_t> turn_{0};
+  mutable std::atomic<bool> suspect_{false};  // from when a file is found changed, until that is explained
+  mutable std::atomic<bool> warm_{false};     // whether the last read that looked did not wait for the disk
 };
 
 }  // namespace stoker

@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import time
 
 import numpy as np
 import pytest
@@ -30,6 +31,7 @@ def rewrite(path, content):
     with open(path, "r+b") as stream:
         stream.write(content)
     os.utime(path, ns=(later, later))
+    time.sleep(0.001)  # many mapped files are looked at no oftener than four times in this
 
 
 def saved(folder, kind, values, stem="a"):
@@ -67,12 +69,12 @@ def test_no_read_gives_new_bytes(tmp_path, kind, change):
 def test_a_loop_stops_before_it_gives_a_new_row(tmp_path, change, shuffle):
     content = write(tmp_path, "npy", OLD.astype(np.float64)).read_bytes()
     path, seen = write(tmp_path, "npy", OLD), []
-    with stoker.Loader(stoker.open(path), 500, shuffle=shuffle, prefetch=1, workers=0) as loader:
-        with pytest.raises(DataError, match=r"a\.npy was replaced"):
-            for step, batch in enumerate(loader):
-                seen += numbers(batch)
-                if step == 2:
-                    change(path, content)
+    loader = stoker.Loader(stoker.open(path), 500, shuffle=shuffle, prefetch=1, workers=0)
+    with loader, pytest.raises(DataError, match=r"a\.npy was replaced"):
+        for step, batch in enumerate(loader):
+            seen += numbers(batch)
+            if step == 2:
+                change(path, content)
     assert set(seen) < set(OLD.tolist())
 
 
@@ -96,6 +98,7 @@ def test_an_edit_in_the_middle_of_one_of_many_mapped_files_is_noticed_in_turn(tm
     rewrite(paths[5], contents[5])
     with pytest.raises(DataError, match=r"5\.npy was written to or touched"):
         for _ in paths:
+            time.sleep(0.001)
             data[rows]
 
 
@@ -145,5 +148,6 @@ def test_the_files_of_a_cache_are_checked(tmp_path, name, change):
     data[:]
     (path,) = tmp_path.glob(f"*/{name}")
     change(path, path.read_bytes()[:-1] + b"\1")
+    time.sleep(0.001)
     with pytest.raises(DataError, match=f"{name} .*open it again"):
         data[:]

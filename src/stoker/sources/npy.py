@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from stoker.errors import DataError
-from stoker.messages import warn
 from stoker.sources.arrays import Arrays, named_columns
 from stoker.sources.flat import Stored, open_stored
 from stoker.sources.protocol import Chain, Opened
@@ -57,7 +56,7 @@ def read_header(file: File) -> Stored:
 
 
 def require_whole(array: Stored, where: str, size: int) -> Stored:
-    """The array, if `size` bytes hold its header and all of it."""
+    """The array, if `size` bytes are its header and all of it, and no more."""
     end = array.offset + array.nbytes
     if array.dtype.hasobject or end == size:
         return array
@@ -66,11 +65,10 @@ def require_whole(array: Stored, where: str, size: int) -> Stored:
             f"{where} is cut short: {array.shape} {array.dtype} needs {end:,} bytes, and it has "
             f"{size:,}; copy or write it again"
         )
-    warn(
-        f"{where} has {size - end:,} bytes after its array of shape {array.shape}, and they are not "
-        "read; if several arrays were saved into it, give each a file"
+    raise DataError(
+        f"{where} has {size - end:,} bytes after its array of shape {array.shape}, which may be more rows; "
+        "if several arrays were saved into it, give each a file, and else save it again with numpy.save"
     )
-    return array
 
 
 def retried(parse: Callable[[], Any]) -> Any:

@@ -5,6 +5,7 @@ import os
 from collections.abc import Sequence
 from functools import partial
 from itertools import pairwise
+from time import monotonic
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,10 @@ from stoker.sources.protocol import Beside, Builtin, Place
 from stoker.storage.files import File
 from stoker.storage.records import watch
 
+# Stoker never writes to an entry, so its files need not be checked oftener than this, which costs next to nothing.
+_CHECK_SECONDS = 0.0002
+_FIRST = np.zeros(1, np.int64)
+
 
 class Sequences(Builtin):
     """A ragged column, or with `tags` one of objects."""
@@ -31,7 +36,7 @@ class Sequences(Builtin):
         self.files = [array.file for array in (values, offsets, tags) if array]
         self.schema = {name: OBJECTS if tags else Field(values.dtype, (None, *values.shape[1:]))}
         self._rows, self._tags = ragged.unchecked(_mapped(values), _mapped(offsets)), tags and _mapped(tags)
-        self._watch, self._every_file = watch(self.files, [1] * len(self.files)), np.arange(len(self.files))
+        self._watches, self._next_check = [watch([file], [1]) for file in self.files], 0.0
         if self._rows.offsets[-1:].tolist() != [values.shape[0]] or (tags and tags.shape != (len(self),)):
             raise DataError(f"{offsets.file.path} does not fit {values.file.path}")
         self.mapped_bytes = values.nbytes // max(len(self), 1) + (OBJECT_BYTES if tags else 8)
@@ -45,7 +50,10 @@ class Sequences(Builtin):
     def fetch(self, rows: Indices, columns: Sequence[str], place: Place) -> Batch:
         (name,) = columns
         # Before the read, since the copy may be put off, and a map of a file that was cut short kills the process.
-        self._watch.confirm(self._every_file)
+        if (now := monotonic()) >= self._next_check:
+            for one in self._watches:
+                one.confirm(_FIRST)
+            self._next_check = now + _CHECK_SECONDS
         taken = ragged.take(self._rows, rows, partial(place, name), later=True)
         if self._tags is None:
             return {name: taken}
