@@ -7,13 +7,16 @@ from hashlib import blake2b
 import numpy as np
 
 from stoker.columns.arrays import Indices
-from stoker.columns.schema import Batch
-from stoker.dataset.leaf import Leaf
+from stoker.columns.schema import Batch, dense_bytes
+from stoker.dataset.cache_check import Rerun
+from stoker.dataset.cache_entries import current_entry
+from stoker.dataset.cache_inputs import Inputs, inputs_of
+from stoker.dataset.leaf import ForeignLeaf, Leaf
 from stoker.dataset.node import Node
 from stoker.dataset.opened import node_from
 from stoker.dataset.request import Context, Request
 from stoker.dataset.scan import scan
-from stoker.dataset.user_code import Transform, UserCode
+from stoker.dataset.user_code import Transform, UserCode, UserObject
 from stoker.dataset.views import View
 from stoker.errors import DataError
 from stoker.sources.cache.cells import VERSION
@@ -40,13 +43,14 @@ class Cached(View):
 
 
 def cached(root: Node, folder: PathLike, key: str | None) -> Node:
-    name = _name(root, key)
+    name, unknown = _name(root, key)
+    size = _batch_size(root)
 
     def fill(scratch: str) -> None:
         log.info("caching %d rows in %s", root.count, folder)
-        batches = scan(root, None) if root.count else [root.read_whole(Request.of(np.zeros(0, np.int64), Context()))]
+        batches = scan(root, size) if root.count else [root.read_whole(Request.of(np.zeros(0, np.int64), Context()))]
         write_cache(scratch, batches, typed=root.schema is not None)
-        if _name(root, key) != name:
+        if _name(root, key)[0] != name:
             raise DataError("the data changed while it was being cached; open it again once it is still")
 
     def open_folder(path: str) -> Node:
@@ -56,10 +60,35 @@ def cached(root: Node, folder: PathLike, key: str | None) -> Node:
         return node
 
     path = os.path.join(os.path.abspath(os.path.expanduser(folder)), name)
-    return Cached(open_or_make(path, open_folder, fill), root.gaps)
+    if not unknown:
+        return Cached(open_or_make(path, open_folder, fill), root.gaps)
+    return Cached(current_entry(path, lambda: _inputs(unknown), Rerun(root, size), open_folder, fill), root.gaps)
 
 
-def _name(root: Node, key: str | None) -> str:
+def _batch_size(root: Node) -> int:
+    """Entries are checked against the batches that they were made from, so this may not change between releases."""
+    return 1024 if root.schema is None else min(max((4 << 20) // (dense_bytes(root.schema) + 64), 1), 1 << 16)
+
+
+def _inputs(nodes: list[Node]) -> Inputs:
+    """Digest what the user's code in these nodes reaches. Objects and servers may have data that no digest covers."""
+    code, opaque = list[object](), False
+    for node in nodes:
+        if isinstance(node, Transform):
+            # One of Stoker's own steps has its arguments in the entry's name.
+            code += [] if node.recipe is node.function else [node.function]
+        elif isinstance(node, ForeignLeaf):
+            code.append(node.source)
+        else:
+            code += [node.thing] if isinstance(node, UserObject) else []
+            opaque = True
+    found = inputs_of(code)
+    return Inputs(found.digests, found.opaque or opaque)
+
+
+def _name(root: Node, key: str | None) -> tuple[str, list[Node]]:
+    """Return the name that the dataset's entries start with, and the nodes whose changes it does not follow."""
+    unknown = []
     summary = blake2b(ascii((VERSION, key)).encode(), digest_size=16)
     for node in root.walk():
         if isinstance(node, Transform) and node.random:
@@ -70,6 +99,8 @@ def _name(root: Node, key: str | None) -> str:
                 f"Stoker cannot tell when {node} changes, so the cache could go stale; pass key=, such as "
                 f'"v1", and change it whenever that {"code" if isinstance(node, Transform) else "data"} does'
             )
+        if version is None:
+            unknown.append(node)
         schema = node.schema and [(name, field.dtype.descr, field.shape) for name, field in node.schema.items()]
         summary.update(ascii((node.kind, node.count, len(node.children), schema, node.recipe, version)).encode())
-    return summary.hexdigest()
+    return summary.hexdigest(), unknown
