@@ -13,7 +13,7 @@ import pytest
 import stoker
 from stoker import DataError
 from stoker.dataset.dataset import node_of
-from stoker.sources.text import index
+from stoker.sources.text import index, open_text
 from stoker.testing import check_source
 from tests.support import corpus, decode_ratio, epoch_on_ranks, few_blocks, run_python
 
@@ -28,14 +28,14 @@ def folder(tmp_path_factory):
     rows = [[number, number / 8, text] for number, text in enumerate(TEXTS)]
     with open(folder / "clean.csv", "w", newline="", encoding="utf-8") as out:
         csv.writer(out, lineterminator="\n").writerows([EXPECTED, *rows])
-    with open(folder / "excel.csv", "w", newline="", encoding="cp1252") as out:
+    with open(folder / "excel.csv", "w", newline="", encoding="utf-8-sig") as out:
         writer = csv.writer(out, delimiter=";", quoting=csv.QUOTE_ALL)
         writer.writerows([["A title"], EXPECTED])
         for number, x, text in rows:
             writer.writerows([[number, f"{x:f}".replace(".", ","), text], *[[""] * 3] * (number % 9000 == 5)])
     objects = [dict(zip(EXPECTED, row, strict=True)) for row in rows]
     (folder / "clean.jsonl").write_text("\n".join(map(json.dumps, objects)))
-    (folder / "list.json.gz").write_bytes(gzip.compress(json.dumps(objects, indent=1).encode("utf-16"), 1))
+    (folder / "list.json.gz").write_bytes(gzip.compress(json.dumps(objects, indent=1).encode(), 1))
     return folder
 
 
@@ -93,7 +93,9 @@ def test_integers_may_turn_to_decimals_after_a_million_rows(tmp_path, name, top,
 def test_late_faults_are_found_and_placed(tmp_path):
     path, rows = tmp_path / "late.csv", b"k,v\n" + (b"x" * 100 + b",12\n") * 50_000
     path.write_bytes(rows + b"caf\xe9,012\n")
-    assert stoker.open(path)[-2:] == {"k": ["x" * 100, "café"], "v": ["12", "012"]}
+    with pytest.raises(DataError, match="line 50,002 of .*late.csv is not UTF-8.*encoding="):
+        stoker.open(path)
+    assert stoker.open(path, encoding="cp1252")[-2:] == {"k": ["x" * 100, "café"], "v": ["12", "012"]}
     path.write_bytes(rows + b"a,b,c\n" + rows + b'"')
     with pytest.raises(DataError, match="line 50,002 of .*late.csv has 3 cells"):
         stoker.open(path)
@@ -158,13 +160,19 @@ def test_options_are_part_of_a_caches_version(tmp_path):
         (b"\xef\xbb\xbfa\r\nb\n\r\n", ["a", "b", ""]),
         (b"a\rb\r", ["a", "b"]),
         ("a\rb\x0c\u2028\nc\n".encode(), ["a\rb\x0c\u2028", "c"]),
-        ("é\r\nb\r\n".encode("utf-16"), ["é", "b"]),
-        (gzip.compress("café\n".encode("cp1252")), ["café"]),
+        (gzip.compress("café\n".encode()), ["café"]),
     ],
 )
 def test_plain_text_is_a_row_a_line(tmp_path, stored, lines):
     (tmp_path / "a.txt").write_bytes(stored)
     assert stoker.open(tmp_path / "a.txt")[:] == {"text": lines}
+
+
+def test_files_keep_their_order_and_say_where_they_start(tmp_path):
+    for name, text in {"b": "1\n2\n", "c": "", "a": "3\n"}.items():
+        (tmp_path / name).write_text(text)
+    source = open_text([str(tmp_path / name) for name in "bca"])
+    assert source.file_starts.tolist() == [0, 2, 2, 3] and source.read(np.arange(3), None) == {"text": ["1", "2", "3"]}
 
 
 def test_the_corpus_gives_its_lines():

@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import stoker
-from stoker import DataError, StokerWarning
+from stoker import DataError
 from stoker.testing import check_source
 from tests.support import corpus
 
@@ -50,9 +50,6 @@ SAVED = {
     "tabs": written(delimiter="\t"),
     "bars": written(delimiter="|"),
     "mark": written().encode("utf-8-sig"),
-    "utf-16": written(delimiter="\t", lineterminator="\r\n").encode("utf-16"),
-    "utf-16 with no mark": written().encode("utf-16-be"),
-    "windows-1252": written().encode("cp1252"),
     "crlf": written(lineterminator="\r\n"),
     "cr": written(lineterminator="\r", quoting=csv.QUOTE_NONNUMERIC),
     "cr cr lf": written(lineterminator="\r\r\n"),
@@ -74,7 +71,7 @@ SAVED = {
     "spaces": "".join(", ".join(written([[c]]).strip() if c != "" else "" for c in r) + "\n" for r in (NAMES, *ROWS)),
     "no last line break": written().rstrip("\n"),
     "ctrl-z": written() + "\x1a",
-    "gzip": gzip.compress(written().encode("utf-16")),
+    "gzip": gzip.compress(written().encode()),
 }
 
 
@@ -109,7 +106,7 @@ def test_what_pythons_csv_writes_is_read_back(tmp_path_factory, rows, delimiter,
     path.write_bytes(
         written([["a", "b", "c"], *rows], delimiter=delimiter, quoting=quoting, lineterminator="\r\n").encode()
     )
-    got = stoker.open(path)[:]
+    got = stoker.open(path, quote='"')[:]
     assert (got["a"], got["c"]) == ([row[0] for row in rows], [row[2] for row in rows])
     np.testing.assert_array_equal(got["b"], [row[1] for row in rows])
 
@@ -155,8 +152,6 @@ def test_other_columns_settle_which_mark_is_the_decimal(read):
     assert read("a;b;c\n1,5;1.234;1,234\n") == {"a": [1.5], "b": [1234], "c": [1.234]}
     assert read('a,b,c,d\n1.5,1.234,"1,234","1,2"\n') == {"a": [1.5], "b": [1.234], "c": [1234], "d": ["1,2"]}
     assert read("a;b\n1,5;2.5\n", decimal=",") == {"a": [1.5], "b": ["2.5"]}
-    with pytest.warns(StokerWarning, match="decimal points and decimal commas"):
-        assert read("k;v\na;1,5\nb;2.5\n")["v"] == ["1,5", "2.5"]
 
 
 @pytest.mark.parametrize(
@@ -195,6 +190,8 @@ def test_headers_and_odd_cells(read, text, expected):
         ("k;v\na;1,234\n", "decimal=", {"decimal": "."}, {"v": [1234]}),
         ('k,v\na,"1,5"\n', "decimal=", {"decimal": ","}, {"v": [1.5]}),
         ('k,v\na,"1,5"\n', "dtypes=", {"dtypes": {"v": str}}, {"v": ["1,5"]}),
+        ("k;v\na;1,5\nb;2.5\n", "points and decimal commas.*dtypes=", {"dtypes": {"v": str}}, {"v": ["1,5", "2.5"]}),
+        ("k,v\na,1\nb,#DIV/0!\nc,2\n", "#DIV/0!.*dtypes=", {"dtypes": {"v": str}}, {"v": ["1", "#DIV/0!", "2"]}),
         ("v\n0.5\n9007199254740993\n", "too long for a float64", {"dtypes": {"v": float}}, {"v": [0.5, 2.0**53]}),
         ("a,b;c\nd,e;f\n", "parted by ';' or by ','.*delimiter=", {"delimiter": ";"}, {"c": ["f"]}),
         ("v\n1,5\n2,5\n", "delimiter=", {"delimiter": ";"}, {"v": [1.5, 2.5]}),
@@ -224,13 +221,12 @@ def test_what_is_ambiguous_names_the_option_that_settles_it(read, text, message,
     assert expected.items() <= read(text, **options).items()
 
 
-def test_a_stray_word_among_numbers_is_pointed_out(read):
+def test_a_stray_word_among_numbers_is_refused(read):
     text = "k,v\n" + "a,1.5\n" * 50 + "b,unknown\n"
-    with pytest.warns(StokerWarning, match=r"'unknown' in row 50 of .*null_values=\['unknown'\]"):
-        assert read(text)["v"][-2:] == ["1.5", "unknown"]
+    with pytest.raises(DataError, match=r"'unknown' in row 50 of .*null_values=\['unknown'\]"):
+        read(text)
+    assert list(read(text, columns=["k"])) == ["k"]
     assert read(text, null_values=["unknown", "b"]) == {"k": ["a"] * 50 + [None], "v": [1.5] * 50 + [NAN]}
-    with pytest.warns(StokerWarning, match="#DIV/0!"):
-        read("k,v\na,1\nb,#DIV/0!\nc,2\n")
     with pytest.raises(DataError, match="row 50 of .*table.csv has 'unknown' in column 'v', which is no float32"):
         read(text, dtypes={"v": "float32"})
 
@@ -276,7 +272,7 @@ def test_files_may_differ_in_types_order_and_dialect(tmp_path):
         ("", {}, DataError, "is empty"),
         ("a,b\n1,2\n\n3,4,5\n6,7\n", {}, DataError, "line 4 of .* has 3 cells, and the table has 2: '3,4,5'"),
         ("a,b\r1,2\r3,4\r5", {}, DataError, "line 4 of .*cut short"),
-        (bytes(range(256)), {}, DataError, "not text"),
+        (bytes(range(128)), {}, DataError, "not text"),
         ("," * 100_001 + "a", {}, DataError, "over 100,000 columns"),
         ("a,b\n1,2\n", {"columns": ["bb"]}, ValueError, "did you mean 'b'"),
         ("a,b\n1,2\n", {"dtypes": {"c": int}}, ValueError, "no column 'c'"),
@@ -326,16 +322,6 @@ def test_numbers_parted_by_spaces_name_the_delimiter(read, tmp_path):
 def test_one_column_of_text_may_hold_the_other_delimiters(read, mark):
     cells = [cell.replace("|", mark) for cell in ("Action|Comedy", "Drama|War", "Western", "a|b|c", "x, y|z", "p|q")]
     assert read(written([["genres"], *zip(cells)])) == {"genres": cells}
-
-
-@pytest.mark.parametrize("end", ["\n", "\r\n"])
-def test_rows_swallowed_by_stray_quotes_give_a_warning(read, end):
-    text = 'sentence\tlabel\nfirst\t0\n"It was good\t1\nok\t0\nhe said"\t1\n'.replace("\n", end)
-    with pytest.warns(StokerWarning, match=r"'sentence' .* whole rows.* in row 1 of .*a\.tsv; pass quote=None"):
-        read(text, "a.tsv")
-    assert read(text, "a.tsv", quote=None)["label"] == [0, 1, 0, 1]
-    assert read(text, "a.tsv", dtypes={"sentence": "str"})["label"] == [0, 1]
-    assert read('code\tlabel\n"a\tb"\t1\n"c\nd"\t0\n\t2\n', "b.tsv")["label"] == [1, 0, 2]
 
 
 def test_a_lone_row_is_not_lost_as_the_header_of_an_empty_file(tmp_path):

@@ -1,51 +1,71 @@
+"""Text is UTF-8 unless `encoding=` says otherwise, in every format."""
+
 import gzip
+import json
 
 import pytest
 
+import stoker
 from stoker import DataError
-from stoker.sources.text.encoding import utf8_pieces
-from stoker.storage.files import File
 
-WESTERN = "Größe;€ 5\r\ncafé “noir”;São João\n"
+POLISH = ["Warszawa i okolice", "Wrocław"]
+SHAPES = {
+    "a.csv": lambda cells: "text\n" + "".join(f"{cell}\n" for cell in cells),
+    "a.txt": lambda cells: "".join(f"{cell}\r\n" for cell in cells),
+    "a.jsonl": lambda cells: "".join(f'{{"text": "{cell}"}}\n' for cell in cells),
+    "a.json": lambda cells: json.dumps([{"text": cell} for cell in cells], ensure_ascii=False, indent=1),
+}
 
 
-def text_of(tmp_path, data, encoding=None):
-    (tmp_path / "file").write_bytes(data)
-    return "".join(piece.decode() for piece in utf8_pieces(File.at(str(tmp_path / "file")), encoding))
+@pytest.fixture
+def read(tmp_path):
+    def read(name, data, **options):
+        (tmp_path / name).write_bytes(data)
+        return stoker.open(tmp_path / name, **options)[:]["text"]
+
+    return read
+
+
+@pytest.mark.parametrize("name", SHAPES)
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+@pytest.mark.parametrize("saved", ["utf-8", "utf-8-sig"])
+def test_utf8_needs_no_option_with_or_without_a_mark(read, name, pack, saved):
+    for encoding in (None, "UTF8", "utf-8-sig"):
+        assert read(name, pack(SHAPES[name](POLISH).encode(saved)), encoding=encoding) == POLISH
+
+
+@pytest.mark.parametrize("name", SHAPES)
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+@pytest.mark.parametrize("encoding", ["cp1250", "utf-16", "utf-16-be", "utf-32-le"])
+def test_another_encoding_is_never_guessed(read, name, pack, encoding):
+    data = pack(SHAPES[name](POLISH).encode(encoding))
+    with pytest.raises(DataError, match=f"{name} is not .*UTF-8.*encoding="):
+        read(name, data)
+    assert read(name, data, encoding=encoding) == POLISH
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+def test_even_a_short_file_in_utf16_is_refused_and_its_mark_is_dropped(read, encoding):
+    with pytest.raises(DataError, match="encoding="):
+        read("a.txt", "a\n".encode(encoding))
+    assert read("a.txt", "\ufeffa\n".encode(encoding), encoding=encoding) == ["a"]
 
 
 @pytest.mark.parametrize("pack", [bytes, gzip.compress])
-@pytest.mark.parametrize(
-    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be", "cp1252"]
-)
-def test_the_usual_encodings_are_found(tmp_path, encoding, pack):
-    assert text_of(tmp_path, pack(WESTERN.encode(encoding))) == WESTERN
-    assert text_of(tmp_path, pack(WESTERN.encode(encoding)), encoding) == WESTERN
+@pytest.mark.parametrize("before", [(1 << 16) - 1, (1 << 20) - 1, 3_000_000])
+def test_the_first_accent_may_come_late_and_across_pieces(read, pack, before):
+    lines = ["a" * (before - 1), "é"]
+    assert read("a.txt", pack("\n".join(lines).encode())) == lines
+    with pytest.raises(DataError, match="line 2 of .*a.txt is not UTF-8, as it has the byte 0xe9.*encoding="):
+        read("a.txt", pack("\n".join(lines).encode("cp1252")))
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
-@pytest.mark.parametrize("before", [(1 << 20) - 3, (2 << 20) - 1, 3_000_000])
-def test_the_first_accent_may_come_late_and_across_pieces(tmp_path, encoding, before):
-    text = "a" * before + "é" + WESTERN
-    assert text_of(tmp_path, text.encode(encoding)) == text
+@pytest.mark.parametrize(("data", "encoding"), [(b"a\n\x81", "cp1252"), (b"a\0", "utf-16"), (b"a\0b", "utf-16-le")])
+def test_a_wrong_encoding_names_the_file(read, data, encoding):
+    with pytest.raises(DataError, match=f"a.txt is not {encoding.upper()}.*encoding="):
+        read("a.txt", data, encoding=encoding)
 
 
-@pytest.mark.parametrize(("text", "encoding"), [("a\n Привет\n", "cp1251"), ("a\n日本語のテキスト\n", "shift_jis")])
-def test_another_script_is_not_taken_for_windows_1252(tmp_path, text, encoding):
-    with pytest.raises(DataError, match="is not UTF-8: line 2 .*encoding="):
-        text_of(tmp_path, text.encode(encoding))
-    assert text_of(tmp_path, text.encode(encoding), encoding) == text
-
-
-@pytest.mark.parametrize("damage", [b"\xe9 x", b"\xc3"])
-def test_damaged_utf8_is_not_taken_for_windows_1252(tmp_path, damage):
-    with pytest.raises(DataError, match="is not UTF-8: line 3"):
-        text_of(tmp_path, WESTERN.encode() + damage)
-
-
-def test_what_is_not_text_or_not_an_encoding_is_refused(tmp_path):
-    assert text_of(tmp_path, b"") == ""
-    with pytest.raises(DataError, match="not text"):
-        text_of(tmp_path, bytes(range(256)))
+def test_what_is_not_an_encoding_is_refused(read):
     with pytest.raises(ValueError, match="no text encoding 'hex'"):
-        text_of(tmp_path, b"a", "hex")
+        read("a.txt", b"a", encoding="hex")

@@ -42,7 +42,6 @@ SAVED = {
     "crlf and gaps": "\r\n" + LINES.replace("\n", " \r\n\t\r\n"),
     "cr": LINES.replace("\n", "\r"),
     "a mark on each line": "\ufeff" + LINES.replace("\n", "\n\ufeff"),
-    "utf-16": LINES.encode("utf-16"),
     "zstd": pa.compress(LINES.encode(), "zstd", asbytes=True),
     "list": json.dumps(ROWS),
     "indented list": gzip.compress(json.dumps(ROWS, indent=2).replace("\n", "\r\n").encode("utf-8-sig")),

@@ -47,6 +47,32 @@ def test_files_tables_and_databases_give_the_same_documents(line):
         assert stoker.open("out")[:]["tokens"].tolist() == ids_of(TEXTS)
 
 
+def test_splits_are_not_joined_unasked(tmp_path):
+    os.mkdir("wiki")
+    for split in ("train", "test"):
+        (tmp_path / "wiki" / f"{split}.txt").write_text(split)
+    with pytest.raises(ValueError, match="holds the splits 'test', 'train'"):
+        tokenize("wiki")
+    tokenize("wiki -o split=train")
+    assert stoker.open("out")[:]["tokens"].tolist() == ids_of(["train"])
+
+
+@pytest.mark.parametrize("flags", ["", "-c text --format text"])
+def test_a_list_keeps_its_order_and_a_run_goes_on_in_no_other(tmp_path, flags):
+    (tmp_path / "texts" / "2.txt").write_text("two")
+    tokenize(f"texts/2.txt texts/1.txt {flags}")
+    assert stoker.open("out")[:]["tokens"].tolist() == ids_of(["two", TEXTS[0]])
+    with pytest.raises(stoker.DataError, match="made from other inputs"):
+        tokenize(f"texts/1.txt texts/2.txt {flags}")
+
+
+def test_a_null_is_a_document_only_on_request():
+    pq.write_table(pa.table({"body": ["a", None]}), "gaps.parquet")
+    with pytest.raises(stoker.DataError, match="row 1 of .*gaps.parquet is null.*--keep-nulls"):
+        tokenize("gaps.parquet -c body")
+    assert "has 2 documents" in tokenize("gaps.parquet -c body --keep-nulls")
+
+
 def test_options_reach_the_run(tmp_path):
     (tmp_path / "ru.txt").write_text("\n".join(lines := ["привет", "мир"]), "cp1251")
     with pytest.raises(stoker.DataError, match=r"(?s)ru\.txt is not UTF-8.*-o NAME=VALUE"):
@@ -60,7 +86,7 @@ def test_options_reach_the_run(tmp_path):
     ("line", "message"),
     [
         ("rows.parquet", "is a table by its name; pass --column"),
-        ("rows.parquet --format text", "is not text"),
+        ("rows.parquet --format text", "is not .*UTF-8"),
         ("rows.parquet -c text", "no column 'text'"),
         ("rows.parquet -c id", "is int64, not text"),
         ("rows.parquet -c body --document line", "leave --document out"),

@@ -73,8 +73,8 @@ def stop_after(batches):
     return report
 
 
-def column(cells):
-    return TextColumn(stoker.from_arrays({"text": cells}), "text", None)
+def column(cells, **options):
+    return TextColumn(stoker.from_arrays({"text": cells}), "text", None, **options)
 
 
 @given(st.lists(st.text("ab \t\r\n", max_size=6), max_size=8), st.sampled_from(["line", "paragraph"]))
@@ -111,9 +111,18 @@ def test_text_that_cannot_be_cut_is_refused(load, files, out, small_steps, monke
 def test_files_are_read_however_they_were_saved(load, files, out):
     plain = "naïve one\ntwo\n\n \nthree\n"
     packed = [module.compress(plain.encode()) for module in (gzip, bz2, lzma)]
-    encoded = [plain.replace("\n", "\r\n").encode(name) for name in ("utf-8-sig", "utf-16", "cp1252")]
-    run.tokenize(files(plain, "", *packed, *encoded, document="paragraph"), load(), out)
-    assert read(out) == ids_of(["naïve one\ntwo", "three"] * 7)
+    marked = plain.replace("\n", "\r\n").encode("utf-8-sig")
+    run.tokenize(files(plain, "", *packed, marked, document="paragraph"), load(), out)
+    assert read(out) == ids_of(["naïve one\ntwo", "three"] * 5)
+
+
+@pytest.mark.parametrize("encoding", ["cp1250", "utf-16", "utf-16-le"])
+def test_an_encoding_is_never_guessed(load, files, tmp_path, encoding):
+    stored = "Warszawa i Wrocław".encode(encoding)
+    with pytest.raises(DataError, match=r"0\.txt is not .*UTF-8.*encoding="):
+        run.tokenize(files(stored), load(), tmp_path / "a")
+    run.tokenize(files(stored, encoding=encoding), load(), tmp_path / "a")
+    assert read(tmp_path / "a") == ids_of(["Warszawa i Wrocław"])
 
 
 def test_shards_end_with_the_document_that_fills_them(load, out, small_steps):
@@ -136,9 +145,11 @@ def test_a_document_too_long_for_the_index_is_several_sequences(load, out, monke
     assert np.fromfile(out / "shard-00000.idx", "i4", 5, offset=34).tolist() == [4, 4, 1, 0, 4]
 
 
-def test_cells_may_be_bytes_or_null_and_nothing_else(load, tmp_path, caplog):
-    run.tokenize(column(["a", None, "é".encode(), None]), load(), tmp_path / "a")
-    assert read(tmp_path / "a") == ids_of(["a", "", "é", ""]) and caplog.text.count("is null") == 1
+def test_cells_may_be_bytes_or_null_and_nothing_else(load, tmp_path):
+    with pytest.raises(DataError, match="row 1 .* is null.*--keep-nulls"):
+        run.tokenize(column(["a", None, "é".encode(), None]), load(), tmp_path / "a")
+    run.tokenize(column(["a", None, "é".encode(), None], keep_nulls=True), load(), tmp_path / "a")
+    assert read(tmp_path / "a") == ids_of(["a", "", "é", ""])
     for cells, message in ([1, 2], "is int64, not text"), (["a", {}], "row 1 .* dict"), ([b"\xff"], "not UTF-8"):
         with pytest.raises(DataError, match=message):
             run.tokenize(column(cells), load(), tmp_path / "b")

@@ -12,7 +12,8 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, T
 
 from stoker.cli.data import is_database, naming_flags, open_data, parse_options
 from stoker.messages import counted
-from stoker.storage.paths import expand
+from stoker.sources.finding.selection import select_files
+from stoker.storage.paths import find, in_natural_order
 from stoker.storage.remote.urls import is_url
 from stoker.tokenizing import inputs, run
 from stoker.tokenizing.tokenizer import Tokenizer
@@ -36,6 +37,9 @@ def tokenize(
     column: Annotated[
         str | None, typer.Option("--column", "-c", help="Read a table or a store, with a document in each row of this.")
     ] = None,
+    keep_nulls: Annotated[
+        bool, typer.Option("--keep-nulls", help="Make an empty document of each null in the column.")
+    ] = False,
     format: Annotated[str | None, typer.Option(help="The format, if its content does not tell.")] = None,
     option: Annotated[
         list[str] | None,
@@ -57,7 +61,7 @@ def tokenize(
     if eod is not None and no_eod:
         raise ValueError("--eod and --no-eod contradict each other; pass one")
     folder = _output_folder(output, paths)
-    with naming_flags(), _opened(paths, document, column, format, parse_options(option)) as source:
+    with naming_flags(), _opened(paths, document, column, keep_nulls, format, parse_options(option)) as source:
         loaded = Tokenizer(tokenizer, not no_eod if eod is None else eod, add_special_tokens)
         columns = BarColumn(), TaskProgressColumn(), TextColumn("{task.fields[tokens]:,} tokens"), TimeRemainingColumn()
         with Progress(TextColumn("Tokenizing"), *columns, console=Console(stderr=True), refresh_per_second=4) as bar:
@@ -87,7 +91,12 @@ def _output_folder(output: str, paths: list[str]) -> Path:
 
 @contextmanager
 def _opened(
-    paths: list[str], document: str | None, column: str | None, format: str | None, options: dict[str, Any]
+    paths: list[str],
+    document: str | None,
+    column: str | None,
+    keep_nulls: bool,
+    format: str | None,
+    options: dict[str, Any],
 ) -> Iterator[inputs.Inputs]:
     if column is None:
         if is_database(paths) or format not in (None, "text"):
@@ -97,13 +106,17 @@ def _opened(
     if document is not None:
         raise ValueError("with --column each row is a document; leave --document out")
     with open_data(paths, options | parse_options(None, format=format, columns=[column])) as dataset:
-        yield inputs.TextColumn(dataset, column, (format, sorted(options.items())))
+        # The sources do not tell in which order their files were listed.
+        order = () if paths == in_natural_order(paths) else (paths,)
+        yield inputs.TextColumn(dataset, column, (format, sorted(options.items()), *order), keep_nulls)
 
 
 def _text_files(paths: list[str], document: str, forced: bool, options: dict[str, Any]) -> inputs.TextFiles:
-    if unknown := options.keys() - {"encoding"}:
-        raise ValueError(f"text files have no option {min(unknown)!r}, only encoding; for a table pass --column")
-    found = expand(paths, lambda folder, below: below)
+    if unknown := options.keys() - {"encoding", "split"}:
+        raise ValueError(
+            f"text files have no option {min(unknown)!r}, only encoding and split; for a table pass --column"
+        )
+    found = select_files(find(paths, lambda folder, below: below), options.get("split")).listed
     if not forced and (table := next(filter(_TABLE.search, found), None)):
         raise ValueError(
             f"{table} is a table by its name; pass --column NAME for the text in it, --format text to take it as "

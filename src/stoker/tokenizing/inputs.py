@@ -15,7 +15,7 @@ from stoker.columns.schema import Column
 from stoker.dataset.dataset import Dataset, node_of
 from stoker.dataset.layout import leaves
 from stoker.errors import DataError
-from stoker.sources.text.encoding import codec_name, utf8_pieces
+from stoker.sources.text.encoding import codec_name, decoded, stored_pieces
 from stoker.storage import files
 from stoker.storage.files import File
 from stoker.storage.unpack import packing_of
@@ -70,7 +70,7 @@ class TextFiles:
         before = sum(file.size for file in self._files[:unit])
         for number, file in enumerate(self._files[unit:], unit):
             scale, read = _USUAL_PACKING if packing_of(file.read(0, 16)) else 1, 0
-            pieces = (piece.decode() for piece in utf8_pieces(file, self.options["encoding"]))
+            pieces = decoded(file.path, stored_pieces(file), self.options["encoding"])
             parts = ([piece] for piece in pieces) if self._break is None else _split(pieces, self._break)
             # Each waits for the next, as only the last of the file is closed.
             held = next(parts, [""] if self._break is None else [])
@@ -100,10 +100,10 @@ def _split(pieces: Iterable[str], pattern: re.Pattern[str]) -> Iterator[list[str
 class TextColumn:
     """Each row is a document. `choices` are whatever else decides which rows the dataset has."""
 
-    def __init__(self, dataset: Dataset, column: str, choices: object) -> None:
+    def __init__(self, dataset: Dataset, column: str, choices: object, keep_nulls: bool = False) -> None:
         self._dataset, self._column, self._choices = dataset.select(column), column, choices
         self.options: dict[str, str | None] = {"column": column}
-        self.total, self._warned = len(dataset), set[str]()
+        self.total, self._keep_nulls, self._warned = len(dataset), keep_nulls, False
         field = self._dataset.schema[column]
         if self.total and (field.dtype.kind not in "OUS" or field.shape):
             in_csv = any(getattr(leaf.source, "format", None) == "csv" for leaf in leaves(node_of(self._dataset)))
@@ -142,7 +142,11 @@ class TextColumn:
 
     def _as_text(self, cell: object, row: int) -> str:
         if cell is None:
-            self._warn(row, "is null; each null becomes an empty document")
+            if not self._keep_nulls:
+                raise DataError(
+                    f"{self._name(row)} is null; check --column, or pass --keep-nulls to go on with an empty "
+                    "document for each null"
+                )
             return ""
         if not isinstance(cell, bytes | str):
             raise DataError(f"{self._name(row)} is of type {type(cell).__name__}, not text; choose another --column")
@@ -153,15 +157,12 @@ class TextColumn:
             return str(cell)
         except UnicodeEncodeError:
             # JSON can spell half of a surrogate pair, and does where text was cut inside an emoji.
-            self._warn(row, "has half of a surrogate pair; each such half becomes U+FFFD")
+            if not self._warned:
+                log.warning("%s has half of a surrogate pair; each such half becomes U+FFFD", self._name(row))
+            self._warned = True
             return str(cell).encode("utf-16", "surrogatepass").decode("utf-16", "replace")
         except UnicodeDecodeError as error:
             raise DataError(f"{self._name(row)} is not UTF-8 at byte {error.start}; store it as UTF-8") from None
-
-    def _warn(self, row: int, problem: str) -> None:
-        if problem not in self._warned:
-            log.warning("%s %s", self._name(row), problem)
-        self._warned.add(problem)
 
     def _name(self, row: int) -> str:
         return f"column {self._column!r} in {node_of(self._dataset).locate(row)}"

@@ -1,6 +1,7 @@
 """Tables and lines in text files. Only the tables need pyarrow."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from types import EllipsisType
 from typing import Any
 
 from stoker.arguments import need, one_of
@@ -22,11 +23,13 @@ def open_csv(
     null_values: Iterable[str] | None = None,
     decimal: str | None = None,
     encoding: str | None = None,
-    quote: str | None = '"',
+    quote: str | EllipsisType | None = ...,
     skip_footer: int | None = None,
     fill_rows: bool = False,
 ) -> Opened:
-    options = Options(delimiter, quote, header, names, skip_rows, skip_footer, fill_rows, null_values)  # type: ignore[arg-type]
+    """Without `quote`, cells are quoted with `"`, and a cell that looks like several rows is refused."""
+    mark = '"' if quote is ... else quote
+    options = Options(delimiter, mark, header, names, skip_rows, skip_footer, fill_rows, null_values, quote is not ...)  # type: ignore[arg-type]
     one_of("decimal", decimal, (".", ",", None))
     need("pyarrow", "arrow", "pyarrow")
     from stoker.sources.text.csv_table import open_table

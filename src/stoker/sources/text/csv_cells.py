@@ -103,6 +103,11 @@ def _plain_kinds(cells: ArrowArray) -> Kinds | None:
     return None
 
 
+def are_values(cells: ArrowArray) -> Array:
+    """Return which cells are numbers or booleans."""
+    return _matches(cells, _ANY)
+
+
 def _matches(cells: ArrowArray, pattern: str) -> Array:
     return flags(compute.match_substring_regex(cells, pattern))
 

@@ -1,7 +1,7 @@
 """What the user may say about a delimited file."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -24,6 +24,8 @@ class Options:
     skip_footer: int | None
     fill_rows: bool
     null_values: tuple[str, ...] | None
+    # Whether the user vouches for the quotes. It changes no value, so the repr that names `cache` entries lacks it.
+    quote_given: bool = field(repr=False)
 
     def __post_init__(self) -> None:
         for name, mark in (("delimiter", self.delimiter), ("quote", self.quote)):

@@ -15,9 +15,10 @@ from stoker.messages import counted
 from stoker.sources.arrow.convert import ArrowArray, ArrowType, pa, to_column
 from stoker.sources.text.csv_cells import FALSE, TRUE, Reading, arrow_type, convert, describe, has_infinity
 from stoker.sources.text.csv_options import Options
-from stoker.sources.text.csv_rows import Dialect
-from stoker.sources.text.index import Kinds, Seen, Survey
-from stoker.sources.text.parsers import flags, reader_of, whole
+from stoker.sources.text.csv_quotes import rows_of_several_lines
+from stoker.sources.text.csv_rows import QUOTE_ADVICE, Dialect
+from stoker.sources.text.index import Survey
+from stoker.sources.text.parsers import reader_of, whole
 from stoker.sources.text.plain import Misread
 
 
@@ -29,23 +30,19 @@ class Parser:
 
     def survey(self, data: bytes, starts: Indices, ends: Indices) -> Survey:
         arrays = self._arrays(data, len(starts), dict.fromkeys(self.names, pa.string()), ".", True, (starts, ends))
-        survey = Survey(np.zeros(len(starts), np.int64), {}, {})
+        survey = Survey(np.zeros(len(starts), np.int64), {}, {}, {})
         for name, cells in arrays.items():
             survey.kinds[name], weights, lengths = describe(cells, self.options.missing)
             survey.sizes[name] = slice(None), lengths
             np.add(survey.weights, weights, out=survey.weights)
-        if self.dialect.delimiter == "\t" and data.count(b"\t") > len(starts) * (self.dialect.width - 1) > 0:
-            for name, cells in arrays.items():
-                if "text" in survey.kinds[name]:
-                    survey.kinds[name] |= self._swallowed(cells)
+        if not self.options.quote_given:
+            typed = {
+                at: [cell for cell in self.options.missing if cell or arrays[name].null_count]
+                for at, (name, kinds) in enumerate(survey.kinds.items())
+                if "text" not in kinds and kinds.keys() - {"rough"}
+            }
+            survey.notes.update(rows_of_several_lines(self.dialect, data, starts, ends, typed))
         return survey
-
-    def _swallowed(self, cells: ArrowArray) -> Kinds:
-        """Cells with a row's tabs for each line break, as rows become between two quotes that are only text."""
-        tabs, breaks = (compute.count_substring(cells, mark) for mark in "\t\n")
-        whole_rows = compute.equal(tabs, compute.multiply(breaks.cast(pa.int64()), self.dialect.width - 1))
-        rows = np.flatnonzero(flags(compute.and_(whole_rows, compute.greater(breaks, 0)).fill_null(False)))
-        return {"rows": Seen(len(rows), int(rows[0]), cells[int(rows[0])].as_py()[:60])} if len(rows) else {}
 
     def decode(self, readings: Mapping[str, Reading], data: bytes, count: int, columns: Sequence[str]) -> Batch:
         floats = [readings[name].decimal for name in columns if readings[name].dtype.kind == "f"]
@@ -130,4 +127,6 @@ class Parser:
                     "mend it if it is cut short, pass skip_footer= if it is a note below the table, or pass "
                     "fill_rows=True if empty cells are left off the ends of rows"
                 )
+            if len(data[start : ends[odd[0]]].splitlines()) > 1:
+                fix = f"it spans lines, so if a quote in it is stray, {QUOTE_ADVICE}; otherwise {fix}"
             raise Misread(start, f"has {counted(width, 'cell')}, and the table has {dialect.width}: {shown!r}; {fix}")

@@ -14,6 +14,14 @@ from stoker.sources.text.plain import Misread
 QUOTE_ADVICE = "double the quotes inside a quoted cell, or pass quote=None if quotes in this file are only text"
 
 
+def stray_quotes(quote: str | None) -> str:
+    """Return the words that follow the name of a row which may be several."""
+    return (
+        "has quotes around what look like whole rows; mend the file or pass quote=None if those quotes are only "
+        f"text, or pass quote={quote!r} if they enclose one cell"
+    )
+
+
 @dataclass(frozen=True)
 class Dialect:
     delimiter: str
@@ -83,9 +91,19 @@ class Dialect:
         return places[quotes.searchsorted(places) % 2 == 0] if len(quotes) else places
 
     def widths(self, data: bytes, starts: Indices, ends: Indices) -> Indices:
-        delimiters = np.flatnonzero(np.frombuffer(data, np.uint8) == ord(self.delimiter))
-        delimiters = self._outside(delimiters, self._quotes(data, True))
+        delimiters = self._delimiters(data, self._quotes(data, True))
         return delimiters.searchsorted(ends) - delimiters.searchsorted(starts) + 1
+
+    def unquoting(self, data: bytes, breaks: Indices) -> tuple[Indices, Indices]:
+        """Return the quotes around these line breaks, and the delimiters there would be if those were only text."""
+        quotes = self._quotes(data, True)
+        doubled = 2 * np.flatnonzero(quotes[2::2] == quotes[1:-1:2] + 1) + 1
+        pairs = np.delete(quotes, np.append(doubled, doubled + 1)).reshape(-1, 2)
+        around = breaks.searchsorted(pairs[:, 0]) < breaks.searchsorted(pairs[:, 1])
+        return pairs[around].ravel(), self._delimiters(data, pairs[~around].ravel())
+
+    def _delimiters(self, data: bytes, quotes: Indices) -> Indices:
+        return self._outside(np.flatnonzero(np.frombuffer(data, np.uint8) == ord(self.delimiter)), quotes)
 
     def tidy(self, data: bytes, starts: Indices, ends: Indices) -> bytes:
         """Only these rows, and with `fill_rows` all at full width."""

@@ -31,7 +31,7 @@ def begin(options: Options, plain: Plain) -> Scan:
         raise DataError(
             f"{path} begins with a row of over {size_text(LONGEST_ROW)}, which is the limit; check the format"
         )
-    plain.require_utf8(head[: top.start])
+    plain.require_utf8(head[: top.start], start)
     if options.skip_footer is None:
         _refuse_total(plain, start + top.start, stop, top.dialect)
     written = top.names

@@ -13,6 +13,7 @@ from stoker.columns.schema import OBJECT_BYTES, Field
 from stoker.errors import DataError
 from stoker.sources.text.csv_options import Options
 from stoker.sources.text.csv_parser import Parser
+from stoker.sources.text.csv_quotes import refuse_merged_rows
 from stoker.sources.text.csv_rows import Dialect
 from stoker.sources.text.csv_scan import begin
 from stoker.sources.text.csv_types import Types
@@ -29,6 +30,8 @@ def open_table(
     encoding: str | None,
 ) -> TextSource:
     indexes = indexes_of(paths, encoding, ("csv", asdict(options)), partial(begin, options))
+    for index in indexes:
+        refuse_merged_rows(index.plain.file.path, options.quote, index.notes)
     names = _chosen(indexes, columns, list(dtypes))
     types = Types(indexes, decimal, dtypes)
     readings = {name: types.readings(name) for name in names}

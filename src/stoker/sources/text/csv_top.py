@@ -8,7 +8,7 @@ from typing import NamedTuple
 from stoker.errors import DataError
 from stoker.messages import counted
 from stoker.sources.text.csv_options import Options
-from stoker.sources.text.csv_rows import Dialect
+from stoker.sources.text.csv_rows import Dialect, stray_quotes
 from stoker.sources.text.csv_sample import LEAST_ROWS, Row, is_header, is_second_header, is_value, names_values, sample
 from stoker.sources.text.index import MOST_COLUMNS
 
@@ -101,6 +101,8 @@ class _Table:
         options = self._options
         at = self._below_title() if options.skip_rows is None else 0
         row, body = self.rows[at], self.rows[at + 1 :]
+        for above in () if options.quote_given else self.rows[: at + (options.header is not False)]:
+            self._refuse_merged(above)
         header, names = options.header, self._padded(row, body)
         if header is None:
             header = self._is_header(row, body)
@@ -114,6 +116,15 @@ class _Table:
         line = self._text[row.start : row.end].rstrip("\r\n") if header and width > 1 else ""
         dialect = Dialect(self.delimiter, options.quote, spaced, width, options.fill_rows, line)
         return Top(dialect, list(map(_decoded, names)) if header else [""] * width, row.end if header else row.start)
+
+    def _refuse_merged(self, row: Row) -> None:
+        """The first pass looks for stray quotes only below the header."""
+        lines = [line for line in re.split("[\r\n]", self._text[row.start : row.end]) if line]
+        if len(lines) > 1 and all(line.count(self.delimiter) + 1 == self.width for line in lines):
+            raise DataError(
+                f"line {self._lines_above(row) + 1} of {self._path}, {self._shown(row)}, "
+                f"{stray_quotes(self._options.quote)}"
+            )
 
     def _padded(self, row: Row, body: Sequence[Row]) -> list[str]:
         """The first row's cells, and empty ones if the rows below it end in delimiters."""

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from stoker.errors import DataError
-from stoker.messages import counted, warn
+from stoker.messages import counted
 from stoker.sources.text.csv_cells import Reading
 from stoker.sources.text.index import Index, Kinds
 from stoker.sources.text.integers import integer_dtype
@@ -45,7 +45,6 @@ class Types:
             return [Reading(asked, direct=asked.hasobject)] * len(found)
         if asked is None and (kinds & {"text", "padded"} or ("bool" in kinds and kinds & _NUMBERS)):
             self._doubt_text(name, found)
-            self._doubt_quotes(name, found)
             return [Reading(_TEXT)] * len(found)
         if asked is None and "bool" in kinds:
             return [Reading(np.dtype(bool), direct="rough" not in some) for some in found]
@@ -65,9 +64,9 @@ class Types:
         kinds = set().union(*found)
         if None in marks:
             if any(some.keys() & _SHOWS["."] and some.keys() & _SHOWS[","] for some in found):
-                warn(
-                    f"column {name!r} of {self._indexes[marks.index(None)].plain.file.path} is read as text, as it has "
-                    f'decimal points and decimal commas; mend it, or pass dtypes={{{name!r}: "str"}} if it is text'
+                raise DataError(
+                    f"column {name!r} of {self._indexes[marks.index(None)].plain.file.path} has both decimal points "
+                    f'and decimal commas; mend it, or pass dtypes={{{name!r}: "str"}} if it is text'
                 )
             return _TEXT
         if not any(some.keys() & _FRACTIONS[mark or "."] for some, mark in zip(found, marks, strict=True)):
@@ -116,18 +115,10 @@ class Types:
             return
         seen = next(some["text"] for some in found if "text" in some)
         if words < _RARE * numbers or _SLIP.fullmatch(seen.value):
-            warn(
-                f"column {name!r} is read as text, as among its numbers it has {counted(words, 'cell')} such as "
+            raise DataError(
+                f"column {name!r} holds numbers, and {counted(words, 'other cell')} such as "
                 f"{seen.value!r} in row {seen.row} of {self._first_with('text', found)}; pass "
                 f'null_values=[{seen.value!r}] if that is a missing value, or dtypes={{{name!r}: "str"}} if it is text'
-            )
-
-    def _doubt_quotes(self, name: str, found: Sequence[Kinds]) -> None:
-        if seen := next((some["rows"] for some in found if "rows" in some), None):
-            warn(
-                f"column {name!r} has a quoted cell that seems to hold whole rows, {seen.value!r} in row {seen.row} of "
-                f"{self._first_with('rows', found)}; pass quote=None if quotes in this file are only text, or "
-                f'dtypes={{{name!r}: "str"}} if it is one cell'
             )
 
     def _first_with(self, kind: str, found: Sequence[Kinds]) -> str:

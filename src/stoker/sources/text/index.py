@@ -14,12 +14,12 @@ import numpy as np
 from stoker.columns.arrays import Indices
 from stoker.errors import DataError
 from stoker.messages import size_text
-from stoker.sources.text.plain import Misread, NotUtf8, Plain
+from stoker.sources.text.plain import Misread, Plain
 from stoker.sources.threads import MOST_THREADS, in_threads
 from stoker.storage.home import derived
 
 LONGEST_ROW = 64 << 20
-_VERSION = 2
+_VERSION = 3
 MOST_COLUMNS = 100_000
 
 
@@ -42,6 +42,7 @@ class Survey(NamedTuple):
     weights: Indices
     sizes: dict[str, tuple[Indices | slice, Indices]]  # by column: some of the rows, and their bytes in it
     kinds: dict[str, Kinds]
+    notes: Kinds  # the kinds of whole rows
 
 
 @dataclass(frozen=True)
@@ -64,6 +65,7 @@ class Index:
     plain: Plain
     facts: dict[str, Any]
     kinds: dict[str, Kinds]
+    notes: Kinds
     offsets: Indices  # of each block, and of the end
     counts: Indices
     sizes: dict[str, Indices]
@@ -73,10 +75,7 @@ def index_of(plain: Plain, recipe: object, begin: Callable[[Plain], Scan]) -> In
     """`recipe` is the format's name and every option that `begin` depends on."""
 
     def fill(folder: str) -> None:
-        try:
-            stored = _scanned(begin(plain.first_try()))
-        except NotUtf8:
-            stored = _scanned(begin(plain.copied()))
+        stored = _scanned(begin(plain.readable()))
         plain.file.check()
         with open(os.path.join(folder, "index"), "wb") as out:
             out.write(crc32(stored).to_bytes(4, "little") + stored)
@@ -92,16 +91,17 @@ def _load(plain: Plain, folder: str) -> Index:
     head, _, numbers = stored.partition(b"\n")
     about = json.loads(head)
     kinds = {name: {kind: Seen(*seen) for kind, seen in found.items()} for name, found in about["kinds"].items()}
+    notes = {kind: Seen(*seen) for kind, seen in about["notes"].items()}
     offsets, counts, *sizes = np.frombuffer(numbers, "<i8").reshape(len(kinds) + 2, -1)
     plain = plain if about["copy"] is None else plain.copied(*about["copy"])
     offsets = np.append(offsets, about["stop"])
-    return Index(plain, about["facts"], kinds, offsets, counts, dict(zip(kinds, sizes, strict=True)))
+    return Index(plain, about["facts"], kinds, notes, offsets, counts, dict(zip(kinds, sizes, strict=True)))
 
 
 def _scanned(scan: Scan) -> bytes:
     def survey(chunk: tuple[int, bytes, Indices, Indices]) -> tuple[Indices, Survey]:
         offset, data, starts, ends = chunk
-        scan.plain.require_utf8(data)
+        scan.plain.require_utf8(data, offset)
         try:
             return starts + offset, scan.survey(data, starts, ends)
         except Misread as error:
@@ -113,7 +113,13 @@ def _scanned(scan: Scan) -> bytes:
             tally.add(offsets, found)
             if len(tally.kinds) > MOST_COLUMNS:
                 raise DataError(f"{scan.plain.file.path} has over {MOST_COLUMNS:,} columns; keep such data in lists")
-    about = {"copy": scan.plain.copy, "facts": scan.facts, "kinds": tally.kinds, "stop": scan.stop}
+    about = {
+        "copy": scan.plain.copy,
+        "facts": scan.facts,
+        "kinds": tally.kinds,
+        "notes": tally.notes,
+        "stop": scan.stop,
+    }
     return json.dumps(about).encode() + b"\n" + tally.table().astype("<i8").tobytes()
 
 
@@ -137,6 +143,7 @@ class _Tally:
 
     def __init__(self, block_bytes: int) -> None:
         self.kinds: dict[str, Kinds] = {}
+        self.notes: Kinds = {}
         self._block_bytes, self._weight, self._rows, self._last = block_bytes, 0, 0, -1
         self._offsets: list[int] = []
         self._firsts: list[int] = []
@@ -154,11 +161,14 @@ class _Tally:
         for name, (rows, sizes) in survey.sizes.items():
             self._room(name, high)[low:high] += np.bincount(blocks[rows], sizes, high - low).astype(np.int64)
         for name, found in survey.kinds.items():
-            known = self.kinds.setdefault(name, {})
-            for kind, seen in found.items():
-                first = known.get(kind) or Seen(0, seen.row + self._rows, seen.value)
-                known[kind] = Seen(first.number + seen.number, first.row, first.value)
+            self._count(self.kinds.setdefault(name, {}), found)
+        self._count(self.notes, survey.notes)
         self._weight, self._rows, self._last = int(after[-1]), self._rows + len(offsets), int(marks[-1])
+
+    def _count(self, known: Kinds, found: Kinds) -> None:
+        for kind, seen in found.items():
+            first = known.get(kind) or Seen(0, seen.row + self._rows, seen.value)
+            known[kind] = Seen(first.number + seen.number, first.row, first.value)
 
     def _room(self, name: str, count: int) -> Indices:
         sizes = self._sizes.get(name, np.zeros(0, np.int64))

@@ -173,4 +173,4 @@ def _row(bare: bool, data: bytes, start: int, end: int) -> dict[str, Any]:
 def _result(weights: Indices, sizes: Any, kinds: dict[str, set[str]], keys: Collection[str]) -> Survey:
     """The kind "key" marks a name that rows have, and that is not only a way into their objects."""
     marked = {name: sorted(found | {"key"} if name in keys else found) for name, found in kinds.items()}
-    return Survey(weights, sizes, {name: dict.fromkeys(found, Seen()) for name, found in marked.items()})
+    return Survey(weights, sizes, {name: dict.fromkeys(found, Seen()) for name, found in marked.items()}, {})

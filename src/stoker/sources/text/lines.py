@@ -38,7 +38,7 @@ def _split(end: int, data: bytes, final: bool) -> Split:
 def _survey(data: bytes, starts: Indices, ends: Indices) -> Survey:
     returns = (ends > starts) & (np.frombuffer(data, np.uint8)[ends - 1] == ord("\r"))
     sizes = ends - starts - returns + OBJECT_BYTES
-    return Survey(sizes, {"text": (slice(None), sizes)}, {"text": {}})
+    return Survey(sizes, {"text": (slice(None), sizes)}, {"text": {}}, {})
 
 
 def _decode(end: str, data: bytes, count: int, columns: Sequence[str]) -> Batch:

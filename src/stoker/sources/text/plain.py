@@ -8,7 +8,7 @@ import numpy as np
 
 from stoker.columns.arrays import Array, Indices
 from stoker.errors import DataError
-from stoker.sources.text.encoding import declared, is_binary, is_utf8, utf8_pieces
+from stoker.sources.text.encoding import decoded, undecodable, utf8_pieces
 from stoker.sources.text.json_layout import as_lines
 from stoker.storage import unpack
 from stoker.storage.files import File
@@ -16,10 +16,6 @@ from stoker.storage.files import File
 T = TypeVar("T")
 
 _COUNTED_BYTES = 8 << 20
-
-
-class NotUtf8(Exception):
-    """The file cannot be read in place after all."""
 
 
 class Misread(Exception):
@@ -41,11 +37,13 @@ class Plain:
         plain._stored()
         return plain
 
-    def first_try(self) -> "Plain":
-        """Itself, unless its first bytes rule that out. A copy is then made when it is first read."""
+    def readable(self) -> "Plain":
+        """Return itself, or for a file that is compressed or in another encoding, a copy that is made when read."""
         head = self.file.read(0, 1 << 16)
-        if unpack.packing_of(head) or is_binary(head) or {declared(head), self.encoding} - {None, "utf-8"}:
+        if unpack.packing_of(head) or self.encoding not in (None, "utf-8"):
             return Plain(self.file, self.encoding, ())
+        # A parser would find some other fault with the wrong encoding, before the first pass could name it.
+        next(decoded(self.file.path, [head], self.encoding), None)
         return self
 
     def _stored(self) -> File:
@@ -55,7 +53,7 @@ class Plain:
             self.file.check()
             pieces = utf8_pieces(self.file, self.encoding)
             contents = as_lines(self.file.path, pieces, *self.copy) if self.copy else pieces
-            self._made = unpack.rewritten(self.file, ("text", 1, self.encoding, self.copy), contents)
+            self._made = unpack.rewritten(self.file, ("text", 2, self.encoding, self.copy), contents)
         return self._made
 
     def _reading(self, read: Callable[[File], T]) -> T:
@@ -89,9 +87,13 @@ class Plain:
         self._reading(lambda file: file.read_ranges(offsets, sizes, out))
         return out
 
-    def require_utf8(self, data: bytes) -> None:
-        if self.copy is None and not is_utf8(data):
-            raise NotUtf8
+    def require_utf8(self, data: bytes, offset: int) -> None:
+        """Raise unless these whole lines, which lie at `offset`, are UTF-8."""
+        if self.copy is None and not data.isascii():
+            try:
+                data.decode()
+            except UnicodeDecodeError as error:
+                raise self.explain(Misread(error.start, undecodable(error, "utf-8")), offset) from None
 
     def changed(self) -> DataError:
         self.file.check()
