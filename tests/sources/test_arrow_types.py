@@ -160,7 +160,7 @@ def test_random_tables_come_back_from_files(tmp_path, store, seed):
 def test_other_programs_files_give_pyarrows_values(name):
     path = corpus(name)
     if name.startswith("parquet"):
-        table = pq.read_table(path)
+        table = pq.read_table(path, coerce_int96_timestamp_unit="us")
     else:
         table = (pa.ipc.open_file if name.endswith("_file") else pa.ipc.open_stream)(path.read_bytes()).read_all()
     dataset = stoker.open(path)

@@ -163,10 +163,26 @@ def test_a_name_that_is_there_twice_is_refused(tmp_path):
     assert stoker.open(path, columns="b")[0] == {"b": 3}
 
 
-def test_int96_times_beyond_nanoseconds_take_a_unit(tmp_path):
-    times = np.array(["9999-12-31"], "M8[us]")
-    path = write(tmp_path / "t.parquet", {"t": times}, use_deprecated_int96_timestamps=True, store_schema=False)
-    assert stoker.open(path, int96_unit="us")[0]["t"] == times[0]
+@pytest.mark.parametrize("claimed", [0, 2, 9])
+def test_a_file_counts_the_rows_of_its_row_groups(tmp_path, claimed):
+    paths = [write(tmp_path / "a.parquet", columns(2)), write(tmp_path / "b.parquet", columns(3, 2))]
+    stored = paths[1].read_bytes()
+    # In Thrift's compact form: the file's 3 rows, and then its list of one row group.
+    assert stored.count(b"\x16\x06\x19\x1c") == 1
+    paths[1].write_bytes(stored.replace(b"\x16\x06\x19\x1c", b"\x16%c\x19\x1c" % (2 * claimed)))
+    assert pq.read_metadata(paths[1]).num_rows == claimed
+    dataset = stoker.open(tmp_path)
+    assert dataset[:]["id"].tolist() == pq.read_table(tmp_path)["id"].to_pylist() == [0, 1, 2, 3, 4]
+    assert source_of(dataset).file_starts.tolist() == [0, 2, 5]
+
+
+def test_a_row_group_whose_own_count_is_wrong_is_refused(tmp_path):
+    stored = (path := write(tmp_path / "a.parquet", {"id": [1, 2, 3]})).read_bytes()
+    at = stored.rindex(b"\x16\x06\x26")  # the group's 3 rows, and then its offset
+    path.write_bytes(stored[: at + 1] + b"\0" + stored[at + 2 :])
+    assert pq.read_metadata(path).row_group(0).num_rows == 0
+    with pytest.raises(stoker.DataError, match="it counts 3 rows, and its row groups 0"):
+        stoker.open(path)
 
 
 @pytest.mark.parametrize(

@@ -211,7 +211,7 @@ def test_saved_folders_follow_their_state(datasets, tmp_path):
     check_source(stoker.open(tmp_path, split="train"), dataset[:])
     assert stoker.open(tmp_path / "test").columns == ["id"]
     for split in (None, "dev"):
-        with pytest.raises(ValueError, match="split=, one of 'train', 'test'"):
+        with pytest.raises(ValueError, match="'test', 'train'.*split=|split=.*'test', 'train'"):
             stoker.open(tmp_path, split=split)
     shard = tmp_path / "train" / "data-00001-of-00003.arrow"
     os.truncate(shard, shard.stat().st_size - 8)

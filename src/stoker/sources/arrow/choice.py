@@ -93,7 +93,9 @@ class Choice:
         if ours == theirs != OBJECTS:
             return
         if (ours != OBJECTS and theirs != OBJECTS) or not _alike(field.type, known.type):
-            raise DataError(f"column {name!r} is {field.type} in {path}, and {known.type} in {where}; {_ADVICE}")
+            times = all("timestamp[" in str(one.type) for one in (field, known))
+            advice = _ADVICE + "; if one is Parquet's INT96, give it the other's unit with int96_unit=" * times
+            raise DataError(f"column {name!r} is {field.type} in {path}, and {known.type} in {where}; {advice}")
         if theirs == OBJECTS and (ours != OBJECTS or _is_untyped(known.type)):
             self._fields[name] = path, field
 

@@ -104,6 +104,13 @@ class Parsed:
         return Parsed, ()
 
 
+def holds_its_rows(metadata: Any, group: Any) -> bool:
+    """Return whether a row group's chunks bear out its number of rows. A row has one value, or in a list more."""
+    schema, rows = pq.ParquetSchema(metadata), group.num_rows
+    values = ((group.column(leaf).num_values, schema.column(leaf)) for leaf in range(group.num_columns))
+    return all(count == rows or (column.max_repetition_level and count > rows > 0) for count, column in values)
+
+
 def first_page(chunk: Any) -> int:
     dictionary, data = chunk.dictionary_page_offset or 0, chunk.data_page_offset
     return int(dictionary if 0 < dictionary < data else data)
