@@ -68,6 +68,35 @@ def test_types(server):
         assert stoker.sql(server.url(), "kinds", key=key, columns="c0")[0]["c0"] == 1
 
 
+def test_the_items_of_arrays_follow_the_rules_for_columns(server):
+    columns = {
+        "ARRAY['infinity', '2020-02-29']::date[]": stoker.Ragged(np.array(["NaT", "2020-02-29"], "M8[D]"), [0, 2]),
+        "ARRAY['-infinity']::timestamptz[]": stoker.Ragged(np.array(["NaT"], "M8[us]"), [0, 1]),
+        "ARRAY[['infinity'], ['2020-02-29']]::timestamp[]": [[[None], [datetime.datetime(2020, 2, 29)]]],
+        "ARRAY['1 second', NULL]::interval[]": stoker.Ragged(np.array([10**6, "NaT"], "m8[us]"), [0, 2]),
+        "'{}'::interval[]": stoker.Ragged(np.array([], "m8[us]"), [0, 0]),
+        "ARRAY[['1 day', '2 days']]::interval[]": [[[datetime.timedelta(1), datetime.timedelta(2)]]],
+        "ARRAY['a', NULL]::char(3)[]": [["a  ", None]],
+        "NULL::char(3)[]": [None],
+        "ARRAY['a']::varchar(3)[]": [["a"]],
+        "ARRAY[1, 2]::few[]": stoker.Ragged(np.array([1, 2], np.int32), [0, 2]),
+        "ARRAY['infinity']::\"My day\"[]": stoker.Ragged(np.array(["NaT"], "M8[D]"), [0, 1]),
+        "ARRAY['{1,2}'::counts]": [["{1,2}"]],
+        "ARRAY[B'101']": [["101"]],
+        "ARRAY[timetz '12:00+05']": [["12:00:00+05"]],
+    }
+    domains = {"count": "int", "few": "count", '"My day"': "date", "counts": "int[]"}
+    values = ", ".join(f"{value} AS c{at}" for at, value in enumerate(columns))
+    server.run(
+        *(f"CREATE DOMAIN {name} AS {base}" for name, base in domains.items()), f"CREATE TABLE a AS SELECT {values}"
+    )
+    expected = {f"c{at}": column for at, column in enumerate(columns.values())}
+    check_source(stoker.sql(server.url(), "a"), expected)
+    check_source(stoker.sql(server.url(), query="TABLE a"), expected)
+    with pytest.raises(stoker.DataError, match="cannot hold"):
+        stoker.sql(server.url(), query="SELECT ARRAY[time '24:00']")
+
+
 def test_arrays_are_never_flattened_in_silence(server):
     server.run(
         "CREATE TABLE axes AS SELECT id, CASE id WHEN 1500 THEN ARRAY[[1], [2]] ELSE ARRAY[1] END AS a "

@@ -62,6 +62,8 @@ class Selected:
     combine: Callable[..., Any] | None = None
     # For SQLite: a literal of each expression's type.
     examples: tuple[str, ...] = ()
+    # A condition for the rows that had other values in release 0.2.0, whose `cache` entries must not be served.
+    revised: str = ""
 
 
 class Database(ABC):
@@ -171,7 +173,13 @@ def at_least_one(reader: Any) -> Iterator[Any]:
 
 
 def as_durations(microseconds: Any) -> Any:
-    return microseconds.cast(pa.duration("us"))
+    """Return integers, alone or in lists, as durations."""
+
+    def retyped(type: Any) -> Any:
+        return pa.list_(retyped(type.value_type), getattr(type, "list_size", -1)) if type.num_fields else duration
+
+    duration = pa.duration("us")
+    return microseconds.cast(retyped(microseconds.type))
 
 
 def _work(sql: str, rows: int, use: Callable[[Iterator[Any]], Result]) -> Callable[[Connection], Result]:

@@ -6,11 +6,11 @@ import tempfile
 from collections.abc import Generator, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 from stoker.arguments import need
-from stoker.sources.sql import text
-from stoker.sources.sql.database import Database, Key, Relation, Selected, Types, as_durations, at_least_one, key_of, pa
+from stoker.sources.sql import duckdb_types, text
+from stoker.sources.sql.database import Database, Key, Relation, Selected, Types, at_least_one, key_of, pa
 from stoker.sources.sql.pool import Connection, Handle, Refused, Shared
 from stoker.storage.files import File
 
@@ -24,8 +24,6 @@ _SETTINGS = {
     "memory_limit": "512MiB",
 }
 _INTEGERS = ("TINYINT", "SMALLINT", "INTEGER", "BIGINT", "UTINYINT", "USMALLINT", "UINTEGER")
-# Arrow would get these in DuckDB's own encoding, or with too few digits.
-_AS_TEXT = ("BIT", "BIGNUM", "VARINT", "HUGEINT", "UHUGEINT", "TIME WITH TIME ZONE")
 _LEAST_ROWS = 1024
 
 
@@ -45,6 +43,13 @@ class _Connection(Connection):
             with read(max(rows, _LEAST_ROWS)) as reader:
                 yield from at_least_one(reader)
         except (self._error, pa.ArrowException, OSError) as error:
+            raise Refused(_words(error)) from None
+
+    def types(self, sql: str) -> list[duckdb_types.DuckType]:
+        """Return the types of a query's columns, without running it."""
+        try:
+            return list(self._cursor.sql(sql).types)
+        except self._error as error:
             raise Refused(_words(error)) from None
 
     def interrupt(self) -> None:
@@ -140,23 +145,11 @@ class DuckDB(Database):
         return key
 
     def select(self, relation: Relation, types: Types) -> dict[str, Selected]:
-        return {name: _selected(text.column(name), kind) for name, kind in types.items()}
+        sql = f"SELECT {', '.join(map(text.column, types))} FROM {relation.sql} AS s"
+        found = self.run(relation, lambda connection: cast(_Connection, connection).types(sql))
+        return {name: duckdb_types.selected(text.column(name), type) for name, type in zip(types, found, strict=True)}
 
     def among(self, key: Key, literals: list[str]) -> str:
         if key.literal is None:  # one string is parsed ten times faster than a list of numbers
             return f"{key.columns[0]} IN (SELECT CAST(unnest(string_split('{','.join(literals)}', ',')) AS BIGINT))"
         return f"({', '.join(key.columns)}) IN (SELECT * FROM (VALUES ({'),('.join(literals)})))"
-
-
-def _selected(column: str, kind: str) -> Selected:
-    if kind in _AS_TEXT:
-        return Selected((f"CAST({column} AS VARCHAR)",), _integers if kind.endswith(("INT", "NUM")) else None)
-    if kind == "INTERVAL":
-        return Selected((f"epoch_us({column})",), as_durations)
-    if kind == "DATE" or (kind.startswith("TIMESTAMP") and "[" not in kind):
-        return Selected((f"CASE WHEN isfinite({column}) THEN {column} END",))
-    return Selected((column,))
-
-
-def _integers(digits: Any) -> list[int | None]:
-    return [None if item is None else int(item) for item in digits.to_pylist()]

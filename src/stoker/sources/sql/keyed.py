@@ -67,7 +67,12 @@ class Keyed(Chunked):
             return None
         path = os.path.realpath(self.files[0].path)
         logs = [name for name in (f"{path}-wal", f"{path}.wal") if os.path.exists(name)]
-        return self.files_version(self._relation.sql, self._key.columns, files.version(logs))
+        return self.files_version(self._relation.sql, self._key.columns, files.version(logs), *self._revised(columns))
+
+    def _revised(self, columns: Sequence[str]) -> list[str]:
+        search = f"SELECT 1 FROM {self._relation.sql} AS s WHERE"
+        conditions = {name: self._selected[name].revised for name in columns if self._selected[name].revised}
+        return [name for name, one in conditions.items() if self._database.rows(self, f"{search} {one} LIMIT 1")]
 
     def check(self) -> None:
         self._database.check()

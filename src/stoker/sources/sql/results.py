@@ -33,16 +33,23 @@ class Projection:
 
 def convert(subject: object, name: str, selected: Selected, parts: Sequence[Any]) -> tuple[Column, Field]:
     try:
+        for part in parts:
+            if _has_time_of_day(part.type):  # a database allows 24:00, which pyarrow would turn into 00:00
+                part.validate(full=True)
         values = parts[0] if selected.combine is None else selected.combine(*parts)
         if isinstance(values, list):
             return values, OBJECTS
         field = field_for(values.type)
         return to_column(values, field), field
-    except (UnicodeDecodeError, pa.ArrowException) as error:
+    except (UnicodeDecodeError, OverflowError, pa.ArrowException) as error:
         raise DataError(
             f"column {name!r} of {subject} holds text that is not UTF-8, or a value that Python cannot hold "
             f"({error!s:.100}); read it in a query, with a CAST to BLOB or TEXT"
         ) from None
+
+
+def _has_time_of_day(type: Any) -> bool:
+    return bool(pa.types.is_time(type)) or any(_has_time_of_day(type.field(at).type) for at in range(type.num_fields))
 
 
 def stable_bytes(column: Column) -> int:
