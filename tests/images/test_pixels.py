@@ -70,6 +70,23 @@ def test_sixteen_bits_keep_their_high_byte(format):
     assert_array_equal(decoded(data), np.dstack([values >> 8] * 3))
 
 
+@pytest.mark.parametrize("dtype", [np.uint8, np.uint16])
+@pytest.mark.parametrize("compression", ["raw", "tiff_lzw"])
+def test_zero_is_white_in_a_tiff_that_says_so(dtype, compression):
+    values = np.array([[0, np.iinfo(dtype).max // 3, np.iinfo(dtype).max]], dtype)
+    data = encoded(Image.fromarray(values), "TIFF", compression=compression)
+    black, white = (struct.pack("<HHIH", 262, 3, 1, photometric) for photometric in (1, 0))
+    assert decoded(data)[0, :, 0].tolist() == [0, 85, 255]
+    assert decoded(data.replace(black, white))[0, :, 0].tolist() == [255, 170, 0]
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.uint16])
+def test_a_tiff_of_signed_samples_is_refused(dtype):
+    data = encoded(Image.fromarray(np.array([[255, 127]], dtype)), "TIFF", tiffinfo={339: 2})
+    with pytest.raises(stoker.DataError, match="has signed.*map_rows"):
+        decoded(data)
+
+
 def test_sixteen_bits_from_another_program():
     with Image.open(path := corpus("image/basn0g16.png")) as image:
         assert_array_equal(decoded(path.read_bytes()), np.dstack([np.asarray(image) >> 8] * 3))

@@ -19,7 +19,8 @@ from stoker.columns.pixels.orientation import EXIF_TAG, UPRIGHT, jpeg_turn, turn
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "AVIF", "JPEG2000")
 # libjpeg only warns of these, and makes up the pixels that are lost.
 _LOST_PIXELS = re.compile("premature end of data|bad Huffman code|bad arithmetic code|instead of RST")
-_TIFF_BITS = 258
+_TIFF_BITS, _TIFF_PHOTOMETRIC, _TIFF_SAMPLE_FORMAT = 258, 262, 339
+_WHITE_IS_ZERO, _SIGNED = 0, 2
 # In a smaller JPEG, the size of the result does not tell libjpeg's scales apart.
 _LEAST_SCALED = 64
 
@@ -110,12 +111,15 @@ class Picture:
 
 
 def _as_rgbx(image: Any) -> Array:
-    if image.mode.startswith("I;16") or (image.mode == "I" and image.format in ("PNG", "PPM")):
-        # Pillow's own conversion clips these to 255.
-        bits = image.tag_v2[_TIFF_BITS][0] if image.format == "TIFF" else 16
-        image = libraries()[1].fromarray((np.asarray(image) >> (bits - 8)).astype(np.uint8))
-    elif image.mode in ("I", "F"):
+    tags = image.tag_v2 if image.format == "TIFF" else {}
+    deep = image.mode.startswith("I;16") or (image.mode == "I" and image.format in ("PNG", "PPM"))
+    # Pillow takes signed bytes for unsigned ones.
+    if (image.mode in ("I", "F") and not deep) or _SIGNED in tags.get(_TIFF_SAMPLE_FORMAT, ()):
         raise BadImage("has signed, 32-bit or float values, which have no set range; decode it with map_rows")
+    if deep:
+        # Pillow's own conversion clips these to 255, and it honours WhiteIsZero only up to 8 bits.
+        grey = (np.asarray(image) >> (tags.get(_TIFF_BITS, (16,))[0] - 8)).astype(np.uint8)
+        image = libraries()[1].fromarray(~grey if tags.get(_TIFF_PHOTOMETRIC) == _WHITE_IS_ZERO else grey)
     image.info.pop("transparency", None)
     image = image if image.mode == "RGB" else image.convert("RGB")
     return np.frombuffer(image.tobytes("raw", "RGBX"), np.uint8).reshape(image.height, image.width, 4)
