@@ -198,6 +198,19 @@ def test_a_missing_count_of_days_is_nan(tmp_path):
     assert_same(stoker.open(path)[:], {"frost": np.where(COUNTS == -7, np.nan, COUNTS).astype(f4)})
 
 
+@pytest.mark.parametrize("first", ["step", "other"], ids=["coordinates", "bare"])
+def test_a_variable_that_stops_short_of_its_dimension_is_refused(tmp_path, first):
+    with netCDF4.Dataset(path := tmp_path / "a.nc", "w") as file:
+        file.createDimension("step", None)
+        file.createVariable(first, "i8", ("step",))[:] = COUNTS
+        file.createVariable("whole", "i8", ("step",))[:] = COUNTS
+        file.createVariable("short", "i8", ("step",))[:2] = COUNTS[:2]
+    with pytest.raises(DataError, match=r"'short' in .*a\.nc was written for only 2 of the 6.*decode_cf=False"):
+        stoker.open(path, columns="short")
+    assert_same(stoker.open(path, columns="short", decode_cf=False)[:], {"short": COUNTS[:2]})
+    assert_same(stoker.open(path, columns="whole")[:], {"whole": COUNTS})
+
+
 def test_dimensions_are_no_columns_and_variables_keep_their_names(tmp_path):
     with netCDF4.Dataset(path := tmp_path / "a.nc", "w") as file:
         for name, length in {"sample": 4, "label": 3, "letters": 5}.items():

@@ -86,6 +86,9 @@ def refuse_samples(where: str, members: Mapping[str, Member], advice: str) -> No
     paths = [path for path, member in members.items() if member.rows is not None] or list(members)
     if found := _like_groups(paths):
         parent, name, groups = found
+        first, second = ({path[len(one) :] for path in paths if path.startswith(f"{one}/")} for one in groups[:2])
+        if first != second and len({members[path].rows for path in paths}) > 1:
+            return  # The lengths refuse it, and are more to the point.
         raise DataError(
             f"{where} has the array {name!r} in each of the groups {listing(map(repr, groups), 3)}, so a group may be "
             f"a sample; {advice.format(parent or '/')}"

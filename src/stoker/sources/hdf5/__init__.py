@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from stoker.errors import DataError
-from stoker.sources.hdf5.access import OnDisk, file_at, flush_writers, forget_handles, holder_of
+from stoker.sources.hdf5.access import OnDisk, files_at, flush_writers, forget_handles, holder_of
 from stoker.sources.hdf5.library import h5py
 from stoker.sources.hdf5.members import MATLAB_OBJECT, is_matlab_object
 from stoker.sources.hdf5.netcdf import is_bare_dimension, is_netcdf
@@ -43,9 +43,9 @@ def open_hdf5(
     flush_writers()
     forget_handles()
     try:
-        holders = (OnDisk(file_at(path)) for path in paths)
+        holders = list(map(OnDisk, files_at(paths)))
         if rows_in is not None:
-            return open_samples(list(holders), rows_in, columns, split, decode_cf, encoding)
+            return open_samples(holders, rows_in, columns, split, decode_cf, encoding)
         tables = [table for holder in holders for table in pieces_in(holder, columns, split, decode_cf)]
         return open_pieces(tables, encoding)
     finally:

@@ -4,7 +4,7 @@ import atexit
 import errno
 import os
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager, nullcontext, suppress
 from typing import Any, NamedTuple, TypeAlias
 
@@ -136,9 +136,14 @@ def _on_disk(held: Any) -> OnDisk | None:
     return None
 
 
+def files_at(paths: Iterable[str]) -> list[File]:
+    """Return files that may not change, but for those that h5py is writing, as it does again when it closes them."""
+    writers = _writers()
+    return [File.at(path) if any(_holds(one, path) for one in writers) else File.opened(path) for path in paths]
+
+
 def file_at(path: str) -> File:
-    """Return a file that may not change, unless h5py is writing it, which it does again when it closes it."""
-    return File.at(path) if is_url(path) or _writer_of(path) else File.opened(path)
+    return files_at([path])[0]
 
 
 def inside(holder: Holder, path: str) -> bytes:

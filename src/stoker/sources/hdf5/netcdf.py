@@ -63,6 +63,30 @@ def is_one_string(dataset: Any) -> bool:
     return rules.is_spelled_out(_place(dataset)[1], _group_of(dataset))
 
 
+def require_whole(dataset: Any, label: str) -> None:
+    """Raise for a variable that stops short of the end of an unlimited dimension. NetCDF makes up the rest."""
+    if not h5py.h5a.exists(dataset, b"_Netcdf4Coordinates") or not h5py.h5a.exists(dataset, b"DIMENSION_LIST"):
+        return
+    for axis, most in enumerate(dataset.get_space().get_simple_extent_dims(True)):
+        if most == h5py.h5s.UNLIMITED and h5py.h5ds.get_num_scales(dataset, axis):
+            (length,) = h5py.h5ds.iterate(dataset, axis, _extent)
+            if length > dataset.shape[axis]:
+                raise DataError(
+                    f"{label} was written for only {dataset.shape[axis]} of the {length} places of its unlimited "
+                    f"dimension; leave it out with columns=[...], or {rules.RAW_ADVICE}"
+                )
+
+
+def _extent(scale: Any) -> tuple[int]:
+    """A bare dimension does not grow with its variables, so it is as long as the longest of them."""
+    lengths = [scale.shape[0]]
+    if is_bare_dimension(scale):
+        for reference, axis in h5py.AttributeManager(h5py.HLObject(scale)).get("REFERENCE_LIST", ()):
+            with suppress(*FAILURES), closing(h5py.h5r.dereference(reference, scale)) as variable:
+                lengths.append(variable.shape[axis])
+    return (max(lengths),)
+
+
 def decoding_of(
     dataset: Any, layout: Layout, attributes: Mapping[str, Any], label: str, decode_cf: bool | None
 ) -> Decoding | None:

@@ -83,6 +83,7 @@ def describe(
     row_bytes = {name: _row_bytes(dataset, layout, field, {name: schema[name]}) for name, field in fields.items()}
     if decode_cf is False:
         return Piece(holder, path, file, layout, outside, fields, schema, row_bytes)
+    netcdf.require_whole(dataset, label)
     attributes = netcdf.attributes_of(dataset, ATTRIBUTES)
     decoding = netcdf.decoding_of(dataset, layout, attributes, label, decode_cf)
     return Piece(holder, path, file, layout, outside, fields, schema, row_bytes, decoding, repr(attributes))

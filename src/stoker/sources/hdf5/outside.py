@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from stoker.errors import DataError
 from stoker.sources.chunked import Range
-from stoker.sources.hdf5.access import file_at, file_name, open_file
+from stoker.sources.hdf5.access import file_at, file_name, files_at, open_file
 from stoker.sources.hdf5.filters import Filter
 from stoker.sources.hdf5.layout import Layout
 from stoker.sources.hdf5.library import FAILURES, encoded, h5py
@@ -68,7 +68,7 @@ def outside_of(dataset: Any, label: str, depth: int = 0) -> Outside:
     for folder in (*_prefixes("HDF5_EXTFILE_PREFIX", dataset), os.path.dirname(file_name(dataset)), os.getcwd()):
         if os.path.exists(os.path.join(folder, names[0])):
             paths = dict.fromkeys(os.path.join(folder, name) for name in names)
-            return Outside(tuple(file_at(path) for path in paths if os.path.exists(path)), folder)
+            return Outside(tuple(files_at(filter(os.path.exists, paths))), folder)
     raise DataError(f"{label} keeps its values in {names[0]}, which is missing; put that beside the HDF5 file")
 
 
