@@ -1,10 +1,12 @@
 """NetCDF files, Zarr stores with named dimensions and netCDF4's objects, against xarray."""
 
 import json
+import os
 import pickle
 import warnings
 import zipfile
 from pathlib import Path
+from unittest import mock
 
 import h5py
 import numpy as np
@@ -17,7 +19,8 @@ from stoker.readers import HDF5Reader
 from stoker.testing import check_source
 from tests.support import corpus, few_blocks
 
-with warnings.catch_warnings():
+# netCDF4 sets HDF5_PLUGIN_PATH to its own filters, which h5py cannot write with in other tests.
+with warnings.catch_warnings(), mock.patch.dict(os.environ):
     warnings.filterwarnings("ignore", "numpy.ndarray size changed")
     netCDF4 = pytest.importorskip("netCDF4")
 xr = pytest.importorskip("xarray")
