@@ -134,6 +134,7 @@ FUNCTIONS = {
     "set": lambda value: holding({("a", value), ("b", 0)}, lambda held: min(held)[1]),
     "named tuple": lambda value: holding(Pair(0, value), sum),
     "many objects": lambda value: holding([Marker(0)] * 99 + [Marker(value)], lambda held: held[-1].value),
+    "rows": lambda value: holding([{"a": [0]}] * 999 + [{"a": [value]}], lambda held: held[-1]["a"][0]),
     "cycle": lambda value: holding(a_cycle(value), lambda held: held[0]["value"]),
     "enum": lambda value: holding(Level(value), lambda held: held.value),
     "pattern": lambda value: holding(re.compile("a" * 300 + "()" * value), lambda held: held.groups),

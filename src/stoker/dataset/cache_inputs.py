@@ -18,6 +18,7 @@ from contextlib import suppress
 from enum import Enum
 from functools import cached_property, partial  # noqa: TID251
 from hashlib import sha256
+from itertools import chain
 from pathlib import PurePath
 from types import (
     BuiltinFunctionType,
@@ -48,7 +49,8 @@ _BOOKKEEPING = re.compile(r"__(del|repr|eq|hash|[gs]etstate|reduce(_ex)?|(set|de
 _BY_NAME = frozenset({"getattr", "attrgetter", "vars", "__dict__", "globals", "eval"})
 _STATELESS_BASES = ("builtins", "abc", "typing", "collections.abc")
 _MOST_PLACES, _MOST_SPLIT_ITEMS, _DEEPEST = 2000, 64, 50
-_PIECE_ITEMS = 1 << 16
+_PIECE_ITEMS, _PIECE_ROWS = 1 << 16, 256
+_PLAIN_LEVELS, _MOST_PLAIN_ITEMS = 4, 1 << 20
 _MOST_MAPPED_BYTES = 64 << 20
 
 
@@ -196,8 +198,8 @@ class _Walk:
                 self.add(item, self._below(place, str(number)))
 
     def _add_all(self, items: list[Any], place: _Place) -> None:
-        for start in range(0, len(items), _PIECE_ITEMS):
-            if _SCALARS.issuperset(map(type, piece := items[start : start + _PIECE_ITEMS])):
+        for start in range(0, len(items), _PIECE_ROWS):
+            if _is_plain(piece := items[start : start + _PIECE_ROWS]):
                 self._write(place, piece)
             else:
                 for item in piece:
@@ -329,6 +331,20 @@ class _Walk:
                 texts = constant if isinstance(constant, tuple) else [constant]
                 self.names.update(text for text in texts if isinstance(text, str))
         return found
+
+
+def _is_plain(items: list[Any]) -> bool:
+    """Return whether these are scalars, or rows of them, which can be digested all at once."""
+    for _ in range(_PLAIN_LEVELS):
+        if not (kinds := set(map(type, items)) - _SCALARS):
+            return True
+        if not kinds <= {dict, list, tuple}:
+            return False
+        rows = [item for item in items if type(item) in kinds]
+        if sum(map(len, rows)) > _MOST_PLAIN_ITEMS:
+            return False
+        items = list(chain(*rows, *(row.values() for row in rows if type(row) is dict)))
+    return False
 
 
 def _parts_of(value: Any) -> dict[str, Any] | None:
