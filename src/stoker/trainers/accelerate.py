@@ -109,7 +109,7 @@ class _Batches:
             for batch in self._source() if length_of(loader) is not None else self._looking_ahead():
                 self.step = self._count(epoch)
                 self.end_of_dataloader, epoch = not self.step, self.epoch
-                self._look, before = before and (before, loader.state_dict()), None
+                self._look, before = (before, loader.state_dict()) if before else None, None
                 yield self._delivered(batch)
                 self._look = None
         finally:

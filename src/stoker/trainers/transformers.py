@@ -26,6 +26,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
 
     _training: "Training | None" = None
     _scores: "Scores | None" = None
+    compute_metrics: Any
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
         self._training = None

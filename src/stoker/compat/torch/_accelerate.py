@@ -29,7 +29,7 @@ class NotPrepared:
         return False
 
 
-def _prepare(kind: type, original: Any, loader: Any, *args: Any, **options: Any) -> Any:
+def _prepare(kind: type[Any], original: Any, loader: Any, *args: Any, **options: Any) -> Any:
     if not isinstance(loader, kind):
         return original(loader, *args, **options)
     prepared = original(loader, *args, **options | {"use_stateful_dataloader": False})

@@ -111,7 +111,9 @@ def _behaves_as(dataset: Any, kind: type) -> bool:
 
 def _may_draw(dataset: Any) -> bool:
     """Return whether one of Stoker's datasets could be inside this one."""
-    return _may_draw(dataset.dataset) if type(dataset) is Subset else type(dataset) is not TensorDataset
+    if type(dataset) is Subset:
+        return _may_draw(dataset.dataset)
+    return type(dataset) not in (TensorDataset, torch.Tensor, np.ndarray, list, tuple, range)
 
 
 def _gatherer(dataset: Any, allocate: Allocate, collate: Collate) -> Callable[[Indices], Any] | None:

@@ -217,7 +217,7 @@ class Progress:
 
     def encode(self, loader: Any, iteration: int = 0) -> dict[str, Any]:
         """`iteration` is Accelerate's count of the epochs."""
-        return pack({**(self.loaded or self._place(loader)), "iteration": iteration})
+        return pack(self.loaded or self._place(loader) | {"iteration": iteration})
 
     def _place(self, loader: Any) -> dict[str, Any]:
         state = _identity(loader) | {"rank": _rank(loader), "torch_seed": torch.initial_seed()}
