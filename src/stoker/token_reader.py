@@ -81,6 +81,7 @@ class TokenReader(Loader):
         if device not in self._elsewhere:
             output = self._options.output
             self._elsewhere[device] = delivery_for("torch" if output == "numpy" and device != "cpu" else output, device)
+            self._elsewhere[device].settle()
         return self._elsewhere[device]
 
 

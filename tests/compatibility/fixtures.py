@@ -32,7 +32,7 @@ def write(name, archive):
 
 def check(archive):
     def stamps():
-        return {str(path): path.stat().st_mtime_ns for path in files()}
+        return {str(path): path.stat().st_mtime_ns for path in files() if "home" not in path.parts}
 
     case = CASES[archive.stem]
     with tempfile.TemporaryDirectory() as folder, working_in(folder):

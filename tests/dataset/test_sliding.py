@@ -80,3 +80,25 @@ def test_no_rows_is_warned_of_and_bad_sizes_are_refused():
     for options in ({"size": 0}, {"size": 2, "stride": 0}):
         with pytest.raises(ValueError, match="at least 1"):
             data.sliding(**options)
+
+
+def test_several_files_or_parts_must_be_called_one_series_or_not(tmp_path):
+    np.save(tmp_path / "1.npy", np.arange(3)), np.save(tmp_path / "2.npy", np.arange(10, 13))
+    files = stoker.open(tmp_path / "*.npy")
+    parts = stoker.concat([np.arange(3), np.arange(10, 13)])
+    for data in (files, parts, files.map(dict), files.cache(tmp_path / "cache"), files.take([0, 1, 2, 3, 4, 5])):
+        with pytest.raises(ValueError, match="across_files=True .* or across_files=False"):
+            data.sliding(3)
+        assert data.sliding(3, across_files=False)[:]["data"].tolist() == [[0, 1, 2], [10, 11, 12]]
+        assert data.sliding(3, across_files=True)[1]["data"].tolist() == [1, 2, 10]
+    assert len(files.take(slice(3)).sliding(2)) == 2
+
+
+@pytest.mark.parametrize("shuffle", [True, False])
+def test_windows_that_overlap_are_never_split(tmp_path, shuffle):
+    data = stoker.from_arrays(np.arange(100))
+    for windows in (data.sliding(4), data.sliding(4, stride=3).map(dict), data.sliding(4).cache(tmp_path)):
+        with pytest.raises(ValueError, match="split first"):
+            windows.split([0.8, 0.2], shuffle=shuffle)
+    train, test = data.sliding(4, stride=4).split([0.8, 0.2], shuffle=shuffle)
+    assert sorted([*train[:]["data"].ravel(), *test[:]["data"].ravel()]) == list(range(100))

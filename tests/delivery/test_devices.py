@@ -109,6 +109,16 @@ def test_batches_are_those_of_the_cpu(accelerator, device, way):
     assert_as_on_the_cpu(way, device, lambda tensor: True, accelerator.compute.record_event)
 
 
+@pytest.mark.parametrize("device", ["cuda", "pinned"])
+def test_the_current_device_is_asked_for_at_the_first_loop(accelerator, device):
+    module = devices._module_of(None)
+    module.current_device = lambda: pytest.fail("asked too early")
+    with Loader(stamped(4), 1, output="torch", device=device) as loader:
+        len(loader), loader.state_dict()
+        module.current_device = lambda: 0
+        assert len(list(loader)) == 4 and set(accelerator.pinned) == {torch.device("cuda", 0)}
+
+
 def test_small_batches_cross_together(accelerator):
     with Loader({"y": np.arange(4000)}, 2, output="torch", device="cuda") as loader:
         assert len(list(loader)) == accelerator.recorded == 2000 and accelerator.copies < 200

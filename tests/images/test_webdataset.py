@@ -137,8 +137,9 @@ def test_what_is_not_data_is_left_out(tmp_path):
     folder, link = tarfile.TarInfo("x.d"), tarfile.TarInfo("x/b.txt")
     folder.type, link.type, link.linkname = tarfile.DIRTYPE, tarfile.SYMTYPE, str(tmp_path / "other")
     names = [folder, "README", "__meta__/a.txt", "x/._a.txt", "x/a.txt", "x/._a.bin", "x/a.bin", link]
-    with pytest.warns(stoker.StokerWarning, match="'x/b.txt' is a link"):
-        data = stoker.open(write_tar(tmp_path / "a.tar", [(name, b"") for name in names]))
+    with pytest.raises(stoker.DataError, match="'x/b.txt' is a link.*--dereference"):
+        stoker.open(write_tar(tmp_path / "b.tar", [(name, b"") for name in names]))
+    data = stoker.open(write_tar(tmp_path / "a.tar", [(name, b"") for name in names[:-1]]))
     assert list(data) == [{"__key__": "x/a", "txt": "", "bin": b""}]
 
 
@@ -179,8 +180,8 @@ def test_a_member_that_cannot_be_parsed_is_named(tmp_path, monkeypatch, extensio
 
 
 def test_members_out_of_order_twice_or_with_dotted_keys(tmp_path):
-    with pytest.warns(stoker.StokerWarning, match="'a.txt' lies apart .*--sort=name"):
-        assert len(stoker.open(write_tar(tmp_path / "a.tar", [("a.jpg", b""), ("b.jpg", b""), ("a.txt", b"")]))) == 3
+    with pytest.raises(stoker.DataError, match="'a.txt' lies apart .*--sort=name"):
+        stoker.open(write_tar(tmp_path / "a.tar", [("a.jpg", b""), ("b.jpg", b""), ("a.txt", b"")]))
     with pytest.raises(stoker.DataError, match="b.tar has 'a.JPG' twice"):
         stoker.open(write_tar(tmp_path / "b.tar", [("a.jpg", b""), ("a.JPG", b"")]))
     with pytest.raises(stoker.DataError, match="over 256 extensions"):

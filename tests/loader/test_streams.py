@@ -210,3 +210,14 @@ def test_views_work_and_what_needs_a_length_is_refused():
         on_ranks(stoker.from_iterable(partial(rows, 3)), 2, 1, state)
     with pytest.raises(StateError, match="uncounted rows"):
         Loader([1, 2], 1).load_state_dict(state)
+
+
+def test_on_several_ranks_a_stream_must_say_whether_it_splits_itself(monkeypatch):
+    data = stoker.from_iterable(partial(rows, 8)).map(dict)
+    with pytest.raises(ValueError, match="sharded=False .* or with sharded=True"):
+        Loader(data, 2, rank=0, world_size=2)
+    loader = Loader(data, 2)
+    assert len(list(loader)) == 4
+    monkeypatch.setenv("RANK", "0"), monkeypatch.setenv("WORLD_SIZE", "2")
+    with pytest.raises(ValueError, match="sharded="):
+        list(loader)

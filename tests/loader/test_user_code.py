@@ -231,3 +231,13 @@ def test_map_runs_after_shuffling_and_before_padding():
     assert [type(x) for x in seen] == [stoker.Ragged] * 2
     assert plain([{"x": b["x"]} for b in batches]) == plain(Loader(data.select("x"), 2, shuffle=True))
     assert ids(batches, "total") == [total for batch in batches for total in batch["x"].sum(axis=1)]
+
+
+def test_a_random_map_draws_afresh_in_each_epoch_whoever_indexes_it():
+    data = Dataset(Numbers(4)).map_rows(lambda row, generator: {"x": generator.random()}, random=True)
+    wrapped = torch.utils.data.ConcatDataset([data])
+    for loader in (torch.utils.data.DataLoader(data, 4), torch.utils.data.DataLoader(wrapped, 4), Loader(wrapped, 4)):
+        assert len({value for _ in range(2) for batch in loader for value in batch["x"].tolist()}) == 8
+    assert data[0] == data[0]
+    with pytest.raises(ValueError, match="stoker.compat.torch"):
+        list(torch.utils.data.DataLoader(stoker.mix([data], [1])))

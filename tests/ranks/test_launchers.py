@@ -1,11 +1,14 @@
 """Finding ranks in a launcher's environment."""
 
 import os
+import sys
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 
-from stoker import Loader
+from stoker import Loader, TokenReader
 from stoker.engine.cpus import usable_cpus
 
 SRUN = {
@@ -93,3 +96,29 @@ def test_a_loader_that_pytorchs_workers_would_each_repeat_is_refused():
     assert len(list(torch.utils.data.DataLoader(Wrapped(), None, num_workers=1))) == 2
     with pytest.raises(RuntimeError, match="would give all of its batches"):
         list(torch.utils.data.DataLoader(Wrapped(), None, num_workers=2))
+
+
+@pytest.mark.parametrize("variables", [SRUN, MPIRUN, {"PMI_RANK": "0", "PMI_SIZE": "4"}])
+def test_tasks_are_not_ranks_until_something_says_so(environment, variables, tmp_path):
+    environment(variables)
+    np.save(tmp_path / "tokens.npy", np.arange(100))
+    loader, reader = Loader(range(100), 2), TokenReader(tmp_path / "tokens.npy", 2, 4)
+    for start in (lambda: list(loader), reader.next_batch):
+        with pytest.raises(ValueError, match=r"start torch.distributed .* rank=\d and world_size=\d; .* world_size=1"):
+            start()
+    assert len(list(Loader(range(100), 2, world_size=1))) == 50
+    environment({"RANK": "1", "WORLD_SIZE": "2"})
+    assert len(list(loader)) == 25 and reader.next_batch()[0][0, 0] == 8
+
+
+def test_a_child_of_lightnings_launcher_is_like_its_parent_until_the_group_starts(environment):
+    environment({"WORLD_SIZE": "2", "LOCAL_RANK": "1", "NODE_RANK": "0"})
+    assert len(Loader(range(100), 2)) == 50
+
+
+def test_a_ray_tune_trial_is_one_rank(monkeypatch):
+    def get_context():
+        raise DeprecationWarning("use ray.tune.get_context")
+
+    monkeypatch.setitem(sys.modules, "ray.train", SimpleNamespace(get_context=get_context))
+    assert len(list(Loader(range(100), 2))) == 50

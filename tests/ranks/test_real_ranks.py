@@ -8,6 +8,7 @@ import textwrap
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 import torch
 
@@ -94,7 +95,7 @@ def test_a_data_parallel_group_and_ranks_that_disagree(tmp_path):
 
 def test_two_jax_processes_build_a_global_array():
     code = """
-        import sys, jax, numpy as np, stoker
+        import sys, jax, numpy as np, pytest, stoker
         from jax.sharding import Mesh, NamedSharding, PartitionSpec
         from jax._src.lib import _jax
 
@@ -114,7 +115,73 @@ def test_two_jax_processes_build_a_global_array():
         assert (loader.rank, loader.world_size) == (int(sys.argv[2]), 2) and not batches[0].is_fully_addressable
         alone = stoker.Loader(data, 8, shuffle=True, world_size=1)
         assert [np.asarray(whole(x)).tolist() for x in batches] == [batch["x"].tolist() for batch in alone]
+
+        def on(names, spec, data=data, batch_size=4, **options):
+            sharding = NamedSharding(Mesh(np.reshape(jax.devices(), (2, 2)), names), PartitionSpec(*spec))
+            return stoker.Loader(data, batch_size, shuffle=True, output="jax", device=sharding, **options)
+
+        # The first axis of the mesh runs over the processes. If it is not the batch's, they are replicas.
+        for replicas in (on(("model", "data"), ["data"]), on(("data", "model"), [])):
+            assert (replicas.rank, replicas.world_size) == (0, 1) and replicas.peek()["x"].shape == (4,)
+            local = [sorted({int(x) for shard in b["x"].addressable_shards for x in shard.data}) for b in replicas]
+            assert local == [sorted(b["x"].tolist()) for b in stoker.Loader(data, 4, shuffle=True, world_size=1)]
+        uneven = stoker.from_arrays({"x": [[1] * (1 + row % 3) for row in range(32)]})
+        for fix, options in {
+            "drop_last=True": {"batch_size": 6},
+            "fill_batch=True": {"skip_errors": 1},
+            "Pad.length=": {"data": uneven},
+            "pad it to one size": {"data": uneven.map(dict)},
+            "only max_rows": {"data": uneven, "batch_size": stoker.ByLength("x", max_tokens=9), "collate_fn": list},
+            "leave out rank=": {"world_size": 1},
+        }.items():
+            with pytest.raises(ValueError, match=fix):
+                list(on(("data", "model"), ["data"], **options))
+        assert on(("data", "model"), ["data"], uneven, collate_fn=stoker.Pad(length=3)).peek()["x"].shape == (8, 3)
     """
     port, two_each = free_port(), {"JAX_PLATFORMS": "cpu", "XLA_FLAGS": "--xla_force_host_platform_device_count=2"}
     with ThreadPoolExecutor(2) as threads:
         list(threads.map(lambda rank: run_python(code, port, rank, env=os.environ | two_each), range(2)))
+
+
+def test_ranks_that_start_late_run_alone_or_save_a_distributed_checkpoint(tmp_path):
+    code = """
+        import sys, numpy as np, pytest, stoker, torch.distributed as dist, torch.distributed.checkpoint as dcp
+        from itertools import islice
+
+        rank, folder = int(sys.argv[1]), sys.argv[2]
+        loader, reader = stoker.Loader(np.arange(8), 2), stoker.TokenReader(f"{folder}/tokens.npy", 1, 4)
+        next(iter(loader))
+        dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2)
+        assert [batch.tolist() for batch in loader] == [[[0, 1], [4, 5]], [[2, 3], [6, 7]]][rank]
+        assert reader.next_batch()[0][0, 0] == 4 * rank
+
+        def alone(data, **options):
+            return stoker.Loader(data, 2, timeout=1, **options)
+
+        with pytest.raises(stoker.StateError, match="world_size=1"):
+            list(alone(np.arange(8) + 100 * rank))
+        if rank == 0:
+            assert len(list(alone(np.arange(10), world_size=1))) == 5
+            looked = alone(np.arange(10))
+            looked.peek(), next(iter(looked)), list(islice(looked, 2))
+            with pytest.raises(stoker.StateError, match="no other rank"):
+                next(iter(looked))
+            stoker.feed.roll_call._LONG_LOOP_SECONDS = 0
+            with pytest.raises(stoker.StateError, match="no other rank"):
+                list(islice(alone(np.arange(10), epochs=None), 100))
+            stoker.feed.roll_call._LONG_LOOP_SECONDS = 180
+        dist.barrier()
+
+        shares = stoker.from_iterable(lambda index, count: range(100 * index, 100 * index + 8), sharded=True)
+        first, second = stoker.Loader(shares, 2), stoker.Loader(shares, 2)
+        list(islice(first, 2 + rank))
+        dcp.save({"loader": first}, checkpoint_id=f"{folder}/saved")
+        dcp.load({"loader": second}, checkpoint_id=f"{folder}/saved")
+        assert [batch.tolist() for batch in second] == [[[4, 5], [6, 7]], [[106, 107]]][rank]
+        dist.barrier()
+        dist.destroy_process_group()
+    """
+    np.save(tmp_path / "tokens.npy", np.arange(100))
+    loopback = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
+    with ThreadPoolExecutor(2) as threads:
+        list(threads.map(lambda rank: run_python(code, rank, tmp_path, env=loopback), range(2)))

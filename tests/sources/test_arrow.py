@@ -98,16 +98,19 @@ def test_a_file_cut_anywhere_never_gives_fewer_rows_in_silence(tmp_path, kind):
     data = write(tmp_path / "t.arrow", {"id": range(6)}, kind, rows=2).read_bytes()
     for size in reversed(range(len(data))):
         os.truncate(tmp_path / "t.arrow", size)
-        with pytest.raises((stoker.DataError, stoker.StokerWarning), match=r"t\.arrow .*cut short"):
+        with pytest.raises(stoker.DataError, match=r"t\.arrow .*cut short"):
             stoker.open(tmp_path / "t.arrow")
 
 
-def test_a_stream_with_no_end_or_with_more_after_it_is_read_with_a_warning(tmp_path):
+def test_a_stream_with_no_end_or_with_more_after_it_is_refused(tmp_path):
     data = write(tmp_path / "t.arrow", {"id": range(6)}, "stream").read_bytes()
-    for changed, words in ((data[:-8], "may be cut short"), (data + data, "bytes after the end")):
-        (tmp_path / "t.arrow").write_bytes(changed)
-        with pytest.warns(stoker.StokerWarning, match=words):
-            assert stoker.open(tmp_path / "t.arrow")[:]["id"].tolist() == list(range(6))
+    (tmp_path / "t.arrow").write_bytes(data[:-8])
+    with pytest.raises(stoker.DataError, match="end_mark=False"):
+        stoker.open(tmp_path / "t.arrow")
+    assert stoker.open(tmp_path / "t.arrow", end_mark=False)[:]["id"].tolist() == list(range(6))
+    (tmp_path / "t.arrow").write_bytes(data + data)
+    with pytest.raises(stoker.DataError, match="bytes after the end"):
+        stoker.open(tmp_path / "t.arrow")
 
 
 def test_a_damaged_batch_names_its_file_column_and_rows(tmp_path):

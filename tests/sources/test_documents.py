@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import stoker
-from stoker import DataError, Loader, Ragged, StokerWarning
+from stoker import DataError, Loader, Ragged
 from stoker.dataset.dataset import node_of
 from stoker.testing import check_source
 from tests.sources.test_tokens import rows_of
@@ -92,8 +92,8 @@ def test_the_corpus():
     assert (len(ids), lengths.min(), lengths.max()) == (1_361_845, 193, 21_809)
     check_source(stoker.open(index), {"tokens": Ragged(ids, np.append(0, lengths.cumsum()))})
     check_source(stoker.tokens(index.with_suffix(""), 4096, vocab_size=5000), rows_of([ids], 4096, 4096))
-    with pytest.warns(StokerWarning, match="1 .bin file with no .idx.*nanogpt"):
-        assert len(stoker.open(index.parent)) == 1000
+    with pytest.raises(DataError, match="nanogpt.* has no .idx"):
+        stoker.open(index.parent)
 
 
 @pytest.mark.parametrize(
@@ -134,7 +134,7 @@ def test_a_megatron_pair_that_is_cut_short_or_incomplete(tmp_path):
         stoker.tokens(tmp_path / "a", 2)
     with pytest.raises(DataError, match=r"b\.bin is not a \.bin with a Megatron \.idx"):
         stoker.open(tmp_path / "b.bin", format="megatron")
-    with pytest.warns(StokerWarning, match=r"a\.idx has no \.bin"):
+    with pytest.raises(DataError, match=r"a\.idx has no \.bin"):
         stoker.tokens(tmp_path, 1, dtype="u1")
 
 

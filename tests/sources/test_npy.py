@@ -117,8 +117,8 @@ def test_other_odd_files(tmp_path):
     with open(tmp_path / "two.npy", "wb") as stream:
         np.save(stream, np.arange(2))
         np.save(stream, np.arange(2))
-    with pytest.warns(StokerWarning, match="bytes after its array"):
-        assert len(stoker.open(tmp_path / "two.npy")) == 2
+    with pytest.raises(DataError, match="bytes after its array"):
+        stoker.open(tmp_path / "two.npy")
 
 
 @pytest.mark.parametrize("change", ["cut", "replaced", "rewritten", "removed"])

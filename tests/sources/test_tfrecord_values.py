@@ -220,10 +220,11 @@ def test_a_record_that_does_not_fit_the_schema_is_named(path, given, problem):
         stoker.open(path, schema=given)[:]
 
 
-def test_a_name_that_no_sampled_record_has_gives_a_warning_and_is_still_read(path):
+def test_a_name_that_no_record_has_is_refused_and_a_rare_one_is_read(path):
     write(path, [example({"label": 1})] * 4999 + [{"late": 2}])
-    with pytest.warns(stoker.StokerWarning, match="the schema has 'late', which is in none of .* against 'label'"):
-        data = stoker.open(path, schema={"late": "int64"})
+    with pytest.raises(DataError, match="the schema has 'lat', which is in no record .* against 'label', 'late'"):
+        stoker.open(path, schema={"lat": "float32"})
+    data = stoker.open(path, schema={"late": "int64"})
     assert data.fill_null(0)[-2:]["late"].tolist() == [0, 2]
 
 

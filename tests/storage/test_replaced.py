@@ -151,3 +151,23 @@ def test_the_files_of_a_cache_are_checked(tmp_path, name, change):
     time.sleep(0.001)
     with pytest.raises(DataError, match=f"{name} .*open it again"):
         data[:]
+
+
+def test_one_of_many_mapped_arrow_files_is_noticed(tmp_path):
+    content = write(tmp_path, "arrow", NEW, 7).read_bytes()
+    paths = [write(tmp_path, "arrow", OLD, number) for number in range(12)]
+    data, rows = stoker.open(paths), np.arange(12) * len(OLD)
+    data[rows]
+    rewrite(paths[7], content)
+    with pytest.raises(DataError, match=r"7\.arrow was replaced"):
+        data[rows]
+
+
+def test_a_parquet_decoder_that_is_left_open_gives_no_new_rows(tmp_path):
+    values = np.arange(1_000_000)
+    content = write(tmp_path, "parquet", -values).read_bytes()
+    data = stoker.open(path := write(tmp_path, "parquet", values))
+    data[:10]
+    rewrite(path, content)
+    with pytest.raises(DataError, match="open it again"):
+        data[900_000:900_010]

@@ -18,7 +18,7 @@ from stoker.cli.data import facts_of, facts_table, naming_flags, open_data, pars
 from stoker.feed.options import Processes
 from stoker.messages import counted
 from stoker.order.schedule import Shuffle
-from stoker.storage.home import cache_folder
+from stoker.storage.home import private_folder
 
 if TYPE_CHECKING:
     from stoker.report import Run
@@ -103,8 +103,7 @@ def profile(
 
 
 def _new_folder() -> Path:
-    os.makedirs(parent := cache_folder("profiles"), exist_ok=True)
-    return Path(tempfile.mkdtemp(prefix=time.strftime("%Y%m%d-%H%M%S-"), dir=parent))
+    return Path(tempfile.mkdtemp(prefix=time.strftime("%Y%m%d-%H%M%S-"), dir=private_folder("profiles")))
 
 
 def _show(run: "Run", folder: Path) -> None:

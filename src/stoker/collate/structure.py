@@ -9,7 +9,8 @@ import numpy as np
 from stoker.collate.padding import VALID, Padding, Setting, pad_batch
 from stoker.columns import nulls
 from stoker.columns.convert import from_values, transpose
-from stoker.columns.kinds import has_parts
+from stoker.columns.kinds import has_parts, is_list_of_tokens
+from stoker.columns.ragged import from_even
 from stoker.columns.schema import Batch, Column
 from stoker.errors import DataError
 
@@ -32,7 +33,7 @@ def pad_rows(padding: Padding, rows: Sequence[Any], setting: Setting, keep: int 
         tree: _Branch | str = "data"
         columns["data"] = rows
     else:
-        tree = _flatten(rows, None, columns, 0)
+        tree = _flatten(rows, None, columns, 0, stand_in=keep is not None)
         setting.stacked = columns.keys()
     if keep is not None:
         columns = {name: column[:keep] for name, column in columns.items()}
@@ -49,18 +50,23 @@ def is_nested(column: Column | None) -> bool:
     return isinstance(column, list) and bool(column) and isinstance(column[0], Mapping)
 
 
-def _flatten(rows: Sequence[Any], name: str | None, columns: Batch, depth: int) -> "_Branch | str":
+def _flatten(rows: Sequence[Any], name: str | None, columns: Batch, depth: int, stand_in: bool) -> "_Branch | str":
+    """Add the rows' columns. The length of a sequence in a `stand_in` row says nothing about an empty batch."""
     first = rows[0]
     if depth > _DEEPEST:
         raise DataError(f"a row is nested over {_DEEPEST} deep at {name!r:.80}, or holds itself; flatten it")
     if has_parts(rows, nested=name is not None):
         prefix = "" if name is None else f"{name}."
-        parts = [_flatten(values, prefix + key, columns, depth + 1) for key, values in transpose(rows).items()]
+        parts = [
+            _flatten(values, prefix + key, columns, depth + 1, stand_in) for key, values in transpose(rows).items()
+        ]
         return _Branch(first, prefix, parts)
     name = "data" if name is None else name
     if name in columns:
         raise DataError(f"two parts of a row are both called {name!r}; rename one")
-    columns[name] = from_values(name, rows)
+    columns[name] = column = from_values(name, rows)
+    if stand_in and is_list_of_tokens(rows, column):
+        columns[name] = from_even(np.asanyarray(column))
     return name
 
 

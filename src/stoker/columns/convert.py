@@ -107,7 +107,12 @@ def _from_numbers(name: str, items: Sequence[Any], kinds: set[type], gaps: bool,
 
 
 def _numbers(name: str, items: Sequence[Any], kinds: set[type], floats: type) -> Array:
-    python = {bool: np.bool_, int: np.int64, float: floats, complex: np.result_type(floats, np.complex64)}
+    python: dict[type, Any] = {
+        bool: np.bool_,
+        int: np.int64,
+        float: floats,
+        complex: np.result_type(floats, np.complex64),
+    }
     dtypes = [
         np.dtype(kind if issubclass(kind, np.generic) else next(v for k, v in python.items() if issubclass(kind, k)))
         for kind in kinds

@@ -45,6 +45,12 @@ def with_usual_kinds(batch: Batch, stacked: Collection[str], probed: Callable[[]
     return columns
 
 
+def is_list_of_tokens(rows: Any, column: Column) -> bool:
+    """Say whether an even column was made of Python lists of integers, which is how sequences usually come."""
+    is_matrix = isinstance(column, np.ndarray) and column.ndim == 2 and column.dtype.kind in "biu"
+    return is_matrix and isinstance(rows, list | tuple) and isinstance(rows[0], list)
+
+
 def flattened(batch: Mapping[str, Column], depth: int = 0) -> Batch:
     """Return the columns, and beside them the parts of their dicts and tuples under dotted names."""
     columns = dict(batch)

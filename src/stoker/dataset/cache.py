@@ -3,6 +3,7 @@
 import logging
 import os
 from hashlib import blake2b
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,12 +13,14 @@ from stoker.dataset.cache_check import Rerun
 from stoker.dataset.cache_entries import current_entry
 from stoker.dataset.cache_inputs import Inputs, inputs_of
 from stoker.dataset.leaf import ForeignLeaf, Leaf
-from stoker.dataset.node import Node
+from stoker.dataset.node import Node, Vocabularies
 from stoker.dataset.opened import node_from
 from stoker.dataset.request import Context, Request
 from stoker.dataset.scan import scan
+from stoker.dataset.splitting import is_part
 from stoker.dataset.user_code import Transform, UserCode, UserObject
 from stoker.dataset.views import View
+from stoker.dataset.vocabularies import vocabularies
 from stoker.errors import DataError
 from stoker.sources.cache.cells import VERSION
 from stoker.sources.cache.read import read_cache
@@ -28,18 +31,35 @@ from stoker.storage.paths import PathLike
 log = logging.getLogger("stoker")
 
 
-class Cached(View):
-    """The files know nothing of the gaps in the subset that they were made from."""
+class Origin(NamedTuple):
+    """What the files do not know about the dataset that they were made from."""
 
-    def __init__(self, child: Node, gaps: Indices) -> None:
+    gaps: Indices
+    seams: Indices
+    overlaps: bool
+    hides_split: bool
+    vocabularies: Vocabularies
+
+    @staticmethod
+    def of(node: Node) -> "Origin":
+        return Origin(node.gaps, node.seams, node.overlaps, is_part(node), vocabularies(node))
+
+
+class Cached(View):
+    def __init__(self, child: Node, origin: Origin) -> None:
         super().__init__(child)
-        self.schema, self.gaps = child.schema, gaps
+        self.schema, self._origin = child.schema, origin
+        self.gaps, self.seams, self.overlaps, self.hides_split, _ = origin
 
     def _read(self, request: Request) -> Batch:
         return self.child.read(request)
 
     def pruned(self, wanted: frozenset[str]) -> Node:
-        return Cached(self.child.pruned(wanted), self.gaps)
+        kept = {name: codes for name, codes in self._origin.vocabularies.items() if name in wanted}
+        return Cached(self.child.pruned(wanted), self._origin._replace(vocabularies=kept))
+
+    def vocabularies(self, inherited: Vocabularies) -> Vocabularies:
+        return self._origin.vocabularies
 
 
 def cached(root: Node, folder: PathLike, key: str | None) -> Node:
@@ -61,8 +81,9 @@ def cached(root: Node, folder: PathLike, key: str | None) -> Node:
 
     path = os.path.join(os.path.abspath(os.path.expanduser(folder)), name)
     if not unknown:
-        return Cached(open_or_make(path, open_folder, fill), root.gaps)
-    return Cached(current_entry(path, lambda: _inputs(unknown), Rerun(root, size), open_folder, fill), root.gaps)
+        return Cached(open_or_make(path, open_folder, fill), Origin.of(root))
+    entry = current_entry(path, lambda: _inputs(unknown), Rerun(root, size), open_folder, fill)
+    return Cached(entry, Origin.of(root))
 
 
 def _batch_size(root: Node) -> int:

@@ -60,9 +60,10 @@ class Dataset:
         return dict(self._node.schema or self._probed or {})
 
     def _first_rows(self) -> Batch:
-        if stream_in(self._node) is None:
-            return self._node.read(_request(np.arange(min(len(self), _PROBED_ROWS))))
-        return next(scan(self._node, _PROBED_ROWS, lambda node, request: [node.read(request)]), {})
+        if stream_in(self._node) is not None:
+            return next(scan(self._node, _PROBED_ROWS, lambda node, request: [node.read(request)]), {})
+        request = _request(np.arange(min(len(self), _PROBED_ROWS)))
+        return self._node.with_usual_kinds(self._node.read(request), request)
 
     @property
     def columns(self) -> list[str]:
@@ -137,7 +138,7 @@ class Dataset:
 
     def with_index(self, name: str = "index") -> "Dataset":
         """Adds each row's number in this dataset."""
-        return Dataset(views.WithIndex(self._node, *arguments.column_names("name", [name])))
+        return Dataset(views.WithIndex(self._node, arguments.column_names("name", [name])[0]))
 
     def distinct(self, column: str) -> list[Any]:
         """The different values of a column, sorted, without nulls. It scans the column now."""

@@ -68,8 +68,10 @@ class Node(ABC):
     def read_whole(self, request: Request, to_pad: bool = False) -> Batch:
         """As `read`, for columns that a user will see. Unless they are to be padded, each has its usual kind."""
         batch = self._without_nulls(request, to_pad)
-        if to_pad or not request.stacked:
-            return batch
+        return batch if to_pad or not request.stacked else self.with_usual_kinds(batch, request)
+
+    def with_usual_kinds(self, batch: Batch, request: Request) -> Batch:
+        """Return a batch that it has read, with the columns that are even only by chance made uneven."""
         return kinds.with_usual_kinds(batch, request.stacked, lambda: self.probed(request.context))
 
     def _without_nulls(self, request: Request, to_pad: bool = False) -> Batch:

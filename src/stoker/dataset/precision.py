@@ -42,6 +42,6 @@ def as_given(node: Node, names: Collection[str], dtype: np.dtype[np.generic]) ->
         other.schema = dict(node.schema)
         for name in names:
             old = node.old_name(name) if isinstance(node, Rename) else name
-            below = (child.schema[old].dtype for child in children if old in inner and old in (child.schema or ()))
+            below = (schema[old].dtype for child in children if old in inner and old in (schema := child.schema or {}))
             other.schema[name] = Field(np.result_type(node.schema[name].dtype, *below), node.schema[name].shape)
     return other

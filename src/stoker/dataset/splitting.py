@@ -6,6 +6,7 @@ import numpy as np
 
 from stoker.dataset import subsets
 from stoker.dataset.combine import Concat, Zip
+from stoker.dataset.listed import Listed
 from stoker.dataset.node import Node
 from stoker.dataset.sliding import Sliding
 from stoker.dataset.subsets import Part
@@ -27,6 +28,15 @@ def split(node: Node, counts: Sequence[int], seed: int | None) -> list[Node]:
     return [subsets.take(node, rows, lambda child, index: Part(child, index, order is not None)) for rows in parts]
 
 
+def is_part(node: Node) -> bool:
+    """Say whether the node's rows are those of a part of a split."""
+    return isinstance(node, Part) or node.hides_split or (_keeps_parts(node) and any(map(is_part, node.children)))
+
+
+def _keeps_parts(node: Node) -> bool:
+    return node.keeps_rows or isinstance(node, Concat | Zip | Sliding | Listed)
+
+
 def before_split(node: Node) -> Node:
     """Return the same columns over the dataset that was split, or the node itself if it is no part of one."""
     if isinstance(node, Part):
@@ -36,7 +46,7 @@ def before_split(node: Node) -> Node:
             "this is a cached part of a split, and the other parts' values are not in its cache; "
             "call encode before cache, or pass values="
         )
-    if not (node.keeps_rows or isinstance(node, Concat | Zip | Sliding)):
+    if not _keeps_parts(node):
         return node
     children = list(map(before_split, node.children))
     if children == list(node.children):

@@ -4,6 +4,7 @@
 they are the same on every rank and in every run.
 """
 
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -14,7 +15,7 @@ from stoker.dataset.mix import Mix
 from stoker.dataset.node import Node
 from stoker.dataset.resample import Resample
 from stoker.dataset.sliding import Sliding
-from stoker.dataset.subsets import Take
+from stoker.dataset.subsets import Part, Take
 from stoker.dataset.views import WithIndex
 from stoker.order.spans import Spans
 
@@ -64,12 +65,13 @@ def _one_after_another(parts: list[Unlisted]) -> Spans:
 
 
 def _subset(node: Take, child: Node, order: Spans) -> Unlisted:
+    make = partial(Part, by_name=False) if isinstance(node, Part) else Take
     own = node.source_rows(np.arange(node.count))
     rows = order.at(own)
     if not node.count or (np.diff(own) < 0).any():
-        return Unlisted(Take(child, rows))
+        return Unlisted(make(child, rows))
     rising = np.argsort(rows, kind="stable")
-    return Unlisted(Take(child, rows[rising]), Spans.along(np.argsort(rising)))
+    return Unlisted(make(child, rows[rising]), Spans.along(np.argsort(rising)))
 
 
 def _windows(node: Sliding, child: Node, order: Spans) -> Unlisted:

@@ -10,10 +10,11 @@ import numpy as np
 
 from stoker.columns import batch
 from stoker.columns.arrays import Indices
-from stoker.columns.convert import as_column, from_values, name_parts, transpose
+from stoker.columns.convert import as_column, name_parts, transpose
+from stoker.columns.kinds import is_list_of_tokens
 from stoker.columns.ownership import finished, owned
-from stoker.columns.ragged import Ragged, unchecked
-from stoker.columns.schema import Batch
+from stoker.columns.ragged import Ragged, from_even, unchecked
+from stoker.columns.schema import Batch, Column
 from stoker.dataset.draws import drawing
 from stoker.dataset.functions import Portable, outline
 from stoker.dataset.leaf import UNKNOWN_ROW_BYTES
@@ -40,9 +41,16 @@ class UserCode(Node):
 
     def _columns(self, request: Request) -> Batch:
         parts = transpose(self.read_rows(request))
-        columns = {name: from_values(name, items, self.floats(name)) for name, items in parts.items()}
+        columns = {name: self._column(name, items) for name, items in parts.items()}
         request.stacked.update(columns)
         return columns
+
+    def _column(self, name: str, value: Any) -> Column:
+        """A stream cannot be probed for its uneven columns, so there a Python list of integers is always a sequence."""
+        column = as_column(name, value, self.floats(name))
+        if is_list_of_tokens(value, column) and not self.numbering.can_probe:
+            return from_even(np.asanyarray(column))
+        return column
 
     def _adopt(self, result: Any, request: Request, maker: str) -> Batch:
         """A batch that the user's code made, as columns."""
@@ -50,7 +58,7 @@ class UserCode(Node):
             result = transpose(result)
         columns: Batch = {}
         for name, value in name_parts(result).items():
-            column = columns[name] = as_column(name, value, self.floats(name))
+            column = columns[name] = self._column(name, value)
             if len(column) != len(request.rows):
                 raise DataError(
                     f"{maker} gave {len(column)} rows of {name!r} for a batch of {len(request.rows)}; "

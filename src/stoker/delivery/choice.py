@@ -23,7 +23,8 @@ def delivery_for(output: str, device: Any) -> Delivery:
 
     if isinstance(device, str) and device == "pinned":
         try:
-            return pins.PinnedDelivery(pins.Pins(devices.existing("cuda")), as_tensors=output == "torch")
+            memory = pins.Pins(devices.existing("cuda"), devices.with_index)
+            return pins.PinnedDelivery(memory, as_tensors=output == "torch")
         except (ValueError, ImportError):
             log.warning('there is no CUDA device, so device="pinned" gives ordinary memory')
             return delivery_for(output, None)

@@ -10,7 +10,7 @@ from stoker.columns.arrays import Allocate, is_tensor
 from stoker.columns.nested import changed
 from stoker.columns.schema import Column
 from stoker.delivery.base import Delivery, as_dicts
-from stoker.delivery.pins import Pins, cut_like, has_index, with_index
+from stoker.delivery.pins import Pins, cut_like
 from stoker.delivery.tensors import moves_itself, tensor_of, the_torch
 
 T = TypeVar("T")
@@ -45,6 +45,14 @@ def existing(device: Any) -> Any:
     return found
 
 
+def with_index(device: Any) -> Any:
+    """Return the device with its index fixed, as each thread has a current device of its own."""
+    module = _module_of(device)
+    if device.index is None and hasattr(module, "current_device") and device.type != "cpu":
+        return the_torch().device(device.type, module.current_device())
+    return device
+
+
 class _Sent(NamedTuple):
     batch: Any
     copies: Sequence[Any]
@@ -65,7 +73,7 @@ class DeviceDelivery(Delivery):
         module = _module_of(device)
         has_streams = device.type != "cpu" and all(hasattr(module, name) for name in ("Stream", "stream", "device"))
         self._module: Any = module if has_streams else None
-        self._pins = Pins(device) if has_streams else None
+        self._pins = Pins(device, with_index) if has_streams else None
         self._stream: Any = None
         self._in_flight: deque[tuple[Any, list[Any]]] = deque()
         self._lock = threading.Lock()
@@ -77,12 +85,12 @@ class DeviceDelivery(Delivery):
 
     @property
     def settled(self) -> bool:  # type: ignore[override]
-        return has_index(self._device)
+        return self._device.index is not None
 
     def settle(self) -> None:
         self._device = with_index(self._device)
         if self._pins is not None:
-            self._pins.device = self._device
+            self._pins.settle()
 
     def allocator(self, allocate: Allocate) -> Allocate:
         return allocate if self._pins is None else self._pins.allocate

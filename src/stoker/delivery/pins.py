@@ -1,7 +1,7 @@
 """Batches in pinned memory."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,26 +13,22 @@ from stoker.delivery.base import Delivery, as_dicts
 from stoker.delivery.tensors import moves_itself, tensor_of, the_torch
 
 
-def has_index(device: Any) -> bool:
-    module = getattr(the_torch(), device.type, None)
-    return device.index is not None or device.type == "cpu" or not hasattr(module, "current_device")
-
-
-def with_index(device: Any) -> Any:
-    """Return the device with its index fixed, as each thread has a current device of its own."""
-    torch = the_torch()
-    return device if has_index(device) else torch.device(device.type, getattr(torch, device.type).current_device())
-
-
 class Pins:
     """Pinned memory from torch's allocator, which alone can see the copies that the user starts from it."""
 
-    def __init__(self, device: Any) -> None:
-        self.device = device
+    def __init__(self, device: Any, with_index: Callable[[Any], Any]) -> None:
+        self._device, self._with_index = device, with_index
+
+    @property
+    def settled(self) -> bool:
+        return self._device.index is not None
+
+    def settle(self) -> None:
+        self._device = self._with_index(self._device)
 
     def empty(self, size: int) -> Any:
         # Pinning makes a context on the thread's current device.
-        with getattr(the_torch(), self.device.type).device(self.device):
+        with getattr(the_torch(), self._device.type).device(self._device):
             return the_torch().empty(size, dtype=the_torch().uint8, pin_memory=True)
 
     def allocate(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
@@ -99,10 +95,10 @@ class PinnedDelivery(Delivery):
 
     @property
     def settled(self) -> bool:  # type: ignore[override]
-        return has_index(self._pins.device)
+        return self._pins.settled
 
     def settle(self) -> None:
-        self._pins.device = with_index(self._pins.device)
+        self._pins.settle()
 
     def allocator(self, allocate: Allocate) -> Allocate:
         return self._pins.allocate

@@ -19,7 +19,6 @@ from stoker.collate.structure import is_nested, pad_rows
 from stoker.columns.arrays import Array, Indices
 from stoker.columns.batch import size_of, to_rows
 from stoker.columns.convert import as_column
-from stoker.columns.kinds import with_usual_kinds
 from stoker.columns.ownership import finished
 from stoker.columns.ragged import Ragged
 from stoker.columns.schema import Batch, is_ragged
@@ -244,9 +243,8 @@ class Maker:
     def _as_documents(self, read: Batch, request: Request) -> Batch:
         """Beside uneven documents, a vector of one size is never a sequence, though this batch's may be as long."""
         assert self._packed is not None
-        probed = partial(self.root.probed, request.context)
         if self._packed.column in request.stacked and isinstance(read.get(self._packed.column), np.ndarray):
-            read = with_usual_kinds(read, request.stacked, probed)
+            read = self.root.with_usual_kinds(read, request)
             if isinstance(read[self._packed.column], Ragged):
                 request.stacked.clear()
         return read

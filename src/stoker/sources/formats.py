@@ -151,7 +151,12 @@ def open_files(
     selection = select_files(found, split, images=chosen is IMAGES, inner="split" in parameters)
     if wanted is None and chosen in EVERYDAY:
         _refuse_strays(chosen, selection.files)
-    offered = {"columns": columns, "folders": selection.folders} | ({"split": split} if selection.split else {})
+    # A plugin that has the option always gets it.
+    offered = {
+        "columns": columns,
+        "folders": selection.folders,
+        "split": selection.split if chosen in BUILT_IN else split,
+    }
     given = {name: value for name, value in offered.items() if name in parameters}
     # Only `columns` changes which of their bytes are read.
     with remembered(selection.files, (chosen.name, columns)) if chosen.name in _REMEMBERED else nullcontext():

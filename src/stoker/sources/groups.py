@@ -1,16 +1,12 @@
 """Groups of an HDF5 file or a Zarr store that are not columns: splits, and samples."""
 
-import re
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 
 from stoker.errors import DataError
 from stoker.messages import listing
 from stoker.sources.containers import Member, choose_members
-
-# The words that Hugging Face's datasets takes for each split.
-_SPLITS = (("train", "training"), ("validation", "valid", "dev", "val"), ("test", "testing", "eval", "evaluation"))
-_SPLIT = re.compile(rf"(?<![^-._ 0-9])({'|'.join(word for words in _SPLITS for word in words)})(?![^-._ 0-9])", re.I)
+from stoker.sources.finding.splits import SYNONYMS, WORD
 
 
 def choose_tables(
@@ -45,7 +41,7 @@ def choose_splits(where: str, members: Mapping[str, Member], split: str | None, 
     splits = _by_split(members)
     if split == "all":
         return list(splits.values()) or everything
-    alike = [name for words in _SPLITS if split.lower() in words for name in words if name in splits]
+    alike = [name for words in SYNONYMS if split.lower() in words for name in words if name in splits]
     if split.lower() not in splits and len(alike) != 1:
         has = f"its splits are {listing(map(repr, splits))}" if splits else "it has none, so leave split out"
         raise ValueError(f"{where} has no split {split!r}; {has}")
@@ -54,14 +50,14 @@ def choose_splits(where: str, members: Mapping[str, Member], split: str | None, 
 
 def _by_split(members: Mapping[str, Member]) -> dict[str, dict[str, str]]:
     """Within its split, `train/x` and `x_train` are both called `x`."""
-    splits: dict[str, dict[str, str]] = {word: {} for words in _SPLITS for word in words}
+    splits: dict[str, dict[str, str]] = {word: {} for words in SYNONYMS for word in words}
     for path in members:
         parts = path.split("/")
         for at, part in enumerate(parts):
-            if found := _SPLIT.search(part):
+            if found := WORD.search(part):
                 before, after = part[: found.start()], part[found.end() :]
                 parts[at] = before + after.lstrip("-._ ") if after else before.rstrip("-._ ")
-                paths, name = splits[found[1].lower()], "/".join(filter(None, parts)) or "data"
+                paths, name = splits[found[0].lower()], "/".join(filter(None, parts)) or "data"
                 paths[path if name in paths else name] = path
                 break
     return {name: paths for name, paths in splits.items() if paths}
@@ -78,7 +74,7 @@ def splits_among(members: Mapping[str, Member]) -> list[str]:
 
 
 def _is_in_split_group(path: str) -> bool:
-    return any(map(_SPLIT.search, path.split("/")[:-1]))
+    return any(map(WORD.search, path.split("/")[:-1]))
 
 
 def refuse_samples(where: str, members: Mapping[str, Member], advice: str) -> None:

@@ -25,9 +25,10 @@ def open_with(
 ) -> OpenedFiles:
     kind = reader_class(reader)
     each = None if samples_per_file is None else integer("samples_per_file", samples_per_file, 1)
+    has_option = split is not None and takes_keyword(kind, "split")
     found = find(paths, partial(_choose_in_folder, kind))
-    selection = select_files(found, split, inner=takes_keyword(kind, "split"))
-    factory = Factory(kind, {**options, "split": split} if selection.split else options)
+    selection = select_files(found, split, inner=has_option)
+    factory = Factory(kind, {**options, "split": split} if has_option else options)
     files = list(map(File.at, selection.files))
     names = [file.path for file in files]
     numbering = Numbering(names, _counts(factory, names, each))

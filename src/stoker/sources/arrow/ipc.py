@@ -14,25 +14,28 @@ from stoker.sources.arrow.chunks import Chunks
 from stoker.sources.arrow.ipc_file import IpcFile
 from stoker.sources.arrow.saved import saved_files
 from stoker.sources.arrow.streamed import DAMAGE, Streamed
-from stoker.sources.finding.splits import choose_split, splits_in
+from stoker.sources.finding.splits import ALL
 from stoker.sources.protocol import Builtin, Opened, Place
 from stoker.storage.files import is_folder
-from stoker.storage.paths import Found, parent
+from stoker.storage.records import watch
 
 # Reading a mapped file that has been cut short kills the process. So many files are cheap to check at each read.
 _MOST_CHECKED = 8
 
 
-def open_arrow(paths: Sequence[str], columns: Sequence[str] | None, *, split: str | None = None) -> Opened:
+def open_arrow(
+    paths: Sequence[str], columns: Sequence[str] | None, *, split: str | None = None, end_mark: bool = True
+) -> Opened:
     files: list[IpcFile] = []
     for path in paths:
         if is_folder(path):
             for saved in saved_files(path, split):
-                files += [IpcFile(part, finished=True) for part in saved.paths]
+                files += [IpcFile(part, finished=end_mark) for part in saved.paths]
                 columns = columns or saved.columns
+        elif split in (None, ALL):
+            files.append(IpcFile(path, finished=end_mark))
         else:
-            choose_split(splits_in([Found("file", parent(path), [path], [])], images=False), split)
-            files.append(IpcFile(path, finished=False))
+            raise ValueError(f"{path} is a file that is named after no split {split!r}; leave out split=")
     choice = Choice(columns)
     # A writer that had no rows to save often saves the wrong types.
     filled = [file for file in files if file.survey(choice, even_if_empty=False)]
@@ -59,6 +62,7 @@ class MappedArrow(Builtin):
         self._bytes = {name: sum(int(part.sizes(name, schema[name]).sum()) for part in files) for name in schema}
         self.mapped_bytes = max(self.row_bytes(list(schema)), 1)
         self._columns: dict[str, Chunks] = {}
+        self._watch = watch(self.files, np.diff(self._edges).tolist())
 
     def __len__(self) -> int:
         return int(self._edges[-1])
@@ -73,6 +77,8 @@ class MappedArrow(Builtin):
     def fetch(self, rows: Indices, columns: Sequence[str], place: Place) -> Batch:
         if len(self.files) <= _MOST_CHECKED:
             self.check()
+        else:
+            self._watch.confirm(rows)
         chunks, batch = self._mapped(columns), {}
         for name in columns:
             try:
@@ -82,6 +88,7 @@ class MappedArrow(Builtin):
                 raise DataError(
                     f"column {name!r} is damaged in {where} ({str(error).strip():.200}); copy or write the file again"
                 ) from error
+        self._watch.confirm(rows)
         return batch
 
     def _mapped(self, columns: Sequence[str]) -> dict[str, Chunks]:

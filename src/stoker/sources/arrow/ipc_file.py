@@ -11,7 +11,6 @@ import numpy as np
 from stoker.columns.arrays import Array, Indices
 from stoker.columns.schema import Batch, Field, dense_shape
 from stoker.errors import DataError
-from stoker.messages import warn
 from stoker.sources.arrow.choice import Choice
 from stoker.sources.arrow.convert import ArrowArray, check_offsets, field_for, pa
 from stoker.sources.arrow.cursors import Decoder, Piece
@@ -23,7 +22,7 @@ _END_MARKS = (b"\xff\xff\xff\xff\0\0\0\0", b"\0\0\0\0")
 
 
 class IpcFile:
-    """Holds no mapping itself. With `finished`, its writer is known to mark the end of a stream."""
+    """Holds no mapping itself. With `finished`, a stream must have its end mark."""
 
     def __init__(self, path: str, finished: bool) -> None:
         self.file = File.opened(path)
@@ -102,11 +101,12 @@ class IpcFile:
     def _check_end(self, rest: bytes) -> None:
         path = self.file.path
         if not rest and self._finished:
-            raise DataError(f"{path} is cut short after a batch; copy or save it again")
-        if not rest:
-            warn(f"{path} lacks the mark that ends an Arrow stream, so it may be cut short; close its writer")
-        elif rest not in _END_MARKS:
-            warn(f"{path} has bytes after the end of its stream, and they are not read; give each stream a file")
+            raise DataError(
+                f"{path} is cut short after a batch, or its writer left out the end mark; copy or save it again, or "
+                "pass end_mark=False if it is whole"
+            )
+        if rest and rest not in _END_MARKS:
+            raise DataError(f"{path} has bytes after the end of its stream; give each stream a file of its own")
 
     def sizes(self, name: str, field: Field) -> Indices:
         return decoded_bytes(field, self.counts, *self._contents.get(name, (self.counts, 0 * self.counts)))

@@ -37,7 +37,7 @@ def _saved_files(folder: str, split: str | None) -> list[Saved]:
         if not (splits := (_json(folder, "dataset_info.json") or {}).get("splits")):
             raise DataError(f"{folder} has no state.json to list its files; save the dataset again, or give the files")
         return [_cached_files(folder, name) for name in _chosen(folder, split, list(splits))]
-    if split not in (None, ALL, state.get("_split"), os.path.basename(folder)):
+    if split not in (None, ALL, state.get("_split")):
         raise ValueError(f"{folder} holds one dataset and no split {split!r}; leave out split=")
     if state.get("_indices_data_files"):
         raise DataError(f"{folder} keeps its order in a file apart; load it with datasets 2 or later and save it again")

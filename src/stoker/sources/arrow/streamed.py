@@ -103,6 +103,8 @@ class Streamed(Chunked):
             block, filled = asked.block, {}
             if asked.stop - asked.start == self.block_edges[block + 1] - self.block_edges[block]:
                 filled = self._shards[self._owners[block]].fill(int(self._numbers[block]), asked.out)
+                if filled:
+                    self._shards[self._owners[block]].file.check()
             rest = [name for name in columns if name not in filled]
             yield filled | self._read_block(asked, None, rest) if rest else filled
 
@@ -148,6 +150,7 @@ class Streamed(Chunked):
                         there = base - int(self._file_starts[owner])
                         raise damaged(shard.file.path, name, there + row, there + last, error) from error
                 row = last if rows is None or not len(rows) else int(rows[0])
+        shard.file.check()  # after the read, as a decoder may have been open since before a change
         asked.decoded = visit.decoded
         return filling.result()
 

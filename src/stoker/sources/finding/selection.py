@@ -34,7 +34,7 @@ def select_files(found: Sequence[Found], split: str | None, *, images: bool = Fa
         groups = [splits_in([one], images) for one in found if one.kind != "file"]
     else:
         groups = [splits_in(found, images)]
-        inner = inner and len(groups[0].names) < 2
+        inner = inner and len(groups[0].names) < 2 and groups[0].meant_by(split) is None
     kept = {file for one in found for file in one.files}
     folders = [folder for one in found for folder in one.folders]
     for splits in groups:

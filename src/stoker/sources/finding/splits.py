@@ -11,8 +11,8 @@ from stoker.storage.paths import Found, parent
 
 ALL = "all"
 TRAINING = ("train", "training")
-_SYNONYMS = (TRAINING, ("validation", "valid", "val", "dev"), ("test", "testing", "eval", "evaluation"))
-_WORDS = {word: synonyms for synonyms in _SYNONYMS for word in synonyms}
+SYNONYMS = (TRAINING, ("validation", "valid", "val", "dev"), ("test", "testing", "eval", "evaluation"))
+_WORDS = {word: synonyms for synonyms in SYNONYMS for word in synonyms}
 # A split's word stands between separators or digits, as in "seg_train" and "val2017".
 WORD = re.compile(rf"(?<![^-._ 0-9])(?:{'|'.join(_WORDS)})(?![^-._ 0-9])", re.IGNORECASE)
 # A TFDS dataset's own name has no hyphen, and a split's may.
@@ -33,6 +33,13 @@ class Splits(NamedTuple):
     @property
     def names(self) -> list[str]:
         return sorted({label.split for label in self.labels.values() if label})
+
+    def meant_by(self, wanted: str) -> str | None:
+        """Return the split of that name, or else the only one that has a synonym of it."""
+        names = self.names
+        same = [name for name in names if name.lower() == wanted.lower()]
+        meant = same or [name for name in names if name in _WORDS.get(wanted.lower(), ())]
+        return meant[0] if len(meant) == 1 else None
 
     def narrowed(self, folders: Sequence[str], dropped: set[str]) -> list[str]:
         """Return the folders with each that holds splits replaced by the folders of the splits that are kept."""
@@ -66,12 +73,10 @@ def choose_split(splits: Splits, wanted: str | None) -> set[str]:
             f"{splits.where} holds the splits {choices}; choose one with split={names[0]!r}, "
             f'or join them with split="{ALL}"'
         )
-    same = [name for name in names if name.lower() == wanted.lower()]
-    meant = same or [name for name in names if name in _WORDS.get(wanted.lower(), ())]
-    if len(meant) != 1:
+    if (meant := splits.meant_by(wanted)) is None:
         fix = f"choose with split=, one of {choices}" if names else "leave out split="
         raise ValueError(f"{splits.where} has no split {wanted!r}; {fix}")
-    return {file for file, label in splits.labels.items() if label is None or label.split != meant[0]}
+    return {file for file, label in splits.labels.items() if label is None or label.split != meant}
 
 
 def _by_shard_name(files: Sequence[str]) -> dict[str, Label]:

@@ -11,8 +11,9 @@ from stoker.errors import DataError
 from stoker.messages import listing
 from stoker.sources import npy
 from stoker.sources.arrays import Arrays
-from stoker.sources.containers import Member, choose_members
+from stoker.sources.containers import Member
 from stoker.sources.flat import FlatArrays
+from stoker.sources.groups import choose_tables
 from stoker.sources.npz.packed import Located, Packed, rows_in_block
 from stoker.sources.protocol import Opened
 from stoker.sources.series import Chosen, Fields, may_be_chosen, open_runs
@@ -25,13 +26,15 @@ from stoker.storage.files import Extent, File, expecting
 _MOST_VERIFIED_BYTES = 64 << 20
 
 
-def open_npz(paths: Sequence[str], columns: Sequence[str] | None, *, allow_pickle: bool = False) -> Opened:
+def open_npz(
+    paths: Sequence[str], columns: Sequence[str] | None, *, split: str | None = None, allow_pickle: bool = False
+) -> Opened:
     files: list[Chosen[Located]] = []
     for path in paths:
         entries = list_entries(File.opened(path))
         if not files and zipped_root(entries) is not None:
-            return open_zarr(paths, columns, allow_pickle=allow_pickle)
-        files.append(_choose(path, entries, columns, allow_pickle))
+            return open_zarr(paths, columns, split=split, allow_pickle=allow_pickle)
+        files += _choose(path, entries, columns, split, allow_pickle)
     # A writer that had no rows to save often saves the wrong dtype and shape.
     files = [file for file in files if any(one.array.shape[0] for one in file.arrays.values())] or files[:1]
     stored = [one for file in files for one in file.arrays.values() if one.entry.is_stored]
@@ -44,25 +47,25 @@ def open_npz(paths: Sequence[str], columns: Sequence[str] | None, *, allow_pickl
 
 
 def _choose(
-    path: str, entries: Mapping[str, Entry], columns: Sequence[str] | None, allow_pickle: bool
-) -> Chosen[Located]:
+    path: str, entries: Mapping[str, Entry], columns: Sequence[str] | None, split: str | None, allow_pickle: bool
+) -> list[Chosen[Located]]:
     named = {name.removesuffix(".npy"): entry for name, entry in entries.items() if _is_array(entry)}
     if entries and not named:
         raise DataError(
             f"{path} is a zip archive but no NPZ file or Zarr store: it holds {listing(entries, 4)}; "
             "unpack it, and open what it holds"
         )
-    arrays = {name: _locate(entry) for name, entry in named.items() if may_be_chosen(name, columns)}
+    arrays = {name: _locate(entry) for name, entry in named.items() if split or may_be_chosen(name, columns)}
     members = dict.fromkeys(named, Member(0))
     for name, one in arrays.items():
         members[name] = Member(one.array.shape[0] if one.array.shape else None, one.array.dtype.names or ())
-    fields = choose_members(path, members, columns)
-    for name in fields:
+    tables = choose_tables(path, members, columns, split)
+    for name in (name for fields in tables for name in fields):
         entry, _, array = arrays[name]
         if array.dtype.hasobject and not allow_pickle:
             raise DataError(f"{npy.pickle_refusal(_where(entry))}, or leave it out with columns=[...]")
         npy.require_whole(array, _where(entry), entry.size)
-    return Chosen(path, {name: arrays[name] for name in fields}, fields)
+    return [Chosen(path, {name: arrays[name] for name in fields}, fields) for fields in tables]
 
 
 def _is_array(entry: Entry) -> bool:

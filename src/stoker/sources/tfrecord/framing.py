@@ -49,10 +49,10 @@ class Shard:
     def read(self, offsets: Indices, sizes: Indices, out: Array) -> None:
         try:
             self.plain.read_ranges(offsets, sizes, out)
-        except FileNotFoundError:
+        except (FileNotFoundError, NotADirectoryError, PermissionError):
             if not self.packing:
                 raise
-            # The cache has been cleared, or this is another machine.
+            # The cache has been cleared, or this is another machine or user.
             self.file.check()
             self._unpack()
             self.plain.read_ranges(offsets, sizes, out)

@@ -13,7 +13,7 @@ from stoker.arguments import byte_size, one_of, require_columns
 from stoker.columns.arrays import Indices
 from stoker.columns.schema import OBJECT_BYTES, dense_shape
 from stoker.errors import DataError
-from stoker.messages import listing, warn
+from stoker.messages import listing
 from stoker.sources.protocol import Opened
 from stoker.sources.tfrecord.decode import BadRecord, decode, fresh
 from stoker.sources.tfrecord.features import BYTES, FEATURE_LISTS, FEATURES, RAW, Feature, declared
@@ -25,6 +25,7 @@ from stoker.sources.tfrecord.table import Table
 from stoker.storage.paths import PathLike
 
 _THREADS = 8
+_SEARCHED_RECORDS = 1 << 14
 # The sample that a given schema is tried on. Block sizes, and so saved states, depend on it.
 _SAMPLE_RUNS, _SAMPLE_RUN_RECORDS, _SAMPLE_RUN_BYTES = 16, 64, 256 << 10
 
@@ -96,18 +97,35 @@ def _given(table: Table, given: Mapping[str, Feature]) -> Opened:
     tallies = {(tally.key, tally.section): tally for tally in tallies_of(survey)}
     features, growth = dict(given), {}
     for name, feature in given.items():
-        # A feature may itself have a name that starts as a feature list's does.
-        places = (name, FEATURES), (name, FEATURE_LISTS), (feature.key, FEATURE_LISTS)
-        if tally := next(filter(None, map(tallies.get, places)), None):
+        if tally := _tally_of(name, feature, tallies):
             features[name] = replace(feature, key=tally.key, sections=tally.section)
             growth[name] = _uneven_bytes(feature, tally) / stored_bytes
         elif survey.parsed:
-            warn(
-                f"the schema has {name!r}, which is in none of {len(rows):,} records sampled from "
-                f"{table.shards[0].file.path}, and is null or empty wherever it is missing; check its spelling against "
-                f"{listing(sorted({repr(key) for key, _ in tallies}), 20)}"
-            )
+            _require_somewhere(table, name, feature)
     return source_of(table, features, growth)
+
+
+def _tally_of(name: str, feature: Feature, tallies: Mapping[tuple[Any, Any], Tally]) -> Tally | None:
+    """A feature may itself have a name that starts as a feature list's does."""
+    places = (name, FEATURES), (name, FEATURE_LISTS), (feature.key, FEATURE_LISTS)
+    return next(filter(None, map(tallies.get, places)), None)
+
+
+def _require_somewhere(table: Table, name: str, feature: Feature) -> None:
+    """Read on until a record has the feature. A misspelt name would else be a column of nulls."""
+    seen: set[str] = set()
+    for start in range(0, len(table), _SEARCHED_RECORDS):
+        survey = _kernels.Survey()
+        for _, data, _, sizes in table.pieces(np.arange(start, min(start + _SEARCHED_RECORDS, len(table)))):
+            survey.add(data, sizes)
+        tallies = {(tally.key, tally.section): tally for tally in tallies_of(survey)}
+        if _tally_of(name, feature, tallies):
+            return
+        seen.update(repr(key) for key, _ in tallies)
+    raise DataError(
+        f"the schema has {name!r}, which is in no record of {table.shards[0].file.path} or the files beside it; "
+        f"leave it out of schema=, or check its spelling against {listing(sorted(seen), 20)}"
+    )
 
 
 def _sample(table: Table) -> Indices:

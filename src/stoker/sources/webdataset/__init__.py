@@ -12,7 +12,6 @@ from stoker.arguments import one_of, require_columns
 from stoker.columns.arrays import Indices, offsets_of, part_at, runs_of
 from stoker.columns.schema import OBJECT_BYTES, OBJECTS, Batch, Column, Field
 from stoker.errors import DataError
-from stoker.messages import warn
 from stoker.sources.protocol import Builtin, Place
 from stoker.sources.webdataset.index import KEY
 from stoker.sources.webdataset.shard import Shard
@@ -129,13 +128,13 @@ def open_webdataset(paths: Sequence[str], columns: Sequence[str] | None, *, deco
     one_of("decode", decode, (False, True))
     shards = list(map(Shard, paths))
     if shard := next((shard for shard in shards if shard.summary.stray), None):
-        warn(
+        raise DataError(
             f"in {shard.file.path}, {shard.summary.stray!r:.200} lies apart from the other members with its key, so "
-            "they are separate rows; write the shards with tar --sort=name"
+            "they would be separate rows; write the shards with tar --sort=name"
         )
     if shard := next((shard for shard in shards if shard.summary.link), None):
-        warn(
-            f"in {shard.file.path}, {shard.summary.link!r:.200} is a link, and links are left out; write the shards "
-            "with tar --dereference --hard-dereference"
+        raise DataError(
+            f"in {shard.file.path}, {shard.summary.link!r:.200} is a link, and holds no bytes of its own; write "
+            "the shards with tar --dereference --hard-dereference"
         )
     return WebDataset(shards, columns, bool(decode))
