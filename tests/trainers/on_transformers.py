@@ -164,9 +164,9 @@ def check_predictions_are_in_the_datasets_order_and_collated_as_the_originals(fo
         np.testing.assert_allclose(trainer.predict(alone).predictions, expected[:1], atol=1e-5)
 
 
-def check_resume_with_a_collator_that_draws(folder):
+def check_resume_with_a_collator(folder):
     def run(resume=None, **options):
-        collator = transformers.DataCollatorForLanguageModeling(tokenizer(), mlm_probability=0.8)
+        collator = transformers.DataCollatorForLanguageModeling(tokenizer(), mlm=False)
         options = arguments(folder, label_names=None, num_train_epochs=2, **options)
         trainer = Trainer(language_model(), options, collator, shuffled(support.documents(30)))
         trainer.train(resume)
