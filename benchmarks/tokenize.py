@@ -14,9 +14,9 @@ import tokenizers
 
 import stoker
 from benchmarks.harness import Figure, made, speeds_as_figures
-from stoker.tokenizing.inputs import TextFiles
-from stoker.tokenizing.run import tokenize
-from stoker.tokenizing.tokenizer import Tokenizer
+from stoker.tools.tokenizing.inputs import TextFiles
+from stoker.tools.tokenizing.run import tokenize
+from stoker.tools.tokenizing.tokenizer import Tokenizer
 
 NAME, PARAGRAPHS, ROUNDS = "openai-community/gpt2", 6_000, 3
 

@@ -9,7 +9,7 @@ import duckdb
 import numpy as np
 import pytest
 
-from stoker.processes.arena import LEAST_SHARED, Borrower, Lender, nameless_file
+from stoker.runner.processes.arena import LEAST_SHARED, Borrower, Lender, nameless_file
 from stoker.sources.sql.pool import Shared
 
 each_switch = pytest.mark.parametrize("calls", range(3))

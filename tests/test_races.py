@@ -14,14 +14,14 @@ import numpy as np
 import pytest
 
 import stoker
-from stoker.dataset import request, resample
-from stoker.dataset.dataset import node_of
-from stoker.engine import threads
-from stoker.engine.tasks import Failed
-from stoker.processes import arena
+from stoker.dataset.dataset import view_of
+from stoker.runner import threads
+from stoker.runner.job import Failed
+from stoker.runner.processes import arena
 from stoker.sources.arrow.cursors import Cursors
 from stoker.sources.hdf5.remote import uncollected
 from stoker.storage.remote import loop
+from stoker.views import request, resample
 from tests.doubles import eventually
 
 
@@ -68,7 +68,7 @@ def test_a_new_loop_gets_a_worker_once_the_one_left_behind_stops_planning(monkey
             return task
 
     monkeypatch.setattr(threads, "_JOIN_SECONDS", 0)
-    engine = threads.Threads(1, lasting=False)
+    engine = threads.Threads(1, persistent=False)
     engine.start(Slow()), engine.nudge(), planning.wait(), engine.dismiss(False)
     engine.start(Quick())
     threading.Timer(0.1, done.set).start()
@@ -159,7 +159,7 @@ def test_two_threads_of_a_forked_child_forget_the_parents_cursors_once(monkeypat
 
 
 def test_a_node_is_copied_while_another_thread_caches_its_properties():
-    node, lines = node_of(stoker.from_arrays({"x": np.arange(9)}).resample(np.ones(9))), []
+    node, lines = view_of(stoker.from_arrays({"x": np.arange(9)}).resample(np.ones(9))), []
 
     def each_line(frame, event, _):
         lines.append(event)

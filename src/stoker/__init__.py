@@ -14,16 +14,16 @@ from stoker.dataset.build import concat, from_arrays, from_iterable, mix, sql, t
 from stoker.dataset.build import open as open
 from stoker.dataset.build import zip as zip
 from stoker.dataset.dataset import Dataset
+from stoker.engine.options import Processes
 from stoker.engine.stats import Stats
 from stoker.errors import DataError, StateError, StokerError, StokerWarning, WorkerError
-from stoker.feed.options import Processes
-from stoker.loader import Loader
+from stoker.loader.loader import Loader
+from stoker.loader.token_reader import TokenReader
 from stoker.order.schedule import Shuffle
 from stoker.sources.protocol import Source
-from stoker.token_reader import TokenReader
 
 if TYPE_CHECKING:
-    from stoker.dataset.plugins.reader import FormatReader
+    from stoker.views.plugins.reader import FormatReader
 
 __version__ = "0.2.0"
 
@@ -63,7 +63,7 @@ def __getattr__(name: str) -> object:
 
         return import_module(f"stoker.{name}")
     if name == "FormatReader":
-        from stoker.dataset.plugins.reader import FormatReader
+        from stoker.views.plugins.reader import FormatReader
 
         return FormatReader
     raise AttributeError(f"module 'stoker' has no attribute {name!r}")

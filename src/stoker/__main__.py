@@ -1,3 +1,3 @@
-from stoker.cli import main
+from stoker.tools.cli import main
 
 main()

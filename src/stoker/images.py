@@ -6,12 +6,12 @@ from typing import Any, Literal
 
 from stoker import arguments, messages
 from stoker.columns.pixels.picture import libraries
-from stoker.dataset.dataset import Dataset, node_of
-from stoker.dataset.decode import Decoded, Decoder
-from stoker.dataset.layout import leaves
-from stoker.dataset.node import Node
-from stoker.dataset.user_code import Step
+from stoker.dataset.dataset import Dataset, view_of
 from stoker.sources.image_folder import Images
+from stoker.views.decode import Decoded, Decoder
+from stoker.views.layout import leaves
+from stoker.views.user_code import Step
+from stoker.views.view import View
 
 __all__ = ["Decode", "classes"]
 
@@ -62,7 +62,7 @@ class Decode(Step):
         )
         libraries()
 
-    def after(self, child: Node) -> Node:
+    def after(self, child: View) -> View:
         return Decoded(child, self._decoder)
 
     def __repr__(self) -> str:
@@ -72,7 +72,7 @@ class Decode(Step):
 
 def classes(dataset: Dataset) -> list[str]:
     """The names of the classes in a dataset that was made from folders of images. A label is a position among them."""
-    sources = (leaf.source for leaf in leaves(node_of(dataset)))
+    sources = (leaf.source for leaf in leaves(view_of(dataset)))
     found = list(dict.fromkeys(source.classes for source in sources if isinstance(source, Images) and source.classes))
     if not found:
         raise ValueError("the dataset has no classes; they come from stoker.open on a folder with a folder for each")

@@ -3,7 +3,7 @@
 from typing import Any
 
 from stoker import arguments
-from stoker.feed.options import OnCluster
+from stoker.engine.options import OnCluster
 
 __all__ = ["Workers"]
 

@@ -16,12 +16,12 @@ from stoker.columns.arrays import Indices
 from stoker.columns.convert import as_column
 from stoker.columns.ragged import Ragged
 from stoker.columns.schema import Batch, common_field, dense_shape, field_of
-from stoker.dataset.dataset import Dataset, node_of
-from stoker.dataset.leaf import Leaf
+from stoker.dataset.dataset import Dataset, view_of
 from stoker.errors import StokerWarning
-from stoker.loader import Loader
+from stoker.loader.loader import Loader
 from stoker.order.schedule import Shuffle
 from stoker.sources.foreign import declared_schema
+from stoker.views.leaf import Leaf
 
 __all__ = ["check_source"]
 
@@ -36,9 +36,9 @@ def check_source(source: Any, expected: Mapping[str, Any], *, picklable: bool = 
     count = len(next(iter(columns.values())))
     _require(len(source) == count, f"len() is {len(source)}, and {count} rows were expected")
     dataset = Dataset(source)
-    if isinstance(source, Dataset) and isinstance(node := node_of(source), Leaf):
+    if isinstance(source, Dataset) and isinstance(view := view_of(source), Leaf):
         # A selection may hide some of its source's columns.
-        source = node.source if list(declared_schema(node.source) or ()) == dataset.columns else source
+        source = view.source if list(declared_schema(view.source) or ()) == dataset.columns else source
     for rows in _requests(count):
         _check_read(source, columns, rows, None)
     for name in columns:
@@ -51,7 +51,7 @@ def check_source(source: Any, expected: Mapping[str, Any], *, picklable: bool = 
         with _doing("after pickling"):
             copy = pickle.loads(pickle.dumps(dataset))
             _compare(copy[:], columns, np.arange(count))
-            _require(node_of(copy).fingerprint == node_of(dataset).fingerprint, "the fingerprint has changed")
+            _require(view_of(copy).fingerprint == view_of(dataset).fingerprint, "the fingerprint has changed")
 
 
 def _requests(count: int) -> Iterator[Indices]:
@@ -103,7 +103,7 @@ def _check_capabilities(source: Any, columns: Batch, count: int) -> None:
 
 def _check_epochs(dataset: Dataset, columns: Batch) -> None:
     index = "_" * (max(map(len, columns)) + 1)
-    blocks = node_of(dataset).blocks
+    blocks = view_of(dataset).blocks
     for shuffle in (False, Shuffle(mode="full"), Shuffle(blocks.total // 3 + 1, mode="blocks")):
         seen = [np.empty(0, np.int64)]
         for rank in range(2):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import stoker
-from stoker.dataset.dataset import node_of
+from stoker.dataset.dataset import view_of
 from stoker.storage.files import expecting
 from stoker.storage.remote.file import _pages
 from tests.cloud.test_formats import CASES
@@ -15,7 +15,7 @@ from tests.proxy import refusal
 def test_a_source_reads_only_what_it_said_it_would(s3, tmp_path, monkeypatch, name):
     CASES["megatron" if name == "tokens" else name][0](path := tmp_path / name)
     data = stoker.tokens(s3.put(path), 8, storage_options=s3.options) if name == "tokens" else s3.open(s3.put(path))
-    leaf, rows = node_of(data), np.arange(1, len(data))
+    leaf, rows = view_of(data), np.arange(1, len(data))
     _pages.clear()
     with expecting(leaf.extents(rows)):
         monkeypatch.setattr("stoker.storage.remote.store.Store.get", None)
@@ -31,7 +31,7 @@ def test_a_token_reader_takes_storage_options(s3, tmp_path):
 def test_close_leaves_no_worker_waiting_for_a_stalled_store(s3, tmp_path, our_threads):
     CASES["one.parquet"][0](path := tmp_path / "one.parquet")
     data = s3.open(s3.put(path))
-    node_of(data).fingerprint  # noqa: B018
+    view_of(data).fingerprint  # noqa: B018
     s3.proxy.fault = lambda asked: "silence"
     with stoker.Loader(data, 10, timeout=0.3) as loader, pytest.raises(TimeoutError):
         list(loader)
@@ -41,7 +41,7 @@ def test_close_leaves_no_worker_waiting_for_a_stalled_store(s3, tmp_path, our_th
 def test_skip_errors_does_not_skip_rows_for_an_outage(s3, tmp_path):
     CASES["one.parquet"][0](path := tmp_path / "one.parquet")
     data = s3.open(s3.put(path), {"retries": 0})
-    node_of(data).fingerprint  # noqa: B018
+    view_of(data).fingerprint  # noqa: B018
     s3.proxy.fault = lambda asked: refusal(503, "SlowDown")
     with stoker.Loader(data, 10, skip_errors=10**6) as loader, pytest.raises(ConnectionError):
         next(iter(loader))

@@ -16,11 +16,11 @@ from numpy.testing import assert_array_equal
 
 import stoker
 from stoker import DataError
-from stoker.dataset.dataset import node_of
-from stoker.dataset.window import Window
-from stoker.meter import Meter
+from stoker.dataset.dataset import view_of
+from stoker.engine.window import Window
 from stoker.order.spans import Spans
 from stoker.storage.remote.reading import Abandoned
+from stoker.support.meter import Meter
 from tests.cloud.mocks import soon
 from tests.proxy import refusal
 from tests.support import few_blocks, run_python
@@ -67,7 +67,7 @@ def test_a_listing_is_tried_again(s3, put):
         (refusal(503, "SlowDown"), ConnectionError, "Gave up after 4 attempts, as the store answered 503", 4),
     ],
 )
-def test_a_lasting_fault_is_the_stores_and_not_damage(s3, put, answer, kind, message, most):
+def test_a_persistent_fault_is_the_stores_and_not_damage(s3, put, answer, kind, message, most):
     data = s3.open(url := put(), {"retries": 3})
     loader = iter(stoker.Loader(data, 1000))
     s3.proxy.fault = lambda asked: answer
@@ -209,7 +209,7 @@ def test_pause_stops_requests_and_close_leaves_no_thread(s3, put, our_threads):
 
 def test_a_window_that_is_dropped_gives_up_its_stalled_requests(s3, put, our_threads):
     data, dropped = s3.open(put()), threading.Event()
-    window = Window(node_of(data), Spans.between(0, len(X)), np.empty, np.empty, dropped.is_set)
+    window = Window(view_of(data), Spans.between(0, len(X)), np.empty, np.empty, dropped.is_set)
     s3.proxy.fault = lambda asked: dropped.set() or "silence"
     with pytest.raises(Abandoned):
         window.loads.popleft()(Meter())
@@ -228,7 +228,7 @@ def test_ctrl_c_and_exit_do_not_wait_for_a_stalled_store(s3, put, workers):
             print("interrupted")
     """
     data = s3.open(put(), {"timeout": 600})
-    node_of(data).fingerprint  # noqa: B018
+    view_of(data).fingerprint  # noqa: B018
     s3.proxy.fault = lambda asked: "stall"
     assert run_python(code, pickle.dumps(data).hex(), workers) == "interrupted\n"
 

@@ -18,7 +18,7 @@ from numpy.testing import assert_array_equal
 
 import stoker
 from stoker import DataError
-from stoker.dataset.dataset import node_of
+from stoker.dataset.dataset import view_of
 from stoker.testing import check_source
 from tests import tfrecords
 from tests.images.support import encoded, noise, write_tar
@@ -169,10 +169,10 @@ def test_a_format_gives_what_it_gives_from_a_disk(s3, tmp_path, name):
     write, options = CASES[name]
     write(path := tmp_path / name)
     with stoker.open(path, **options) as local, s3.open(s3.put(path), **options) as remote:
-        assert remote.schema == local.schema and node_of(remote).fingerprint == node_of(local).fingerprint
+        assert remote.schema == local.schema and view_of(remote).fingerprint == view_of(local).fingerprint
         rows = np.random.default_rng(0).integers(len(local), size=50)
         assert plain(pickle.loads(pickle.dumps(remote))[rows]) == plain(local[rows])
-        shuffle = stoker.Shuffle(node_of(remote).blocks.total // 3 + 1, mode="blocks")
+        shuffle = stoker.Shuffle(view_of(remote).blocks.total // 3 + 1, mode="blocks")
         options = {"shuffle": shuffle, "collate_fn": stoker.Pad(columns=[])}
         with few_blocks(), stoker.Loader(remote.with_index(), 500, **options) as loader:
             batches = list(loader)

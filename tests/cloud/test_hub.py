@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import stoker
-from stoker.dataset.dataset import node_of
+from stoker.dataset.dataset import view_of
 from tests.cloud import mocks
 from tests.cloud.mocks import SECRET, site, soon, values
 from tests.support import run_python
@@ -93,7 +93,7 @@ def test_a_timeout_and_close_end_the_wait(hub, folder, our_threads):
     np.save(folder / "long.npy", np.arange(100_000))
     hub.url = hub.url.replace("127.0.0.1", "localhost")  # A name is looked up in a thread, which must end too.
     data = stoker.open(f"{SET}/long.npy", storage_options={"endpoint": hub.url})
-    node_of(data).fingerprint  # noqa: B018
+    view_of(data).fingerprint  # noqa: B018
     hub.fault = lambda asked: limited(250)
     with stoker.Loader(data, 50_000, workers=2, timeout=1) as loader, pytest.raises(TimeoutError):
         list(loader)

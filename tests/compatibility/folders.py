@@ -90,7 +90,7 @@ def _texts():
 
 
 def _tokenize():
-    from stoker.cli import app
+    from stoker.tools.cli import app
 
     options = "--document line --tokenizer tokenizer.json --shard-tokens 500 --output shards"
     app(["tokenize", str(HERE / "texts"), *options.split()], standalone_mode=False)
@@ -119,7 +119,7 @@ def _write_half():
             raise InterruptedError
         replace(draft, target)
 
-    small = mock.patch.multiple("stoker.tokenizing.run", SAVE_SECONDS=0, CHARACTERS_A_CORE=100)
+    small = mock.patch.multiple("stoker.tools.tokenizing.run", SAVE_SECONDS=0, CHARACTERS_A_CORE=100)
     try:
         with small, mock.patch("os.replace", stopping):
             _tokenize()

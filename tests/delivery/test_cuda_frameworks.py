@@ -36,7 +36,7 @@ def test_jax_batches_on_the_device_never_change():
 def test_ranks_ask_each_other_through_nccl(tmp_path):
     code = """
         import sys, torch.distributed as distributed
-        from stoker.feed.ranks import gatherer
+        from stoker.loader.ranks import gatherer
 
         for number, backend in enumerate(("nccl", "cuda:nccl", "cpu:gloo,cuda:nccl", None)):
             distributed.init_process_group(backend, f"file://{sys.argv[1]}/{number}", rank=0, world_size=1)
@@ -80,5 +80,5 @@ def test_a_trainers_checks_pass_on_one_device(module, tmp_path):
 def test_profile_times_the_device(tmp_path):
     np.save(tmp_path / "x.npy", np.ones((20_000, 64), "f4"))
     flags = ["--output", "torch", "--device", "cuda", "--seconds", 3, "--out", tmp_path]
-    printed = run_python("from stoker.cli import main; main()", "profile", tmp_path / "x.npy", *flags)
+    printed = run_python("from stoker.tools.cli import main; main()", "profile", tmp_path / "x.npy", *flags)
     assert "rows/s" in printed and "cuda" in (tmp_path / "report.html").read_text()

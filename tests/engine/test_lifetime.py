@@ -142,7 +142,7 @@ def test_dropping_the_loader_ends_its_threads(our_threads, data, steps):
 
 @pytest.mark.parametrize("epochs", [1, None])
 def test_threads_end_soon_after_a_break_and_come_back(our_threads, monkeypatch, epochs):
-    monkeypatch.setattr("stoker.engine.threads._IDLE_SECONDS", 0.01)
+    monkeypatch.setattr("stoker.runner.threads._IDLE_SECONDS", 0.01)
     loader = Loader(Numbers(100), 4, epochs=epochs)
     next(iter(loader))
     eventually(lambda: not our_threads())

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import stoker
-from stoker.engine import threads
-from stoker.engine.tasks import Task
+from stoker.runner import threads
+from stoker.runner.job import Task
 from tests.doubles import eventually
 
 
@@ -36,11 +36,17 @@ class Queue(deque):
         return self.popleft() if self else None
 
 
-@pytest.mark.parametrize(("polite", "left"), [(True, 18), (False, 0)])
-def test_while_a_quick_loops_next_result_is_late_polite_threads_run_no_further_ahead(monkeypatch, polite, left):
+@pytest.mark.parametrize(("low_priority", "left"), [(True, 18), (False, 0)])
+def test_while_a_quick_loops_next_result_is_late_low_priority_threads_run_no_further_ahead(
+    monkeypatch, low_priority, left
+):
     monkeypatch.setattr(threads, "_QUICK_SECONDS", 60)
     monkeypatch.setattr(threads, "_ASIDE_SECONDS", 60)
-    engine, queue, late = threads.Threads(2, False, polite=polite), Queue([Call(), Call()]), threading.Event()
+    engine, queue, late = (
+        threads.Threads(2, False, low_priority=low_priority),
+        Queue([Call(), Call()]),
+        threading.Event(),
+    )
     engine.start(queue)
     try:
         engine.take(30), engine.take(30)

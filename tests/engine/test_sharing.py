@@ -10,8 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import stoker
-from stoker import _kernels, sharing
-from stoker.engine import threads
+from stoker import _kernels
+from stoker.runner import threads
+from stoker.support import sharing
 
 
 @pytest.fixture(scope="module", autouse=True)

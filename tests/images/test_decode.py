@@ -11,7 +11,7 @@ from numpy.testing import assert_array_equal
 
 import stoker
 from stoker.columns.pixels.picture import Picture
-from stoker.dataset.dataset import node_of
+from stoker.dataset.dataset import view_of
 from stoker.images import Decode
 from tests import tfrecords
 from tests.images.support import dataset_of, encoded, noise
@@ -45,7 +45,7 @@ def test_the_schema_is_known_without_decoding():
 
 def test_selecting_the_image_leaves_the_other_columns_unread():
     data = labelled().map(Decode(size=12)).select("image")
-    assert list(node_of(data).children[0].schema) == ["image"]
+    assert list(view_of(data).children[0].schema) == ["image"]
     assert_array_equal(data[:]["image"], PIXELS)
 
 
@@ -96,7 +96,7 @@ def test_a_resumed_run_goes_on_byte_for_byte():
 
 
 def test_threads_decode_side_by_side_by_default(monkeypatch):
-    if stoker.engine.cpus.usable_cpus() < 2:
+    if stoker.runner.cpus.usable_cpus() < 2:
         pytest.skip("there is one CPU")
     inside, met, draw = set(), threading.Event(), Picture.draw
 
@@ -120,7 +120,7 @@ def test_parquet_windows_hold_the_encoded_bytes(tmp_path, as_struct):
     data = stoker.open(tmp_path / "a.parquet")
     assert_array_equal(by_label(data.map(Decode(size=12)), 4, shuffle=stoker.Shuffle(6000)), PIXELS)
     assert_array_equal(by_label(data.map(Decode()).take(range(1, 30, 2)), 4, shuffle=True), PIXELS[1::2])
-    assert node_of(data.map(Decode(size=500))).blocks.total == node_of(data).blocks.total
+    assert view_of(data.map(Decode(size=500))).blocks.total == view_of(data).blocks.total
 
 
 def test_a_tfrecord_feature(tmp_path):

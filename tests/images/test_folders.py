@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import stoker
-from stoker.dataset.dataset import node_of
+from stoker.dataset.dataset import view_of
 from stoker.images import Decode, classes
 from stoker.sources import image_folder
 from stoker.storage.files import File
@@ -104,7 +104,7 @@ def test_opening_and_labels_read_no_more_than_one_file(tmp_path, monkeypatch):
 
 def test_a_state_follows_a_moved_folder_and_not_a_changed_one(tmp_path):
     def fingerprint(name, **options):
-        return node_of(stoker.open(tmp_path / name, **options)).fingerprint
+        return view_of(stoker.open(tmp_path / name, **options)).fingerprint
 
     write(tmp_path / "a", NAMES)
     shutil.copytree(tmp_path / "a", tmp_path / "elsewhere")

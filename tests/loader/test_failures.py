@@ -127,7 +127,7 @@ def test_a_timeout_names_the_stage_and_source_and_loses_nothing(workers):
 
 @pytest.mark.parametrize("inline", [False, True])
 def test_a_long_stall_is_logged(inline, monkeypatch, caplog):
-    monkeypatch.setattr("stoker.engine.stalls.FIRST_WARNING_SECONDS", 0.1)
+    monkeypatch.setattr("stoker.runner.stalls.FIRST_WARNING_SECONDS", 0.1)
     source = Stuck()
 
     class Slow(Items):

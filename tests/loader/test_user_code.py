@@ -145,7 +145,7 @@ def test_by_default_an_object_stays_in_the_callers_thread_and_is_not_read_ahead(
 
 
 def test_with_a_timeout_an_object_stays_in_one_background_thread(monkeypatch):
-    monkeypatch.setattr("stoker.engine.threads._IDLE_SECONDS", 0.001)
+    monkeypatch.setattr("stoker.runner.threads._IDLE_SECONDS", 0.001)
     thing = Items(50)
     with Loader(thing, 4, timeout=30) as loader:
         for _ in range(2):
@@ -166,7 +166,7 @@ def test_workers_call_an_object_in_parallel():
 
 
 def test_by_default_a_function_runs_in_one_thread_at_a_time_even_across_loaders(monkeypatch):
-    monkeypatch.setattr("stoker.feed.session.usable_cpus", lambda: 4)
+    monkeypatch.setattr("stoker.engine.pipeline.usable_cpus", lambda: 4)
     lock = threading.Lock()
 
     def alone(batch):

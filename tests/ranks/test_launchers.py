@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from stoker import Loader, TokenReader
-from stoker.engine.cpus import usable_cpus
+from stoker.runner.cpus import usable_cpus
 
 SRUN = {
     "SLURM_JOB_ID": "7",
@@ -82,7 +82,7 @@ def test_ranks_on_a_host_share_its_cpus(environment, monkeypatch, variables, own
 
     environment(variables)
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(launchers if pid else own))
-    monkeypatch.setattr("stoker.engine.cpus.open", no_quota, raising=False)
+    monkeypatch.setattr("stoker.runner.cpus.open", no_quota, raising=False)
     assert usable_cpus() == share
 
 

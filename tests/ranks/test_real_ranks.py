@@ -166,10 +166,10 @@ def test_ranks_that_start_late_run_alone_or_save_a_distributed_checkpoint(tmp_pa
             looked.peek(), next(iter(looked)), list(islice(looked, 2))
             with pytest.raises(stoker.StateError, match="no other rank"):
                 next(iter(looked))
-            stoker.feed.roll_call._LONG_LOOP_SECONDS = 0
+            stoker.loader.roll_call._LONG_LOOP_SECONDS = 0
             with pytest.raises(stoker.StateError, match="no other rank"):
                 list(islice(alone(np.arange(10), epochs=None), 100))
-            stoker.feed.roll_call._LONG_LOOP_SECONDS = 180
+            stoker.loader.roll_call._LONG_LOOP_SECONDS = 180
         dist.barrier()
 
         shares = stoker.from_iterable(lambda index, count: range(100 * index, 100 * index + 8), sharded=True)

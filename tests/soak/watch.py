@@ -76,15 +76,15 @@ def require(holds, failure):
 
 
 def soak(folder, seconds):
-    """The totals, and what the lasting trainer held after each round."""
+    """The totals, and what the persistent trainer held after each round."""
     ours, resumed, samples = Counter(), Counter(), []
     data.write(folder)
     with failing_store(folder / "rows.parquet", ours) as store, trainer("steady", folder, store.url) as steady:
         began = time.monotonic()
         while time.monotonic() - began < seconds or len(samples) < LEAST_ROUNDS:
             steady.stdin.write(b"\n")
-            lasting = totals_of(steady)
-            samples.append(measure(steady.pid) | {"objects, 1000s": lasting.pop("objects") / 1000})
+            persistent = totals_of(steady)
+            samples.append(measure(steady.pid) | {"objects, 1000s": persistent.pop("objects") / 1000})
             store.reset()
             if len(samples) % ROUNDS_A_KILL == 0:
                 with trainer("doomed", folder, store.url) as doomed:
@@ -93,8 +93,8 @@ def soak(folder, seconds):
                     time.sleep(random.random() / 10)
                 ours["killed trainers"] += 1
                 held = ", ".join(f"{value:.0f} {name}" for name, value in samples[-1].items())
-                print(f"{time.monotonic() - began:5.0f} s: {(lasting + resumed)['rows']:,} rows; {held}", flush=True)
-    return lasting + resumed + ours, samples
+                print(f"{time.monotonic() - began:5.0f} s: {(persistent + resumed)['rows']:,} rows; {held}", flush=True)
+    return persistent + resumed + ours, samples
 
 
 def main():

@@ -13,7 +13,7 @@ import pyarrow as pa
 import pytest
 
 import stoker
-from stoker.dataset.dataset import node_of
+from stoker.dataset.dataset import view_of
 from stoker.testing import check_source
 from tests.support import decode_ratio, epoch_on_ranks, run_python
 
@@ -74,14 +74,14 @@ def test_fields_of_structs_are_chosen_and_sizes_are_estimated(tmp_path, kind, co
     dataset = stoker.open(write(tmp_path / "t.arrow", data, kind, codec), columns=["s.b", "s.a", "view"])
     assert dataset[3]["s.a"].tolist() == [1] * 50 and dataset[3]["s.b"] == "x" * 500
     for name, row_bytes in {"s.a": 408, "s.b": 564, "view": 364}.items():
-        assert node_of(dataset.select(name)).blocks.total == pytest.approx(100 * row_bytes, rel=0.05)
+        assert view_of(dataset.select(name)).blocks.total == pytest.approx(100 * row_bytes, rel=0.05)
 
 
 def test_one_huge_batch_is_read_in_place(tmp_path):
     path = write(tmp_path / "t.arrow", {"id": np.arange(2_000_000)})
     before, dataset = pa.total_allocated_bytes(), stoker.open(path)
     assert dataset[[1_999_999, 3]]["id"].tolist() == [1_999_999, 3]
-    assert node_of(dataset).access == "mapped" and pa.total_allocated_bytes() <= before
+    assert view_of(dataset).access == "mapped" and pa.total_allocated_bytes() <= before
     assert len(pickle.dumps(dataset)) < 10_000
 
 
@@ -171,7 +171,7 @@ def test_sources_in_use_work_in_a_child(tmp_path, method):
         with ProcessPoolExecutor(1, context) as pool:
             assert pool.submit(getitem, dataset, [5, 107]).result()["text"] == ["row 5", "row 7"]
     for part in parts * 2:
-        node_of(part).source.close()
+        view_of(part).source.close()
         assert part[9]["id"] == 9
 
 

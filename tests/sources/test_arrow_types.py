@@ -12,7 +12,7 @@ import pytest
 import stoker
 from stoker.columns import batch, ragged
 from stoker.columns.schema import OBJECTS, Field, field_of
-from stoker.dataset.dataset import node_of
+from stoker.dataset.dataset import view_of
 from stoker.sources.arrow.chunks import Chunks
 from stoker.sources.arrow.convert import field_for, to_column
 from tests.support import corpus
@@ -94,7 +94,7 @@ def pyarrow_values(array):
 
 
 def assert_holds(dataset, table, chance):
-    source, count = node_of(dataset).source, len(table)
+    source, count = view_of(dataset).source, len(table)
     assert len(dataset) == count and dataset.columns == table.column_names
     for rows in (range(count), chance.choices(range(count), k=min(count, 40)), range(count)[1::3]):
         got = source.fetch(np.array(rows, np.int64), dataset.columns, lambda _, shape, dtype: np.empty(shape, dtype))

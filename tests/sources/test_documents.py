@@ -7,7 +7,7 @@ import torch
 
 import stoker
 from stoker import DataError, Loader, Ragged
-from stoker.dataset.dataset import node_of
+from stoker.dataset.dataset import view_of
 from stoker.testing import check_source
 from tests.sources.test_tokens import rows_of
 from tests.support import corpus
@@ -83,7 +83,7 @@ def test_sentences_are_joined_and_an_empty_shard_has_no_rows(tmp_path):
     write_megatron(tmp_path / "b", [[1], [2, 3], [4], [5, 6]], boundaries=[0, 2, 2, 4])
     data = stoker.open(tmp_path)
     assert data[:]["tokens"].tolist() == [[1, 2, 3], [], [4, 5, 6]]
-    assert node_of(data).locate(2) == f"document 2 of {tmp_path}/b.bin"
+    assert view_of(data).locate(2) == f"document 2 of {tmp_path}/b.bin"
 
 
 def test_the_corpus():

@@ -17,7 +17,7 @@ import pytest
 
 import stoker
 from stoker import DataError
-from stoker.dataset.dataset import node_of
+from stoker.dataset.dataset import view_of
 from stoker.readers import HDF5Reader
 from stoker.sources.hdf5.reader import Reader
 from stoker.testing import check_source
@@ -195,7 +195,7 @@ def test_tiny_chunks_are_grouped_and_never_listed(tmp_path):
     with h5py.File(tmp_path / "data.h5", "w") as file:
         file.create_dataset("x", (10**9,), "u1", chunks=(1,), compression="gzip")[-1] = 9
     data = stoker.open(tmp_path / "data.h5")
-    assert np.diff(node_of(data).blocks.edges).max() == 1 << 16
+    assert np.diff(view_of(data).blocks.edges).max() == 1 << 16
     assert data[-1]["x"] == 9
 
 
@@ -204,14 +204,14 @@ def test_long_sequences_make_short_blocks(tmp_path):
         x = file.create_dataset("x", (64,), h5py.vlen_dtype("u1"), chunks=(64,), compression="gzip")
         for row in range(64):
             x[row] = np.zeros(100_000, "u1")
-    blocks = node_of(stoker.open(tmp_path / "data.h5")).blocks
+    blocks = view_of(stoker.open(tmp_path / "data.h5")).blocks
     assert blocks.total == pytest.approx(6_400_000, rel=0.01) and blocks.sizes.max() <= 1 << 20
 
 
 def test_the_fingerprint_follows_the_array_and_not_the_folder(path, tmp_path):
     save(path, {"a": X, "b": X, "c": Y, "d": Y}, **GZIP)
     moved = shutil.copy(path, tmp_path / "moved.h5")
-    prints = [[node_of(stoker.open(at, columns=[name])).fingerprint for name in "abcd"] for at in (path, moved)]
+    prints = [[view_of(stoker.open(at, columns=[name])).fingerprint for name in "abcd"] for at in (path, moved)]
     assert prints[0] == prints[1] and len(set(prints[0])) == 4
 
 

@@ -11,7 +11,7 @@ import pytest
 from h5py import h5d, h5p, h5s, h5t
 
 import stoker
-from stoker.dataset.dataset import node_of
+from stoker.dataset.dataset import view_of
 from stoker.sources.hdf5 import filters
 from stoker.sources.hdf5.reader import Reader
 from stoker.testing import check_source
@@ -89,7 +89,7 @@ def test_public_files_give_what_h5py_gives(name):
 )
 def test_each_layout_keeps_the_contract(path, options, access):
     data = save(path, X, **options)
-    assert node_of(data).access == access
+    assert view_of(data).access == access
     check_source(data, {"x": X})
 
 

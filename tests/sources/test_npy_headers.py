@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import stoker
-from stoker.bench.plugins.bases import NPYReader, NPZReader
+from stoker.tools.bench.plugins.bases import NPYReader, NPZReader
 
 EYE, OBJECTS = np.eye(2), np.array(["text", 7], object)
 

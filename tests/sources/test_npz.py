@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import stoker
-from stoker.dataset.dataset import node_of
+from stoker.dataset.dataset import view_of
 from stoker.sources.npz import packed
 from stoker.testing import check_source
 from tests.support import corpus, decode_ratio, epoch_on_ranks, few_blocks, run_python
@@ -78,7 +78,7 @@ def test_numpys_own_files_are_read_whatever_their_name(tmp_path, write):
 
 
 def test_stored_arrays_are_mapped_in_place(tmp_path):
-    assert node_of(stoker.open(save(tmp_path / "a.npz", "stored", x=noise(9, 3)))).access == "mapped"
+    assert view_of(stoker.open(save(tmp_path / "a.npz", "stored", x=noise(9, 3)))).access == "mapped"
 
 
 @pytest.mark.parametrize("name", ["sobol_direction_numbers", "fftpack_test"])
@@ -228,9 +228,9 @@ def test_a_replaced_file_is_noticed_and_a_moved_one_keeps_its_fingerprint(tmp_pa
     path = save(tmp_path / "a.npz", "deflate", x=noise(5000))
     data = stoker.open(path)
     data[:]
-    fingerprint = node_of(pickle.loads(pickle.dumps(data))).fingerprint
-    assert node_of(stoker.open(path.rename(tmp_path / "b.npz"))).fingerprint == fingerprint
-    assert node_of(stoker.open(save(path, "deflate", x=np.arange(5000, dtype="f4")))).fingerprint != fingerprint
+    fingerprint = view_of(pickle.loads(pickle.dumps(data))).fingerprint
+    assert view_of(stoker.open(path.rename(tmp_path / "b.npz"))).fingerprint == fingerprint
+    assert view_of(stoker.open(save(path, "deflate", x=np.arange(5000, dtype="f4")))).fingerprint != fingerprint
     with pytest.raises(stoker.DataError, match="open it again"):
         data[:]
 

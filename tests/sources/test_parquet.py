@@ -14,9 +14,9 @@ import pytest
 from pyarrow.parquet import encryption
 
 import stoker
-from stoker.dataset.dataset import node_of
-from stoker.meter import Meter
+from stoker.dataset.dataset import view_of
 from stoker.sources.arrow import footers, parquet
+from stoker.support.meter import Meter
 from stoker.testing import check_source
 from tests.support import decode_ratio, epoch_on_ranks, run_python
 
@@ -41,7 +41,7 @@ def write(path, data, **options):
 
 
 def source_of(dataset):
-    return node_of(dataset).source
+    return view_of(dataset).source
 
 
 def fetch(source, rows, meter):

@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import stoker
-from stoker.dataset.dataset import node_of
+from stoker.dataset.dataset import view_of
 from stoker.testing import check_source
 
 FAR = np.array(["9999-12-31T23:59:59.999999", "0001-01-01", "NaT", "1960-05-05T12:00:00.5"], "M8[us]")
@@ -65,7 +65,7 @@ def test_only_columns_that_may_have_wrapped_have_a_new_version(tmp_path):
     path = write(tmp_path / "t.parquet", NEAR, id=[1], span=[{"to": datetime(2020, 1, 1)}])
 
     def is_as_before(name, **options):
-        source = node_of(stoker.open(path, **options)).source
+        source = view_of(stoker.open(path, **options)).source
         return source.version([name]) == source.files_version()
 
     assert is_as_before("id") and is_as_before("t", int96_unit="us")

@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 
 import stoker
-from stoker.dataset.dataset import node_of
+from stoker.dataset.dataset import view_of
 from stoker.sources.sql import adbc, held, keys
 from stoker.sources.sql import duckdb as stoker_duckdb
 from stoker.testing import check_source
@@ -306,7 +306,7 @@ def test_the_fingerprint_follows_the_data(db):
 
     def fingerprint():
         with stoker.sql(db.url, "t") as data:
-            return node_of(data).fingerprint
+            return view_of(data).fingerprint
 
     first = fingerprint()
     db.run("CREATE TABLE other (a BIGINT)")

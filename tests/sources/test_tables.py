@@ -9,7 +9,7 @@ import pyarrow as pa
 import pytest
 
 import stoker
-from stoker.dataset.dataset import node_of
+from stoker.dataset.dataset import view_of
 from stoker.testing import check_source
 from tests.support import run_python
 
@@ -51,7 +51,7 @@ def datasets(tmp_path_factory):
 def test_tables_keep_the_contract(make):
     table = make(DATA)
     check_source(stoker.from_arrays(table), DATA)
-    assert len(stoker.from_arrays(table[:0])) == 0 and node_of(stoker.from_arrays(table)).access == "memory"
+    assert len(stoker.from_arrays(table[:0])) == 0 and view_of(stoker.from_arrays(table)).access == "memory"
 
 
 @pytest.mark.parametrize("make", [pd.Series, pd.Index, pd.array, pd.Categorical, pl.Series, pa.array])
@@ -152,7 +152,7 @@ def test_a_frame_of_numpy_arrays_needs_no_pyarrow():
 
 
 def test_other_rows_give_another_fingerprint():
-    prints = {node_of(stoker.from_arrays(pa.table({"s": list(text)}))).fingerprint for text in ("ab", "ab", "ba")}
+    prints = {view_of(stoker.from_arrays(pa.table({"s": list(text)}))).fingerprint for text in ("ab", "ab", "ba")}
     assert len(prints) == 2
 
 

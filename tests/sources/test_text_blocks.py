@@ -12,7 +12,7 @@ import pytest
 
 import stoker
 from stoker import DataError
-from stoker.dataset.dataset import node_of
+from stoker.dataset.dataset import view_of
 from stoker.sources.text import index, open_text
 from stoker.testing import check_source
 from tests.support import corpus, decode_ratio, epoch_on_ranks, few_blocks, run_python
@@ -47,7 +47,7 @@ def ids(loader):
 @pytest.mark.parametrize("name", ["excel.csv", "clean.jsonl"])
 def test_a_table_of_many_blocks_keeps_the_contract(folder, name):
     data = stoker.open(folder / name)
-    assert len(node_of(data).blocks) > 5
+    assert len(view_of(data).blocks) > 5
     assert data[:]["text"] == TEXTS
     check_source(data.select("id", "x"), {"id": EXPECTED["id"], "x": EXPECTED["x"]})
 
@@ -63,7 +63,7 @@ def test_the_shuffled_order_does_not_depend_on_how_a_table_was_saved(folder, nam
 def test_blocks_are_pinned(folder):
     """Saved states depend on them."""
     for name, starts, total in (("clean.csv", [4821, 9631], 4388865), ("clean.jsonl", [4006, 8008], 4612380)):
-        blocks = node_of(stoker.open(folder / name)).blocks
+        blocks = view_of(stoker.open(folder / name)).blocks
         assert (blocks.edges[1:3].tolist(), blocks.total) == (starts, total)
 
 
@@ -148,7 +148,7 @@ def test_a_file_that_changes_while_it_is_open_is_an_error(tmp_path, name, before
 
 def test_options_are_part_of_a_caches_version(tmp_path):
     (path := tmp_path / "a.csv").write_text('v\n"1,234"\n')
-    assert len({node_of(stoker.open(path, decimal=mark)).version() for mark in ".,,"}) == 2
+    assert len({view_of(stoker.open(path, decimal=mark)).version() for mark in ".,,"}) == 2
 
 
 @pytest.mark.parametrize(

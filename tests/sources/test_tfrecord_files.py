@@ -14,7 +14,7 @@ import pytest
 
 import stoker
 from stoker import DataError, _kernels
-from stoker.dataset.dataset import node_of
+from stoker.dataset.dataset import view_of
 from stoker.sources.tfrecord import framing, is_tfrecord
 from stoker.testing import check_source
 from tests.support import decode_ratio, epoch_on_ranks, few_blocks, run_python
@@ -153,10 +153,10 @@ def test_the_index_is_made_once_and_again_when_the_file_or_the_index_changes(pat
         [kept] = cache.glob(f"tfrecord/*/{name}")
         kept.write_bytes(kept.read_bytes()[:-5])
         assert labels(path) == list(range(100))
-    version = node_of(stoker.open(path)).version()
+    version = view_of(stoker.open(path)).version()
     write(path, ROWS[::-1])
     assert labels(path) == list(range(100))[::-1]
-    assert node_of(stoker.open(path)).version() != version
+    assert view_of(stoker.open(path)).version() != version
 
 
 def test_a_cache_tells_one_schema_from_another(path, tmp_path):
@@ -325,7 +325,7 @@ def test_a_file_that_changes_after_it_was_opened_is_noticed(path):
 
 def test_a_narrow_column_of_wide_records_is_read_in_bounded_memory(path):
     data = stoker.open(write_large(path, (example({"y": row, "image": bytes(100_000)}) for row in range(400))))
-    assert node_of(data).access == "mapped"
+    assert view_of(data).access == "mapped"
     tracemalloc.start()
     try:
         assert data.select("y")[::-1]["y"].tolist() == list(range(400))[::-1]
@@ -339,7 +339,7 @@ def test_windows_are_sized_by_decoded_bytes_and_each_block_is_decoded_once(path,
     tokens = example({"ids": [5] * 300}), example({"ids": [5] * 100})
     write_large(path, (example({"y": row}) + tokens[row % 2] for row in range(20_000)))
     data = stoker.open(path, schema=schema)
-    assert node_of(data).blocks.total == pytest.approx(20_000 * (200 * 8 + 16), rel=0.02)
+    assert view_of(data).blocks.total == pytest.approx(20_000 * (200 * 8 + 16), rel=0.02)
     rows, stats = epoch_on_ranks(data, 256, 3, "y", shuffle=stoker.Shuffle("4MiB"))
     assert np.array_equal(np.sort(rows), np.arange(20_000))
     assert decode_ratio(stats) < 1.2

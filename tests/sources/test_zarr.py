@@ -13,7 +13,7 @@ from zarr.codecs import BloscCodec, BytesCodec, Crc32cCodec, GzipCodec, Sharding
 from zarr.dtype import VariableLengthBytes
 
 import stoker
-from stoker.dataset.dataset import node_of
+from stoker.dataset.dataset import view_of
 from stoker.testing import check_source
 from tests.support import corpus, decode_ratio, epoch_on_ranks, run_python
 
@@ -220,13 +220,13 @@ def test_a_shuffled_epoch_decodes_each_chunk_about_once(tmp_path, ranks, shards)
 def test_blocks_are_inner_chunks_and_tiny_ones_are_grouped(tmp_path):
     def rows_in_block(name, count=10**6, dtype="f4", **options):
         zarr.create_array(tmp_path / name, shape=(count, 64), dtype=dtype, **options)
-        return node_of(stoker.open(tmp_path / name)).blocks.edges[1]
+        return view_of(stoker.open(tmp_path / name)).blocks.edges[1]
 
     assert rows_in_block("sharded", chunks=(1024, 64), shards=(65536, 64)) == 1024
     assert rows_in_block("tiny", chunks=(3, 64)) == 258
     assert rows_in_block("vast", 10**10, chunks=(1000, 64)) == 10000
     write(tmp_path / "blobs", np.array(["x" * 40_000] * 4, object), dtype=str, chunks=(1,))
-    assert node_of(stoker.open(tmp_path / "blobs")).blocks.sizes.tolist() == [40_064] * 4
+    assert view_of(stoker.open(tmp_path / "blobs")).blocks.sizes.tolist() == [40_064] * 4
 
 
 @pytest.mark.parametrize("codec", [None, ZstdCodec(), BloscCodec(), GzipCodec(), "lz4", "delta"])
@@ -296,7 +296,7 @@ def test_pickles_are_refused_unless_allowed(tmp_path, monkeypatch):
 
 def test_the_fingerprint_follows_the_contents_and_not_the_path(tmp_path):
     def fingerprint(path):
-        return node_of(stoker.open(path)).fingerprint
+        return view_of(stoker.open(path)).fingerprint
 
     first = fingerprint(write(tmp_path / "a", noise(500, 4), chunks=(10, 4), compressors=None))
     zarr.open_array(tmp_path / "a").attrs["note"] = "moved"

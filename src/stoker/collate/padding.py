@@ -18,9 +18,9 @@ from stoker.columns.kinds import with_usual_kinds
 from stoker.columns.ragged import Ragged, Scattered
 from stoker.columns.schema import Batch, Column, Schema, is_ragged
 from stoker.errors import DataError
-from stoker.lazy import cached_property
 from stoker.messages import warn
-from stoker.meter import Meter
+from stoker.support.lazy import cached_property
+from stoker.support.meter import Meter
 
 VALID = "valid"
 

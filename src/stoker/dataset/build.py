@@ -7,25 +7,25 @@ from os import PathLike
 from typing import TYPE_CHECKING, Any
 
 from stoker import arguments
-from stoker.dataset.combine import Concat, Zip
-from stoker.dataset.dataset import Dataset, node_of
-from stoker.dataset.file_order import OpenedFiles, side_by_side
-from stoker.dataset.mix import Mix
-from stoker.dataset.node import Node
-from stoker.dataset.opened import node_from
-from stoker.dataset.resample import checked_weights
-from stoker.dataset.splitting import require_same_split
-from stoker.dataset.stream import BUFFER_ROWS, Stream
-from stoker.dataset.views import select
-from stoker.dataset.vocabularies import require_same_vocabularies
+from stoker.dataset.dataset import Dataset, view_of
 from stoker.sources import adapters
 from stoker.sources.finding.selection import Selection
 from stoker.sources.protocol import Opened, at_home
 from stoker.storage.paths import Paths
 from stoker.storage.remote.urls import opening, shown
+from stoker.views.columns import select
+from stoker.views.combine import Concat, Zip
+from stoker.views.file_order import OpenedFiles, side_by_side
+from stoker.views.mix import Mix
+from stoker.views.opened import view_from
+from stoker.views.resample import checked_weights
+from stoker.views.splitting import require_same_split
+from stoker.views.stream import BUFFER_ROWS, Stream
+from stoker.views.view import View
+from stoker.views.vocabularies import require_same_vocabularies
 
 if TYPE_CHECKING:
-    from stoker.dataset.plugins.reader import FormatReader
+    from stoker.views.plugins.reader import FormatReader
 
 
 def open(
@@ -60,11 +60,11 @@ def open(
             from stoker.sources.formats import open_files
 
             return _opened(partial(open_files, paths, format, names, split, options), names, storage_options)
-        from stoker.dataset.plugins.opening import open_with
+        from stoker.views.plugins.opening import open_with
 
         with opening(storage_options):
             files = open_with(reader, paths, samples_per_file, split, options)
-        return files if names is None else files._replace(node=select(files.node, names))
+        return files if names is None else files._replace(view=select(files.view, names))
 
     if not isinstance(path, Mapping):
         files = open_side(path, names)
@@ -72,15 +72,15 @@ def open(
     if not path:
         raise ValueError('the dict of paths is empty; give one such as {"x": "x.npy", "y": "y.npy"}')
     sides = {name: open_side(path[name], None) for name in arguments.column_names("the dict of paths", list(path))}
-    parts = [_named(Dataset(node), name) for name, node in builtins.zip(sides, side_by_side(sides), strict=True)]
+    parts = [_named(Dataset(view), name) for name, view in builtins.zip(sides, side_by_side(sides), strict=True)]
     labels = [f"{name} ({shown(files)})" if isinstance(files, str | PathLike) else name for name, files in path.items()]
     both = Zip(parts, labels, "files side by side must have the same rows")
     return Dataset(both if names is None else select(both, names))
 
 
-def _named(side: Dataset, name: str) -> Node:
+def _named(side: Dataset, name: str) -> View:
     columns = side.columns
-    return node_of(side.rename({old: name if len(columns) == 1 else f"{name}.{old}" for old in columns}))
+    return view_of(side.rename({old: name if len(columns) == 1 else f"{name}.{old}" for old in columns}))
 
 
 def _opened(
@@ -91,7 +91,7 @@ def _opened(
     with opening(storage_options) as stores:
         opened, selection = opener()
         at_home(opened, stores.values())
-    return OpenedFiles(node_from(opened, names), opened, selection)
+    return OpenedFiles(view_from(opened, names), opened, selection)
 
 
 def from_arrays(data: Any, column_names: str | Sequence[str] | None = None) -> Dataset:
@@ -101,8 +101,8 @@ def from_arrays(data: Any, column_names: str | Sequence[str] | None = None) -> D
     """
     names = None if column_names is None else arguments.column_names("column_names", column_names)
     if not adapters.is_table(data):
-        return Dataset(node_from(adapters.adapt_columns(data, names)))
-    table = Dataset(node_from(adapters.adapt_table(data, names)))
+        return Dataset(view_from(adapters.adapt_columns(data, names)))
+    table = Dataset(view_from(adapters.adapt_table(data, names)))
     if names is None:
         return table
     if len(names) == len(table.columns) and not set(names) <= set(table.columns):
@@ -125,7 +125,7 @@ def sql(
     from stoker.sources.sql import open_sql
 
     names = None if columns is None else arguments.column_names("columns", columns)
-    return Dataset(node_from(open_sql(url, table, query, key, names), names))
+    return Dataset(view_from(open_sql(url, table, query, key, names), names))
 
 
 def tokens(
@@ -153,16 +153,16 @@ def tokens(
 
 def concat(datasets: Iterable[Any]) -> Dataset:
     """The rows of each dataset in turn. They must have the same columns."""
-    nodes, labels = _parts("concat", datasets)
-    require_same_vocabularies(nodes, labels)
-    return Dataset(Concat(nodes, labels, "make them agree with select, rename or cast"))
+    views, labels = _parts("concat", datasets)
+    require_same_vocabularies(views, labels)
+    return Dataset(Concat(views, labels, "make them agree with select, rename or cast"))
 
 
 def zip(datasets: Iterable[Any]) -> Dataset:
     """The columns of every dataset, side by side. They must have the same number of rows."""
-    nodes, labels = _parts("zip", datasets)
-    require_same_split(nodes)
-    return Dataset(Zip(nodes, labels, "cut them to one length with take"))
+    views, labels = _parts("zip", datasets)
+    require_same_split(views)
+    return Dataset(Zip(views, labels, "cut them to one length with take"))
 
 
 def mix(datasets: Iterable[Any], weights: Sequence[float], *, length: int | None = None) -> Dataset:
@@ -170,15 +170,15 @@ def mix(datasets: Iterable[Any], weights: Sequence[float], *, length: int | None
 
     Each part has its own shuffle, and starts a new pass whenever it runs out. They must have the same columns.
     """
-    nodes, labels = _parts("mix", datasets)
-    shares = checked_weights(weights, len(nodes), "dataset").tolist()
+    views, labels = _parts("mix", datasets)
+    shares = checked_weights(weights, len(views), "dataset").tolist()
     kept = [at for at, share in enumerate(shares) if share]
-    if empty := [at for at in kept if not nodes[at].count]:
+    if empty := [at for at in kept if not views[at].count]:
         raise ValueError(f"{labels[empty[0]]} has no rows to fill its share of the mix; give it the weight 0")
-    length = sum(node.count for node in nodes) if length is None else arguments.integer("length", length, 1)
-    nodes, labels = [nodes[at] for at in kept], [labels[at] for at in kept]
-    require_same_vocabularies(nodes, labels)
-    return Dataset(Mix(nodes, labels, [shares[at] for at in kept], length))
+    length = sum(view.count for view in views) if length is None else arguments.integer("length", length, 1)
+    views, labels = [views[at] for at in kept], [labels[at] for at in kept]
+    require_same_vocabularies(views, labels)
+    return Dataset(Mix(views, labels, [shares[at] for at in kept], length))
 
 
 def from_iterable(factory: Any, *, buffer: int = BUFFER_ROWS, sharded: bool | None = None) -> Dataset:
@@ -191,9 +191,9 @@ def from_iterable(factory: Any, *, buffer: int = BUFFER_ROWS, sharded: bool | No
     return Dataset(Stream(factory, arguments.integer("buffer", buffer, 1), sharded))
 
 
-def _parts(function: str, datasets: Iterable[Any]) -> tuple[list[Node], list[str]]:
+def _parts(function: str, datasets: Iterable[Any]) -> tuple[list[View], list[str]]:
     if isinstance(datasets, Dataset | Mapping) or not isinstance(datasets, Iterable):
         raise TypeError(f"{function} takes a list of datasets, as in {function}([first, second])")
-    if not (nodes := [node_of(dataset) for dataset in datasets]):
+    if not (views := [view_of(dataset) for dataset in datasets]):
         raise ValueError(f"{function} needs at least one dataset")
-    return nodes, [f"dataset {number}" for number in range(len(nodes))]
+    return views, [f"dataset {number}" for number in range(len(views))]

@@ -12,21 +12,21 @@ from stoker.columns.schema import Batch, dense_bytes
 from stoker.dataset.cache_check import Rerun
 from stoker.dataset.cache_entries import current_entry
 from stoker.dataset.cache_inputs import Inputs, inputs_of
-from stoker.dataset.leaf import ForeignLeaf, Leaf
-from stoker.dataset.node import Node, Vocabularies
-from stoker.dataset.opened import node_from
-from stoker.dataset.request import Context, Request
-from stoker.dataset.scan import scan
-from stoker.dataset.splitting import is_part
-from stoker.dataset.user_code import Transform, UserCode, UserObject
-from stoker.dataset.views import View
-from stoker.dataset.vocabularies import vocabularies
+from stoker.engine.scan import scan
 from stoker.errors import DataError
 from stoker.sources.cache.cells import VERSION
 from stoker.sources.cache.read import read_cache
 from stoker.sources.cache.write import write_cache
 from stoker.storage.atomic import open_or_make
 from stoker.storage.paths import PathLike
+from stoker.views.columns import ColumnView
+from stoker.views.leaf import ForeignLeaf, Leaf
+from stoker.views.opened import view_from
+from stoker.views.request import Context, Request
+from stoker.views.splitting import is_part
+from stoker.views.user_code import Transform, UserCode, UserObject
+from stoker.views.view import View, Vocabularies
+from stoker.views.vocabularies import vocabularies
 
 log = logging.getLogger("stoker")
 
@@ -41,12 +41,12 @@ class Origin(NamedTuple):
     vocabularies: Vocabularies
 
     @staticmethod
-    def of(node: Node) -> "Origin":
-        return Origin(node.gaps, node.seams, node.overlaps, is_part(node), vocabularies(node))
+    def of(view: View) -> "Origin":
+        return Origin(view.gaps, view.seams, view.overlaps, is_part(view), vocabularies(view))
 
 
-class Cached(View):
-    def __init__(self, child: Node, origin: Origin) -> None:
+class Cached(ColumnView):
+    def __init__(self, child: View, origin: Origin) -> None:
         super().__init__(child)
         self.schema, self._origin = child.schema, origin
         self.gaps, self.seams, self.overlaps, self.hides_split, _ = origin
@@ -54,7 +54,7 @@ class Cached(View):
     def _read(self, request: Request) -> Batch:
         return self.child.read(request)
 
-    def pruned(self, wanted: frozenset[str]) -> Node:
+    def pruned(self, wanted: frozenset[str]) -> View:
         kept = {name: codes for name, codes in self._origin.vocabularies.items() if name in wanted}
         return Cached(self.child.pruned(wanted), self._origin._replace(vocabularies=kept))
 
@@ -62,7 +62,7 @@ class Cached(View):
         return self._origin.vocabularies
 
 
-def cached(root: Node, folder: PathLike, key: str | None) -> Node:
+def cached(root: View, folder: PathLike, key: str | None) -> View:
     name, unknown = _name(root, key)
     size = _batch_size(root)
 
@@ -73,11 +73,11 @@ def cached(root: Node, folder: PathLike, key: str | None) -> Node:
         if _name(root, key)[0] != name:
             raise DataError("the data changed while it was being cached; open it again once it is still")
 
-    def open_folder(path: str) -> Node:
-        node = node_from(read_cache(path))
-        if node.count != root.count:
-            raise DataError(f"{path} has {node.count} rows, not {root.count}")
-        return node
+    def open_folder(path: str) -> View:
+        view = view_from(read_cache(path))
+        if view.count != root.count:
+            raise DataError(f"{path} has {view.count} rows, not {root.count}")
+        return view
 
     path = os.path.join(os.path.abspath(os.path.expanduser(folder)), name)
     if not unknown:
@@ -86,42 +86,42 @@ def cached(root: Node, folder: PathLike, key: str | None) -> Node:
     return Cached(entry, Origin.of(root))
 
 
-def _batch_size(root: Node) -> int:
+def _batch_size(root: View) -> int:
     """Entries are checked against the batches that they were made from, so this may not change between releases."""
     return 1024 if root.schema is None else min(max((4 << 20) // (dense_bytes(root.schema) + 64), 1), 1 << 16)
 
 
-def _inputs(nodes: list[Node]) -> Inputs:
-    """Digest what the user's code in these nodes reaches. Objects and servers may have data that no digest covers."""
+def _inputs(views: list[View]) -> Inputs:
+    """Digest what the user's code in these views reaches. Objects and servers may have data that no digest covers."""
     code, opaque = list[object](), False
-    for node in nodes:
-        if isinstance(node, Transform):
+    for view in views:
+        if isinstance(view, Transform):
             # One of Stoker's own steps has its arguments in the entry's name.
-            code += [] if node.recipe is node.function else [node.function]
-        elif isinstance(node, ForeignLeaf):
-            code.append(node.source)
+            code += [] if view.recipe is view.function else [view.function]
+        elif isinstance(view, ForeignLeaf):
+            code.append(view.source)
         else:
-            code += [node.thing] if isinstance(node, UserObject) else []
+            code += [view.thing] if isinstance(view, UserObject) else []
             opaque = True
     found = inputs_of(code)
     return Inputs(found.digests, found.opaque or opaque)
 
 
-def _name(root: Node, key: str | None) -> tuple[str, list[Node]]:
-    """Return the name that the dataset's entries start with, and the nodes whose changes it does not follow."""
+def _name(root: View, key: str | None) -> tuple[str, list[View]]:
+    """Return the name that the dataset's entries start with, and the views whose changes it does not follow."""
     unknown = []
     summary = blake2b(ascii((VERSION, key)).encode(), digest_size=16)
-    for node in root.walk():
-        if isinstance(node, Transform) and node.random:
+    for view in root.walk():
+        if isinstance(view, Transform) and view.random:
             raise ValueError("a random map draws afresh in each epoch, so it cannot be cached; apply it after cache")
-        version = node.version() if isinstance(node, Leaf) else None if isinstance(node, UserCode) else ""
+        version = view.version() if isinstance(view, Leaf) else None if isinstance(view, UserCode) else ""
         if version is None and key is None:
             raise ValueError(
-                f"Stoker cannot tell when {node} changes, so the cache could go stale; pass key=, such as "
-                f'"v1", and change it whenever that {"code" if isinstance(node, Transform) else "data"} does'
+                f"Stoker cannot tell when {view} changes, so the cache could go stale; pass key=, such as "
+                f'"v1", and change it whenever that {"code" if isinstance(view, Transform) else "data"} does'
             )
         if version is None:
-            unknown.append(node)
-        schema = node.schema and [(name, field.dtype.descr, field.shape) for name, field in node.schema.items()]
-        summary.update(ascii((node.kind, node.count, len(node.children), schema, node.recipe, version)).encode())
+            unknown.append(view)
+        schema = view.schema and [(name, field.dtype.descr, field.shape) for name, field in view.schema.items()]
+        summary.update(ascii((view.kind, view.count, len(view.children), schema, view.recipe, version)).encode())
     return summary.hexdigest(), unknown

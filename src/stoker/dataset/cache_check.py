@@ -8,8 +8,8 @@ import numpy as np
 
 from stoker.columns.arrays import Indices
 from stoker.columns.schema import Batch
-from stoker.dataset.node import Node
-from stoker.dataset.request import Context, Request, Turns
+from stoker.views.request import Context, Request, Turns
+from stoker.views.view import View
 
 # Rows are taken in runs, since each place may cost a whole block of the source.
 _RUNS, _RUN_ROWS = 8, 3
@@ -22,12 +22,12 @@ _HALF_TOLERANCES = {"float16": 2.0**-10 * 2, "bfloat16": 2.0**-7 * 2}
 class Rerun:
     """Runs each set of rows at most once, however many entries are compared with it."""
 
-    def __init__(self, root: Node, batch_size: int) -> None:
+    def __init__(self, root: View, batch_size: int) -> None:
         self._root, self._batch_size, self._rows = root, batch_size, _spread(root.count)
         self._results: dict[bytes, Batch] = {}
         self._doubted: Indices | None = None
 
-    def agrees_with(self, entry: Node) -> bool:
+    def agrees_with(self, entry: View) -> bool:
         if not len(self._rows):
             return True
         wrong = self._rows
@@ -53,8 +53,8 @@ class Rerun:
         return self._results[key]
 
 
-def _read(node: Node, rows: Indices) -> Batch:
-    return node.read_whole(Request.of(rows, Context(turns=Turns())))
+def _read(view: View, rows: Indices) -> Batch:
+    return view.read_whole(Request.of(rows, Context(turns=Turns())))
 
 
 def _spread(count: int) -> Indices:

@@ -14,10 +14,10 @@ from typing import Literal, NamedTuple
 
 from stoker.dataset.cache_check import Rerun
 from stoker.dataset.cache_inputs import Inputs
-from stoker.dataset.node import Node
 from stoker.errors import DataError
 from stoker.messages import listing, warn
 from stoker.storage.atomic import discard, making
+from stoker.views.view import View
 
 log = logging.getLogger("stoker")
 
@@ -59,16 +59,16 @@ def current_entry(
     stem: str,
     inputs: Callable[[], Inputs],
     rerun: Rerun,
-    open_folder: Callable[[str], Node],
+    open_folder: Callable[[str], View],
     fill: Callable[[str], None],
-) -> Node:
+) -> View:
     """Open an entry that has the rows which the code gives now. One process makes it if there is none.
 
     Entries lie at `stem` and a suffix. One at `stem` itself is of release 0.2.0, and has no record.
     """
     now, seen, damaged = inputs(), set[str](), dict[str, Exception]()
 
-    def candidates() -> list[tuple[Node, bool]]:
+    def candidates() -> list[tuple[View, bool]]:
         """Return the entries not yet seen that may be right, and whether each is sure to be. Sure ones come first."""
         found = []
         for path in [*sorted(glob.glob(f"{glob.escape(stem)}-*")), stem]:

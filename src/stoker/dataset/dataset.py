@@ -1,4 +1,4 @@
-"""The public face of a tree of nodes."""
+"""The public face of a tree of views."""
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -10,27 +10,28 @@ from stoker import arguments, messages
 from stoker.columns.arrays import Array, Indices, as_row, as_rows, is_index, is_tensor, tensor_to_array
 from stoker.columns.casts import as_dtype
 from stoker.columns.schema import Batch, Schema, schema_of
-from stoker.dataset import encode, splitting, subsets, views
-from stoker.dataset.draws import current_drawing
-from stoker.dataset.layout import leaves
-from stoker.dataset.leaf import BareArray, leaf_of
-from stoker.dataset.limits import require_within_limits
-from stoker.dataset.listed import reordered
-from stoker.dataset.node import Node
-from stoker.dataset.opened import node_from
-from stoker.dataset.precision import as_given
-from stoker.dataset.request import Context, Request, Turns
-from stoker.dataset.resample import Resample, checked_weights
-from stoker.dataset.scan import scan
-from stoker.dataset.sliding import Sliding
-from stoker.dataset.stream import Stream, is_iterable_dataset, require_length, stream_in
-from stoker.dataset.unlisted import unlisted
-from stoker.dataset.user_code import BatchObject, Map, MapRows, RowObject, Step, Transform
-from stoker.dataset.vocabularies import values_of, vocabularies
-from stoker.lazy import cached_property
+from stoker.engine.scan import scan
 from stoker.sources import adapters
 from stoker.sources.arrays import Arrays
 from stoker.sources.foreign import is_source
+from stoker.support.lazy import cached_property
+from stoker.views import columns as column_views
+from stoker.views import encode, splitting, subsets
+from stoker.views.draws import current_drawing
+from stoker.views.layout import leaves
+from stoker.views.leaf import BareArray, leaf_of
+from stoker.views.limits import require_within_limits
+from stoker.views.listed import reordered
+from stoker.views.opened import view_from
+from stoker.views.precision import as_given
+from stoker.views.request import Context, Request, Turns
+from stoker.views.resample import Resample, checked_weights
+from stoker.views.sliding import Sliding
+from stoker.views.stream import Stream, is_iterable_dataset, require_length, stream_in
+from stoker.views.unlisted import unlisted
+from stoker.views.user_code import BatchObject, Map, MapRows, RowObject, Step, Transform
+from stoker.views.view import View
+from stoker.views.vocabularies import values_of, vocabularies
 
 _PROBED_ROWS = 8
 
@@ -43,36 +44,36 @@ class Dataset:
     """
 
     def __init__(self, obj: Any, *, batched: bool = False) -> None:
-        self._node: Node = _node_for(obj, batched)
-        require_within_limits(self._node)
+        self._view: View = _view_for(obj, batched)
+        require_within_limits(self._view)
         self._probed: Schema | None = None
-        self._latest = self._node  # as it is in the epoch that was last indexed
+        self._latest = self._view  # as it is in the epoch that was last indexed
 
     def __len__(self) -> int:
-        require_length(self._node, "this")
-        return self._node.count
+        require_length(self._view, "this")
+        return self._view.count
 
     @property
     def schema(self) -> Schema:
         """The dtype and shape of each column. If the user's code makes them, it is run on the first rows."""
-        if self._node.schema is None and self._probed is None:
+        if self._view.schema is None and self._probed is None:
             self._probed = schema_of(self._first_rows())
-        return dict(self._node.schema or self._probed or {})
+        return dict(self._view.schema or self._probed or {})
 
     def _first_rows(self) -> Batch:
-        if stream_in(self._node) is not None:
-            return next(scan(self._node, _PROBED_ROWS, lambda node, request: [node.read(request)]), {})
+        if stream_in(self._view) is not None:
+            return next(scan(self._view, _PROBED_ROWS, lambda view, request: [view.read(request)]), {})
         request = _request(np.arange(min(len(self), _PROBED_ROWS)))
-        return self._node.with_usual_kinds(self._node.read(request), request)
+        return self._view.with_usual_kinds(self._view.read(request), request)
 
     @property
     def columns(self) -> list[str]:
         return list(self.schema)
 
     def __repr__(self) -> str:
-        schema = self._node.schema or self._probed
+        schema = self._view.schema or self._probed
         columns = messages.listing((f"{name}: {field}" for name, field in (schema or {}).items()), 20)
-        rows = "a stream" if stream_in(self._node) else messages.counted(len(self), "row")
+        rows = "a stream" if stream_in(self._view) else messages.counted(len(self), "row")
         return f"Dataset({rows}; {columns or 'columns known once it is read'})"
 
     def __getitem__(self, key: Any) -> Any:
@@ -80,65 +81,65 @@ class Dataset:
         if isinstance(key, str):
             raise TypeError(f"a dataset is indexed by row; for a column use select({key!r})[:][{key!r}]")
         if is_index(key):
-            node, request = self._indexed(np.array([as_row(int(key), len(self))], np.int64))
-            return node.read_rows(request)[0]
-        node, request = self._indexed(as_rows(key, len(self)))
-        return node.read_whole(request)
+            view, request = self._indexed(np.array([as_row(int(key), len(self))], np.int64))
+            return view.read_rows(request)[0]
+        view, request = self._indexed(as_rows(key, len(self)))
+        return view.read_whole(request)
 
     def __getitems__(self, rows: Sequence[int]) -> list[Any]:
         """Lets PyTorch's DataLoader fetch a batch of rows in one read."""
-        node, request = self._indexed(as_rows(rows, len(self)))
-        return list(node.read_rows(request))
+        view, request = self._indexed(as_rows(rows, len(self)))
+        return list(view.read_rows(request))
 
-    def _indexed(self, rows: Indices) -> tuple[Node, Request]:
+    def _indexed(self, rows: Indices) -> tuple[View, Request]:
         """Return the tree and the request for some rows, in the epoch of whatever loader is asking."""
         if not self._draws:
-            return self._node, _request(rows)
-        drawing, latest = current_drawing(self._node.varies), self._latest
+            return self._view, _request(rows)
+        drawing, latest = current_drawing(self._view.varies), self._latest
         if latest.drawing != drawing:
-            latest = self._latest = self._node.in_epoch(drawing)
+            latest = self._latest = self._view.in_epoch(drawing)
         return latest, Request.of(rows, Context(drawing.seed, drawing.epoch, turns=Turns()))
 
     @cached_property
     def _draws(self) -> bool:
-        return self._node.varies or any(isinstance(node, Transform) and node.random for node in self._node.walk())
+        return self._view.varies or any(isinstance(view, Transform) and view.random for view in self._view.walk())
 
     def __iter__(self) -> Iterator[Any]:
-        return scan(self._node, None, lambda node, request: node.read_rows(request))
+        return scan(self._view, None, lambda view, request: view.read_rows(request))
 
     def batches(self, size: int | None = None) -> Iterator[Batch]:
         """Every row in order, unpadded, whatever the rank."""
-        return scan(self._node, None if size is None else arguments.integer("size", size, 1))
+        return scan(self._view, None if size is None else arguments.integer("size", size, 1))
 
     def select(self, *names: str | Iterable[str]) -> "Dataset":
         """These columns, in this order. The others are never read."""
         chosen = arguments.column_names("select", names[0] if len(names) == 1 else names)
         if not chosen:
             raise ValueError("select needs at least one column name")
-        return Dataset(views.select(self._node, chosen))
+        return Dataset(column_views.select(self._view, chosen))
 
     def rename(self, mapping: Mapping[str, str]) -> "Dataset":
         _check_by_column("rename", mapping)
         arguments.column_names("rename", list(mapping.values()))
-        return Dataset(views.Rename(self._node, mapping))
+        return Dataset(column_views.Rename(self._view, mapping))
 
     def cast(self, mapping: Mapping[str, Any]) -> "Dataset":
         """Changes dtypes. A value that is out of the new one's range is a `DataError`."""
         _check_by_column("cast", mapping)
-        node, dtypes = self._node, {name: as_dtype(dtype) for name, dtype in mapping.items()}
+        view, dtypes = self._view, {name: as_dtype(dtype) for name, dtype in mapping.items()}
         for dtype in set(dtypes.values()):
-            node = as_given(node, [name for name in dtypes if dtypes[name] == dtype], dtype)
-        return Dataset(views.Cast(node, dtypes))
+            view = as_given(view, [name for name in dtypes if dtypes[name] == dtype], dtype)
+        return Dataset(column_views.Cast(view, dtypes))
 
     def fill_null(self, value: Any) -> "Dataset":
         """Replaces nulls and NaN: by column if given a mapping, and else in each column that `value` suits."""
         if value is None:
             raise ValueError("fill_null needs a value other than None, or a mapping from columns to values")
-        return Dataset(views.FillNull(self._node, value))
+        return Dataset(column_views.FillNull(self._view, value))
 
     def with_index(self, name: str = "index") -> "Dataset":
         """Adds each row's number in this dataset."""
-        return Dataset(views.WithIndex(self._node, arguments.column_names("name", [name])[0]))
+        return Dataset(column_views.WithIndex(self._view, arguments.column_names("name", [name])[0]))
 
     def distinct(self, column: str) -> list[Any]:
         """The different values of a column, sorted, without nulls. It scans the column now."""
@@ -155,11 +156,11 @@ class Dataset:
         arguments.column_names("column", [column])
         if values is None:
             values = encode.distinct(splitting.before_split(self._fixed("encode without values")), column)
-        return Dataset(encode.Encode(self._node, column, *encode.checked_values(values, unknown)))
+        return Dataset(encode.Encode(self._view, column, *encode.checked_values(values, unknown)))
 
     def vocabulary(self, column: str) -> list[Any] | dict[Any, int]:
         """Return the values that an encoded column's codes stand for, in the form that `encode` takes them."""
-        found = vocabularies(self._node)
+        found = vocabularies(self._view)
         if column not in found:
             others = f"those that have are {messages.listing(map(repr, found))}" if found else "call encode on it first"
             raise ValueError(f"column {column!r} has no vocabulary; {others}")
@@ -171,27 +172,27 @@ class Dataset:
         if not (parts := arguments.column_names("columns", columns)):
             raise ValueError("stack needs at least one column")
         wanted = as_dtype(dtype)
-        return Dataset(views.Stack(as_given(self._node, parts, wanted), name, parts, wanted))
+        return Dataset(column_views.Stack(as_given(self._view, parts, wanted), name, parts, wanted))
 
     def take(self, rows: slice | Sequence[int] | Array) -> "Dataset":
         """These rows, in this order."""
         if is_index(rows):
             raise TypeError(f"take needs rows or a slice; for the first {rows} use take(slice({rows}))")
         if isinstance(rows, range) and (not rows or 0 <= min(rows[0], rows[-1]) <= max(rows[0], rows[-1]) < len(self)):
-            return Dataset(subsets.take(self._node, rows))
+            return Dataset(subsets.take(self._view, rows))
         index = range(len(self))[rows] if isinstance(rows, slice) else as_rows(rows, len(self))
-        return Dataset(subsets.take(self._node, index))
+        return Dataset(subsets.take(self._view, index))
 
     def split(self, sizes: Sequence[float], *, seed: int = 0, shuffle: bool = True) -> list["Dataset"]:
         """Disjoint parts, given as fractions or as counts. Each keeps its rows in their stored order."""
-        node = self._fixed("split")
+        view = self._fixed("split")
         counts, seed = subsets.split_counts(sizes, len(self)), arguments.integer("seed", seed)
-        return list(map(Dataset, splitting.split(node, counts, seed if shuffle else None)))
+        return list(map(Dataset, splitting.split(view, counts, seed if shuffle else None)))
 
     def where(self, predicate: Callable[[Batch], Any], columns: str | Iterable[str]) -> "Dataset":
         """The rows for which `predicate`, given a batch of just `columns`, is true. It scans them now, once."""
         arguments.function("predicate", predicate)
-        node = self._fixed("where")
+        view = self._fixed("where")
         kept: list[Array] = [np.empty(0, subsets.narrowest(len(self)))]
         start = 0
         for batch in self.select(columns).batches():
@@ -205,7 +206,7 @@ class Dataset:
                 )
             kept.append((np.flatnonzero(mask) + start).astype(kept[0].dtype))
             start += count
-        return Dataset(subsets.take(node, np.concatenate(kept)))
+        return Dataset(subsets.take(view, np.concatenate(kept)))
 
     def sliding(self, size: int, *, stride: int = 1, across_files: bool | None = None) -> "Dataset":
         """Row i is the `size` consecutive rows from `i * stride`. No row spans a gap in a subset.
@@ -220,13 +221,13 @@ class Dataset:
                 f"{child.locate(int(seams[0]))} begins another file or part, and sliding cannot tell whether it "
                 "follows the one before; pass across_files=True if they are one series, or across_files=False if not"
             )
-        node = Sliding(child, size, stride, bool(across_files))
-        if not node.count:
+        view = Sliding(child, size, stride, bool(across_files))
+        if not view.count:
             messages.warn(
                 f"sliding({size}) gives no rows, as these {len(self):,} hold no {size} that are consecutive; "
                 "use a smaller size, and split by time with shuffle=False"
             )
-        return Dataset(node)
+        return Dataset(view)
 
     def resample(self, weights: Sequence[float] | Array, *, length: int | None = None) -> "Dataset":
         """Each epoch draws `length` rows, by default as many as there are, in proportion to their weights."""
@@ -237,14 +238,14 @@ class Dataset:
     def map(self, fn: Callable[..., Mapping[str, Any]] | Step, *, random: bool = False) -> "Dataset":
         """`fn` turns each batch into the new one. With `random=True` it also gets a `numpy.random.Generator`."""
         if isinstance(fn, Step):
-            return Dataset(fn.after(self._node))
+            return Dataset(fn.after(self._view))
         arguments.function("fn", fn)
-        return Dataset(Map(self._node, fn, random))
+        return Dataset(Map(self._view, fn, random))
 
     def map_rows(self, fn: Callable[..., Any], *, random: bool = False) -> "Dataset":
         """`fn` turns each row into the new one. With `random=True` it also gets a `numpy.random.Generator`."""
         arguments.function("fn", fn)
-        return Dataset(MapRows(self._node, fn, random))
+        return Dataset(MapRows(self._view, fn, random))
 
     def cache(self, folder: str | os.PathLike[str], *, key: str | None = None) -> "Dataset":
         """Decodes every row into `folder` now, unless that has been done, and then serves them from there.
@@ -255,21 +256,21 @@ class Dataset:
 
         if not isinstance(key, str | int | None):
             raise TypeError(f'key must be a string such as "v1", not {key!r:.80}')
-        node, order = unlisted(self._fixed("cache"))
-        return Dataset(reordered(cached(node, folder, key), order))
+        view, order = unlisted(self._fixed("cache"))
+        return Dataset(reordered(cached(view, folder, key), order))
 
     def close(self) -> None:
         """Closes the sources, which every view of them shares. Repeatable."""
-        for source in {id(leaf.source): leaf.source for leaf in leaves(self._node)}.values():
+        for source in {id(leaf.source): leaf.source for leaf in leaves(self._view)}.values():
             if hasattr(source, "close"):
                 source.close()
 
-    def _fixed(self, method: str) -> Node:
+    def _fixed(self, method: str) -> View:
         """For what needs each row to be the same in every epoch."""
-        require_length(self._node, method)
-        if self._node.varies:
+        require_length(self._view, method)
+        if self._view.varies:
             raise ValueError(f"mix and resample draw other rows in each epoch, so {method} must come before them")
-        return self._node
+        return self._view
 
     def __enter__(self) -> "Dataset":
         return self
@@ -278,23 +279,23 @@ class Dataset:
         self.close()
 
 
-def node_of(dataset: Any) -> Node:
-    return _node_for(dataset, False)
+def view_of(dataset: Any) -> View:
+    return _view_for(dataset, False)
 
 
-def _node_for(obj: Any, batched: bool) -> Node:
-    if isinstance(obj, Node):
+def _view_for(obj: Any, batched: bool) -> View:
+    if isinstance(obj, View):
         return obj
     if isinstance(obj, Dataset):
-        return obj._node
+        return obj._view
     if isinstance(obj, str | bytes | os.PathLike):
         raise TypeError(f"{obj!r:.200} is not a dataset; to read files use stoker.open")
     if not batched and is_iterable_dataset(obj):
         return Stream(obj)
     if not batched and adapters.is_indexed_by_column(obj):
-        return node_from(adapters.adapt_table(obj))
+        return view_from(adapters.adapt_table(obj))
     if not batched and adapters.is_indexed_by_label(obj):
-        return node_from(adapters.adapt_columns(obj, None))
+        return view_from(adapters.adapt_columns(obj, None))
     if not batched and is_source(obj):
         return leaf_of(obj)
     if not hasattr(obj, "__len__") or not hasattr(obj, "__getitem__") or isinstance(obj, type):

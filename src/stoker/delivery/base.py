@@ -6,7 +6,7 @@ from typing import Any
 
 from stoker.columns.arrays import Allocate
 from stoker.columns.schema import Column
-from stoker.launchers import Place
+from stoker.support.launchers import Place
 
 
 class Delivery:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from stoker.launchers import Place
+from stoker.support.launchers import Place
 
 
 def place_in(sharding: Any, process: int) -> Place:

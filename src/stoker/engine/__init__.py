@@ -1,1 +1,1 @@
-"""Running tasks ahead of the training loop, and returning their results in order."""
+"""Running jobs ahead of the training loop, and returning their results in order."""

@@ -12,12 +12,12 @@ from stoker.order.spans import Spans
 
 
 class Hold(NamedTuple):
-    """A window of `subject`'s rows that some places need. A `lasting` one has them all, and serves every epoch."""
+    """A window of `subject`'s rows that some places need. A `persistent` one has them all, and serves every epoch."""
 
     places: range
     subject: Any
     contents: Callable[[], Spans]
-    lasting: bool = False
+    persistent: bool = False
 
 
 class Arrangement(ABC):
@@ -57,9 +57,9 @@ class InOrder(Arrangement):
 class Permuted(Arrangement):
     """If it is `held`, all the rows are one window."""
 
-    def __init__(self, subject: Any, count: int, permutation: int, held: bool, lasting: bool) -> None:
+    def __init__(self, subject: Any, count: int, permutation: int, held: bool, persistent: bool) -> None:
         super().__init__(subject, count)
-        self._permutation, self._held, self._lasting = permutation, held, lasting
+        self._permutation, self._held, self._persistent = permutation, held, persistent
 
     def rows(self, places: Indices) -> Indices:
         _kernels.permute(places, self.count, self._permutation)
@@ -67,4 +67,4 @@ class Permuted(Arrangement):
 
     def holds(self, start: int, stop: int) -> Iterator[Hold]:
         if self._held and start < stop:
-            yield Hold(range(start, stop), self.subject, partial(Spans.between, 0, self.count), self._lasting)
+            yield Hold(range(start, stop), self.subject, partial(Spans.between, 0, self.count), self._persistent)

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from stoker.lazy import cached_property
 from stoker.order.keys import Indices
+from stoker.support.lazy import cached_property
 
 VIRTUAL_BYTES = 64 << 10
 # Virtual blocks grow past their usual size rather than outnumber this.

@@ -45,7 +45,7 @@ class Groups:
 
     def _pools(self, arrangement: Arrangement, start: int, stop: int) -> Iterator[_Pool]:
         holds = list(arrangement.holds(start, stop))
-        edges = sorted({start, stop, *(hold.places.start for hold in holds if not hold.lasting)})
+        edges = sorted({start, stop, *(hold.places.start for hold in holds if not hold.persistent)})
         needs: list[list[Hold]] = [[] for _ in edges[1:]]
         for hold in holds:
             for need in needs[bisect_right(edges, hold.places.start) - 1 : bisect_left(edges, hold.places.stop)]:

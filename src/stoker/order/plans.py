@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from stoker.lazy import cached_property
 from stoker.order.arrangements import Arrangement, Hold, InOrder
 from stoker.order.keys import Indices
 from stoker.order.spans import Spans
 from stoker.order.state import Position
 from stoker.order.steps import Steps
 from stoker.order.windows import places_of_lanes
+from stoker.support.lazy import cached_property
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,7 +26,7 @@ class Stay:
     stop: int
     subject: Any
     contents: Callable[[], Spans]
-    lasting: bool = False
+    persistent: bool = False
 
 
 class Plan(ABC):
@@ -58,13 +58,13 @@ class PlacePlan(Plan):
         """The rank of each position in a step that has at most one for each."""
 
     def _stay(self, holds: Iterable[tuple[int, int, Hold]]) -> None:
-        lasting = {}
+        persistent = {}
         for first, stop, hold in holds:
-            if hold.lasting:
-                lasting[hold.subject] = Stay(0, self.steps.count, hold.subject, hold.contents, lasting=True)
+            if hold.persistent:
+                persistent[hold.subject] = Stay(0, self.steps.count, hold.subject, hold.contents, persistent=True)
             else:
                 self.stays.append(Stay(first, stop, hold.subject, hold.contents))
-        self.stays = sorted([*lasting.values(), *self.stays], key=lambda stay: stay.first)
+        self.stays = sorted([*persistent.values(), *self.stays], key=lambda stay: stay.first)
 
 
 class FullPlan(PlacePlan):

@@ -88,11 +88,11 @@ class Order:
             return key(*(part.digest for part in self.parts))
         return digest(self.blocks.edges, self.blocks.sizes)
 
-    def arranged(self, subject: Any, drawing: Drawing, lasting: bool = True) -> Arrangement:
+    def arranged(self, subject: Any, drawing: Drawing, persistent: bool = True) -> Arrangement:
         if self.mode == "none":
             return InOrder(subject, self.count, () if self.blocks is None else unshuffled_windows(self.blocks))
         if self.mode == "full" or self.blocks is None:
-            return Permuted(subject, self.count, drawing.key, self.blocks is not None, lasting)
+            return Permuted(subject, self.count, drawing.key, self.blocks is not None, persistent)
         return Deck(subject, self.blocks, self.memory, drawing.lanes, drawing.cuts, drawing.key)
 
 

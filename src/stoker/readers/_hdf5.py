@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from stoker.dataset.plugins.reader import FormatReader
 from stoker.errors import DataError
 from stoker.messages import listing
 from stoker.readers._arrays import checked_keys, chosen, common_length
@@ -16,6 +15,7 @@ from stoker.sources.containers import Member
 from stoker.sources.groups import refuse_samples, splits_among
 from stoker.storage.files import File
 from stoker.storage.remote.urls import is_url
+from stoker.views.plugins.reader import FormatReader
 
 
 class _Datasets(dict[str, Any]):

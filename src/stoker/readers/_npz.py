@@ -7,10 +7,10 @@ from zipfile import ZipFile
 import numpy as np
 
 from stoker.arguments import integer
-from stoker.dataset.plugins.reader import FormatReader
 from stoker.readers._arrays import checked_keys, chosen, common_length
 from stoker.sources.npy import parse_header
 from stoker.storage.files import File
+from stoker.views.plugins.reader import FormatReader
 
 
 class NPZReader(FormatReader):

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from stoker.dataset import build
-from stoker.dataset.plugins.reader import FormatReader
+from stoker.views.plugins.reader import FormatReader
 
 
 class TFRecordReader(FormatReader):

@@ -11,9 +11,9 @@ from stoker.columns import batch
 from stoker.columns.arrays import Array, Indices, is_masked, offsets_of
 from stoker.columns.schema import Batch, Column, dense_shape
 from stoker.errors import DataError
-from stoker.lazy import cached_property
-from stoker.meter import Meter
 from stoker.sources.protocol import Builtin, Place
+from stoker.support.lazy import cached_property
+from stoker.support.meter import Meter
 
 
 @dataclass(slots=True)

@@ -11,13 +11,13 @@ import numpy as np
 from stoker.columns.arrays import Array, Indices, offsets_of
 from stoker.columns.schema import OBJECT_BYTES, OBJECTS, Batch, Column, Field
 from stoker.errors import DataError
-from stoker.lazy import cached_property
 from stoker.messages import counted, size_text, warn
 from stoker.sources.image_classes import find_classes
 from stoker.sources.protocol import Builtin, Place
 from stoker.storage import files
 from stoker.storage.files import Extent, File, expecting
 from stoker.storage.paths import parent
+from stoker.support.lazy import cached_property
 
 MOST_BYTES = 256 << 20
 _SAMPLED = 16

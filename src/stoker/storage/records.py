@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 
 from stoker import _kernels
 from stoker.errors import DataError
-from stoker.sharing import in_parts
 from stoker.storage.files import Extent, File, expecting
+from stoker.support.sharing import in_parts
 
 # Files that total no more than this are taken to fit the page cache.
 SMALL_BYTES = 1 << 30

@@ -2,11 +2,11 @@
 
 from typing import Any, NoReturn
 
-from stoker.dataset.dataset import node_of
-from stoker.dataset.stream import stream_in
-from stoker.launchers import jax_distributed, torch_distributed
-from stoker.loader import Loader
+from stoker.dataset.dataset import view_of
+from stoker.loader.loader import Loader
 from stoker.messages import name_of
+from stoker.support.launchers import jax_distributed, torch_distributed
+from stoker.views.stream import stream_in
 
 
 def checked_loader(name: str, loader: Any) -> Loader:
@@ -27,7 +27,7 @@ def refuse_indexing() -> NoReturn:
 
 def length_of(loader: Loader) -> int | None:
     """None for a stream."""
-    return None if stream_in(node_of(loader.dataset)) else len(loader)
+    return None if stream_in(view_of(loader.dataset)) else len(loader)
 
 
 def torch_ranks() -> tuple[int, int]:
@@ -37,7 +37,7 @@ def torch_ranks() -> tuple[int, int]:
 
 def check_share(loader: Loader, rank: int, world_size: int) -> None:
     """Raises unless every process's loader is the share that the trainer takes it for. Every process must call it."""
-    stream = stream_in(node_of(loader.dataset))
+    stream = stream_in(view_of(loader.dataset))
     problem = None
     if (loader.rank, loader.world_size) != (rank, world_size):
         problem = (

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from stoker.loader import Loader
+from stoker.loader.loader import Loader
 
 
 def _state_with(loader: Loader, changes: dict[str, Any]) -> dict[str, Any]:

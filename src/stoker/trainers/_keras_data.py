@@ -7,7 +7,7 @@ from typing import Any
 import keras
 
 from stoker import arguments
-from stoker.loader import Loader
+from stoker.loader.loader import Loader
 from stoker.trainers._checks import length_of
 from stoker.trainers._rows import cut, filling_of, present
 from stoker.trainers._run import END, Run, first_epoch

@@ -7,12 +7,12 @@ import numpy as np
 from stoker.collate.grouping import ByLength, Packed
 from stoker.columns.arrays import Indices
 from stoker.columns.nested import changed
-from stoker.dataset.dataset import node_of
-from stoker.dataset.unlisted import unlisted
-from stoker.feed.maker import numbers_of
-from stoker.loader import Loader
+from stoker.dataset.dataset import view_of
+from stoker.engine.builder import numbers_of
+from stoker.loader.loader import Loader
 from stoker.order.state import Position
 from stoker.trainers._checks import length_of
+from stoker.views.unlisted import unlisted
 
 
 def rows_by_step(loader: Loader) -> list[Indices] | None:
@@ -24,13 +24,13 @@ def rows_by_step(loader: Loader) -> list[Indices] | None:
     in_order = loader._options.shuffle is None and not isinstance(size, ByLength)
     if in_order or isinstance(size, Packed) or length_of(loader) is None:
         return None
-    plan = loader._session.planner.plan(loader._schedule(), Position())
+    plan = loader._pipeline.planner.plan(loader._schedule(), Position())
     if not plan.steps.count:
         return None
     rows, bounds = plan.rows(0, plan.steps.count)
     numbers = numbers_of(rows)
     # A shuffle numbers the rows of a list of files as if the list were sorted.
-    if loader._options.shuffle is not None and (order := unlisted(node_of(loader.dataset)).order) is not None:
+    if loader._options.shuffle is not None and (order := unlisted(view_of(loader.dataset)).order) is not None:
         numbers = order.inverse().at(numbers)
     return np.split(numbers, bounds[1:-1])
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from stoker.collate.padding import VALID
 from stoker.columns.nested import changed
-from stoker.loader import Loader
+from stoker.loader.loader import Loader
 
 
 def present(batch: Any) -> Any:
@@ -28,8 +28,8 @@ def filling_of(batch: Any, loader: Loader) -> tuple[int, int] | None:
 
 def _may_fill(loader: Loader) -> bool:
     """A `collate_fn` of the user's may call such a `Pad`, and then only the column's form tells."""
-    maker = loader._options.maker
-    return VALID not in (maker.root.schema or ()) if maker.padding is None else bool(maker.padding.fill_batch)
+    builder = loader._options.builder
+    return VALID not in (builder.root.schema or ()) if builder.padding is None else bool(builder.padding.fill_batch)
 
 
 def cut(values: Any, real: int, height: int) -> Any:

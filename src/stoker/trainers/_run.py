@@ -6,7 +6,7 @@ from typing import Any
 
 from stoker import messages
 from stoker.errors import StateError
-from stoker.loader import Loader
+from stoker.loader.loader import Loader
 from stoker.trainers._checks import length_of
 
 VERSION = 1

@@ -13,8 +13,8 @@ from stoker.collate.grouping import Packed
 from stoker.collate.padding import Padding
 from stoker.columns.schema import Schema, is_ragged
 from stoker.delivery.base import Delivery
-from stoker.feed.maker import Maker
-from stoker.loader import Loader
+from stoker.engine.builder import BatchBuilder
+from stoker.loader.loader import Loader
 from stoker.messages import name_of
 from stoker.trainers._copies import copy_with
 
@@ -41,15 +41,15 @@ class Collation(NamedTuple):
 
 
 def collation_for(loader: Loader, wishes: Wishes) -> Collation:
-    maker, collator = loader._options.maker, wishes.collator
+    builder, collator = loader._options.builder, wishes.collator
     stacks = collator is transformers.default_data_collator or type(collator) is transformers.DefaultDataCollator
-    if collator is maker.collate_fn:
+    if collator is builder.collate_fn:
         return Collation(loader)
-    finished = isinstance(loader.batch_size, Packed) or maker.root.form == "finished"
-    if not stacks and not finished and maker.padding == Padding():
-        rows = Maker(maker.root, loader.batch_size, list, Delivery())
-        collate = _Collator(wishes, stored=maker.root.form == "columns")
-        return Collation(copy_with(loader, maker=rows, output="numpy", device=None), collate)
+    finished = isinstance(loader.batch_size, Packed) or builder.root.form == "finished"
+    if not stacks and not finished and builder.padding == Padding():
+        rows = BatchBuilder(builder.root, loader.batch_size, list, Delivery())
+        collate = _Collator(wishes, stored=builder.root.form == "columns")
+        return Collation(copy_with(loader, builder=rows, output="numpy", device=None), collate)
     # The Trainer makes this collator of its processing_class, which is often given only to be saved with the model.
     tokenizer = getattr(collator, "tokenizer", None)
     if not stacks and collator != transformers.DataCollatorWithPadding(tokenizer):
@@ -57,16 +57,16 @@ def collation_for(loader: Loader, wishes: Wishes) -> Collation:
             f"the Trainer has data_collator={name_of(collator)}, and the loader makes its own batches, with a "
             "collate_fn, Packed or batched=True; leave out one of the two"
         )
-    if finished or maker.padding is None:
+    if finished or builder.padding is None:
         return Collation(loader)
     # Where the user's code makes the columns, it is run on a few rows, but only for a model that takes tokens.
-    schema = loader.dataset.schema if IDS in wishes.arguments else maker.root.schema or {}
+    schema = loader.dataset.schema if IDS in wishes.arguments else builder.root.schema or {}
     padding = _for_labels(schema, _for_tokens(loader, schema, wishes, tokenizer))
-    if padding == maker.padding:
+    if padding == builder.padding:
         return Collation(loader)
-    padder = maker.over(maker.root, maker.delivery)
+    padder = builder.over(builder.root, builder.delivery)
     padder.padding = padding
-    return Collation(copy_with(loader, maker=padder))
+    return Collation(copy_with(loader, builder=padder))
 
 
 def _with_value(padding: Padding, name: str, value: int) -> Padding:
@@ -78,10 +78,10 @@ def _with_value(padding: Padding, name: str, value: int) -> Padding:
 
 def _for_tokens(loader: Loader, schema: Schema, wishes: Wishes, tokenizer: Any) -> Padding:
     """Return the padding with the model's padding token, and with a mask that hides it."""
-    padding = loader._options.maker.padding or Padding()
+    padding = loader._options.builder.padding or Padding()
     if IDS not in schema or not padding.covers(IDS):
         return padding
-    stored_even = loader._options.maker.root.schema is not None and not is_ragged(schema[IDS])
+    stored_even = loader._options.builder.root.schema is not None and not is_ragged(schema[IDS])
     if stored_even and not padding.changes_even_rows:
         return padding
     theirs = getattr(tokenizer, "pad_token_id", None)

@@ -8,7 +8,7 @@ from accelerate.utils import send_to_device
 
 from stoker.dataset.dataset import Dataset
 from stoker.delivery.tensors import to_torch
-from stoker.loader import Loader
+from stoker.loader.loader import Loader
 from stoker.trainers._checks import check_share, checked_loader, length_of, refuse_indexing
 from stoker.trainers._copies import set_ranks
 from stoker.trainers._gather import gather_rows

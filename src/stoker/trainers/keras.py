@@ -6,7 +6,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from stoker.loader import Loader
+from stoker.loader.loader import Loader
 from stoker.trainers._checks import check_share, checked_loader, length_of, torch_ranks
 from stoker.trainers._keras_callbacks import Backup, Bar, Follower, NoRows, adopted
 from stoker.trainers._keras_data import NO_ROWS, Columns, Evaluation, Training

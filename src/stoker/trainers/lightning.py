@@ -6,7 +6,7 @@ from itertools import islice
 from typing import Any, TypeAlias
 
 from stoker.delivery.tensors import to_torch
-from stoker.loader import Loader
+from stoker.loader.loader import Loader
 from stoker.trainers._checks import check_share, checked_loader, length_of, refuse_indexing, torch_ranks
 from stoker.trainers._copies import set_ranks
 from stoker.trainers._rows import present

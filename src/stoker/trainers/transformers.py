@@ -8,8 +8,8 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from stoker.columns.arrays import Indices
 from stoker.errors import StateError
-from stoker.lazy import cached_property
-from stoker.loader import Loader
+from stoker.loader.loader import Loader
+from stoker.support.lazy import cached_property
 from stoker.trainers._order import check_predictable, in_order
 from stoker.trainers._run import Run
 from stoker.trainers._transformers_collate import Collation, Wishes, collation_for

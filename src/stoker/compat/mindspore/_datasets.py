@@ -18,7 +18,7 @@ from stoker.compat.mindspore._iterators import DictIterator, TupleIterator
 from stoker.compat.mindspore._ordering import Concat, Part, Project, Rename, Repeat, Shuffle, Slice, Zip
 from stoker.compat.mindspore._plan import Op
 from stoker.compat.mindspore._values import Row, pad_rules
-from stoker.lazy import cached_property
+from stoker.support.lazy import cached_property
 
 Names = str | Sequence[str]
 

@@ -11,9 +11,9 @@ from stoker.compat.mindspore._datasets import Dataset
 from stoker.compat.mindspore._flow import flow_of
 from stoker.compat.mindspore._twin import loader_flow
 from stoker.compat.mindspore._values import Row
-from stoker.dataset.dataset import node_of
-from stoker.dataset.stream import stream_in
-from stoker.loader import Loader
+from stoker.dataset.dataset import view_of
+from stoker.loader.loader import Loader
+from stoker.views.stream import stream_in
 
 _EMPTY = "the dataset is empty; give it rows, or use a smaller batch_size or keep the remainder"
 
@@ -52,7 +52,7 @@ def known_size(data: Dataset | Loader) -> int | None:
     if isinstance(data, Dataset):
         size: int | None = vars(data).get("_size", data._op.size)
         return size
-    return None if stream_in(node_of(data.dataset)) else len(data)
+    return None if stream_in(view_of(data.dataset)) else len(data)
 
 
 class Feeder:

@@ -15,9 +15,9 @@ from stoker.compat.mindspore._plan import Op, Run
 from stoker.compat.mindspore._values import Row
 from stoker.delivery.base import Delivery
 from stoker.delivery.choice import delivery_for
-from stoker.engine.pace import Pace, Prefetch
-from stoker.engine.tasks import Task
-from stoker.engine.threads import Threads
+from stoker.runner.job import Job
+from stoker.runner.pace import Pace, Prefetch
+from stoker.runner.threads import Threads
 
 # Rows, with None after the last of each epoch.
 Items = Generator[Any, None, None]
@@ -95,7 +95,7 @@ def _arrived(take: Callable[[], Any], delivery: Delivery) -> Any:
     return None if sent is None else delivery.arrive(sent)
 
 
-class _Pull(Task):
+class _Pull(Job):
     """Adds to `stops` if the items end, or with `rests` if an epoch does."""
 
     def __init__(self, items: Iterator[Any], count: int, pace: Pace, stops: list[bool], rests: bool) -> None:
@@ -127,10 +127,10 @@ class _Ahead:
         self._rests, self._resting = rests, False
         self._made: deque[Any] = deque()
         self._error: BaseException | None = None  # due after them
-        self._engine, self._pid = Threads(1, lasting=True), os.getpid()
+        self._engine, self._pid = Threads(1, persistent=True), os.getpid()
         self._engine.start(self)
 
-    def next_task(self, ahead: int) -> Task | None:
+    def next_job(self, ahead: int) -> Job | None:
         count = 0 if self._stops else self._pace.next_size(ahead)
         return _Pull(self._items, count, self._pace, self._stops, self._rests) if count else None
 

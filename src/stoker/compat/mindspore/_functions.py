@@ -39,14 +39,14 @@ class Map(Op):
 
     def _open(self, run: Run) -> Epochs:
         rows, columns = self.children[0].open(run), self._columns
-        maker = f"map({name_of(self._functions[-1])})"
+        builder = f"map({name_of(self._functions[-1])})"
 
         def mapped(row: Row) -> Row:
             values: Sequence[Any] = columns.taken(row)
             for function in self._functions:
                 result = called("map", function, *values)
                 values = result if isinstance(result, tuple) else (result,)
-            return columns.placed(row, as_row(values, columns.outputs, maker, "output_columns"))
+            return columns.placed(row, as_row(values, columns.outputs, builder, "output_columns"))
 
         return lambda epoch: map(mapped, rows(epoch))
 

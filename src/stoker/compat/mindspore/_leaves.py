@@ -14,10 +14,10 @@ from stoker.compat.mindspore._nodes import Drawn, Fetched, Numbers
 from stoker.compat.mindspore._plan import Epochs, Gather, Op, Run
 from stoker.compat.mindspore._samplers import DistributedSampler, Order
 from stoker.compat.mindspore._values import Row, as_row, called, failure, stacked
-from stoker.dataset.node import Node
-from stoker.dataset.stream import stream_in
-from stoker.feed.options import Processes
+from stoker.engine.options import Processes
 from stoker.messages import name_of
+from stoker.views.stream import stream_in
+from stoker.views.view import View
 
 _ENDED = object()
 _ROWS_A_JOB = 4
@@ -37,7 +37,7 @@ class Stored(Op):
         return self._rows.open(run)
 
 
-def in_order(names: Sequence[str], node: Node, order: Order) -> Op:
+def in_order(names: Sequence[str], node: View, order: Order) -> Op:
     return Stored(names, Gather(Drawn(node, order), mixed=order._mixes), isinstance(order, DistributedSampler))
 
 

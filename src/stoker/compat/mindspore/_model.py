@@ -15,7 +15,7 @@ from stoker.compat.mindspore._metrics import checked_metrics, wants_loss
 from stoker.compat.mindspore._network import Network, joined
 from stoker.compat.mindspore._values import Row
 from stoker.delivery.choice import delivery_for
-from stoker.loader import Loader
+from stoker.loader.loader import Loader
 
 Data = Dataset | Loader
 

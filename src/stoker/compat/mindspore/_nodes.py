@@ -11,18 +11,18 @@ from stoker.columns.arrays import runs_of
 from stoker.columns.batch import interleave
 from stoker.columns.schema import Batch, Field
 from stoker.compat.mindspore._samplers import Order, Picker
-from stoker.dataset.functions import Portable
-from stoker.dataset.node import Node
-from stoker.dataset.request import Request
-from stoker.dataset.user_code import UserObject
-from stoker.lazy import cached_property
 from stoker.order.schedule import Drawing
+from stoker.support.lazy import cached_property
+from stoker.views.functions import Portable
+from stoker.views.request import Request
+from stoker.views.user_code import UserObject
+from stoker.views.view import View
 
 # An endless repeat has about this many rows.
 _ENDLESS_ROWS = 1 << 50
 
 
-class Numbers(Node):
+class Numbers(View):
     """Its one column is each row's number."""
 
     def __init__(self, count: int) -> None:
@@ -36,16 +36,16 @@ class Numbers(Node):
         return f"row {row}"
 
 
-class _View(Node):
+class _View(View):
     """Only for children that need no windows."""
 
     holdable = False
 
-    def __init__(self, child: Node, count: int) -> None:
+    def __init__(self, child: View, count: int) -> None:
         super().__init__(count, [child])
         self.child, self.schema = child, child.schema
 
-    def pruned(self, wanted: frozenset[str]) -> Node:
+    def pruned(self, wanted: frozenset[str]) -> View:
         node = self.over([self.child.pruned(wanted)])
         node.schema = node.child.schema
         del vars(node)["original"]
@@ -58,7 +58,7 @@ class Drawn(_View):
     varies = True
     _drawn = ("_pick",)
 
-    def __init__(self, child: Node, order: Order) -> None:
+    def __init__(self, child: View, order: Order) -> None:
         super().__init__(child, order._size(child.count))
         self._order = order
 
@@ -79,15 +79,15 @@ class Repeated(_View):
     varies = True
     _drawn = ("_pass",)
 
-    def __init__(self, child: Node, times: int | None) -> None:
+    def __init__(self, child: View, times: int | None) -> None:
         self._times = times or max(_ENDLESS_ROWS // max(child.count, 1), 1)
         super().__init__(child, child.count * self._times)
 
-    def _children_in(self, drawing: Drawing) -> list[Node]:
+    def _children_in(self, drawing: Drawing) -> list[View]:
         return [self.child]
 
     @cached_property
-    def _pass(self) -> Callable[[int], Node]:
+    def _pass(self) -> Callable[[int], View]:
         child, drawing, first = self.child, self.drawing, self.drawing.epoch * self._times
         return lru_cache(4)(lambda number: child.in_epoch(replace(drawing, epoch=first + number)))
 
@@ -110,12 +110,12 @@ class Frozen(_View):
     varies = False
     _drawn = ("_fixed",)
 
-    def __init__(self, child: Node, seed: int) -> None:
+    def __init__(self, child: View, seed: int) -> None:
         super().__init__(child, child.count)
         self._seed = seed
 
     @cached_property
-    def _fixed(self) -> Node:
+    def _fixed(self) -> View:
         return self.child.in_epoch(Drawing(self._seed))
 
     def _read(self, request: Request) -> Batch:
@@ -130,8 +130,8 @@ class Fetched(UserObject):
 
     form = "rows"
 
-    def __init__(self, numbers: Node, fetch: Callable[[int], Any]) -> None:
-        Node.__init__(self, numbers.count, [numbers])
+    def __init__(self, numbers: View, fetch: Callable[[int], Any]) -> None:
+        View.__init__(self, numbers.count, [numbers])
         self.thing = fetch
 
     def read_rows(self, request: Request) -> list[Any]:

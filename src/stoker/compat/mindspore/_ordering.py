@@ -14,9 +14,9 @@ from stoker.compat.mindspore._plan import Epochs, Gather, Op, Run
 from stoker.compat.mindspore._samplers import BufferShuffle, shuffled
 from stoker.compat.mindspore._values import Row, require_columns
 from stoker.dataset import build
-from stoker.dataset.dataset import Dataset, node_of
-from stoker.dataset.stream import stream_in
+from stoker.dataset.dataset import Dataset, view_of
 from stoker.order.keys import key
+from stoker.views.stream import stream_in
 
 
 class Project(Op):
@@ -151,7 +151,7 @@ class Part(Op):
     def _gathered(self, *parts: Gather) -> Gather | None:
         (part,) = parts
         if part.free:
-            return Gather(node_of(Dataset(Frozen(part.node, self._seed)).take(self._rows())))
+            return Gather(view_of(Dataset(Frozen(part.node, self._seed)).take(self._rows())))
         if stream_in(part.node) or part.node.varies or (part.shuffle and not self._randomize):
             return None
         return part.changed(lambda data: data.take(np.sort(self._rows())))
@@ -175,7 +175,7 @@ class Zip(Op):
         if not all(part.numbered for part in parts) or len({part.free for part in parts}) > 1:
             return None
         rows = slice(min(part.node.count for part in parts))
-        return Gather(node_of(build.zip(Dataset(part.node).take(rows) for part in parts)), parts[0].free)
+        return Gather(view_of(build.zip(Dataset(part.node).take(rows) for part in parts)), parts[0].free)
 
     def _open(self, run: Run) -> Epochs:
         sides = [child.open(run) for child in self.children]
@@ -200,7 +200,7 @@ class Concat(Op):
         )
         if not alike or first.node.schema is None:
             return None
-        return Gather(node_of(build.concat(part.node for part in parts)), first.free)
+        return Gather(view_of(build.concat(part.node for part in parts)), first.free)
 
     def _open(self, run: Run) -> Epochs:
         parts = [child.open(run) for child in self.children]

@@ -9,14 +9,14 @@ from typing import Any, TypeAlias
 from stoker.collate.pad import Pad
 from stoker.columns.schema import dense_bytes, dense_shape
 from stoker.compat.mindspore._values import Row, rows_of
-from stoker.dataset.dataset import Dataset, node_of
-from stoker.dataset.node import Node
-from stoker.dataset.request import Stopped
-from stoker.dataset.stream import stream_in
-from stoker.feed.maker import runs_user_code
-from stoker.lazy import cached_property
-from stoker.loader import Loader
+from stoker.dataset.dataset import Dataset, view_of
+from stoker.engine.builder import runs_user_code
+from stoker.loader.loader import Loader
 from stoker.order.schedule import Shuffle
+from stoker.support.lazy import cached_property
+from stoker.views.request import Stopped
+from stoker.views.stream import stream_in
+from stoker.views.view import View
 
 # The rows of an epoch, given its number. Only the latest that it has returned may be used.
 Epochs: TypeAlias = Callable[[int], Iterator[Row]]
@@ -40,7 +40,7 @@ class Run:
         if self.stopped:
             raise Stopped
 
-    def batches(self, node: Node, size: int, **options: Any) -> Callable[[int], Iterator[Any]]:
+    def batches(self, node: View, size: int, **options: Any) -> Callable[[int], Iterator[Any]]:
         """An epoch's batches by its number. They run on into the next one, since that is usually what comes."""
         flows = self.many and not runs_user_code(node)
         options = ({} if self.ahead else {"workers": 0, "prefetch": 1}) | options
@@ -60,7 +60,7 @@ class Run:
 class Gather:
     """A step's rows as a Stoker dataset, so that no Python runs for each."""
 
-    node: Node
+    node: View
     # Whether any row is as cheap to read as the next. If not, only the loader can `shuffle` them.
     free: bool = True
     shuffle: bool | Shuffle = False
@@ -78,7 +78,7 @@ class Gather:
         return not self.shuffle and stream_in(self.node) is None
 
     def changed(self, change: Callable[[Dataset], Dataset]) -> "Gather":
-        return replace(self, node=node_of(change(Dataset(self.node))))
+        return replace(self, node=view_of(change(Dataset(self.node))))
 
     def batches(self, run: Run, size: int, drop_last: bool, pad: Pad | None = None) -> Callable[[int], Iterator[Any]]:
         pad = pad or (None if self.dense else Pad(columns=()))

@@ -10,8 +10,8 @@ import numpy as np
 from stoker import _kernels, arguments, messages
 from stoker.columns.arrays import Indices, as_rows
 from stoker.compat.mindspore import config
-from stoker.dataset.resample import checked_weights
 from stoker.order.keys import key
+from stoker.views.resample import checked_weights
 
 # From positions to rows. It leaves its argument alone.
 Picker: TypeAlias = Callable[[Indices], Indices]

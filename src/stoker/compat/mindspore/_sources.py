@@ -19,10 +19,10 @@ from stoker.compat.mindspore._plan import Gather, Op
 from stoker.compat.mindspore._samplers import Order, chosen_order, is_random
 from stoker.compat.mindspore._values import Row, as_value, require_columns, rows_of
 from stoker.dataset import build, dataset
-from stoker.dataset.layout import choose_order
-from stoker.dataset.stream import is_iterable_dataset, stream_in
-from stoker.feed.options import Processes
+from stoker.engine.options import Processes
 from stoker.order.schedule import Shuffle
+from stoker.views.layout import choose_order
+from stoker.views.stream import is_iterable_dataset, stream_in
 
 
 class NumpySlicesDataset(Dataset):
@@ -66,7 +66,7 @@ class StokerDataset(Dataset):
         names = present if column_names is None else some_names("column_names", column_names)
         require_columns("column_names", names, present)
         data = data.select(names)
-        node = dataset.node_of(data)
+        node = dataset.view_of(data)
         if stream_in(node):
             _refuse_order("a stream", sampler, num_shards)
             op: Op = Stored(names, Gather(node, False, shuffle or False))
@@ -77,7 +77,7 @@ class StokerDataset(Dataset):
             if num_shards is not None and shard_id is not None:
                 data = _shard(data, num_shards, shard_id)
             mixes = True if shuffle is None else shuffle
-            op = Stored(names, Gather(dataset.node_of(data), False, mixes, bool(mixes)), num_shards is not None)
+            op = Stored(names, Gather(dataset.view_of(data), False, mixes, bool(mixes)), num_shards is not None)
             op.shuffled = bool(mixes)
         super().__init__(Slice(op, 0, num_samples) if num_samples else op)
 
@@ -169,14 +169,14 @@ def _refuse_order(source: str, sampler: Any, num_shards: Any) -> None:
 
 def _is_free(data: dataset.Dataset, mode: Literal["full"] | None = None) -> bool:
     """With the mode "full", files that are too large for the page cache count too."""
-    node = dataset.node_of(data)
+    node = dataset.view_of(data)
     order = choose_order(node, Shuffle(1, mode=mode))
     return order.mode == "full" and order.blocks is None and not node.varies
 
 
 def _sampled(data: dataset.Dataset, order: Order | Iterable[Any]) -> Op:
     if isinstance(order, Order) and _is_free(data, "full"):
-        op = in_order(data.columns, dataset.node_of(data), order)
+        op = in_order(data.columns, dataset.view_of(data), order)
     else:
         op = Indexed(data.columns, row_numbers(len(data), order), partial(_row, data))
     op.shuffled = is_random(order)

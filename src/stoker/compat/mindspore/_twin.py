@@ -7,10 +7,10 @@ from dataclasses import replace
 from typing import Any
 
 from stoker.compat.mindspore._flow import Flow, Items
-from stoker.dataset.stream import stream_in
 from stoker.delivery.base import Delivery
 from stoker.delivery.choice import delivery_for
-from stoker.loader import Loader
+from stoker.loader.loader import Loader
+from stoker.views.stream import stream_in
 
 
 def loader_flow(loader: Loader, passes: int | None, sink: bool, output: str, device: Any) -> Flow:
@@ -21,13 +21,13 @@ def loader_flow(loader: Loader, passes: int | None, sink: bool, output: str, dev
     late = Delivery()
     if options.output != "jax" or device is not None:
         delivery = delivery_for(output, options.device if device is None else device)
-        maker = copy(options.maker)
-        vars(maker).update(vars(options.maker))
-        maker.delivery, late = (late, delivery) if delivery.travels and not sink else (delivery, late)
-        options = replace(options, maker=maker)
-    if sink and options.workers is None and options.maker.has_object:
+        builder = copy(options.builder)
+        vars(builder).update(vars(options.builder))
+        builder.delivery, late = (late, delivery) if delivery.travels and not sink else (delivery, late)
+        options = replace(options, builder=builder)
+    if sink and options.workers is None and options.builder.has_object:
         options = replace(options, workers=1)
-    streams = stream_in(options.maker.root) is not None
+    streams = stream_in(options.builder.root) is not None
     loader._cursor.settle_look()
     cursor = copy(loader._cursor)
     cursor._may_look = False

@@ -56,10 +56,10 @@ def as_value(item: Any, name: str) -> Any:
     return array
 
 
-def as_row(items: Sequence[Any], names: Sequence[str], maker: str, argument: str) -> Row:
+def as_row(items: Sequence[Any], names: Sequence[str], builder: str, argument: str) -> Row:
     if len(items) != len(names):
         raise RuntimeError(
-            f"{maker} gave {messages.counted(len(items), 'item')} for {messages.counted(len(names), 'column')} "
+            f"{builder} gave {messages.counted(len(items), 'item')} for {messages.counted(len(names), 'column')} "
             f"({messages.listing(map(repr, names))}); give a tuple with one item a column, or change {argument}"
         )
     return list(map(as_value, items, names))

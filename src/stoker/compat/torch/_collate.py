@@ -13,7 +13,7 @@ from stoker.collate.conventions import PAD_VALUES
 from stoker.columns.arrays import Allocate
 from stoker.columns.convert import from_values
 from stoker.columns.ragged import Ragged
-from stoker.processes.arena import LEAST_SHARED
+from stoker.runner.processes.arena import LEAST_SHARED
 
 _BYTES = np.dtype(np.uint8)
 

@@ -16,12 +16,12 @@ from stoker.columns.batch import to_rows
 from stoker.columns.ragged import Ragged
 from stoker.columns.schema import Batch
 from stoker.compat.torch._collate import Collate
-from stoker.dataset.dataset import Dataset, node_of
-from stoker.dataset.draws import drawing
+from stoker.dataset.dataset import Dataset, view_of
 from stoker.delivery.base import Delivery
 from stoker.delivery.tensors import tensor_of
-from stoker.feed.maker import Maker
+from stoker.engine.builder import BatchBuilder
 from stoker.messages import listing, name_of
+from stoker.views.draws import drawing
 
 
 class Recipe(NamedTuple):
@@ -128,8 +128,8 @@ def _gatherer(dataset: Any, allocate: Allocate, collate: Collate) -> Callable[[I
     ):
         takers = [_taker(tensor, allocate) for tensor in dataset.tensors]
         return lambda rows: [take(rows) for take in takers]
-    if _behaves_as(dataset, Dataset) and node_of(dataset).form == "columns":
-        padding = Maker(node_of(dataset), 1, None, Delivery()).padding or Padding()
+    if _behaves_as(dataset, Dataset) and view_of(dataset).form == "columns":
+        padding = BatchBuilder(view_of(dataset), 1, None, Delivery()).padding or Padding()
         return lambda rows: _collated(dataset[rows], len(rows), padding, collate)
     return None
 

@@ -15,13 +15,13 @@ from torch.utils.data import IterableDataset, IterDataPipe, MapDataPipe, _utils,
 from stoker.columns.batch import size_of
 from stoker.compat.torch import _progress
 from stoker.compat.torch._fetch import Fetcher, Recipe
-from stoker.compat.torch._progress import Dice, Draws, Epoch, Progress
-from stoker.compat.torch._workers import FETCH, RESTART, Setup, start_crew
-from stoker.engine.tasks import Task
-from stoker.engine.threads import Threads
+from stoker.compat.torch._progress import Draws, Epoch, Progress, RngState
+from stoker.compat.torch._workers import FETCH, RESTART, Setup, start_pool
 from stoker.errors import StateError, WorkerError
 from stoker.messages import name_of
-from stoker.processes.crew import Worker
+from stoker.runner.job import Job
+from stoker.runner.processes.pool import Worker
+from stoker.runner.threads import Threads
 
 # The size of a batch is measured now and then, as that can cost more than making it.
 _SIZED_EVERY = 16
@@ -50,17 +50,17 @@ class _Iterator(dataloader._BaseDataLoaderIter):  # type: ignore[misc]
         seeded = progress.base_seed is not None and (
             resumed is not None or (progress.loaded and loader.persistent_workers)
         )
-        before = Dice.now(loader)
+        before = RngState.now(loader)
         super().__init__(loader)
         if seeded:
             before.restore(loader)
             self._base_seed: Any = self._base_seed if progress.seeded_apart else progress.base_seed
         progress.base_seed = self._base_seed
         self._recipe = Recipe(self._dataset, self._auto_collation, self._collate_fn, self._drop_last)
-        with nullcontext() if resumed is None else _progress.shared_dice_kept(loader):
+        with nullcontext() if resumed is None else _progress.shared_rng_state_kept(loader):
             self._start(before, resumed)
 
-    def _start(self, before: Dice, resumed: Epoch | None) -> None:
+    def _start(self, before: RngState, resumed: Epoch | None) -> None:
         raise NotImplementedError
 
     def _has_finished(self, epoch: Epoch) -> bool:
@@ -71,7 +71,7 @@ class _Iterator(dataloader._BaseDataLoaderIter):  # type: ignore[misc]
         if epoch.done < len(loader._index_sampler):
             return False
         epochs = _progress.sampler_epochs(loader)
-        with _progress.shared_dice_kept(loader):
+        with _progress.shared_rng_state_kept(loader):
             deque(self._replayed(epoch), 0)
         _progress.set_sampler_epochs(loader, epochs)
         return True
@@ -83,7 +83,7 @@ class _Iterator(dataloader._BaseDataLoaderIter):  # type: ignore[misc]
         _progress.set_sampler_epochs(loader, epoch.sampler_epochs)
         epoch.before_iter.restore(loader)
         numbered = enumerate(loader._index_sampler)
-        after_iter = Dice.now(loader)
+        after_iter = RngState.now(loader)
         epoch.before_next.restore(loader)
         if self._streams:
             return numbered
@@ -106,16 +106,16 @@ class _Iterator(dataloader._BaseDataLoaderIter):  # type: ignore[misc]
             )
         return chain(missed, numbered)
 
-    def _became_the_other(self, epoch: Epoch, after_iter: Dice) -> bool:
+    def _became_the_other(self, epoch: Epoch, after_iter: RngState) -> bool:
         """Return whether the sampler gave another rank's rows only because it had that rank's state or seed."""
         loader, before_next = self._loader, epoch.before_next
         assert before_next is not None and self._progress.loaded is not None
         if before_next.samplers and _progress.share_of(loader) and self._progress.loaded["rank"] is not None:
             return True
-        drew = not (after_iter.shares_with(epoch.before_iter) and Dice.now(loader).shares_with(before_next))
+        drew = not (after_iter.shares_with(epoch.before_iter) and RngState.now(loader).shares_with(before_next))
         return drew and self._progress.seeded_apart
 
-    def _begin(self, before: Dice, resumed: Epoch | None) -> None:
+    def _begin(self, before: RngState, resumed: Epoch | None) -> None:
         """Starts an epoch whose sampler has just been asked for its iterator."""
         self._epoch = resumed or Epoch(before)
         self._progress.epoch, self._clock = self._epoch, perf_counter()
@@ -133,7 +133,7 @@ class _Iterator(dataloader._BaseDataLoaderIter):  # type: ignore[misc]
     def _next_numbered(self) -> tuple[int, Any]:
         epoch = self._epoch
         if epoch.before_next is None:
-            epoch.before_next, epoch.sampler_epochs = Dice.now(self._loader), _progress.sampler_epochs(self._loader)
+            epoch.before_next, epoch.sampler_epochs = RngState.now(self._loader), _progress.sampler_epochs(self._loader)
         if epoch.draws is None:
             epoch.draws = self._progress.next_draws(self._loader)
         return next(self._numbered)
@@ -175,7 +175,7 @@ class _Iterator(dataloader._BaseDataLoaderIter):  # type: ignore[misc]
 
 
 class InProcess(_Iterator):
-    def _start(self, before: Dice, resumed: Epoch | None) -> None:
+    def _start(self, before: RngState, resumed: Epoch | None) -> None:
         if self._timeout:
             raise AssertionError("timeout needs num_workers above 0; give it workers, or leave timeout at 0")
         if isinstance(self._dataset, IterDataPipe | MapDataPipe):
@@ -199,7 +199,7 @@ class InProcess(_Iterator):
         return number, index, batch, fetch.rows, fetch.read, fetch.collated
 
 
-class _Fetch(Task):
+class _Fetch(Job):
     """Waits for a job that its worker already has. A failure is kept as a result, since the loop may go on."""
 
     def __init__(
@@ -221,15 +221,15 @@ class _Fetch(Task):
             self.outcome = error
 
 
-class _Given(deque[Task]):
+class _Given(deque[Job]):
     """The sampler runs in the caller, so the engine's producer only passes its tasks on."""
 
-    def next_task(self, ahead: int) -> Task | None:
+    def next_job(self, ahead: int) -> Job | None:
         return self.popleft() if self else None
 
 
 class InWorkers(_Iterator):
-    def _start(self, before: Dice, resumed: Epoch | None) -> None:
+    def _start(self, before: RngState, resumed: Epoch | None) -> None:
         loader, init_fn = self._loader, self._loader.worker_init_fn
         if loader.prefetch_factor <= 0:
             raise AssertionError("prefetch_factor must be greater than 0")
@@ -238,10 +238,10 @@ class InWorkers(_Iterator):
         self._in_order, self._most = getattr(loader, "in_order", True), loader.prefetch_factor * self._num_workers
         self._pin_device = _current_device() if self._pin_memory else None
         setup = Setup(self._recipe, self._num_workers, self._base_seed, self._shared_seed, init_fn)
-        crew = start_crew(loader.multiprocessing_context or torch.multiprocessing, setup)
-        self._workers, self._given = list(crew.workers), _Given()
+        pool = start_pool(loader.multiprocessing_context or torch.multiprocessing, setup)
+        self._workers, self._given = list(pool.workers), _Given()
         self._engine = Threads(self._num_workers if self._in_order else self._most, False, self._in_order)
-        self.close = weakref.finalize(self, crew.close, partial(self._engine.dismiss, True))
+        self.close = weakref.finalize(self, pool.close, partial(self._engine.dismiss, True))
         self._engine.start(self._given)
         try:
             self._reset(loader, True, resumed)
@@ -259,7 +259,7 @@ class InWorkers(_Iterator):
             return
         for _ in range(0 if first_iter else sum(self._jobs.values())):
             self._take()
-        before = Dice.now(loader)
+        before = RngState.now(loader)
         super()._reset(loader, first_iter)
         for worker in () if first_iter else self._workers:
             worker.give((RESTART, self._shared_seed))

@@ -10,7 +10,7 @@ from stoker.compat.torch._iterators import InProcess, InWorkers
 from stoker.compat.torch._lightning import iterator_for
 from stoker.compat.torch._progress import Progress
 from stoker.engine.stats import Stats
-from stoker.lazy import cached_property
+from stoker.support.lazy import cached_property
 
 T = TypeVar("T", covariant=True)
 

@@ -20,9 +20,9 @@ from stoker.compat.torch._lightning import batches_held
 from stoker.compat.torch._packing import VERSION, pack, unpack
 from stoker.engine.stats import Stats
 from stoker.errors import StateError
-from stoker.launchers import torch_distributed
-from stoker.meter import STAGES
 from stoker.order.keys import key
+from stoker.support.launchers import torch_distributed
+from stoker.support.meter import STAGES
 
 _ADVICE = {
     "read": "More num_workers may help, or a __getitems__ that reads a whole batch at once.",
@@ -66,7 +66,7 @@ def _is_stateful(sampler: Any) -> bool:
 
 
 @dataclass
-class Dice:
+class RngState:
     """What a sampler's next draws depend on: the process's generators, and those of the loader and its samplers."""
 
     shared: tuple[Any, Any, Any] | None
@@ -74,8 +74,8 @@ class Dice:
     samplers: list[Any]
 
     @staticmethod
-    def now(loader: Any) -> "Dice":
-        return Dice(
+    def now(loader: Any) -> "RngState":
+        return RngState(
             (torch.get_rng_state(), np.random.get_state(), random.getstate()),
             [generator.get_state() for generator in _generators(loader)],
             [deepcopy(sampler.state_dict()) for sampler in filter(_is_stateful, _samplers(loader))],
@@ -94,7 +94,7 @@ class Dice:
             np.random.set_state(self.shared[1])
             random.setstate(self.shared[2])
 
-    def shares_with(self, other: "Dice") -> bool:
+    def shares_with(self, other: "RngState") -> bool:
         """Return whether the process's generators are at the same place in both."""
         return bool(self.encode()["shared"] == other.encode()["shared"])
 
@@ -106,14 +106,14 @@ class Dice:
         return {"shared": shared, "generators": list(map(_text, self.generators)), "samplers": deepcopy(self.samplers)}
 
     @staticmethod
-    def decode(saved: Mapping[str, Any]) -> "Dice":
+    def decode(saved: Mapping[str, Any]) -> "RngState":
         shared = None
         if saved["shared"] is not None:
             torchs, (name, words, *numpys), (version, pythons, gauss) = saved["shared"]
             words, pythons = _array(words, "<u4"), tuple(_array(pythons, "<u4").tolist())
             shared = torch.from_numpy(_array(torchs, "u1")), (name, words, *numpys), (version, pythons, gauss)
         generators = [torch.from_numpy(_array(state, "u1")) for state in saved["generators"]]
-        return Dice(shared, generators, deepcopy(list(saved["samplers"])))
+        return RngState(shared, generators, deepcopy(list(saved["samplers"])))
 
 
 def _text(array: Any) -> str:
@@ -144,8 +144,8 @@ class Draws(NamedTuple):
 class Epoch:
     """The first `done` batches have been delivered, and out of order those in `beyond`."""
 
-    before_iter: Dice
-    before_next: Dice | None = None
+    before_iter: RngState
+    before_next: RngState | None = None
     sampler_epochs: list[int | None] = field(default_factory=list)
     done: int = 0
     beyond: set[int] = field(default_factory=set)
@@ -175,12 +175,12 @@ def set_sampler_epochs(loader: Any, epochs: list[int | None]) -> None:
 
 
 @contextmanager
-def shared_dice_kept(loader: Any) -> Iterator[None]:
-    dice = Dice.now(loader)
+def shared_rng_state_kept(loader: Any) -> Iterator[None]:
+    rng_state = RngState.now(loader)
     try:
         yield
     finally:
-        dice.restore_shared()
+        rng_state.restore_shared()
 
 
 class Progress:
@@ -224,8 +224,8 @@ class Progress:
         state |= {"base_seed": self.base_seed, "drawn": self.drawn, "batches": 0}
         epoch = self.epoch
         if epoch is None or epoch.before_next is None:
-            dice = Dice.now(loader) if epoch is None else epoch.before_iter
-            return state | {"dice": [Dice(None, dice.generators, dice.samplers).encode()]}
+            rng_state = RngState.now(loader) if epoch is None else epoch.before_iter
+            return state | {"rng_state": [RngState(None, rng_state.generators, rng_state.samplers).encode()]}
         if _is_stream(loader) and loader.num_workers > 1 and not getattr(loader, "in_order", True):
             raise StateError(
                 "with in_order=False, a stream's batches never come the same way twice; pass in_order=True"
@@ -236,12 +236,12 @@ class Progress:
             "latest": [epoch.latest[0], checksum(epoch.latest[1])],
             "sampler_epochs": epoch.sampler_epochs,
             "draws": epoch.draws,
-            "dice": [epoch.before_iter.encode(), epoch.before_next.encode()],
+            "rng_state": [epoch.before_iter.encode(), epoch.before_next.encode()],
         }
 
     def load(self, saved: Mapping[str, Any], loader: Any, synchronized: bool) -> None:
         """With `synchronized`, the ranks' generators are made equal before each epoch, however they were seeded."""
-        if not isinstance(saved, Mapping) or saved.keys().isdisjoint(("place", "dice")):
+        if not isinstance(saved, Mapping) or saved.keys().isdisjoint(("place", "rng_state")):
             raise StateError(f"{saved!r:.80} is not a DataLoader's state; pass what its state_dict() returned")
         if saved.get("version") not in (1, VERSION):
             raise StateError(
@@ -249,7 +249,7 @@ class Progress:
             )
         try:
             state = unpack(saved)
-            dice, epoch = Dice.decode(state["dice"][0]), decode(state)
+            rng_state, epoch = RngState.decode(state["rng_state"][0]), decode(state)
             drawn = state["drawn"] and Draws(*state["drawn"])
             another = state["rank"] not in (None, _rank(loader))
             for name, now in _identity(loader).items():
@@ -265,7 +265,7 @@ class Progress:
                 raise
             raise StateError("the state is damaged; pass what state_dict() returned, unchanged") from error
         if another and not synchronized:
-            _check_generators(state["rank"], dice, loader)
+            _check_generators(state["rank"], rng_state, loader)
         # A state of version 1 does not name its rank. A trainer saves the first's.
         self.foreign = (state["rank"] or 0) != _rank(loader)
         self.seeded_apart = another and state["torch_seed"] != torch.initial_seed()
@@ -273,7 +273,7 @@ class Progress:
             drawn = state["draws"] = None
         self.epoch, self.base_seed, self.drawn, self.loaded = None, state["base_seed"], drawn, state
         if epoch is None:
-            dice.restore(loader)
+            rng_state.restore(loader)
 
     def stats(self) -> Stats:
         stages = dict.fromkeys(STAGES, 0.0) | {"read": self.read, "collate": self.collated}
@@ -281,9 +281,9 @@ class Progress:
         return Stats(self.rows, self.batches, self.bytes, elapsed, self.waited, stages, 0, 0, 0.0, 0, _ADVICE)
 
 
-def _check_generators(rank: int, dice: Dice, loader: Any) -> None:
+def _check_generators(rank: int, rng_state: RngState, loader: Any) -> None:
     """Raise if taking another rank's generators would make ranks draw alike that were meant not to."""
-    for own, state in zip(_generators(loader), dice.generators, strict=True):
+    for own, state in zip(_generators(loader), rng_state.generators, strict=True):
         if (seed := torch.Generator(own.device).set_state(state).initial_seed()) != own.initial_seed():
             raise StateError(
                 f"the state is from rank {rank}, whose generator had the seed {seed}, and this rank's has "
@@ -294,9 +294,9 @@ def _check_generators(rank: int, dice: Dice, loader: Any) -> None:
 
 def decode(state: Mapping[str, Any]) -> Epoch | None:
     """The epoch that a state is inside, if it is."""
-    if len(state["dice"]) < 2:
+    if len(state["rng_state"]) < 2:
         return None
-    before_iter, before_next = map(Dice.decode, state["dice"])
+    before_iter, before_next = map(RngState.decode, state["rng_state"])
     number, index = state["latest"]
     epochs, beyond = list(state["sampler_epochs"]), set(map(int, state["beyond"]))
     draws = state["draws"] and Draws(*state["draws"])

@@ -15,10 +15,10 @@ from torch.utils.data.graph_settings import apply_random_seed
 from stoker.compat.torch._collate import share_stacks
 from stoker.compat.torch._fetch import Fetcher, Recipe
 from stoker.messages import name_of
-from stoker.processes.crew import Crew
-from stoker.processes.serving import Server
-from stoker.processes.shipping import fault_among
-from stoker.processes.values import Values
+from stoker.runner.processes.pool import ProcessPool
+from stoker.runner.processes.serving import Server
+from stoker.runner.processes.shipping import fault_among
+from stoker.runner.processes.values import Values
 
 FETCH, RESTART = "fetch", "restart"
 
@@ -49,8 +49,8 @@ class _Child:
         return status
 
 
-def start_crew(context: Any, setup: Setup) -> Crew:
-    return Crew(setup.workers, lambda number, link: _Child(context, setup, number, link), Values())
+def start_pool(context: Any, setup: Setup) -> ProcessPool:
+    return ProcessPool(setup.workers, lambda number, link: _Child(context, setup, number, link), Values())
 
 
 def _serve(setup: Setup, number: int, link: socket.socket, parent: int) -> None:

@@ -10,12 +10,12 @@ from stoker.columns import batch
 from stoker.columns.arrays import Array, Indices, is_masked, offsets_of, store
 from stoker.columns.schema import OBJECT_BYTES, Batch, Column, Field, Schema, dense_bytes, is_ragged
 from stoker.errors import DataError
-from stoker.meter import Meter
 from stoker.sources.arrow.convert import ArrowArray, pa, take, to_column
 from stoker.sources.arrow.cursors import Cursors, Decoder, Visit
 from stoker.sources.chunked import Chunked, Range
 from stoker.sources.protocol import Place
 from stoker.storage.files import Extent, File
+from stoker.support.meter import Meter
 
 # What pyarrow raises for bytes that it cannot decode.
 DAMAGE = (pa.ArrowException, OSError, UnicodeError)

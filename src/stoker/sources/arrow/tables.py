@@ -12,11 +12,11 @@ from stoker.arguments import need, repeats
 from stoker.columns.arrays import Allocate, Indices, spread_rows
 from stoker.columns.convert import as_column
 from stoker.columns.schema import Batch, Column, Field, dense_bytes, dense_shape
-from stoker.lazy import cached_property
 from stoker.messages import listing
 from stoker.sources.arrays import SAMPLED_ROWS, Arrays
 from stoker.sources.arrow.frames import Plain, column_name, from_pandas
 from stoker.sources.protocol import Builtin, Opened, Place
+from stoker.support.lazy import cached_property
 
 
 class Held(Protocol):

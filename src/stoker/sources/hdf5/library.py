@@ -3,14 +3,14 @@
 from functools import cache
 from typing import Any
 
-from stoker import stragglers
 from stoker.arguments import need
+from stoker.support import abandoned_threads
 
 _PACKAGES = "h5py hdf5plugin deflate"
 
 h5py = need("h5py", "hdf5", _PACKAGES)
 # Freeing h5py's objects takes its lock, so no thread may be ended while it holds that.
-stragglers.at_exit(h5py._objects.phil.acquire)
+abandoned_threads.at_exit(h5py._objects.phil.acquire)
 
 # h5py picks one of these by HDF5's error code, which says little about the cause.
 FAILURES = (OSError, RuntimeError, ValueError, KeyError, TypeError)

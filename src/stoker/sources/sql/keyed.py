@@ -12,7 +12,6 @@ from stoker.columns import batch
 from stoker.columns.arrays import Array, Indices, spread_rows
 from stoker.columns.schema import Batch, Field, dense_shape
 from stoker.errors import DataError
-from stoker.meter import Meter
 from stoker.sources.chunked import Chunked, Range
 from stoker.sources.protocol import Place
 from stoker.sources.sql import text
@@ -20,6 +19,7 @@ from stoker.sources.sql.database import Database, Key, Relation, Selected, as_ta
 from stoker.sources.sql.keys import as_keys, read_keys
 from stoker.sources.sql.results import Projection, convert, digest, stable_bytes
 from stoker.storage import files
+from stoker.support.meter import Meter
 
 _BLOCK_BYTES = 128 << 10
 _MOST_RANGES, _LEAST_RANGE_ROWS = 100, 8

@@ -9,7 +9,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator
 from typing import Any, TypeVar
 
-from stoker import stragglers
+from stoker.support import abandoned_threads
 
 Result = TypeVar("Result")
 
@@ -97,7 +97,7 @@ def _at_exit() -> None:
 
 
 os.register_at_fork(before=_before_fork, after_in_parent=_gate.release, after_in_child=_in_child)
-stragglers.at_exit(_at_exit)
+abandoned_threads.at_exit(_at_exit)
 
 
 def _take(token: object) -> Connection | None:
@@ -123,7 +123,7 @@ class Pool:
         try:
             with _gate:
                 _working.add(threading.get_ident())
-            if _exiting and threading.current_thread() in stragglers.threads:
+            if _exiting and threading.current_thread() in abandoned_threads.threads:
                 raise Lost("the program is ending")
             return self._retrying(connect, work)
         finally:

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from stoker.columns.arrays import Array, Indices
-from stoker.lazy import cached_property
 from stoker.sources.text.index import Split, line_breaks, split_at
 from stoker.sources.text.plain import Misread
+from stoker.support.lazy import cached_property
 
 QUOTE_ADVICE = "double the quotes inside a quoted cell, or pass quote=None if quotes in this file are only text"
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from stoker.arguments import column_names, integer
 from stoker.columns.schema import OBJECTS, Field
-from stoker.lazy import cached_property
+from stoker.support.lazy import cached_property
 
 # These are the parser's numbers. The sections are also bits.
 WHOLE_RECORD, BYTES, FLOAT, INT64 = range(4)

@@ -9,13 +9,13 @@ from stoker.columns import batch
 from stoker.columns.arrays import Indices
 from stoker.columns.schema import OBJECT_BYTES, Batch, Column, dense_bytes, dense_shape
 from stoker.errors import DataError
-from stoker.meter import Meter
 from stoker.sources.chunked import Chunked, Range
 from stoker.sources.protocol import Builtin, Place
 from stoker.sources.tfrecord.decode import BadRecord, decode, fresh
 from stoker.sources.tfrecord.features import Feature
 from stoker.sources.tfrecord.table import Table
 from stoker.storage.files import Extent
+from stoker.support.meter import Meter
 
 # These fix the blocks, and so the order that saved states depend on.
 _WIDE_BYTES = 4096

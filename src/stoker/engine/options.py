@@ -1,0 +1,136 @@
+"""A loader's checked arguments, and what follows from them."""
+
+import math
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any
+
+from stoker import arguments
+from stoker.collate.grouping import ByLength
+from stoker.engine.builder import BatchBuilder
+from stoker.order.schedule import Order, Shuffle
+from stoker.runner.pace import Prefetch
+from stoker.sources.protocol import Builtin
+from stoker.support.lazy import cached_property
+from stoker.views.layout import choose_order, leaves
+from stoker.views.stream import stream_in
+
+
+@dataclass(frozen=True)
+class Processes:
+    """So many worker processes, for Python code that holds the GIL. They last until the loader is closed."""
+
+    count: int
+
+    def __post_init__(self) -> None:
+        arguments.integer("the number of processes", self.count, 1)
+
+
+@dataclass(frozen=True)
+class OnCluster:
+    """What `stoker.ray.Workers` says."""
+
+    count: int
+    task_options: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Options:
+    builder: BatchBuilder
+    shuffle: Shuffle | None
+    seed: int
+    drop_last: bool
+    workers: int | Processes | OnCluster | None
+    prefetch: Prefetch
+    ranks: tuple[int, int] | None
+    timeout: float | None
+    skip_errors: int
+    output: str
+    device: Any
+
+    @property
+    def processes(self) -> int:
+        """There are none unless there is code of the user's for them to run."""
+        wanted = self.workers.count if isinstance(self.workers, Processes) else 0
+        return wanted if wanted and self.builder.user_stages else 0
+
+    @property
+    def threads(self) -> int | None:
+        """Two wait on each process, so that it has its next job as it ends one."""
+        return self.workers.count + self.processes if isinstance(self.workers, Processes | OnCluster) else self.workers
+
+    @cached_property
+    def order(self) -> Order:
+        return choose_order(self.builder.root, self.shuffle)
+
+    @cached_property
+    def builtins(self) -> list[Builtin]:
+        sources = (leaf.source for leaf in leaves(self.builder.root))
+        return list(dict.fromkeys(source for source in sources if isinstance(source, Builtin)))
+
+    def require_equal_shapes(self) -> None:
+        """Raise if the ranks' batches are parts of one array, and their numbers of rows could differ."""
+        builder = self.builder
+        if not builder.delivery.is_global or (builder.padding is not None and builder.padding.fill_batch):
+            return
+        if isinstance(builder.batch_size, ByLength):
+            cause, fix = "ByLength", "give it only max_rows, with Pad(length=..., fill_batch=True), or use Packed"
+        elif self.skip_errors:
+            cause, fix = "skip_errors", "pass collate_fn=Pad(fill_batch=True)"
+        elif not self.drop_last and not self._has_only_full_steps():
+            cause, fix = "an epoch's last step", "pass drop_last=True or collate_fn=Pad(fill_batch=True)"
+        else:
+            return
+        raise ValueError(f"{cause} could give the processes that share a JAX array different numbers of rows; {fix}")
+
+    def _has_only_full_steps(self) -> bool:
+        builder = self.builder
+        assert self.ranks is not None
+        countable = builder.fitting is None and stream_in(builder.root) is None
+        return countable and builder.root.count % (builder.positions * self.ranks[1]) == 0
+
+    def advice(self) -> dict[str, str]:
+        """For each stage, the setting that would speed it up."""
+        serial = "If it is thread-safe and releases the GIL, workers=4 or more runs it in parallel."
+        threads = "Remove workers=0 to do it in the background." if self.workers == 0 else "More workers may help."
+        mine = self.workers is None
+        builder = self.builder
+        if builder.has_object:
+            read = f"Return whole batches, with Dataset(obj, batched=True). {serial if mine else threads}"
+        else:
+            read = f"Select fewer columns, or use faster storage. {threads}"
+        return {
+            "read": read,
+            "transform": f"Prefer map to map_rows. {serial if mine else threads}"
+            if "transform" in builder.user_stages
+            else threads,
+            "collate": f"Pad is faster than a collate_fn. {serial if mine else threads}"
+            if builder.collate_fn
+            else threads,
+            "deliver": "A larger batch_size spreads the cost of each batch.",
+        }
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self.__match_args__}
+
+
+def checked_shuffle(shuffle: Any) -> Shuffle | None:
+    if isinstance(shuffle, Shuffle):
+        return shuffle
+    if shuffle not in (True, False, None):
+        raise TypeError(f"shuffle must be True, False or a Shuffle(...), not {shuffle!r}")
+    return Shuffle() if shuffle else None
+
+
+def checked_workers(workers: Any) -> int | Processes | OnCluster | None:
+    return workers if isinstance(workers, Processes | OnCluster | None) else arguments.integer("workers", workers, 0)
+
+
+def checked_timeout(timeout: Any) -> float | None:
+    if timeout is None or timeout == math.inf:
+        return None
+    if isinstance(timeout, bool) or not isinstance(timeout, Real):
+        raise TypeError(f"timeout must be a number of seconds or None, not {timeout!r}")
+    if not float(timeout) > 0:
+        raise ValueError(f"timeout must be above 0, not {timeout}; to wait for ever pass None")
+    return float(timeout)

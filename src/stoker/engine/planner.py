@@ -1,0 +1,64 @@
+"""From a loader's options to the plan of any epoch."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from stoker.engine.options import Options
+from stoker.order import state as states
+from stoker.order.plans import Plan
+from stoker.order.schedule import MOST_LANES, Drawing, Schedule
+from stoker.order.state import Position, State
+from stoker.support.lazy import cached_property
+from stoker.views.layout import arrange
+
+
+class Planner:
+    """Each position of an epoch is a row. Thread-safe."""
+
+    def __init__(self, options: Options) -> None:
+        self._options, self._root = options, options.builder.root
+
+    def count(self, schedule: Schedule, start: Position) -> int:
+        """The positions in an epoch."""
+        return self._root.count
+
+    def steps(self, schedule: Schedule, start: Position) -> int:
+        """That are left of an epoch."""
+        return schedule.steps(self.count(schedule, start), start.row).count
+
+    def length(self, schedule: Schedule, epoch: int) -> int:
+        return self.steps(schedule, Position(epoch))
+
+    def encode(self, state: State, schedule: Schedule) -> dict[str, Any]:
+        return states.encode(state, self.identity)
+
+    def decode(self, saved: Mapping[str, Any], schedule: Schedule) -> State:
+        return states.decode(saved, self.identity, MOST_LANES, lambda state: self.count(schedule, state.position))
+
+    def plan(self, schedule: Schedule, start: Position) -> Plan:
+        order = self._options.order
+        start = schedule.fitted(order, start)
+        arrangement = arrange(self._root, order, self._drawing(start))
+        return schedule.plan(arrangement, start, schedule.steps(order.count, start.row))
+
+    def _drawing(self, start: Position) -> Drawing:
+        options = self._options
+        drawing = Drawing(options.seed, start.epoch, options.shuffle)
+        return drawing.in_lanes(self._root.count, start.cuts[0][1]) if start.cuts else drawing
+
+    @cached_property
+    def identity(self) -> dict[str, Any]:
+        """What the order depends on, for a state to be checked against."""
+        return self._identify()
+
+    def _identify(self) -> dict[str, Any]:
+        options, order = self._options, self._options.order
+        return {
+            "rows": order.count,
+            "files": len({file.path for source in options.builtins for file in source.files}),
+            "data": f"{self._root.fingerprint:016x}",
+            "seed": options.seed,
+            "shuffle": order.mode,
+            "memory": order.memory if order.mode == "blocks" else None,
+            "blocks": f"{order.digest:016x}" if order.mode == "blocks" else None,
+        }

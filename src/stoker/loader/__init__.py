@@ -1,0 +1,1 @@
+"""`Loader` and `TokenReader`, their loops and their ranks."""

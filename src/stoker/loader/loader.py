@@ -1,0 +1,387 @@
+"""`Loader`: how a dataset is delivered."""
+
+import os
+import sys
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from copy import copy
+from functools import partial
+from itertools import repeat
+from typing import Any, Self
+
+from stoker import arguments, messages
+from stoker.collate.grouping import ByLength, Packed
+from stoker.columns.convert import name_parts
+from stoker.dataset.dataset import Dataset, view_of
+from stoker.delivery.choice import delivery_for
+from stoker.engine.builder import BatchBuilder
+from stoker.engine.options import OnCluster, Options, Processes, checked_shuffle, checked_timeout, checked_workers
+from stoker.engine.pipeline import EpochEnded, Pipeline
+from stoker.engine.stats import Stats
+from stoker.loader.ranks import Gather, agreed_ranks, checked_group, gatherer, given_ranks, require_agreement
+from stoker.loader.roll_call import RollCall
+from stoker.order.cursor import Cursor
+from stoker.order.schedule import Schedule, Shuffle
+from stoker.order.state import Position
+from stoker.runner.pace import Prefetch
+from stoker.support.launchers import Place, doubt_about_tasks, find_place, framework_place, torch_distributed
+from stoker.views.layout import poor_mixing
+from stoker.views.stream import stream_in
+from stoker.views.unlisted import unlisted
+
+_SHARED = "rows files data seed shuffle memory blocks batching lengths buffer lanes epoch position cuts loop".split()  # noqa: SIM905
+
+
+class Loader:
+    """Batches of a dataset, in an order that depends only on the data, the seed and the epoch.
+
+    Each `for` runs `epochs` epochs, or for ever with None, and the next `for` runs the ones after.
+    `batch_size` is the rows of each rank, or a `ByLength` or a `Packed`. `workers` is 0 to work inline, a number of
+    threads, which declares the user's code thread-safe, or `Processes(n)`; None is always safe. `prefetch` is a size
+    or a count of batches.
+    """
+
+    def __init__(
+        self,
+        dataset: Any,
+        batch_size: int | ByLength | Packed,
+        *,
+        shuffle: bool | Shuffle = False,
+        seed: int = 0,
+        drop_last: bool = False,
+        epochs: int | None = 1,
+        collate_fn: Callable[[Any], Any] | None = None,
+        output: str = "numpy",
+        device: Any = None,
+        workers: int | Processes | OnCluster | None = None,
+        prefetch: int | str = "256MiB",
+        rank: int | None = None,
+        world_size: int | None = None,
+        timeout: float | None = None,
+        skip_errors: int = 0,
+        group: Any = None,
+    ) -> None:
+        self._group, self._made_in = checked_group(group), os.getpid()
+        self._dataset = dataset if isinstance(dataset, Dataset) else Dataset(dataset)
+        root, shuffling, delivery = view_of(self._dataset), checked_shuffle(shuffle), delivery_for(output, device)
+        self._options = Options(
+            BatchBuilder(root if shuffling is None else unlisted(root).view, batch_size, collate_fn, delivery),
+            shuffling,
+            arguments.integer("seed", seed),
+            bool(drop_last),
+            checked_workers(workers),
+            Prefetch.of(prefetch),
+            agreed_ranks(given_ranks(rank, world_size, self._group), delivery.place),
+            checked_timeout(timeout),
+            arguments.integer("skip_errors", skip_errors, 0),
+            output,
+            device,
+        )
+        self._options.require_equal_shapes()
+        if self._options.ranks is not None:
+            self._require_stated_stream(self._options.ranks[1])
+        self._cursor = Cursor(None if epochs is None else arguments.integer("epochs", epochs, 1))
+        self._lanes = self._options.shuffle and self._options.shuffle.lanes
+        self._open()
+
+    def _open(self) -> None:
+        self._ranks = self._options.ranks  # or fixed by the first loop that finds a framework
+        self._launched: Place | None = None  # what the launcher said as the latest loop began
+        self._loop: object | None = None  # stands for the running one
+        self._end: int | None = None  # the epoch before which it ends
+        self._warned = False
+        kind = Pipeline
+        if stream_in(self._options.builder.root) is not None:
+            from stoker.engine.stream_jobs import StreamPipeline
+
+            kind = StreamPipeline
+        self._pipeline = kind(self._options, self._cursor)
+        self._finalizer = weakref.finalize(self, self._pipeline.close)
+
+    @property
+    def dataset(self) -> Dataset:
+        return self._dataset
+
+    @property
+    def batch_size(self) -> int | ByLength | Packed:
+        return self._options.builder.batch_size
+
+    @property
+    def rank(self) -> int:
+        return self._schedule().rank
+
+    @property
+    def world_size(self) -> int:
+        return self._schedule().world_size
+
+    @property
+    def epoch(self) -> int:
+        """The epoch that the state is in. After the last batch of epoch e it is e + 1."""
+        return self._cursor.epoch
+
+    def __len__(self) -> int:
+        """The batches that each rank gets in a whole epoch."""
+        return self._pipeline.planner.length(self._schedule(), self.epoch)
+
+    def __iter__(self) -> Iterator[Any]:
+        return _Loop(self)
+
+    def peek(self) -> Any:
+        """Return the batch that comes next, and move nothing: the running loop or the next `for` still gives it."""
+        cursor, pipeline = self._cursor, self._pipeline
+        if self._loop is not None and (self._end is None or cursor.epoch < self._end):
+            with suppress(EpochEnded):
+                return pipeline.peek()
+        before, lanes, end = copy(cursor), self._lanes, self._end
+        try:
+            cursor.settle_look()
+            # A state that was saved at an epoch's end may first owe one empty loop.
+            for _ in range(2):
+                self._start(before.position)
+                with suppress(EpochEnded):
+                    if self._end is None or cursor.epoch < self._end:
+                        return pipeline.peek()
+            raise ValueError(f"there is no batch to peek at: {self._dataset!r} makes none of {self.batch_size}")
+        finally:
+            moved = cursor.position != before.position
+            cursor.go_back_to(before)
+            self._lanes, self._end = lanes, end
+            pipeline.leave(keep=not moved)
+
+    def tuples(self, *columns: str) -> Iterator[tuple[Any, ...]]:
+        """The same loop, with each batch as a tuple of these columns, or of all."""
+        names = arguments.column_names("tuples", columns)
+        self._options.builder.check_columns(names)
+        return _Tuples(self, names)
+
+    def together(self, agree: Callable[[bool], bool] | None = None) -> Iterator[Any]:
+        """The same loop, ended on every rank as soon as one has no batch: for a stream that splits itself.
+
+        Before each step, `agree` is told whether this rank has a batch, and says whether all have. By default it
+        asks through `torch.distributed` or JAX.
+        """
+        if agree is None and self.world_size > 1:
+            agree = partial(_all_say, gatherer(self._group, self._options.timeout))
+        agree = agree or bool
+        for batch in self:
+            if not agree(True):
+                return
+            yield batch
+        agree(False)
+
+    def check_ranks(self, timeout: float = 300) -> None:
+        """Raises `StateError` on every rank if they differ in data, seed, batching or position. All must call it."""
+        if self.world_size > 1:
+            options, state = self._options, self.state_dict()
+            # The ranks of a stream that splits itself are each in a place of their own.
+            is_sharded = (stream := stream_in(options.builder.root)) is not None and stream.sharded
+            facts = {name: state.get(name) for name in _SHARED if name != "position" or not is_sharded}
+            facts |= {"batch_size": self.batch_size, "drop_last": options.drop_last, "epochs": self._cursor.epochs}
+            require_agreement(self.rank, facts, self.world_size, gatherer(self._group, checked_timeout(timeout)))
+
+    def set_epoch(self, epoch: int) -> None:
+        """Makes the next `for` run this epoch. A loaded state that is in it keeps its position."""
+        before, epoch = self._cursor.position, arguments.integer("epoch", epoch, 0)
+        looked = self._cursor.settle_look()
+        self._cursor.set_epoch(epoch)
+        if looked or self._cursor.position != before:
+            self._jumped()
+
+    def state_dict(self) -> dict[str, Any]:
+        """The place just after the last batch that was delivered, as JSON. It is the same on every rank."""
+        schedule = self._schedule()
+        lanes = schedule.lanes if self._options.order.mode == "blocks" else None
+        return self._pipeline.planner.encode(self._cursor.state(lanes), schedule)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Goes on from a state, on any number of ranks. Raises `StateError` if it is from another order."""
+        loaded = self._pipeline.planner.decode(state, self._schedule())
+        self._cursor.load(loaded)
+        self._lanes = loaded.lanes or self._lanes
+        self._jumped()
+
+    def pause(self) -> None:
+        """Stops background work. Finished batches can still be taken."""
+        self._pipeline.pause(True)
+
+    def resume(self) -> None:
+        self._pipeline.pause(False)
+
+    def stats(self) -> Stats:
+        return self._pipeline.stats()
+
+    def close(self) -> None:
+        """Ends the threads and frees the buffers. Repeatable. Batches stay valid, and the state can be read."""
+        self._loop = None
+        self._finalizer()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"Loader({self._dataset!r}, batch_size={self.batch_size}, epoch={self.epoch})"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in ("_dataset", "_options", "_lanes", "_made_in")} | {
+            "_cursor": copy(self._cursor),
+            "_group": None,
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._open()
+
+    def _schedule(self) -> Schedule:
+        options = self._options
+        rank, world_size = self._ranks or framework_place() or self._launched or find_place()
+        return Schedule(options.builder.positions, options.drop_last, rank, world_size, self._lanes or world_size)
+
+    def _refuse_in_torch_worker(self) -> None:
+        module = sys.modules.get("torch.utils.data")
+        info = module and self._made_in != os.getpid() and module.get_worker_info()
+        if info and info.num_workers > 1:
+            raise RuntimeError(
+                f"each of a DataLoader's {info.num_workers} workers has a copy of this loader, and would give all of "
+                "its batches; iterate the loader itself, which has its own workers and shards itself"
+            )
+
+    def _jumped(self) -> None:
+        self._loop = None
+        self._pipeline.moved()
+
+    def _require_stated_stream(self, world_size: int) -> None:
+        if (stream := stream_in(self._options.builder.root)) is not None:
+            stream.require_stated(world_size)
+
+    def _begin(self) -> object:
+        """Start a loop, and return what stands for it."""
+        self._ranks = self._ranks or framework_place()
+        if self._ranks is None and (doubt := doubt_about_tasks()):
+            raise ValueError(doubt)
+        before, roll_call = self._cursor.position, self._pipeline.roll_call
+        if not self._cursor.settle_look() and roll_call is not None and self._cursor.epochs is not None:
+            roll_call.check()  # the loop before was left early
+        schedule = self._start(before)
+        if self._ranks is not None:
+            self._lanes = schedule.lanes
+        if roll_call is None and schedule.world_size > 1 and self._has_rank_from_torch():
+            facts = self._pipeline.planner.identity, self.batch_size
+            self._pipeline.roll_call = RollCall(facts, self._group, self._options.timeout)
+        self._loop = object()
+        return self._loop
+
+    def _has_rank_from_torch(self) -> bool:
+        return bool(torch_distributed()) and (self._group is not None or self._options.ranks is None)
+
+    def _start(self, before: Position) -> Schedule:
+        """Move the cursor to where a new loop starts, and set the pipeline going from there instead of `before`."""
+        if not self._finalizer.alive:
+            raise RuntimeError("the loader is closed; make a new one, and give it this one's state_dict() to go on")
+        self._refuse_in_torch_worker()
+        self._launched = None if self._ranks else find_place()
+        cursor, schedule, planner = self._cursor, self._schedule(), self._pipeline.planner
+        self._require_stated_stream(schedule.world_size)
+        self._options.builder.delivery.settle()
+        if not self._warned and (warning := poor_mixing(self._options.order, schedule.lanes)):
+            messages.warn(warning)
+        self._warned = True
+        self._end = end = cursor.begin_loop()
+        if cursor.row and not planner.steps(schedule, cursor.position) and cursor.epoch != end:
+            cursor.start_epoch(cursor.epoch + 1)
+        if not planner.steps(schedule, cursor.position):
+            if end is None:
+                raise ValueError(
+                    f"epochs=None would wait for ever: {len(self._dataset)} rows make no batch of {self.batch_size} on "
+                    f"{messages.counted(schedule.world_size, 'rank')}; use a smaller batch_size or drop_last=False"
+                )
+            cursor.start_epoch(max(end, cursor.epoch))
+        if cursor.position != before:
+            self._pipeline.moved()
+        self._pipeline.begin(schedule, end)
+        return schedule
+
+
+def _all_say(gather: Gather, mine: bool) -> bool:
+    return all(said for (said,) in gather([int(mine)]))
+
+
+class _Loop:
+    """One `for`. It does nothing until the first batch is asked for, and can be asked again after an error."""
+
+    def __init__(self, loader: Loader) -> None:
+        self._loader, self._cursor, self._next = loader, loader._cursor, loader._pipeline.next
+        self._token: object = _NEW
+        self._end: int | None = None
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Any:
+        if self._token is not self._loader._loop:
+            self._claim()
+        if self._end is not None and self._cursor.epoch >= self._end:
+            self._cursor.end_loop()
+            self._leave()
+            if (roll_call := self._loader._pipeline.roll_call) is not None:
+                roll_call.check()
+            raise StopIteration
+        try:
+            return self._next()
+        except EpochEnded:
+            pass
+        return next(self)
+
+    def _claim(self) -> None:
+        loader = self._loader
+        if self._token is _ENDED:
+            raise StopIteration
+        # An endless loop follows a jump. Any other has lost its meaning.
+        if self._token is not _NEW and loader._finalizer.alive and (self._end is not None or loader._loop is not None):
+            raise RuntimeError(
+                "this loop was replaced by a newer one, by set_epoch or by load_state_dict; "
+                "start a new `for`, and give each of two loops at once its own loader"
+            )
+        self._token, self._end = loader._begin(), loader._end
+
+    def _leave(self) -> None:
+        loader, token, self._token = self._loader, self._token, _ENDED
+        if token is loader._loop and loader._finalizer.alive:
+            loader._loop = None
+            loader._pipeline.leave(keep=self._end is None or not self._cursor.row)
+
+    def __del__(self) -> None:
+        self._leave()
+
+
+_NEW, _ENDED = object(), object()
+
+
+class _Tuples:
+    """Like the loader, it has a length and each `for` is a new loop. It can also be given to `next`."""
+
+    def __init__(self, loader: Loader, names: tuple[str, ...]) -> None:
+        self._loader, self._names = loader, names
+        self._begun: Iterator[tuple[Any, ...]] | None = None
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def __iter__(self) -> Iterator[tuple[Any, ...]]:
+        begun, self._begun = self._begun, None
+        return begun or map(_as_tuple, self._loader, repeat(self._names))
+
+    def __next__(self) -> tuple[Any, ...]:
+        self._begun = iter(self)
+        return next(self._begun)
+
+
+def _as_tuple(batch: Any, names: tuple[str, ...]) -> tuple[Any, ...]:
+    if type(batch) is dict and batch.keys() >= set(names):
+        return tuple(map(batch.__getitem__, names or batch))
+    columns = name_parts(tuple(batch) if isinstance(batch, list) else batch)
+    arguments.require_columns(names, columns)
+    return tuple(columns[name] for name in names or columns)

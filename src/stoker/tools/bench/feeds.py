@@ -1,0 +1,98 @@
+"""Batches of one split, from Stoker's own readers."""
+
+import math
+import time
+from collections.abc import Generator
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from stoker import Dataset, Loader
+from stoker.columns.arrays import Array, Indices
+from stoker.engine.buffers import Pool
+from stoker.tools.bench.formats import format_of
+from stoker.tools.bench.order import Share
+
+_BYTE = np.dtype(np.uint8)
+
+
+class Fetched(NamedTuple):
+    batch: Array | None
+    stored: float  # the bytes that its samples take in their files
+    stages: dict[str, float]
+
+
+class Feed(Protocol):
+    def start(self) -> None:
+        """Before anything is timed."""
+
+    def batches(self, epoch: int) -> Generator[Fetched, None, None]: ...
+
+    def finish(self) -> None:
+        """After the last epoch, if all went well."""
+
+    def close(self) -> None: ...
+
+
+class _Samples:
+    """A batch has a row of bytes for each sample, which is cut or padded to the workload's resized length."""
+
+    def __init__(self, share: Share) -> None:
+        self._share, self.epoch, settings = share, 1, share.settings
+        self.format = None if settings.is_synthetic else format_of(settings)
+        self._width = math.prod(settings.resized[0]) * settings.resized[1].itemsize
+        self.pool, self._random = Pool(256 << 20), np.random.default_rng([settings.seed, share.rank])
+
+    def __len__(self) -> int:
+        return self._share.steps * self._share.split.batch_size
+
+    def __getitem__(self, positions: Indices) -> Fetched:
+        share, width, clock = self._share, self._width, time.perf_counter
+        began, reading, stored, row, batch = clock(), 0.0, 0.0, 0, None
+        if self.format is not None:
+            batch = self.pool.allocate((len(positions), width), _BYTE)
+            for path, items in share.by_file(share.at(self.epoch, positions)):
+                asked = clock()
+                samples, size = self.format.read(path, items)
+                reading, stored = reading + clock() - asked, stored + size
+                for block in [samples] if isinstance(samples, np.ndarray) else (one[None] for one in samples):
+                    count, length = block.shape
+                    batch[row : row + count, :length] = block[:, :width]
+                    if length < width:
+                        batch[row : row + count, length:] = 0
+                    row += count
+        stages = {"read": reading, "collate": clock() - began - reading}
+        if share.settings.preprocess_time:
+            stages["preprocess"] = share.settings.preprocess_time.draw(self._random, len(positions))
+            time.sleep(stages["preprocess"])
+        return Fetched(batch, stored, stages)
+
+
+class OwnFeed:
+    def __init__(self, share: Share, timeout: float) -> None:
+        self._samples, threads = _Samples(share), share.settings.read_threads
+        self._loader = Loader(
+            Dataset(self._samples, batched=True),
+            share.split.batch_size,
+            workers=threads,
+            prefetch=share.settings.prefetch,
+            world_size=1,
+            # A timeout would move the reading to a thread.
+            timeout=timeout if threads else None,
+        )
+
+    def start(self) -> None:
+        pass
+
+    def batches(self, epoch: int) -> Generator[Fetched, None, None]:
+        self._samples.epoch = epoch
+        if self._samples.format is not None:
+            self._samples.format.forget()
+        yield from self._loader
+
+    def finish(self) -> None:
+        pass
+
+    def close(self) -> None:
+        self._loader.close()
+        self._samples.pool.close()

@@ -1,0 +1,84 @@
+"""Which samples a rank reads at each step. As in DLIO, it owns one range of them, and shuffles only within that."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import pairwise
+
+import numpy as np
+
+from stoker import _kernels
+from stoker.columns.arrays import Indices
+from stoker.order.keys import key
+from stoker.tools.bench.settings import Settings, Split
+
+
+@dataclass(frozen=True)
+class Share:
+    """One rank's part of one split. Sample g is item `g % n` of file `g // n`, where each file has n."""
+
+    settings: Settings
+    split: Split
+    paths: list[str]
+    rank: int
+    ranks: int
+    chance: int = field(default_factory=lambda: int.from_bytes(os.urandom(8)))
+
+    @property
+    def samples(self) -> range:
+        count = self.split.files * self.settings.num_samples_per_file // self.ranks
+        return range(self.rank * count, (self.rank + 1) * count)
+
+    @property
+    def steps(self) -> int:
+        return self.settings.steps(self.split, self.ranks)
+
+    def steps_of(self, worker: int, workers: int) -> range:
+        """A run of steps for one worker, so that it goes through files of its own. The first have the most."""
+        each, more = divmod(self.steps, workers)
+        return range(worker * each + min(worker, more), (worker + 1) * each + min(worker + 1, more))
+
+    def at_step(self, epoch: int, step: int) -> Indices:
+        size = self.split.batch_size
+        return self.at(epoch, np.arange(step * size, (step + 1) * size))
+
+    def at(self, epoch: int, positions: Indices) -> Indices:
+        """The samples at some rising positions of an epoch."""
+        settings, own, each = self.settings, self.samples, self.settings.num_samples_per_file
+        samples = positions + own.start
+        if settings.sample_shuffle != "off":
+            # Reading by index goes anywhere. Iterating mixes a file, or a buffer of TFRecords.
+            window = settings.shuffle_size if settings.format == "tfrecord" else each
+            window = own.stop if settings.sampler == "index" else window
+            for number, run in _runs(samples // window) if window > 1 else ():
+                first, stop = max(number * window, own.start), min((number + 1) * window, own.stop)
+                inside = samples[run] - first
+                _kernels.permute(inside, stop - first, self._key(settings.sample_shuffle, epoch, number))
+                samples[run] = inside + first
+        first, stop = -(-own.start // each), own.stop // each
+        if settings.file_shuffle != "off" and stop > first + 1:
+            # A file that is shared with the next rank stays in its place.
+            files, items = np.divmod(samples, each)
+            whole = (files >= first) & (files < stop)
+            moved = files[whole] - first
+            _kernels.permute(moved, stop - first, self._key(settings.file_shuffle, epoch, "files"))
+            samples[whole] = (moved + first) * each + items[whole]
+        return samples
+
+    def by_file(self, samples: Indices) -> Iterator[tuple[str, Indices]]:
+        """Each file that has some of these samples, with their rising places in it."""
+        files, items = np.divmod(np.sort(samples), self.settings.num_samples_per_file)
+        return ((self.paths[file], items[run]) for file, run in _runs(files))
+
+    def _key(self, shuffle: str, epoch: int, part: int | str) -> int:
+        seed = self.settings.seed if shuffle == "seed" else self.chance
+        changes = self.settings.seed_change_epoch or shuffle == "random"
+        return key(seed, epoch * changes, self.split.name, self.rank, part)
+
+
+def _runs(values: Indices) -> Iterator[tuple[int, slice]]:
+    """Of sorted values."""
+    if values[0] == values[-1]:
+        return iter([(int(values[0]), slice(None))])
+    cuts = [0, *((values[1:] != values[:-1]).nonzero()[0] + 1).tolist(), len(values)]
+    return zip(values[cuts[:-1]].tolist(), (slice(*pair) for pair in pairwise(cuts)), strict=True)

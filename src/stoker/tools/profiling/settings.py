@@ -1,0 +1,97 @@
+"""The loader's arguments in one trial, and the changes that are worth a trial of their own."""
+
+from dataclasses import dataclass, fields, replace
+from typing import Any
+
+from stoker.dataset.dataset import Dataset, view_of
+from stoker.engine.options import Processes
+from stoker.loader.loader import Loader
+from stoker.order.schedule import Order, Shuffle
+from stoker.runner.cpus import usable_cpus
+from stoker.runner.pace import Prefetch
+from stoker.views.layout import choose_order, leaves
+from stoker.views.user_code import UserObject
+
+# Reads that wait, on a disk or a network, need more threads than there are cores.
+_DEEP, _MOST_THREADS = 4, 32
+_MORE = 4
+WASTEFUL = 1.5
+
+
+@dataclass(frozen=True)
+class Settings:
+    batch_size: int
+    shuffle: Shuffle | None = None
+    workers: int | Processes | None = None
+    prefetch: int | str = "256MiB"
+    output: str = "numpy"
+    device: str | None = None
+    skip_errors: int = 0
+    world_size: int = 1
+
+    def loader(self, dataset: Dataset, seed: int) -> Loader:
+        """An endless one, for the first rank."""
+        given: dict[str, Any] = vars(self) | {"shuffle": self.shuffle or False}
+        return Loader(dataset, **given, seed=seed, epochs=None, rank=0)
+
+    def order(self, dataset: Dataset) -> Order:
+        return choose_order(view_of(dataset), self.shuffle)
+
+    def written(self, beside: "Settings | None" = None) -> str:
+        """As arguments of `Loader`: those that differ from other settings, or else from the defaults."""
+        beside = beside or Settings(0)
+        changed = (one.name for one in fields(self) if getattr(self, one.name) != getattr(beside, one.name))
+        return ", ".join(f"{name}={_written(getattr(self, name))}" for name in changed)
+
+
+def _written(value: object) -> str:
+    if isinstance(value, Shuffle):
+        parts = [f'memory="{_size(value.memory)}"'] * (value.memory != Shuffle().memory)
+        parts += [f'mode="{value.mode}"'] * (value.mode is not None)
+        return f"Shuffle({', '.join(parts)})" if parts else "True"
+    if isinstance(value, Processes):
+        return f"Processes({value.count})"
+    return f'"{value}"' if isinstance(value, str) else str(value)
+
+
+def _size(size: int) -> str:
+    units = ("GiB", 1 << 30), ("MiB", 1 << 20), ("KiB", 1 << 10), ("B", 1)
+    return next(f"{size // scale}{unit}" for unit, scale in units if not size % scale)
+
+
+def has_reader(dataset: Dataset) -> bool:
+    return any(isinstance(node, UserObject) for node in view_of(dataset).walk())
+
+
+def same_batches(dataset: Dataset, given: Settings, stepping: bool) -> list[Settings]:
+    """Changes that leave every batch as it was, with the cheapest first."""
+    cpus = usable_cpus()
+    few, many = max(cpus, 2), min(_DEEP * max(cpus, 2), _MOST_THREADS)
+    workers: list[int | Processes | None]
+    if has_reader(dataset):
+        workers = [None, few, many, Processes(few)]
+    else:
+        # Never 0, which wins only where there is no step for the work to overlap.
+        workers = [*[None] * (given.workers != cpus), *[1] * (cpus > 1), many]
+    changes = [replace(given, workers=choice) for choice in dict.fromkeys(workers) if choice != given.workers]
+    prefetch = Prefetch.of(given.prefetch)
+    if (stepping or isinstance(given.prefetch, int)) and not (has_reader(dataset) and not given.workers):
+        more = _MORE * given.prefetch if isinstance(given.prefetch, int) else _size(2 * prefetch.size)
+        changes.append(replace(given, prefetch=more))
+    return changes
+
+
+def other_batches(dataset: Dataset, best: Settings, stepping: bool, decode_ratio: float) -> list[Settings]:
+    """Changes that the model would see."""
+    changes, order, sources = [], best.order(dataset), leaves(view_of(dataset))
+    if best.shuffle is not None and not order.fits:
+        if order.mode == "full" and (best.shuffle.mode or view_of(dataset).blocks.total > best.shuffle.memory):
+            # A reader's blocks are its files, so files of one sample gain nothing.
+            if not has_reader(dataset) or len(dataset) > sum(len(leaf.source.files) for leaf in sources):
+                changes.append(replace(best, shuffle=Shuffle(best.shuffle.memory, mode="blocks")))
+        elif order.mode == "blocks" and decode_ratio > WASTEFUL:
+            changes.append(replace(best, shuffle=Shuffle(_MORE * best.shuffle.memory, mode=best.shuffle.mode)))
+    # A larger batch would have a longer step, by how much only the model knows.
+    if not stepping and _MORE * best.batch_size * best.world_size <= len(dataset):
+        changes.append(replace(best, batch_size=_MORE * best.batch_size))
+    return changes

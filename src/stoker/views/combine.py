@@ -1,0 +1,178 @@
+"""Datasets one after another, and side by side."""
+
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+from typing import Any, Self
+
+import numpy as np
+
+from stoker.columns import batch
+from stoker.columns.arrays import Indices, offsets_of
+from stoker.columns.schema import Batch, Schema, common_field
+from stoker.errors import DataError
+from stoker.messages import listing
+from stoker.order.blocks import Blocks, one_after_another, side_by_side
+from stoker.order.keys import key
+from stoker.order.spans import Spans
+from stoker.sources.arrays import require_equal_lengths
+from stoker.support.lazy import cached_property
+from stoker.views.columns import select
+from stoker.views.limits import require_countable
+from stoker.views.request import Request
+from stoker.views.stream import require_length
+from stoker.views.view import View
+
+
+class Concat(View):
+    """`labels` name the parts in errors."""
+
+    def __init__(self, parts: Sequence[View], labels: Sequence[str], advice: str) -> None:
+        for part in parts:
+            require_length(part, "concat or mix")
+        # A part with no rows often has a made-up schema.
+        kept = [at for at, part in enumerate(parts) if part.count] or [0]
+        parts, self._labels, self._advice = [parts[at] for at in kept], [labels[at] for at in kept], advice
+        require_countable(sum(part.count for part in parts))
+        self._starts = offsets_of(np.array([part.count for part in parts]))
+        super().__init__(int(self._starts[-1]), parts)
+        forms = {part.form for part in parts}
+        self.form = "rows" if forms == {"rows"} else "columns"
+        known = [
+            (label, part.schema) for label, part in zip(self._labels, parts, strict=True) if part.schema is not None
+        ]
+        self._common = self._agree(known) if known else None
+        self.schema = self._common if len(known) == len(parts) else None
+
+    def of(self, parts: Sequence[View]) -> "Concat":
+        """Return the same combination of other parts."""
+        return Concat(parts, self._labels, self._advice)
+
+    def _agree(self, schemas: Sequence[tuple[str, Schema]]) -> Schema:
+        first_label, common = schemas[0][0], dict(schemas[0][1])
+        for label, schema in schemas[1:]:
+            if odd := sorted(schema.keys() ^ common.keys()):
+                has, lacks = (label, first_label) if odd[0] in schema else (first_label, label)
+                raise DataError(f"{has} has the column {odd[0]!r} and {lacks} does not; {self._advice}")
+            for name, field in schema.items():
+                if (both := common_field(common[name], field)) is None:
+                    raise DataError(
+                        f"column {name!r} is {common[name]} in {first_label} and {field} in {label}; {self._advice}"
+                    )
+                common[name] = both
+        return common
+
+    def _shares(self, request: Request) -> Iterator[tuple[View, Indices, Request]]:
+        """Each part that has some of the rows, their places, and the request for them."""
+        owners = self._starts[1:-1].searchsorted(request.rows, "right")
+        if not len(owners) or (owners == owners[0]).all():
+            owner = owners[0] if len(owners) else 0
+            yield (self.children[owner], np.arange(len(owners)), request.moved(request.rows - self._starts[owner]))
+            return
+        order = np.argsort(owners, kind="stable")
+        for low, high in pairwise([0, *(np.flatnonzero(np.diff(owners[order])) + 1).tolist(), len(order)]):
+            owner, places = owners[order[low]], order[low:high]
+            yield self.children[owner], places, request.part(places, self._starts[owner])
+
+    def _read(self, request: Request) -> Batch:
+        pieces = [(places, self._conformed(part.read(inner))) for part, places, inner in self._shares(request)]
+        return batch.interleave(pieces, request.context.allocate)
+
+    def _conformed(self, columns: Batch) -> Batch:
+        if self.schema is not None:
+            return {name: batch.conform(columns[name], field) for name, field in self.schema.items()}
+        if self._common is not None and columns.keys() != self._common.keys():
+            raise DataError(
+                f"some rows have the columns {listing(self._common)} and others {listing(columns)}; {self._advice}"
+            )
+        return columns
+
+    def read_rows(self, request: Request) -> Any:
+        if self.form != "rows":
+            return super().read_rows(request)
+        rows: list[Any] = [None] * len(request.rows)
+        for part, places, inner in self._shares(request):
+            for place, row in zip(places.tolist(), part.read_rows(inner), strict=True):
+                rows[place] = row
+        return rows
+
+    def pruned(self, wanted: frozenset[str]) -> View:
+        names = tuple(name for name in self._common or sorted(wanted) if name in wanted)
+        return self.of([select(part, names) for part in self.children])
+
+    def locate(self, row: int) -> str:
+        owner = int(self._starts[1:-1].searchsorted(row, "right"))
+        return self.children[owner].locate(row - int(self._starts[owner]))
+
+    def below(self, spans: Spans) -> Iterator[tuple[View, Spans]]:
+        positions = spans.count_below(self._starts)
+        for owner in np.flatnonzero(np.diff(positions)).tolist():
+            yield self.children[owner], spans.cut(*positions[owner : owner + 2]).shifted(-self._starts[owner])
+
+    @cached_property
+    def gaps(self) -> Indices:
+        return np.unique(
+            np.concatenate([part.gaps + at for part, at in zip(self.children, self._starts, strict=False)])
+        )
+
+    @cached_property
+    def seams(self) -> Indices:
+        inner = (part.seams + at for part, at in zip(self.children, self._starts, strict=False))
+        return np.unique(np.concatenate([self._starts[1:-1], *inner]))
+
+    @cached_property
+    def blocks(self) -> Blocks:
+        return one_after_another([part.blocks for part in self.children])
+
+
+class Zip(View):
+    def __init__(self, parts: Sequence[View], labels: Sequence[str], advice: str) -> None:
+        for part in parts:
+            require_length(part, "zip")
+        require_equal_lengths({label: part.count for label, part in zip(labels, parts, strict=True)}, advice)
+        super().__init__(parts[0].count, parts)
+        self._labels, self._advice = labels, advice
+        known = _merged([part.schema for part in parts if part.schema is not None])
+        self.schema = known if all(part.schema is not None for part in parts) else None
+
+    def over(self, children: Sequence[View]) -> Self:
+        view = super().over(children)
+        view.count = children[0].count
+        return view
+
+    def _read(self, request: Request) -> Batch:
+        results = []
+        for branch, part in enumerate(self.children):
+            inner = request.to(None)
+            if part.schema is None:
+                inner.path = key(request.path, branch)
+            elif request.out is not None:
+                inner.out = {name: out for name, out in request.out.items() if name in part.schema}
+            results.append(part.read(inner))
+        return _merged(results)
+
+    def pruned(self, wanted: frozenset[str]) -> View:
+        unknown = sum(part.schema is None for part in self.children)
+        elsewhere = wanted.difference(*(part.schema for part in self.children if part.schema is not None))
+        kept = {}
+        for label, part in zip(self._labels, self.children, strict=True):
+            if part.schema is not None and wanted & part.schema.keys():
+                kept[label] = part.pruned(wanted)
+            elif part.schema is None and elsewhere:
+                kept[label] = part.pruned(elsewhere) if unknown == 1 else part
+        return Zip(list(kept.values()), list(kept), self._advice) if kept else self.children[0].pruned(wanted)
+
+    def locate(self, row: int) -> str:
+        return " and ".join(dict.fromkeys(part.locate(row) for part in self.children[:3]))
+
+    @cached_property
+    def blocks(self) -> Blocks:
+        return side_by_side([part.blocks for part in self.children])
+
+
+def _merged(parts: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    merged: dict[str, Any] = {}
+    for part in parts:
+        if twice := merged.keys() & part.keys():
+            raise ValueError(f"two of the datasets side by side have the column {min(twice)!r}; rename one")
+        merged |= part
+    return merged

@@ -1,0 +1,117 @@
+"""Choosing how to order a dataset from its layout alone, never from the machine."""
+
+import math
+from abc import abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from stoker.columns.arrays import Indices
+from stoker.messages import counted, size_text
+from stoker.order.arrangements import Arrangement, Hold
+from stoker.order.schedule import Drawing, Order, Shuffle
+from stoker.order.windows import blocks_in_window
+from stoker.storage.records import SMALL_BYTES
+from stoker.views.leaf import Leaf
+from stoker.views.view import View
+
+_PAGE_BYTES = 4096
+# With fewer blocks than this in the windows of all lanes, sorted data gives visibly lopsided batches.
+_FEW_BLOCKS, _ENOUGH_BLOCKS = 32, 128
+
+
+def leaves(root: View) -> list[Leaf]:
+    return [view for view in root.walk() if isinstance(view, Leaf)]
+
+
+class SelfOrdered(View):
+    """A view that shuffles its own rows, and knows which windows they need."""
+
+    @abstractmethod
+    def order(self, shuffle: Shuffle | None) -> Order: ...
+
+    @abstractmethod
+    def holds(self, start: int, stop: int) -> Iterator[Hold]: ...
+
+
+class _AsItComes(Arrangement):
+    def __init__(self, root: View, leader: SelfOrdered, windows: int) -> None:
+        super().__init__(root, root.count)
+        self._leader, self.windows = leader, max(windows, 1)
+
+    def rows(self, places: Indices) -> Indices:
+        return places
+
+    def holds(self, start: int, stop: int) -> Iterator[Hold]:
+        return self._leader.holds(start, stop)
+
+
+def arrange(root: View, order: Order, drawing: Drawing) -> Arrangement:
+    """One epoch of an order that was chosen for this root."""
+    view = root.in_epoch(drawing if order.parts else replace(drawing, cuts=()))
+    if isinstance(leader := view.numbering, SelfOrdered):
+        return _AsItComes(view, leader, order.windows)
+    if root.varies and order.blocks is not None:
+        order = replace(order, blocks=view.blocks)
+    return order.arranged(view, drawing, persistent=not root.varies)
+
+
+def order_of_parts(count: int, parts: Sequence[View], shuffle: Shuffle | None) -> Order:
+    """The parts that need windows share the memory equally, but for what the small ones leave."""
+    orders = [choose_order(part, shuffle) for part in parts]
+    if shuffle is None:
+        return Order(count, "none", "shuffle is off", parts=tuple(orders))
+    sizes = {at: order.blocks.total if order.blocks else math.inf for at, order in enumerate(orders) if order.windows}
+    memory = shuffle.memory
+    for done, at in enumerate(sorted(sizes, key=sizes.__getitem__)):
+        share = max(int(min(memory // (len(sizes) - done), sizes[at])), 1)
+        orders[at], memory = choose_order(parts[at], Shuffle(share, mode=shuffle.mode)), memory - share
+    leading = max(orders, key=lambda order: order.mode == "blocks")
+    return Order(count, leading.mode, leading.reason, None, shuffle.memory, tuple(orders))
+
+
+def choose_order(root: View, shuffle: Shuffle | None) -> Order:
+    if isinstance(leader := root.numbering, SelfOrdered):
+        return leader.order(shuffle)
+    count, sources = root.count, leaves(root)
+    chunked = any(leaf.access == "chunked" for leaf in sources)
+    if shuffle is None:
+        return Order(count, "none", "shuffle is off", root.blocks if chunked and count else None)
+    mapped = {id(leaf.source): leaf for leaf in sources if leaf.access == "mapped"}.values()
+    narrow = sum(leaf.count * leaf.source.mapped_bytes for leaf in mapped if leaf.source.mapped_bytes < _PAGE_BYTES)
+    wants_blocks, reason = True, "it is stored in chunks, and one row costs a whole chunk"
+    if any(leaf.remote for leaf in sources):
+        reason = "it is remote, and one row costs a whole request"
+    if shuffle.mode is not None:
+        wants_blocks, reason = shuffle.mode == "blocks", f"mode={shuffle.mode!r} was asked for"
+    elif not chunked and narrow > SMALL_BYTES:
+        reason = f"{size_text(narrow)} of rows under 4 KiB may not fit the page cache, and a disk is slow to find each"
+    elif not chunked:
+        wants_blocks, reason = False, "any row is as cheap to read as the next"
+        if narrow:
+            reason = "the files are uncompressed and total at most 1 GiB, so the page cache can hold them"
+        elif mapped:
+            reason = "the files are uncompressed, and rows of 4 KiB or more are cheap to read one by one"
+    if not count or not (wants_blocks or chunked):
+        return Order(count, "full", reason)
+    if root.blocks.total <= shuffle.memory:
+        reason = f"all {size_text(root.blocks.total)} fit one window, so they are decoded once"
+        return Order(count, "full", reason, root.blocks, shuffle.memory)
+    return Order(count, "blocks", reason, root.blocks, shuffle.memory) if wants_blocks else Order(count, "full", reason)
+
+
+def poor_mixing(order: Order, lanes: int, sharing: int = 1) -> str | None:
+    """A warning, if the windows hold too few blocks to mix sorted data. So many parts of a mix share the memory."""
+    if order.parts:
+        return next(filter(None, (poor_mixing(part, lanes, sharing * order.windows) for part in order.parts)), None)
+    if order.mode != "blocks" or order.blocks is None:
+        return None
+    blocks = order.blocks
+    held = blocks_in_window(blocks, order.memory, lanes)
+    if held * lanes >= min(_FEW_BLOCKS, len(blocks)) and len(blocks) > 1:
+        return None
+    enough = sharing * min(blocks.total, blocks.total * -(-_ENOUGH_BLOCKS // lanes) // len(blocks))
+    return (
+        f"a shuffle window of {size_text(order.memory)} holds only {held} of the {counted(len(blocks), 'block')}, "
+        "so batches will be poorly mixed if the data is sorted; "
+        f'shuffle=Shuffle(memory="{-(-enough >> 20)}MiB") would mix it well'
+    )

@@ -1,0 +1,161 @@
+"""Datasets that take turns, each going through its own passes."""
+
+from collections.abc import Iterator, Sequence
+from functools import lru_cache, partial
+from itertools import pairwise
+
+import numpy as np
+
+from stoker import _kernels
+from stoker.columns.arrays import Indices
+from stoker.order.arrangements import Arrangement, Hold
+from stoker.order.blocks import Blocks
+from stoker.order.keys import key
+from stoker.order.schedule import Drawing, Order, Shuffle
+from stoker.order.shares import Shares
+from stoker.order.spans import Spans
+from stoker.support.lazy import cached_property
+from stoker.views.combine import Concat
+from stoker.views.layout import SelfOrdered, arrange, order_of_parts
+from stoker.views.leaf import UNKNOWN_ROW_BYTES
+from stoker.views.limits import MOST_ROWS
+from stoker.views.request import Context, Request
+from stoker.views.view import View
+
+# A part this small goes through so many passes in a batch that they are shuffled together.
+_TINY = 64
+_KEPT_PASSES = 256
+
+
+class Mix(Concat, SelfOrdered):
+    """Row i of epoch e is turn `e * count + i` of the parts' shares. Its rows are shuffled already."""
+
+    varies, holdable = True, False
+    _drawn = ("_passes",)
+
+    def __init__(self, parts: Sequence[View], labels: Sequence[str], weights: Sequence[float], length: int) -> None:
+        super().__init__(parts, labels, "make them agree with select, rename or cast")
+        self.count, self._weights, self._shares_of_turns = length, list(weights), Shares(weights)
+        self._orders: dict[Shuffle | None, Order] = {}
+
+    def order(self, shuffle: Shuffle | None) -> Order:
+        if shuffle not in self._orders:
+            self._orders[shuffle] = order_of_parts(self.count, self.children, shuffle)
+        return self._orders[shuffle]
+
+    def shuffles(self, shuffle: Shuffle | None) -> list[Shuffle | None]:
+        """For each part. A mix within this one has only its share of the memory."""
+        orders = self.order(shuffle).parts
+        return [Shuffle(order.memory, mode=shuffle.mode) if shuffle and order.parts else shuffle for order in orders]
+
+    def _children_in(self, drawing: Drawing) -> Sequence[View]:
+        """Their passes are not the mix's epochs."""
+        return self.children
+
+    @cached_property
+    def _passes(self) -> list["_Passes"]:
+        drawing, first = self.drawing, self.drawing.epoch * self.count
+        if first + self.count > MOST_ROWS:
+            raise ValueError(
+                f"a mix has 2**62 rows over all its epochs, and epoch {drawing.epoch:,} of {self.count:,} rows is past "
+                "them; use a smaller length or epoch"
+            )
+        edges = [first + cut for cut in (0, *drawing.cuts, self.count)]
+        parts = zip(self.children, self.order(drawing.shuffle).parts, self.shuffles(drawing.shuffle), strict=True)
+        return [
+            _Passes(
+                part,
+                order,
+                Drawing(key(drawing.seed, "part", at), 0, shuffle),
+                [self._shares_of_turns.drawn(at, edge) for edge in edges],
+            )
+            for at, (part, order, shuffle) in enumerate(parts)
+        ]
+
+    def origins(self, rows: Indices) -> Iterator[tuple[View, Indices, Indices]]:
+        """Each view that has some of the rows, their places, and their numbers there."""
+        passes, order = self._passes, np.argsort(rows, kind="stable")
+        turns = rows[order] + self.drawing.epoch * self.count
+        for part, places, draws in self._shares_of_turns.draws(turns, order):
+            for view, span, inner in passes[part].rows(draws):
+                yield view, places[span], inner
+
+    def holds(self, start: int, stop: int) -> Iterator[Hold]:
+        shares, first = self._shares_of_turns, self.drawing.epoch * self.count
+        turns = range(first + start, first + stop)
+        for part, passes in enumerate(self._passes):
+            for hold in passes.holds(shares.drawn(part, turns.start), shares.drawn(part, turns.stop)):
+                low, high = (shares.turn_of(part, hold.places[end], turns) - first for end in (0, -1))
+                yield hold._replace(places=range(low, high + 1))
+
+    def _shares(self, request: Request) -> Iterator[tuple[View, Indices, Request]]:
+        if not len(request.rows):
+            yield self.children[0], request.rows, request
+        for view, places, rows in self.origins(request.rows):
+            rising = np.argsort(places, kind="stable")
+            yield view, places[rising], request.part(places[rising]).moved(rows[rising])
+
+    def of(self, parts: Sequence[View]) -> "Mix":
+        return Mix(parts, self._labels, self._weights, self.count)
+
+    def locate(self, row: int) -> str:
+        view, _, request = next(self._shares(Request.of(np.array([row]), Context())))
+        return view.locate(int(request.rows[0]))
+
+    def below(self, spans: Spans) -> Iterator[tuple[View, Spans]]:
+        return ((view, Spans.of_rows(rows)) for view, _, rows in self.origins(spans.rows()))
+
+    @cached_property
+    def blocks(self) -> Blocks:
+        sizes = (part.blocks.total // part.count for part in self.children)
+        return Blocks.virtual(self.count, max(sizes) or UNKNOWN_ROW_BYTES)
+
+    @cached_property
+    def fingerprint(self) -> int:
+        return key("mix", self.count, *(part.fingerprint for part in self.children), *map(float.hex, self._weights))
+
+
+class _Passes:
+    """One part's endless draws. Its windows end at `edges`, which are those of the mix's epoch and lanes."""
+
+    def __init__(self, part: View, order: Order, drawing: Drawing, edges: Sequence[int]) -> None:
+        self._part, self._order, self._drawing = part, order, drawing
+        self._pass = lru_cache(_KEPT_PASSES)(partial(_one_pass, part, order, drawing, edges))
+
+    def rows(self, draws: Indices) -> Iterator[tuple[View, slice, Indices]]:
+        """Of draws that never fall."""
+        part, mode = self._part, self._order.mode
+        passes, places = np.divmod(draws, part.count)
+        starts = [0, *(np.flatnonzero(np.diff(passes)) + 1).tolist()]
+        if not part.varies and mode == "none":
+            yield part, slice(None), places
+        elif not part.varies and mode == "full" and part.count <= _TINY:
+            tickets = (passes[starts, None] * part.count + np.arange(part.count)).ravel()
+            _kernels.permute(tickets, 1 << 62, self._drawing.key)
+            orders = np.argsort(tickets.reshape(len(starts), part.count), axis=1)
+            yield part, slice(None), orders[passes[starts].searchsorted(passes), places]
+        else:
+            for span in map(slice, starts, [*starts[1:], len(draws)]):
+                arrangement = self._pass(int(passes[span.start]))
+                places[span] = arrangement.rows(places[span])
+                if part.varies:
+                    yield arrangement.subject, span, places[span]
+            if not part.varies:
+                yield part, slice(None), places
+
+    def holds(self, start: int, stop: int) -> Iterator[Hold]:
+        part, count = self._part, self._part.count
+        if start == stop or not self._order.windows:
+            return
+        if self._order.fits and not part.varies:
+            yield Hold(range(start, stop), part, partial(Spans.between, 0, count), persistent=True)
+            return
+        for low, high in pairwise([start, *range(start - start % count + count, stop, count), stop]):
+            first = low - low % count
+            for hold in self._pass(low // count).holds(low - first, high - first):
+                yield hold._replace(places=range(first + hold.places.start, first + hold.places.stop))
+
+
+def _one_pass(part: View, order: Order, drawing: Drawing, edges: Sequence[int], number: int) -> Arrangement:
+    cuts = tuple(edge % part.count for edge in edges if edge // part.count == number)
+    return arrange(part, order, Drawing(drawing.seed, number, drawing.shuffle, cuts))

@@ -1,0 +1,122 @@
+"""Runs of consecutive rows as rows."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from stoker.columns.arrays import Indices, offsets_of
+from stoker.columns.nulls import refuse
+from stoker.columns.ragged import Ragged
+from stoker.columns.schema import OBJECTS, Batch, Column, Field, dense_shape
+from stoker.order.blocks import WASTE, Blocks
+from stoker.order.keys import key
+from stoker.order.spans import Spans
+from stoker.support.lazy import cached_property
+from stoker.views.request import Request
+from stoker.views.view import View
+
+# The most that is decoded of a block that streams, to get its first rows.
+_STREAMED_BYTES = 8 << 20
+
+
+class Sliding(View):
+    """Each stretch of the child that has no gap gives rows of its own. Windows hold the child's rows, once each."""
+
+    holdable = False
+
+    def __init__(self, child: View, size: int, stride: int, across_files: bool) -> None:
+        self.across_files = across_files
+        breaks = child.gaps if across_files else np.union1d(child.gaps, child.seams)
+        edges = np.union1d(breaks, [0, child.count]).astype(np.int64)
+        self._stops_at_files = len(breaks) > len(child.gaps)
+        # Beyond the number of rows, neither changes anything.
+        counts = (np.diff(edges) - min(size, child.count + 1)) // (stride := min(stride, child.count + 1)) + 1
+        self.starts, self.offsets = edges[:-1][counts > 0], offsets_of(counts[counts > 0])
+        super().__init__(int(self.offsets[-1]), [child])
+        self.child, self.size, self.stride = child, size, stride
+        self.recipe = (size, stride, "within files") if self._stops_at_files else (size, stride)
+        if child.schema is not None:
+            self.schema = {
+                name: OBJECTS if dense_shape(field) is None else Field(field.dtype, (size, *field.shape))
+                for name, field in child.schema.items()
+            }
+
+    def _firsts(self, rows: Indices) -> Indices:
+        stretch = self.offsets.searchsorted(rows, "right") - 1
+        firsts: Indices = self.starts[stretch] + (rows - self.offsets[stretch]) * self.stride
+        return firsts
+
+    def _read(self, request: Request) -> Batch:
+        meter, steps = request.context.meter, np.arange(self.size if len(request.rows) else 0)
+        rows = (self._firsts(request.rows)[:, None] + steps).ravel()
+        inner = Request(rows, request.context, (request.ids[:, None] * self.size + steps).ravel(), request.path)
+        needed = meter.needed
+        batch = self.child.read(inner)
+        meter.needed = needed + (meter.needed - needed) * min(self.stride / self.size, 1)
+        uneven = {name: column for name, column in batch.items() if isinstance(column, Ragged)}
+        batch |= refuse(uneven, lambda place: self.child.locate(int(rows[place])))
+        return {name: self._folded(column) for name, column in batch.items()}
+
+    def _folded(self, column: Column) -> Column:
+        if isinstance(column, np.ndarray):
+            return column.reshape(len(column) // self.size, self.size, *column.shape[1:])
+        items: list[Any] = list(column)
+        return [items[at : at + self.size] for at in range(0, len(items), self.size)]
+
+    def pruned(self, wanted: frozenset[str]) -> View:
+        pruned = Sliding(self.child.pruned(wanted), self.size, self.stride, self.across_files)
+        # A column that is left out may be the one with the gaps or the seams.
+        same = np.array_equal(pruned.child.gaps, self.child.gaps) and np.array_equal(pruned.offsets, self.offsets)
+        return pruned if same else self
+
+    def locate(self, row: int) -> str:
+        return f"the {self.size} rows from {self.child.locate(int(self._firsts(np.array([row]))[0]))}"
+
+    def below(self, spans: Spans) -> Iterator[tuple[View, Spans]]:
+        inner = self.offsets[spans.find(self.offsets)[0] >= 0]
+        positions = np.union1d(spans.offsets, spans.count_below(inner))
+        firsts = spans.rows_at(positions[:-1].copy(), 0, len(spans))
+        lasts = firsts + np.diff(positions) - 1
+        yield self.child, Spans(self._firsts(firsts), self._firsts(lasts) + self.size).merged()
+
+    @cached_property
+    def gaps(self) -> Indices:
+        return self.offsets if len(self.child.gaps) or self._stops_at_files else self.offsets[:0]
+
+    @cached_property
+    def seams(self) -> Indices:
+        return self.offsets[:0]
+
+    @cached_property
+    def overlaps(self) -> bool:
+        return self.stride < self.size or self.child.overlaps
+
+    @cached_property
+    def blocks(self) -> Blocks:
+        """A block's last rows reach into the next, so enough are joined to make that a small share."""
+        inner = self.child.blocks
+        if len(self.starts) == 1:
+            first = int(self.starts[0])
+            blocks = inner.subset(range(first, first + self.count * self.stride, self.stride))
+        else:
+            blocks = inner.subset(self._firsts(np.arange(self.count)))
+        if not len(blocks):
+            return blocks
+        joined, reach = 1, max(self.size - self.stride, 0)
+        if len(blocks) > 1 and inner.rows is None:
+            lasts = self._firsts(blocks.edges[1:-1] - 1)
+            beyond = np.maximum(lasts + self.size - inner.edges[inner.holding(lasts) + 1], 0) * len(inner) / inner.count
+            extra = np.ceil(beyond) if inner.costs.any() else beyond
+            if inner.streams:
+                extra = np.minimum(extra, beyond + _STREAMED_BYTES * len(inner) / int(inner.costs.sum()))
+            joined = max(math.ceil(np.rint(extra * 1024).mean() / 1024 / WASTE), 1)
+        starts = np.arange(0, len(blocks), joined)
+        sizes = np.add.reduceat(blocks.sizes, starts) * self.stride + reach * (inner.total // inner.count)
+        edges = np.append(blocks.edges[starts], self.count)
+        return Blocks(edges, sizes, np.add.reduceat(blocks.costs, starts), blocks.rows, blocks.streams)
+
+    @cached_property
+    def fingerprint(self) -> int:
+        return key(self.child.fingerprint, "sliding", *self.recipe)

@@ -1,0 +1,83 @@
+"""The same rows without the order of the user's lists, for uses in which that order does not show.
+
+`glob` gives each machine an order of its own. Shuffles, random splits and caches start from natural order, so that
+they are the same on every rank and in every run.
+"""
+
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from stoker.order.spans import Spans
+from stoker.views.columns import WithIndex
+from stoker.views.combine import Concat, Zip
+from stoker.views.listed import Listed
+from stoker.views.mix import Mix
+from stoker.views.resample import Resample
+from stoker.views.sliding import Sliding
+from stoker.views.subsets import Part, Take
+from stoker.views.view import View
+
+
+class Unlisted(NamedTuple):
+    """Row i of the original is row `order.at(i)` of `view`, or row i if there is no order."""
+
+    view: View
+    order: Spans | None = None
+
+
+def unlisted(view: View) -> Unlisted:
+    if isinstance(view, Listed):
+        return Unlisted(view.child, view.order)
+    parts = list(map(unlisted, view.children))
+    children = [part.view for part in parts]
+    if children == list(view.children):
+        return Unlisted(view)
+    order = parts[0].order
+    if isinstance(view, Mix):
+        return Unlisted(view.of(children))
+    if all(part.order is None for part in parts):
+        return Unlisted(view.over(children))
+    if isinstance(view, Concat):
+        return Unlisted(view.over(children), _one_after_another(parts))
+    if order is None or (isinstance(view, Zip) and not all(_same(order, part.order) for part in parts)):
+        return Unlisted(view)
+    if isinstance(view, Resample):
+        return Unlisted(Resample(children[0], view.weights[order.inverse().rows()], view.count))
+    if isinstance(view, Take):
+        return _subset(view, children[0], order)
+    if isinstance(view, Sliding):
+        return _windows(view, children[0], order)
+    if isinstance(view, WithIndex):
+        return Unlisted(WithIndex(children[0], view.name, order.inverse()), order)
+    return Unlisted(view.over(children), order)
+
+
+def _same(first: Spans, second: Spans | None) -> bool:
+    return second is not None and np.array_equal([first.starts, first.stops], [second.starts, second.stops])
+
+
+def _one_after_another(parts: list[Unlisted]) -> Spans:
+    starts = np.cumsum([0, *(part.view.count for part in parts)])
+    orders = (Spans.between(0, part.view.count) if part.order is None else part.order for part in parts)
+    return Spans.chain([order.shifted(start) for order, start in zip(orders, starts, strict=False)])
+
+
+def _subset(view: Take, child: View, order: Spans) -> Unlisted:
+    make = partial(Part, by_name=False) if isinstance(view, Part) else Take
+    own = view.source_rows(np.arange(view.count))
+    rows = order.at(own)
+    if not view.count or (np.diff(own) < 0).any():
+        return Unlisted(make(child, rows))
+    rising = np.argsort(rows, kind="stable")
+    return Unlisted(make(child, rows[rising]), Spans.along(np.argsort(rising)))
+
+
+def _windows(view: Sliding, child: View, order: Spans) -> Unlisted:
+    """Windows that run from one file into the next depend on the order of the files."""
+    if view.across_files:
+        return Unlisted(view)
+    other = Sliding(child, view.size, view.stride, across_files=False)
+    firsts = other.offsets[other.starts.searchsorted(order.at(view.starts))]
+    return Unlisted(other, Spans(firsts, firsts + np.diff(view.offsets)))
