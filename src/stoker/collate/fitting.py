@@ -14,7 +14,7 @@ from stoker.columns.convert import is_record, transpose
 from stoker.columns.kinds import has_parts
 from stoker.columns.ragged import Ragged, Scattered, unchecked
 from stoker.columns.schema import Batch, Schema
-from stoker.engine.lengths import shapes_in
+from stoker.columns.shapes import shapes_in
 from stoker.errors import DataError
 from stoker.order.rules import ENDLESS, BestFit, Budget, Flow, Rule
 

@@ -8,9 +8,9 @@ import numpy as np
 
 from stoker.collate.padding import VALID, Padding, Setting, pad_batch
 from stoker.columns import nulls
-from stoker.columns.convert import from_values, transpose
+from stoker.columns.convert import as_column, from_values, transpose
 from stoker.columns.kinds import has_parts, is_list_of_tokens
-from stoker.columns.ragged import from_even
+from stoker.columns.ragged import Ragged, from_even
 from stoker.columns.schema import Batch, Column
 from stoker.errors import DataError
 
@@ -85,3 +85,27 @@ def _rebuild(branch: _Branch, padded: Batch, padding: Padding, given: Batch) -> 
     if hasattr(branch.example, "_fields") and not extras:
         return type(branch.example)(*parts)
     return (list if isinstance(branch.example, list) else tuple)([*parts, *extras.values()])
+
+
+def pad_finished(padding: Padding, batch: Any, count: int, setting: Setting) -> Any:
+    """Return the user's finished batch as it is, unless it holds a `Ragged` or `Pad` was given options."""
+    plain = padding == Padding()
+    if not isinstance(batch, Mapping):
+        if not plain:
+            raise TypeError(f"Pad's options need a dict of columns, and the batch is a {type(batch).__name__}")
+        return batch
+    chosen = {name: value for name, value in batch.items() if not plain or isinstance(value, Ragged)}
+    if not chosen:
+        return batch
+    setting.stacked = [name for name, value in chosen.items() if isinstance(value, list)]
+    columns = {name: as_column(name, value) for name, value in chosen.items()}
+    return {**batch, **pad_batch(padding, columns, count, setting)}
+
+
+def emptied(batch: Any) -> Any:
+    """Return a finished batch of any structure with no rows left in it."""
+    if isinstance(batch, Mapping):
+        return {name: emptied(value) for name, value in batch.items()}
+    if isinstance(batch, tuple) or (isinstance(batch, list) and len(batch) != 1):
+        return getattr(batch, "_make", type(batch))(map(emptied, batch))
+    return batch[:0] if isinstance(batch, list | Ragged) or getattr(batch, "ndim", 0) > 0 else batch

@@ -2,7 +2,6 @@
 
 import sys
 from collections.abc import Callable, Iterator
-from functools import partial
 from itertools import pairwise
 from typing import Any, TypeAlias
 
@@ -10,7 +9,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stoker import _kernels
-from stoker.support.sharing import in_parts
 
 Array: TypeAlias = NDArray[Any]
 Indices: TypeAlias = NDArray[np.int64]
@@ -76,7 +74,7 @@ def owner_of(value: Any) -> Any:
 def gather(array: Array, rows: Indices, out: Array) -> Array:
     """`out[:] = array[rows]`, for rows that are not negative."""
     if array.dtype == out.dtype and array[:1].flags.c_contiguous:
-        in_parts(partial(_kernels.gather, array), rows, out)
+        _kernels.gather(array, rows, out)
     else:
         out[...] = array[rows]
     return out

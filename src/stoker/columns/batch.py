@@ -5,6 +5,8 @@ import io
 import pickle
 import sys
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import repeat
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -38,6 +40,13 @@ def unshared(items: list[Any]) -> list[Any]:
 
 def cut(batch: Mapping[str, Column], start: int, stop: int) -> Batch:
     return {name: column[start:stop] for name, column in batch.items()}
+
+
+def slices(run: Mapping[str, Column], bounds: Sequence[int]) -> Iterator[Batch]:
+    """Return the rows between each pair of bounds as a batch that shares their memory. No Python runs for each."""
+    spans = list(map(slice, bounds, bounds[1:]))
+    names, columns = tuple(run), tuple(run.values())
+    return map(dict, map(zip, repeat(names), map(map, map(itemgetter, spans), repeat(columns))))
 
 
 def conform(column: Column, field: Field) -> Column:

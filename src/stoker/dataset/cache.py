@@ -2,17 +2,19 @@
 
 import logging
 import os
+from collections.abc import Iterable
 from hashlib import blake2b
 from typing import NamedTuple
 
 import numpy as np
 
 from stoker.columns.arrays import Indices
-from stoker.columns.schema import Batch, dense_bytes
+from stoker.columns.schema import Batch
 from stoker.dataset.cache_check import Rerun
 from stoker.dataset.cache_entries import current_entry
 from stoker.dataset.cache_inputs import Inputs, inputs_of
-from stoker.engine.scan import scan
+from stoker.engine.options import Workers
+from stoker.engine.scan import batch_rows, scan
 from stoker.errors import DataError
 from stoker.sources.cache.cells import VERSION
 from stoker.sources.cache.read import read_cache
@@ -51,8 +53,8 @@ class Cached(ColumnView):
         self.schema, self._origin = child.schema, origin
         self.gaps, self.seams, self.overlaps, self.hides_split, _ = origin
 
-    def _read(self, request: Request) -> Batch:
-        return self.child.read(request)
+    def _inner(self, request: Request) -> Request:
+        return request
 
     def pruned(self, wanted: frozenset[str]) -> View:
         kept = {name: codes for name, codes in self._origin.vocabularies.items() if name in wanted}
@@ -62,13 +64,15 @@ class Cached(ColumnView):
         return self._origin.vocabularies
 
 
-def cached(root: View, folder: PathLike, key: str | None) -> View:
+def cached(root: View, folder: PathLike, key: str | None, workers: Workers) -> View:
     name, unknown = _name(root, key)
-    size = _batch_size(root)
+    size = batch_rows(root)
 
     def fill(scratch: str) -> None:
         log.info("caching %d rows in %s", root.count, folder)
-        batches = scan(root, size) if root.count else [root.read_whole(Request.of(np.zeros(0, np.int64), Context()))]
+        batches: Iterable[Batch] = scan(root, size=size, workers=workers, label="Caching")
+        if not root.count:
+            batches = [root.read_whole(Request.of(np.zeros(0, np.int64), Context()))]
         write_cache(scratch, batches, typed=root.schema is not None)
         if _name(root, key)[0] != name:
             raise DataError("the data changed while it was being cached; open it again once it is still")
@@ -84,11 +88,6 @@ def cached(root: View, folder: PathLike, key: str | None) -> View:
         return Cached(open_or_make(path, open_folder, fill), Origin.of(root))
     entry = current_entry(path, lambda: _inputs(unknown), Rerun(root, size), open_folder, fill)
     return Cached(entry, Origin.of(root))
-
-
-def _batch_size(root: View) -> int:
-    """Entries are checked against the batches that they were made from, so this may not change between releases."""
-    return 1024 if root.schema is None else min(max((4 << 20) // (dense_bytes(root.schema) + 64), 1), 1 << 16)
 
 
 def _inputs(views: list[View]) -> Inputs:

@@ -2,15 +2,19 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import chain
 from typing import Any
 
 import numpy as np
 
 from stoker import arguments, messages
-from stoker.columns.arrays import Array, Indices, as_row, as_rows, is_index, is_tensor, tensor_to_array
+from stoker.columns.arrays import Array, Indices, as_row, as_rows, is_index, is_tensor
 from stoker.columns.casts import as_dtype
 from stoker.columns.schema import Batch, Schema, schema_of
-from stoker.engine.scan import scan
+from stoker.dataset import scans
+from stoker.dataset.last_block import LastBlock
+from stoker.engine.options import Workers, checked_workers
+from stoker.engine.scan import row_batches, scan
 from stoker.sources import adapters
 from stoker.sources.arrays import Arrays
 from stoker.sources.foreign import is_source
@@ -22,6 +26,7 @@ from stoker.views.layout import leaves
 from stoker.views.leaf import BareArray, leaf_of
 from stoker.views.limits import require_within_limits
 from stoker.views.listed import reordered
+from stoker.views.maps import Map, MapRows
 from stoker.views.opened import view_from
 from stoker.views.precision import as_given
 from stoker.views.request import Context, Request, Turns
@@ -29,7 +34,7 @@ from stoker.views.resample import Resample, checked_weights
 from stoker.views.sliding import Sliding
 from stoker.views.stream import Stream, is_iterable_dataset, require_length, stream_in
 from stoker.views.unlisted import unlisted
-from stoker.views.user_code import BatchObject, Map, MapRows, RowObject, Step, Transform
+from stoker.views.user_code import BatchObject, RowObject, Step, Transform
 from stoker.views.view import View
 from stoker.views.vocabularies import values_of, vocabularies
 
@@ -62,7 +67,7 @@ class Dataset:
 
     def _first_rows(self) -> Batch:
         if stream_in(self._view) is not None:
-            return next(scan(self._view, _PROBED_ROWS, lambda view, request: [view.read(request)]), {})
+            return next(scan(self._view, lambda view, request, bounds: view.batches(request, bounds), _PROBED_ROWS), {})
         request = _request(np.arange(min(len(self), _PROBED_ROWS)))
         return self._view.with_usual_kinds(self._view.read(request), request)
 
@@ -82,6 +87,7 @@ class Dataset:
             raise TypeError(f"a dataset is indexed by row; for a column use select({key!r})[:][{key!r}]")
         if is_index(key):
             view, request = self._indexed(np.array([as_row(int(key), len(self))], np.int64))
+            request.context.windows = self._last_block.windows_for(int(request.rows[0]))
             return view.read_rows(request)[0]
         view, request = self._indexed(as_rows(key, len(self)))
         return view.read_whole(request)
@@ -101,15 +107,22 @@ class Dataset:
         return latest, Request.of(rows, Context(drawing.seed, drawing.epoch, turns=Turns()))
 
     @cached_property
+    def _last_block(self) -> LastBlock:
+        return LastBlock(self._view)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).copy().items() if name != "_last_block"}
+
+    @cached_property
     def _draws(self) -> bool:
         return self._view.varies or any(isinstance(view, Transform) and view.random for view in self._view.walk())
 
     def __iter__(self) -> Iterator[Any]:
-        return scan(self._view, None, lambda view, request: view.read_rows(request))
+        return chain.from_iterable(scan(self._view, row_batches))
 
     def batches(self, size: int | None = None) -> Iterator[Batch]:
         """Every row in order, unpadded, whatever the rank."""
-        return scan(self._view, None if size is None else arguments.integer("size", size, 1))
+        return scan(self._view, size=None if size is None else arguments.integer("size", size, 1))
 
     def select(self, *names: str | Iterable[str]) -> "Dataset":
         """These columns, in this order. The others are never read."""
@@ -141,9 +154,10 @@ class Dataset:
         """Adds each row's number in this dataset."""
         return Dataset(column_views.WithIndex(self._view, arguments.column_names("name", [name])[0]))
 
-    def distinct(self, column: str) -> list[Any]:
-        """The different values of a column, sorted, without nulls. It scans the column now."""
-        return encode.distinct(self._fixed("distinct"), *arguments.column_names("column", [column]))
+    def distinct(self, column: str, *, workers: Workers = None) -> list[Any]:
+        """The different values of a column, sorted, without nulls. It scans the column now, as `where` does."""
+        arguments.column_names("column", [column])
+        return scans.distinct(self._fixed("distinct"), column, checked_workers(workers))
 
     def encode(
         self, column: str, values: Iterable[Any] | None = None, *, unknown: int | str | None = None
@@ -155,7 +169,7 @@ class Dataset:
         """
         arguments.column_names("column", [column])
         if values is None:
-            values = encode.distinct(splitting.before_split(self._fixed("encode without values")), column)
+            values = scans.distinct(splitting.before_split(self._fixed("encode without values")), column, None)
         return Dataset(encode.Encode(self._view, column, *encode.checked_values(values, unknown)))
 
     def vocabulary(self, column: str) -> list[Any] | dict[Any, int]:
@@ -189,24 +203,17 @@ class Dataset:
         counts, seed = subsets.split_counts(sizes, len(self)), arguments.integer("seed", seed)
         return list(map(Dataset, splitting.split(view, counts, seed if shuffle else None)))
 
-    def where(self, predicate: Callable[[Batch], Any], columns: str | Iterable[str]) -> "Dataset":
-        """The rows for which `predicate`, given a batch of just `columns`, is true. It scans them now, once."""
+    def where(
+        self, predicate: Callable[[Batch], Any], columns: str | Iterable[str], *, workers: Workers = None
+    ) -> "Dataset":
+        """The rows for which `predicate`, given a batch of just `columns`, is true. It scans them now, once.
+
+        `workers` is as in a `Loader`. By default threads read, and the caller's thread calls the predicate in order.
+        """
         arguments.function("predicate", predicate)
         view = self._fixed("where")
-        kept: list[Array] = [np.empty(0, subsets.narrowest(len(self)))]
-        start = 0
-        for batch in self.select(columns).batches():
-            count = len(next(iter(batch.values())))
-            answer = predicate(batch)
-            mask = tensor_to_array(answer) if is_tensor(answer) else np.asarray(answer)
-            if mask.dtype != bool or mask.shape != (count,):
-                raise ValueError(
-                    f"the predicate returned {mask.shape} {mask.dtype} for {count} rows; it must return one "
-                    'boolean a row, as lambda batch: batch["y"] > 0 does'
-                )
-            kept.append((np.flatnonzero(mask) + start).astype(kept[0].dtype))
-            start += count
-        return Dataset(subsets.take(view, np.concatenate(kept)))
+        rows = scans.rows_where(self.select(columns)._view, predicate, checked_workers(workers))
+        return Dataset(subsets.take(view, rows))
 
     def sliding(self, size: int, *, stride: int = 1, across_files: bool | None = None) -> "Dataset":
         """Row i is the `size` consecutive rows from `i * stride`. No row spans a gap in a subset.
@@ -247,20 +254,22 @@ class Dataset:
         arguments.function("fn", fn)
         return Dataset(MapRows(self._view, fn, random))
 
-    def cache(self, folder: str | os.PathLike[str], *, key: str | None = None) -> "Dataset":
+    def cache(self, folder: str | os.PathLike[str], *, key: str | None = None, workers: Workers = None) -> "Dataset":
         """Decodes every row into `folder` now, unless that has been done, and then serves them from there.
 
         `key` names the version of whatever Stoker cannot see change: a map's code, an object, a database server.
+        `workers` is as in `where`.
         """
         from stoker.dataset.cache import cached
 
         if not isinstance(key, str | int | None):
             raise TypeError(f'key must be a string such as "v1", not {key!r:.80}')
         view, order = unlisted(self._fixed("cache"))
-        return Dataset(reordered(cached(view, folder, key), order))
+        return Dataset(reordered(cached(view, folder, key, checked_workers(workers)), order))
 
     def close(self) -> None:
         """Closes the sources, which every view of them shares. Repeatable."""
+        vars(self).pop("_last_block", None)
         for source in {id(leaf.source): leaf.source for leaf in leaves(self._view)}.values():
             if hasattr(source, "close"):
                 source.close()

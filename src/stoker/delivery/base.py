@@ -1,6 +1,6 @@
 """What every way of handing batches over can do."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import repeat
 from typing import Any
 
@@ -20,6 +20,11 @@ class Delivery:
     settled = True
 
     @property
+    def is_cheap(self) -> bool:
+        """Whether it copies nothing, so that it may as well run in the loop's own thread."""
+        return type(self) is Delivery
+
+    @property
     def is_global(self) -> bool:
         """Whether other ranks' batches join this one's in one array, and so must have its shape."""
         return self.place is not None and self.place.world_size > 1
@@ -34,9 +39,13 @@ class Delivery:
     def batch(self, batch: Any) -> Any:
         return batch
 
-    def batches(self, columns: Mapping[str, Sequence[Column]]) -> list[Any]:
-        """Several batches, from columns whose arrays are Stoker's own and alike."""
-        return list(map(self.batch, as_dicts(columns)))
+    def arrays(self, batch: dict[str, Any]) -> Any:
+        """As `batch`, for a dict of nothing but NumPy arrays."""
+        return self.batch(batch)
+
+    def batches(self, columns: Mapping[str, Sequence[Column]]) -> Iterable[Any]:
+        """Return several batches, from columns whose arrays are Stoker's own and alike."""
+        return as_dicts(columns) if type(self) is Delivery else list(map(self.batch, as_dicts(columns)))
 
     def arrive(self, sent: Any) -> Any:
         return sent
@@ -45,6 +54,6 @@ class Delivery:
         """Lets go of what it holds for batches that are on their way."""
 
 
-def as_dicts(columns: Mapping[str, Iterable[Any]]) -> list[dict[str, Any]]:
-    """No Python runs for each batch."""
-    return list(map(dict, map(zip, repeat(columns), zip(*columns.values(), strict=True))))
+def as_dicts(columns: Mapping[str, Iterable[Any]]) -> Iterator[dict[str, Any]]:
+    """Return a dict for each batch as it is asked for. No Python runs for each."""
+    return map(dict, map(zip, repeat(tuple(columns)), zip(*columns.values(), strict=True)))

@@ -114,7 +114,7 @@ class DeviceDelivery(Delivery):
         """A column crosses in one copy, and is divided on the device into tensors that share nothing."""
         joined = {name: self._pins and self._pins.joined(parts) for name, parts in columns.items()}
         if not (flats := {name: flat for name, flat in joined.items() if flat is not None}):
-            return super().batches(columns)
+            return list(super().batches(columns))
 
         def send() -> dict[str, Sequence[Any]]:
             return {name: cut_like(self._copy(flat), columns[name], self._split) for name, flat in flats.items()}

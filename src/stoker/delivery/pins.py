@@ -107,7 +107,7 @@ class PinnedDelivery(Delivery):
         return changed(batch, self._leaf, moves_itself)
 
     def batches(self, columns: Mapping[str, Sequence[Column]]) -> list[Any]:
-        return as_dicts({name: self._column(parts) for name, parts in columns.items()})
+        return list(as_dicts({name: self._column(parts) for name, parts in columns.items()}))
 
     def _column(self, parts: Sequence[Column]) -> Sequence[Any]:
         if not self._as_tensors or (flat := self._pins.joined(parts)) is None:

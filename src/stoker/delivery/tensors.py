@@ -14,16 +14,30 @@ from stoker.columns.schema import Column
 from stoker.delivery.base import Delivery, as_dicts
 
 _TORCH_HOLDS = frozenset(map(np.dtype, "? i1 i2 i4 i8 u1 u2 u4 u8 f2 f4 f8 c8 c16".split()))  # noqa: SIM905
+_READY_CODES = frozenset(dtype.char for dtype in _TORCH_HOLDS)
 
 
 class TorchDelivery(Delivery):
     def __init__(self) -> None:
-        the_torch()
+        self._from_numpy = the_torch().from_numpy
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return TorchDelivery, ()
+
+    @property
+    def is_cheap(self) -> bool:
+        return True
 
     def batch(self, batch: Any) -> Any:
         return to_torch(batch)
 
-    def batches(self, columns: Mapping[str, Sequence[Column]]) -> list[Any]:
+    def arrays(self, batch: dict[str, Any]) -> Any:
+        for array in batch.values():
+            if not (array.flags.carray and array.dtype.char in _READY_CODES and array.dtype.isnative):
+                return to_torch(batch)
+        return dict(zip(batch, map(self._from_numpy, batch.values()), strict=True))
+
+    def batches(self, columns: Mapping[str, Sequence[Column]]) -> Iterable[Any]:
         return as_dicts({name: _tensors(parts) for name, parts in columns.items()})
 
 

@@ -5,17 +5,16 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from stoker.engine.builder import is_skippable
 from stoker.engine.lengths import Lengths
 from stoker.engine.options import Options
-from stoker.engine.planner import Planner
+from stoker.engine.planner import Epoch, Planner
 from stoker.order.group_plans import GroupPlan
 from stoker.order.groups import GroupOrder, Groups, even_cuts
 from stoker.order.keys import digest, key
-from stoker.order.plans import Plan
 from stoker.order.schedule import Drawing, Schedule
 from stoker.order.state import Position
 from stoker.order.windows import Deck
+from stoker.support.lru import LRU
 from stoker.views.layout import arrange
 from stoker.views.view import View
 
@@ -27,40 +26,39 @@ class GroupPlanner(Planner):
 
     def __init__(self, options: Options) -> None:
         super().__init__(options)
-        assert options.builder.fitting is not None
-        self._fitting = options.builder.fitting
-        self._lengths = Lengths(self._fitting.column, options.skip_errors, is_skippable)
-        self._known: dict[Drawing, Groups] = {}
+        assert options.collator.fitting is not None
+        self._fitting = options.collator.fitting
+        self._lengths = Lengths(self._fitting.column, options.skip_errors, options.workers)
+        self._known: LRU[Drawing, tuple[View, Groups]] = LRU(_KEPT_EPOCHS)
         self._lock = threading.Lock()
 
     def count(self, schedule: Schedule, start: Position) -> int:
-        return self._groups(schedule.fitted(self._options.order, start)).count
+        return self._groups(schedule.fitted(self._options.order, start))[1].count
 
-    def plan(self, schedule: Schedule, start: Position) -> Plan:
+    def plan(self, schedule: Schedule, start: Position) -> Epoch:
         options = self._options
         start = schedule.fitted(options.order, start)
+        view, groups = self._groups(start)
         epoch_key = None if options.shuffle is None else key(options.seed, start.epoch)
-        order = GroupOrder(self._groups(start), epoch_key, moves_pools=not self._root.varies)
-        steps = schedule.steps(order.count, start.row)
-        return GroupPlan(order, partial(schedule.plan, order, start), steps, splits=self._fitting.rule.keeps_empty)
+        order = GroupOrder(groups, epoch_key, moves_pools=not self._root.varies)
+        steps, splits = schedule.steps(order.count, start.row), self._fitting.rule.keeps_empty
+        return Epoch(view, GroupPlan(order, partial(schedule.plan, order, start), steps, splits))
 
-    def _groups(self, start: Position) -> Groups:
+    def _groups(self, start: Position) -> tuple[View, Groups]:
         drawing = self._drawing(start if self._root.varies else replace(start, epoch=0))
         with self._lock:
-            groups = self._known.pop(drawing, None) or self._grouped(drawing)
-            self._known = dict([*self._known.items(), (drawing, groups)][-_KEPT_EPOCHS:])
-        return groups
+            return self._known.get_or_make(drawing, partial(self._grouped, drawing))
 
-    def _grouped(self, drawing: Drawing) -> Groups:
+    def _grouped(self, drawing: Drawing) -> tuple[View, Groups]:
         order, rule = self._options.order, self._fitting.rule
-        arrangement = arrange(self._root, order, drawing)
-        view: View = arrangement.subject
+        view, arrangement = arrange(self._root, order, drawing)
         lengths = self._lengths.of(view)
         self._fitting.refuse_long(lengths, view.locate)
         if not isinstance(arrangement, Deck) or drawing.lanes == 1:
-            return Groups(arrangement, lengths, rule, drawing.cuts)
+            return view, Groups(arrangement, lengths, rule, drawing.cuts)
         cuts = even_cuts(rule.costs(lengths[arrangement.dealt_rows()].astype("i8")), drawing.lanes)
-        return Groups(arrange(self._root, order, replace(drawing, cuts=tuple(cuts))), lengths, rule, cuts)
+        view, arrangement = arrange(self._root, order, replace(drawing, cuts=tuple(cuts)))
+        return view, Groups(arrangement, lengths, rule, cuts)
 
     def _identify(self) -> dict[str, Any]:
         order = self._options.order

@@ -1,13 +1,15 @@
-"""The two kinds of job: filling part of a window, and making some batches."""
+"""The job that makes a run of batches."""
 
 from collections import deque
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from itertools import repeat
 from operator import sub
-from typing import Any, Protocol, TypeAlias
+from time import perf_counter, thread_time
+from typing import Literal, NamedTuple, TypeAlias
 
-from stoker.columns.arrays import Array
-from stoker.engine.builder import BadRow, BatchBuilder, Result
+from stoker.engine.builder import BatchBuilder, Result
+from stoker.engine.executors import Executor
 from stoker.engine.window import Window, by_view
 from stoker.order.plans import Plan
 from stoker.runner.job import Job
@@ -15,96 +17,106 @@ from stoker.runner.pace import Pace
 from stoker.support.meter import Meter
 from stoker.views.request import Context
 
-
-class Load(Job):
-    clocked = False
-
-    def __init__(self, load: Callable[[Meter], None]) -> None:
-        super().__init__(batches=0)
-        self._load: Callable[[Meter], None] | None = load
-
-    def work(self) -> None:
-        load, self._load = self._load, None
-        assert load is not None
-        self.meter.enter("read", "a window")
-        load(self.meter)
-        self.meter.needed = 0  # counted when rows are taken from the window
+# A step's rows, and the position just after it, which is None at an epoch's end.
+Mark: TypeAlias = tuple[int, int | None]
 
 
-@dataclass(eq=False)
-class Filling:
-    """A window, and the loads that have been handed out for it and not yet accounted for."""
+class Workshop(NamedTuple):
+    """What all the jobs of one pipeline share.
 
-    window: Window
-    loads: list[Load] = field(default_factory=list)
+    `finish_in` says where a batch is finished once its rows have been read: in the "worker" that read them, in the
+    "loop" that asks for it, or in whichever is found to be "cheaper".
+    """
 
-    def next_load(self) -> Load | None:
-        if not self.window.loads:
-            return None
-        self.loads.append(Load(self.window.loads.popleft()))
-        return self.loads[-1]
-
-    @property
-    def full(self) -> bool:
-        return not self.window.loads and all(load.done for load in self.loads)
+    builder: BatchBuilder
+    executor: Executor
+    context: Context
+    pace: Pace
+    finish_in: Literal["worker", "loop", "cheaper"]
 
 
-# A batch, its rows, its bytes, the position just after it (None at an epoch's end) and the rows it skipped.
-Made: TypeAlias = tuple[Any, int, int, int | None, Sequence[BadRow]]
+class BatchJob(Job):
+    """Reads the rows of some steps together. `results` and `marks` then have an item for each step.
 
+    The results may end early, in the job's `error` or by raising.
+    """
 
-# Adds a result for each pair of bounds, here or in another process.
-Run: TypeAlias = Callable[[BatchBuilder, Array, list[int], Context, list[Result]], None]
-
-
-class Helpers(Protocol):
-    """Whatever makes a loader's batches outside its process. Thread-safe."""
-
-    def run(
-        self, builder: BatchBuilder, rows: Array, bounds: list[int], context: Context, results: list[Result]
-    ) -> None:
-        """As `BatchBuilder.run`."""
-
-    def close(self, then: Callable[[], None]) -> None:
-        """`then` ends the threads that wait for them."""
-
-
-class Batches(Job):
-    """Makes some steps. What it made before a failure is still delivered."""
-
-    def __init__(
-        self,
-        run: Run,
-        builder: BatchBuilder,
-        plan: Plan,
-        steps: range,
-        fillings: Sequence[Filling],
-        context: Context,
-        pace: Pace,
-    ) -> None:
+    def __init__(self, workshop: Workshop, plan: Plan, steps: range, windows: Sequence[Window]) -> None:
         super().__init__(len(steps))
-        self.start, self.fillings, self.clocked = plan.start, fillings, bool(builder.user_stages)
-        self.made: deque[Made] = deque()
+        self.start, self.windows, self.clocked = plan.start, windows, bool(workshop.builder.user_stages)
         self.inherited = Meter()  # the cost of loading its windows
-        self._run, self._builder, self._plan, self._steps, self._pace = run, builder, plan, steps, pace
-        self._context = replace(context, epoch=plan.start.epoch, meter=self.meter)
+        self.results: Iterator[Result] = iter(())
+        self.marks: Iterator[Mark] = iter(())
+        self._workshop, self._plan, self._steps = workshop, plan, steps
 
     def work(self) -> None:
-        context, first, last = self._context, self._steps.start, self._steps.stop
-        context.meter.enter("read", "the order")
-        rows, bounds = self._plan.rows(first, last)
+        builder, executor, context, pace, finish_in = self._workshop
+        context = replace(context, epoch=self.start.epoch, meter=self.meter, offer=self.offer)
+        self.meter.enter("read", "the order")
+        first, last = self._steps.start, self._steps.stop
+        pieces, bounds = self._plan.rows(first, last)
         positions: list[int | None] = [*self._plan.steps.edges(first + 1, last)]
         if last == self._plan.steps.count:
             positions[-1] = None
-        results: list[Result] = []
-        context.windows = by_view(filling.window for filling in self.fillings)
+        self.marks = zip(map(sub, bounds[1:], bounds), positions, strict=False)
+        windows, self.windows = by_view(self.windows), ()
+        context.windows = windows
+        in_loop = finish_in == "loop" or (finish_in == "cheaper" and pace.is_cheap)
+        cost = _Cost(pace, self.meter, self.batches, self._plan.steps.count)
         try:
-            self._run(self._builder, rows, bounds, context, results)
+            results = executor.run(builder, pieces, bounds, context)
+            if not in_loop:
+                self._finish(results, cost)
+            elif builder.is_lazy:
+                self.results = _metered(results, cost, perf_counter if finish_in == "cheaper" else thread_time)
+            else:
+                self.results = results
+                cost.record(0)
         finally:
-            context.windows, self.fillings = {}, ()
-            if results:
-                batches, sizes, bad_rows = zip(*results, strict=True)
-                counts = map(sub, map(sub, bounds[1:], bounds), map(len, bad_rows))
-                self.made.extend(zip(batches, counts, sizes, positions, bad_rows, strict=False))
-        self.meter.enter("done", "nothing")
-        self._pace.record(len(results), sum(sizes), sum(self.meter.seconds.values()), self._plan.steps.count)
+            # A search for bad rows, which comes as the batches are asked for, still needs the windows.
+            if not (in_loop and context.skip_errors):
+                windows.clear()
+
+    def _finish(self, results: Iterator[Result], cost: "_Cost") -> None:
+        made, times = deque[Result](), [perf_counter()]
+        try:
+            for result in results:
+                made.append(result)
+                times.append(perf_counter())
+        finally:
+            self.results = handed_out(made)
+        cost.record(sum(size for _, size, _ in made))
+        cost.pace.record_in_worker(min(map(sub, times[1:], times)))
+
+
+def handed_out(made: deque[Result]) -> Iterator[Result]:
+    """Return an iterator that keeps no result once it has given it."""
+    return map(deque.popleft, repeat(made, len(made)))
+
+
+class _Cost(NamedTuple):
+    pace: Pace
+    meter: Meter
+    batches: int
+    in_epoch: int
+
+    def record(self, size: int) -> None:
+        """Tell the pace what the job has cost. What it read may be larger than what it made of that."""
+        self.meter.rest()
+        self.pace.record(self.batches, max(size, self.meter.held), self.meter.total_seconds, self.in_epoch)
+
+
+def _metered(results: Iterator[Result], cost: _Cost, clock: Callable[[], float]) -> Iterator[Result]:
+    """Yield the results, and stop the meter while the loop has each."""
+    meter, size, seconds = cost.meter, 0, 0.0
+    for left in reversed(range(cost.batches)):
+        began = clock()
+        box = [next(results)]
+        meter.enter("done", "nothing")
+        seconds += clock() - began
+        size += box[0][1]
+        if not left:
+            meter.cpu += seconds
+            cost.record(size)
+            cost.pace.record_in_loop(seconds / cost.batches)
+        yield box.pop()

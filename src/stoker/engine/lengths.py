@@ -1,18 +1,22 @@
 """How long each row of a column is, found with as little reading as can be."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from functools import partial
 
 import numpy as np
 
 from stoker.arguments import require_columns
 from stoker.columns.arrays import Array, Indices
-from stoker.columns.ragged import Ragged
-from stoker.columns.schema import Column, dense_shape, field_of
+from stoker.columns.nulls import refuse
+from stoker.columns.schema import Batch, dense_shape
+from stoker.columns.shapes import shapes_in
+from stoker.engine.builder import is_skippable
+from stoker.engine.options import Workers
 from stoker.engine.scan import scan
 from stoker.errors import DataError
 from stoker.order.rules import narrowed
+from stoker.support.search import Fault, find_faults
 from stoker.views.columns import Cast, Select, select
 from stoker.views.combine import Concat
 from stoker.views.leaf import Leaf
@@ -23,33 +27,14 @@ from stoker.views.subsets import Part, Take
 from stoker.views.view import View
 
 
-def shapes_in(name: str, column: Column | Sequence[Any]) -> Indices:
-    """Return a matrix with the shape of each row. Rows that are not arrays have just a length."""
-    if isinstance(column, Ragged):
-        rest = np.array(field_of(column).shape[1:], np.int64)
-        return np.column_stack([column.lengths, np.tile(rest, (len(column), 1))])
-    if isinstance(column, np.ndarray) and column.ndim > 1:
-        return np.tile(column.shape[1:], (len(column), 1))
-    if len(axes := {getattr(row, "ndim", 1) for row in column}) == 1 and axes.pop() > 1:
-        return np.array([row.shape for row in column], np.int64)
-    try:
-        return np.fromiter(map(len, column), np.int64, len(column))[:, None]
-    except TypeError:
-        raise DataError(
-            f"column {name!r} has a row that is no sequence, so it has no length; name a column of sequences, "
-            "and replace its nulls with fill_null"
-        ) from None
-
-
 class Lengths:
     """Reads each stored row once, however often it is drawn.
 
     With `skip_errors`, a row that cannot be read counts as one item, so that it fails again in its turn.
     """
 
-    def __init__(self, column: str, skip_errors: int, skippable: Callable[[Exception], bool]) -> None:
-        self._column, self._skip_errors, self._skippable = column, skip_errors, skippable
-        self._good = self._bad = 0
+    def __init__(self, column: str, skip_errors: int, workers: Workers) -> None:
+        self._column, self._skip_errors, self._workers = column, skip_errors, workers
         self._known: dict[tuple[View, ...], Array] = {}
         # Up to two of the sizes that each axis has been seen with.
         self._sizes: defaultdict[int, set[int]] = defaultdict(set)
@@ -67,9 +52,9 @@ class Lengths:
         return shapes
 
     def _shapes(self, view: View, above: tuple[View, ...] = ()) -> Array:
-        """`above` lie above the view, highest first, and keep its rows."""
+        """Return the shapes as they are under the views `above`, which are highest first and keep the rows."""
         if not view.varies:
-            name = (*(view.original for view in above), view)
+            name = (*(outer.original for outer in above), view)
             if name not in self._known:
                 self._known[name] = self._measure(view, above)
             return self._known[name]
@@ -96,7 +81,20 @@ class Lengths:
         return self._scanned(view) if stored is None else narrowed(stored)
 
     def _scanned(self, view: View) -> Array:
-        return _joined([np.zeros((0, 1), np.uint16), *map(narrowed, scan(view, None, self._read))])
+        read = partial(_shapes_or_faults if self._skip_errors else _shapes, self._column)
+        found, good, bad = [np.zeros((0, 1), np.uint16)], 0, 0
+        try:
+            for shapes, faults in scan(view, read, workers=self._workers, label=f"Lengths of {self._column}"):
+                good, bad = good + len(shapes) - len(faults), bad + len(faults)
+                # Where no row at all can be read, the fault is not the rows'.
+                if not good and bad > self._skip_errors:
+                    raise faults[0].error
+                self._noted(np.delete(shapes, [fault.places.start for fault in faults], axis=0))
+                found.append(narrowed(shapes))
+        except Exception as error:
+            error.add_note(f"while finding the lengths of column {self._column!r}")
+            raise
+        return _joined(found)
 
     def _stored(self, view: View) -> Indices | None:
         """The lengths, where a schema or an index has them."""
@@ -116,25 +114,38 @@ class Lengths:
             return None
         return parts[0][view.source_rows(np.arange(view.count))] if isinstance(view, Take) else _joined(parts)
 
-    def _read(self, view: View, request: Request) -> Iterator[Indices]:
-        try:
-            batch = view.read_whole(request, to_pad=True)
-            require_columns([self._column], batch)
-            yield self._noted(shapes_in(self._column, batch[self._column]))
-            self._good += 1
-        except Exception as error:
-            hopeless = not self._good and self._bad > self._skip_errors
-            # Another rank might read that row, and would then plan other batches.
-            passing = isinstance(error, ConnectionError | TimeoutError) or getattr(error, "errno", None)
-            if not self._skip_errors or hopeless or passing or not self._skippable(error):
-                error.add_note(f"while finding the lengths of column {self._column!r}")
-                raise
-            if len(request.rows) == 1:
-                self._bad += 1
-                yield np.ones((1, 1), np.int64)
-                return
-            for half in np.array_split(np.arange(len(request.rows)), 2):
-                yield from self._read(view, request.part(half))
+
+def _shapes(name: str, view: View, request: Request, bounds: Sequence[int]) -> Iterator[tuple[Indices, list[Fault]]]:
+    def measured(batch: Batch, own: Request) -> tuple[Indices, list[Fault]]:
+        require_columns([name], batch)
+        return shapes_in(name, refuse(batch, partial(view.describe, own), to_pad=True)[name]), []
+
+    found = map(measured, view.batches(request, bounds), request.split(bounds))
+    return iter(list(found)) if view.reads_runs else found
+
+
+def _shapes_or_faults(
+    name: str, view: View, request: Request, bounds: Sequence[int]
+) -> Iterator[tuple[Indices, list[Fault]]]:
+    """As `_shapes`, with a row that cannot be read counted as one item. It reads now, as it needs the windows."""
+
+    def measured(own: Request) -> tuple[Indices, list[Fault]]:
+        parts: dict[int, Indices] = {}
+
+        def attempt(places: range) -> None:
+            parts[places.start] = next(_shapes(name, view, own.slice(places.start, places.stop), [0, len(places)]))[0]
+
+        faults = list(find_faults(len(own.rows), attempt, is_fault=_fails_on_every_rank))
+        parts |= {fault.places.start: np.ones((1, 1), np.int64) for fault in faults}
+        return _joined([parts[start] for start in sorted(parts)]), faults
+
+    return iter(list(map(measured, request.split(bounds))))
+
+
+def _fails_on_every_rank(error: Exception) -> bool:
+    """Another rank might read a row that the system or the network refused here, and would then plan other batches."""
+    is_passing = isinstance(error, ConnectionError | TimeoutError) or getattr(error, "errno", None)
+    return is_skippable(error) and not is_passing
 
 
 def _joined(parts: Sequence[Array]) -> Array:
@@ -144,6 +155,6 @@ def _joined(parts: Sequence[Array]) -> Array:
 
 
 def _beneath(above: tuple[View, ...], view: View) -> View:
-    for view in reversed(above):
-        view = view.over([view])
+    for outer in reversed(above):
+        view = outer.over([view])
     return view

@@ -3,9 +3,10 @@
 import math
 from dataclasses import dataclass
 from numbers import Real
-from typing import Any
+from typing import Any, TypeAlias
 
 from stoker import arguments
+from stoker.collate.collator import LoaderCollator
 from stoker.collate.grouping import ByLength
 from stoker.engine.builder import BatchBuilder
 from stoker.order.schedule import Order, Shuffle
@@ -34,19 +35,31 @@ class OnCluster:
     task_options: dict[str, Any]
 
 
+Workers: TypeAlias = int | Processes | OnCluster | None
+
+
 @dataclass(frozen=True)
 class Options:
     builder: BatchBuilder
-    shuffle: Shuffle | None
-    seed: int
-    drop_last: bool
-    workers: int | Processes | OnCluster | None
     prefetch: Prefetch
-    ranks: tuple[int, int] | None
-    timeout: float | None
-    skip_errors: int
-    output: str
-    device: Any
+    shuffle: Shuffle | None = None
+    seed: int = 0
+    drop_last: bool = False
+    workers: Workers = None
+    ranks: tuple[int, int] | None = None
+    timeout: float | None = None
+    skip_errors: int = 0
+    output: str = "numpy"
+    device: Any = None
+    # A scan makes one pass, and calls the user's functions in the rows' order.
+    is_scan: bool = False
+
+    @property
+    def collator(self) -> LoaderCollator:
+        """The collator of a loader's options."""
+        collator = self.builder.collator
+        assert isinstance(collator, LoaderCollator)
+        return collator
 
     @property
     def processes(self) -> int:
@@ -71,9 +84,9 @@ class Options:
     def require_equal_shapes(self) -> None:
         """Raise if the ranks' batches are parts of one array, and their numbers of rows could differ."""
         builder = self.builder
-        if not builder.delivery.is_global or (builder.padding is not None and builder.padding.fill_batch):
+        if not builder.delivery.is_global or (self.collator.padding is not None and self.collator.padding.fill_batch):
             return
-        if isinstance(builder.batch_size, ByLength):
+        if isinstance(self.collator.batch_size, ByLength):
             cause, fix = "ByLength", "give it only max_rows, with Pad(length=..., fill_batch=True), or use Packed"
         elif self.skip_errors:
             cause, fix = "skip_errors", "pass collate_fn=Pad(fill_batch=True)"
@@ -86,8 +99,8 @@ class Options:
     def _has_only_full_steps(self) -> bool:
         builder = self.builder
         assert self.ranks is not None
-        countable = builder.fitting is None and stream_in(builder.root) is None
-        return countable and builder.root.count % (builder.positions * self.ranks[1]) == 0
+        countable = self.collator.fitting is None and stream_in(builder.root) is None
+        return countable and builder.root.count % (self.collator.positions * self.ranks[1]) == 0
 
     def advice(self) -> dict[str, str]:
         """For each stage, the setting that would speed it up."""
@@ -105,7 +118,7 @@ class Options:
             if "transform" in builder.user_stages
             else threads,
             "collate": f"Pad is faster than a collate_fn. {serial if mine else threads}"
-            if builder.collate_fn
+            if builder.collator.function
             else threads,
             "deliver": "A larger batch_size spreads the cost of each batch.",
         }
@@ -122,7 +135,7 @@ def checked_shuffle(shuffle: Any) -> Shuffle | None:
     return Shuffle() if shuffle else None
 
 
-def checked_workers(workers: Any) -> int | Processes | OnCluster | None:
+def checked_workers(workers: Any) -> Workers:
     return workers if isinstance(workers, Processes | OnCluster | None) else arguments.integer("workers", workers, 0)
 
 

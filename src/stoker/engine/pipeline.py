@@ -1,34 +1,30 @@
-"""The consumer's side of a loader: it takes batches from the engine, and moves the cursor past them."""
+"""The consumer's side of the engine: it takes batches from the runner, and moves a cursor past them."""
 
 import logging
-import os
 import threading
-from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from copy import deepcopy
 from dataclasses import replace
 from functools import partial
 from time import perf_counter
-from typing import Any
+from typing import Any, Literal, Protocol
 
 from stoker.engine.buffers import Pool
-from stoker.engine.builder import BadRow
-from stoker.engine.epoch_jobs import Feed, Supplies
+from stoker.engine.builder import BadRow, Result
+from stoker.engine.epoch_jobs import EpochJobs
+from stoker.engine.executors import Executor
 from stoker.engine.failures import release
-from stoker.engine.jobs import Batches, Helpers, Made
+from stoker.engine.jobs import BatchJob, Mark, Workshop
 from stoker.engine.options import OnCluster, Options
 from stoker.engine.planner import Planner
 from stoker.engine.stats import Stats
 from stoker.engine.window import Window
-from stoker.loader.roll_call import RollCall
 from stoker.order.cursor import Cursor
 from stoker.order.schedule import Schedule
-from stoker.order.spans import Spans
 from stoker.runner.cpus import usable_cpus
-from stoker.runner.inline import Inline
 from stoker.runner.job import Job
-from stoker.runner.pace import Pace, Prefetch
-from stoker.runner.threads import Threads
+from stoker.runner.pace import JOB_SECONDS, Pace
+from stoker.runner.runner import FORKED, Runner
 from stoker.support.meter import STAGES, Meter
 from stoker.views.request import Context, Turns
 from stoker.views.view import View
@@ -42,87 +38,102 @@ _CLOSING_SECONDS = 0.02
 _WARM_UP = 32
 # Code that uses less than this is waiting for something, and code that uses more is not held back by the GIL.
 _ONE_CORE = 0.3, 1.3
+# A job must be long enough to repay visiting each source, and starting a task on a cluster.
+_SECONDS_A_SOURCE, _MOST_JOB_SECONDS = 0.0005, 0.25
+_NO_MORE: Iterator[Any] = iter(())
 
 
 class EpochEnded(Exception):
-    """With no batch, as a stream's may."""
+    """An epoch has ended with no batch, as a stream's may."""
+
+
+class LoopJobs(Protocol):
+    horizon: int
+
+    def next_job(self, ahead: int) -> Job | None: ...
+    def stop(self) -> None: ...
+
+
+class _PutBack:
+    """An iterator with one result in front, which does not grow however often that is taken and put back."""
+
+    def __init__(self, result: Result, rest: Iterator[Result]) -> None:
+        self._front = [result]
+        self._rest: Iterator[Result] = rest._rest if isinstance(rest, _PutBack) else rest
+
+    def __iter__(self) -> Iterator[Result]:
+        return self
+
+    def __next__(self) -> Result:
+        return self._front.pop() if self._front else next(self._rest)
 
 
 class Pipeline:
-    """Owns the threads and the buffers, and holds no reference to the loader, which closes it when dropped."""
+    """Owns the runner and the buffers. It holds no reference to its loader, which closes it when dropped."""
 
-    def __init__(self, options: Options, cursor: Cursor) -> None:
-        self._options, self._cursor = options, cursor
-        self._schedule: Schedule | None = None
-        self._feed: Feed | None = None
-        self._made: deque[Made] = deque()
-        self._cuts: tuple[tuple[int, int], ...] = ()  # of the batches in `_made`
-        self._error: BaseException | None = None  # due after them
-        self._end: int | None = None
-        self._closed = False
-        self.roll_call: RollCall | None = None
-        self._meter = Meter()
-        self._arrive = options.builder.delivery.arrive if options.builder.delivery.travels else None
-        self._rows = self._batches = self._bytes = self._skipped = self._skipped_in_epoch = 0
-        self._waited = self._elapsed = self._clock = 0.0
-        self._equip()
-
-    def _equip(self) -> None:
-        options, builder = self._options, self._options.builder
+    def __init__(self, options: Options, planner: Planner, cursor: Cursor) -> None:
+        self._options, self.planner, self._cursor = options, planner, cursor
+        builder = options.builder
         # Unless the user says that their object is thread-safe, it stays in one thread.
         confined = options.workers == 0 or (options.workers is None and builder.has_object)
-        threads = int(options.timeout is not None) if confined else options.threads or usable_cpus()
-        # Any process that a thread starts would inherit its manners.
-        low_priority = isinstance(options.workers, int | None) and not builder.user_stages
-        self._engine = (
-            Threads(threads, persistent=confined and builder.has_object, low_priority=low_priority)
-            if threads
-            else Inline(watched=options.workers is None)
+        self._runner = Runner(
+            int(options.timeout is not None) if confined else options.threads or usable_cpus(),
+            timeout=options.timeout,
+            persistent=confined and builder.has_object,
+            # Any process that a thread starts would inherit its priority.
+            low_priority=isinstance(options.workers, int | None) and not builder.user_stages,
+            watched=options.workers is None,
         )
         self._pool, self._window_pool = Pool(max(options.prefetch.size // 2, _LEAST_IDLE_BYTES)), Pool(None)
-        self.planner = self._new_planner()
-        self._threads, self._pid = threads, os.getpid()
-        self._supplies: Supplies | None = None
-        self._remote: Helpers | None = None
-        self._abandoned = threading.Event()
+        self._arrive = builder.delivery.arrive if builder.delivery.travels else None
+        # It is called whenever the pipeline is about to wait for a job.
+        self.before_waiting: Callable[[], None] | None = None
+        self._schedule: Schedule | None = None
+        self._end: int | None = None
+        self._workshop: Workshop | None = None
+        self._persistent: dict[View, Window] = {}
+        self._jobs: LoopJobs | None = None
+        self._abandoned, self._closed = threading.Event(), False
+        # Of the job whose batches are being delivered.
+        self._results: Iterator[Result] = _NO_MORE
+        self._marks: Iterator[Mark] = _NO_MORE
+        self._cuts: tuple[tuple[int, int], ...] = ()
+        self._job_meter = Meter()
+        self._error: BaseException | None = None  # due after its results
+        self._timed_out = False
+        self._meter = Meter()
+        self._rows = self._batches = self._bytes = self._skipped = self._skipped_in_epoch = 0
+        self._waited = self._elapsed = self._clock = 0.0
 
-    def _new_planner(self) -> Planner:
-        if self._options.builder.fitting is None:
-            return Planner(self._options)
-        from stoker.engine.group_planner import GroupPlanner
-
-        return GroupPlanner(self._options)
-
-    def _new_feed(self, supplies: Supplies, schedule: Schedule) -> Feed:
-        return Feed(supplies, self._cursor.position)
-
-    def _receive(self, job: Job) -> None:
-        if isinstance(job, Batches):
-            self._made, self._cuts = job.made, job.start.cuts
-            self._meter.add(job.inherited)
-
-    def _own(self) -> None:
-        """A forked child has none of the threads, and may have locks that will never be released."""
-        if self._pid != os.getpid():
-            self._feed, self._made, self._error, self.roll_call = None, deque(), None, None
-            self._equip()
+    @property
+    def forked(self) -> bool:
+        return self._runner.forked
 
     def begin(self, schedule: Schedule, end: int | None) -> None:
-        """Starts a loop from the cursor to the epoch `end`."""
+        """Start a loop that runs from the cursor up to the epoch `end`."""
         if schedule != self._schedule:
             self.stop()
-            self._supplies = None
+            self._persistent = {}
         self._schedule, self._end, self._clock = schedule, end, perf_counter()
 
     def start(self) -> None:
-        """Starts on the loop's batches before any is asked for."""
+        """Start on the loop's batches before any is asked for."""
         self._prepare()
-        self._engine.rest()
+        self._runner.rest()
 
     def next(self) -> Any:
-        batch, rows, size, position, bad_rows = (self._made or self._refill()).popleft()
-        if bad_rows:
-            self._skip(bad_rows)
+        """Return the next batch, and move the cursor past it."""
+        began = perf_counter()
+        try:
+            batch, size, bad_rows = next(self._results, None) or self._from_next_job()
+            rows, position = next(self._marks)
+            if bad_rows:
+                self._skip(bad_rows)
+                rows -= len(bad_rows)
+        except BaseException as error:
+            self._waited += perf_counter() - began
+            self._fail(error)
+            raise
         cursor = self._cursor
         cursor.taken += 1
         if position is None:
@@ -131,6 +142,7 @@ class Pipeline:
         else:
             cursor.row, cursor.cuts = position, self._cuts
         now = perf_counter()
+        self._waited += now - began
         self._elapsed += now - self._clock
         self._clock = now
         self._rows += rows
@@ -140,87 +152,133 @@ class Pipeline:
 
     def peek(self) -> Any:
         """Return a copy of the next batch, which stays where it is."""
-        batch, *_, bad_rows = (self._made or self._refill())[0]
-        if self._skipped_in_epoch + len(bad_rows) > self._options.skip_errors:
-            self._skip(bad_rows)
+        batch = self._front()[0]
         return deepcopy(batch if self._arrive is None else self._arrive(batch))
 
-    def _refill(self) -> deque[Made]:
-        if self.roll_call is not None:
-            self.roll_call.check_if_due()
-        began, timed_out = perf_counter(), False
+    def _front(self) -> Result:
+        """Return the next result, and leave it in place."""
+        began = perf_counter()
         try:
-            while not self._made:
-                if self._error is not None:
-                    raise self._error
-                self._prepare()
-                timed_out = True
-                job = self._engine.take(self._options.timeout)
-                timed_out, self._error = False, job.error
-                self._meter.add(job.meter)
-                self._receive(job)
-                # This frame is about to be in the error's traceback, and the job leads back to the error.
-                job.error = None
-                del job
+            result = next(self._results, None) or self._from_next_job()
+            if self._skipped_in_epoch + len(result[2]) > self._options.skip_errors:
+                self._skip(result[2])
         except BaseException as error:
-            # After a timeout the work goes on, so that asking again waits for the same batch.
-            if not (timed_out and isinstance(error, TimeoutError)):
-                self._abandon()
-                release(error)
-            if isinstance(error, StopIteration):
-                raise RuntimeError(
-                    "the dataset's code raised StopIteration, which would have ended the loop"
-                ) from error
+            self._fail(error)
             raise
         finally:
             self._waited += perf_counter() - began
-        return self._made
+        self._results = _PutBack(result, self._results)
+        return result
+
+    def _from_next_job(self) -> Result:
+        while True:
+            if self._error is not None:
+                raise self._error
+            if self.before_waiting is not None:
+                self.before_waiting()
+            self._prepare()
+            try:
+                job = self._runner.take()
+            except TimeoutError:
+                self._timed_out = True
+                raise
+            self._meter.add(self._job_meter)
+            self._receive(job)
+            self._job_meter, self._error, job.error = job.meter, job.error, None
+            # This frame is about to be in the error's traceback, and the job leads to its windows.
+            del job
+            if result := next(self._results, None):
+                return result
+
+    def _receive(self, job: Job) -> None:
+        if isinstance(job, BatchJob):
+            self._results, self._marks, self._cuts, job.results = job.results, job.marks, job.start.cuts, _NO_MORE
+            self._meter.add(job.inherited)
+
+    def _fail(self, error: BaseException) -> None:
+        """Drop all work after an error, so that asking again starts afresh from the cursor."""
+        # After the runner's own timeout the work goes on, so that asking again waits for the same batch.
+        timed_out, self._timed_out = self._timed_out, False
+        if not timed_out:
+            self._job_meter.rest()
+            self._abandon()
+            release(error)
+        if isinstance(error, StopIteration):
+            raise RuntimeError("the dataset's code raised StopIteration, which would have ended the loop") from error
 
     def _prepare(self) -> None:
         if self._closed:
             raise RuntimeError("the loader was closed during its loop, by another thread or at exit")
-        self._own()
+        if self.forked:
+            raise RuntimeError(FORKED)
         options, cursor = self._options, self._cursor
-        if self._feed is None or not cursor.row:
+        if self._jobs is None or not cursor.row:
             for source in options.builtins:
                 source.check()
-        if self._feed is None:
-            self._supplies = self._supplies or self._new_supplies()
+        if self._jobs is None:
             assert self._schedule is not None
-            self._feed = self._new_feed(self._supplies, self._schedule)
-            self._engine.start(self._feed)
+            self._workshop = self._workshop or self._new_workshop()
+            self._jobs = self._new_jobs(self._workshop, self._schedule)
+            self._runner.start(self._jobs)
         # A loop that mostly waits leaves no time to spare for an epoch that may never be asked for.
-        stays_in_loop = options.builder.has_object or (self._batches > _WARM_UP and 2 * self._waited > self._elapsed)
+        mostly_waits = self._batches > _WARM_UP and 2 * self._waited > self._elapsed
+        stays_in_loop = options.builder.has_object or options.is_scan or mostly_waits
         last = self._end - 1 if stays_in_loop and self._end is not None else cursor.epoch + 1
-        self._feed.horizon = min(last, cursor.epoch + 1)
+        self._jobs.horizon = min(last, cursor.epoch + 1)
 
-    def _new_supplies(self) -> Supplies:
-        options, threads = self._options, self._threads
-        assert self._schedule is not None
-        turns = Turns() if options.workers is None else None
-        allocate = options.builder.delivery.allocator(self._pool.allocate)
-        skip_errors = options.skip_errors
+    def _new_jobs(self, workshop: Workshop, schedule: Schedule) -> LoopJobs:
+        plan = partial(self.planner.plan, schedule)
+        return EpochJobs(workshop, plan, self._cursor.position, self._persistent, self._runner.threads > 0)
+
+    def _new_workshop(self) -> Workshop:
+        options, builder = self._options, self._options.builder
         context = Context(
-            options.seed, allocate=allocate, turns=turns, explains=not skip_errors, skip_errors=skip_errors
+            options.seed,
+            allocate=builder.delivery.allocator(self._pool.allocate),
+            turns=Turns() if options.workers is None else None,
+            stopped=self._abandoned.is_set,
+            explains=not options.skip_errors,
+            skip_errors=options.skip_errors,
         )
-        context.stopped = self._abandoned.is_set
-        self._remote = self._remote or _start_helpers(options)
-        window = getattr(self._remote, "window", partial(_window, self._window_pool, self._pool))
-        # Inline, the user's code is called for each batch only when that batch is wanted.
-        prefetch = options.prefetch if threads or options.builder.reads_many else Prefetch(count=1)
-        pace = Pace(prefetch, threads, options.threads or 0, distant=isinstance(options.workers, OnCluster))
-        plan = partial(self.planner.plan, self._schedule)
-        return Supplies(options.builder, plan, context, pace, threads > 0, window, self._remote)
+        seconds = min(JOB_SECONDS + _SECONDS_A_SOURCE * (builder.leaves - 1), _MOST_JOB_SECONDS)
+        if isinstance(options.workers, OnCluster):
+            seconds = _MOST_JOB_SECONDS
+        pace = Pace(options.prefetch, self._runner.threads, options.threads or 0, seconds)
+        return Workshop(builder, self._new_executor(), context, pace, self._finish_in())
+
+    def _new_executor(self) -> Executor:
+        options, pools = self._options, (self._window_pool, self._pool)
+        if isinstance(options.workers, OnCluster):
+            from stoker.engine.ray_executor import RayExecutor
+
+            return RayExecutor(*pools, options, options.workers.task_options)
+        if options.processes:
+            from stoker.engine.process_executor import ProcessExecutor
+
+            return ProcessExecutor(*pools, options)
+        return Executor(*pools, options.skip_errors)
+
+    def _finish_in(self) -> Literal["worker", "loop", "cheaper"]:
+        """Choose the thread that calls the user's functions and makes the framework's arrays."""
+        options, builder = self._options, self._options.builder
+        if not self._runner.threads:
+            return "loop"
+        if isinstance(options.workers, OnCluster) or options.processes or not builder.delivery.is_cheap:
+            return "worker"
+        if not builder.is_lazy:
+            return "loop"
+        if options.workers is not None or options.timeout is not None or not builder.user_stages:
+            return "worker"
+        # A scan calls the user's functions in the rows' order. Looking for bad rows is no work for the loop.
+        return "loop" if options.is_scan else "worker" if options.skip_errors else "cheaper"
 
     def _skip(self, rows: Sequence[BadRow]) -> None:
         allowed = self._options.skip_errors - self._skipped_in_epoch
         if len(rows) > allowed:
             where, error = rows[allowed]
-            error.add_note(
-                f"{where} is one bad row more than skip_errors={self._options.skip_errors} allows in an epoch"
-            )
-            self._made, self._error = deque(), error
-            self._refill()
+            limit = self._options.skip_errors
+            error.add_note(f"{where} is one bad row more than skip_errors={limit} allows in an epoch")
+            raise error
         for where, error in rows:
             log.warning("skipped %s: %s: %s", where, type(error).__name__, error)
             release(error)
@@ -228,14 +286,13 @@ class Pipeline:
         self._skipped_in_epoch += len(rows)
 
     def leave(self, keep: bool) -> None:
-        """Ends a loop. With `keep`, the next one starts where this one ended, so what is made ahead is kept."""
-        self._own()
+        """End a loop. With `keep`, the next one starts where this one ended, so what has been made ahead is kept."""
         self._elapsed += perf_counter() - self._clock
         self._clock = perf_counter()
-        if keep and self._feed is not None and self._keeps_ahead:
-            held_back = self._feed.horizon < self._cursor.epoch
-            self._feed.horizon = max(self._feed.horizon, self._cursor.epoch)
-            self._engine.rest(_CLOSING_SECONDS * held_back)
+        if keep and self._jobs is not None and self._keeps_ahead:
+            held_back = self._jobs.horizon < self._cursor.epoch
+            self._jobs.horizon = max(self._jobs.horizon, self._cursor.epoch)
+            self._runner.rest(_CLOSING_SECONDS * held_back)
         else:
             self.stop()
 
@@ -244,47 +301,51 @@ class Pipeline:
         return not self._options.builder.has_object
 
     def moved(self) -> None:
-        """The cursor has jumped."""
+        """Drop what has been made, since the cursor has jumped."""
         self.stop()
         self._skipped_in_epoch = 0
 
     def stop(self) -> None:
         self._drop()
-        self._engine.stop(wait=self._options.builder.has_object)
+        self._runner.stop(wait=self._options.builder.has_object)
 
-    def _abandon(self, for_good: bool = False) -> None:
+    def _abandon(self) -> None:
+        if self.forked:
+            return
         self._drop()
         self._abandoned.set()
-        self._abandoned = threading.Event()
-        remote, self._remote, self._supplies = self._remote, None, None
-        if remote is None:
-            self._engine.dismiss(for_good)
+        self._abandoned, self._persistent = threading.Event(), {}
+        workshop, self._workshop = self._workshop, None
+        end_threads = self._runner.close if self._closed else self._runner.reset
+        self._runner.stop()
+        if workshop is None:
+            end_threads()
         else:
-            self._engine.stop(wait=False)
-            remote.close(then=partial(self._engine.dismiss, for_good))
+            workshop.executor.close(then=end_threads)
 
     def _drop(self) -> None:
-        self._own()
-        if self._feed is not None:
-            self._feed.stop()
-        self._feed, self._made, self._error = None, deque(), None
+        if self._jobs is not None and not self.forked:
+            self._jobs.stop()
+        self._jobs, self._results, self._marks, self._error = None, _NO_MORE, _NO_MORE, None
 
-    def pause(self, paused: bool) -> None:
-        self._own()
-        if paused:
-            self._engine.pause()
-        else:
-            self._engine.resume()
+    def pause(self) -> None:
+        self._runner.pause()
+
+    def resume(self) -> None:
+        self._runner.resume()
 
     def close(self) -> None:
         self._closed = True
-        self._abandon(for_good=True)
-        self._options.builder.delivery.close()
-        self._pool.close()
-        self._window_pool.close()
+        if not self.forked:
+            self._abandon()
+            self._options.builder.delivery.close()
+            self._pool.close()
+            self._window_pool.close()
 
     def stats(self) -> Stats:
-        meter, options = self._meter, self._options
+        meter, options = Meter(), self._options
+        meter.add(self._meter)
+        meter.add(self._job_meter)
         stats = Stats(
             rows=self._rows,
             batches=self._batches,
@@ -301,19 +362,3 @@ class Pipeline:
         cores = meter.cpu / (stats.elapsed_seconds or 1)
         on_one_core = isinstance(options.workers, int | None) and _ONE_CORE[0] < cores < _ONE_CORE[1]
         return replace(stats, gil_bound=on_one_core and stats.bottleneck in options.builder.user_stages)
-
-
-def _window(pool: Pool, scratch: Pool, root: View, spans: Spans, dropped: Callable[[], bool]) -> Window:
-    return Window(root, spans, pool.allocate, scratch.allocate, dropped)
-
-
-def _start_helpers(options: Options) -> Helpers | None:
-    if isinstance(options.workers, OnCluster):
-        from stoker.engine.ray_executor import Cluster
-
-        return Cluster(options, options.workers.job_options)
-    if options.processes:
-        from stoker.engine.process_executor import Remote
-
-        return Remote(options, options.processes)
-    return None

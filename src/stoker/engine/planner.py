@@ -1,15 +1,28 @@
 """From a loader's options to the plan of any epoch."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from stoker.engine.options import Options
 from stoker.order import state as states
+from stoker.order.arrangements import WindowSpec
 from stoker.order.plans import Plan
 from stoker.order.schedule import MOST_LANES, Drawing, Schedule
 from stoker.order.state import Position, State
 from stoker.support.lazy import cached_property
 from stoker.views.layout import arrange
+from stoker.views.view import View
+
+
+class Epoch(NamedTuple):
+    """The tree that has one epoch's rows, and this rank's plan for them."""
+
+    view: View
+    plan: Plan
+
+    def view_of(self, spec: WindowSpec) -> View:
+        """Return the view whose rows a window holds, which in a mix is one of its parts."""
+        return spec.part if isinstance(spec.part, View) else self.view
 
 
 class Planner:
@@ -35,11 +48,11 @@ class Planner:
     def decode(self, saved: Mapping[str, Any], schedule: Schedule) -> State:
         return states.decode(saved, self.identity, MOST_LANES, lambda state: self.count(schedule, state.position))
 
-    def plan(self, schedule: Schedule, start: Position) -> Plan:
+    def plan(self, schedule: Schedule, start: Position) -> Epoch:
         order = self._options.order
         start = schedule.fitted(order, start)
-        arrangement = arrange(self._root, order, self._drawing(start))
-        return schedule.plan(arrangement, start, schedule.steps(order.count, start.row))
+        view, arrangement = arrange(self._root, order, self._drawing(start))
+        return Epoch(view, schedule.plan(arrangement, start, schedule.steps(order.count, start.row)))
 
     def _drawing(self, start: Position) -> Drawing:
         options = self._options

@@ -1,29 +1,29 @@
 """Making batches in worker processes.
 
-Only the user's code goes to them. Stoker's own sources stay in the loader's process, with their windows and their
-data in memory, and a worker asks for the rows that it needs.
+A worker gets the tree with a stand-in for each part that runs no user code, and asks the loader for those parts' rows.
 """
 
 import threading
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from functools import lru_cache, partial
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 from stoker.columns.arrays import Array
 from stoker.columns.schema import Batch
-from stoker.delivery.base import Delivery
+from stoker.engine.buffers import Pool
 from stoker.engine.builder import BatchBuilder, Result, runs_user_code
+from stoker.engine.executors import Executor
 from stoker.engine.options import Options
-from stoker.engine.service import Outcome, gathered, run_job, users_code
-from stoker.engine.stream_reader import Mark, Share, StreamReader
+from stoker.engine.service import Outcome, Service, Work, gathered, users_code
+from stoker.engine.stream_reader import Share, StreamMark, StreamReader
 from stoker.messages import listing
 from stoker.order.blocks import Blocks
 from stoker.order.keys import key
-from stoker.order.schedule import Drawing, Shuffle
+from stoker.order.schedule import Shuffle
 from stoker.runner.processes.launch import start_pool
-from stoker.runner.processes.pool import Worker
+from stoker.runner.processes.pool import Ticket, Worker
 from stoker.runner.processes.serving import Server
 from stoker.support.lazy import cached_property
 from stoker.views.mix import Mix
@@ -32,17 +32,23 @@ from stoker.views.stream import stream_in
 from stoker.views.view import View
 
 
-class Remote:
-    """The loader's side. Thread-safe."""
+class _Pull(NamedTuple):
+    """Asks one of so many `workers` for the next batch of its own share of a stream, or the first from `start`."""
 
-    def __init__(self, options: Options, count: int) -> None:
-        self._builder = builder = options.builder
-        self._kept: list[View] = []
+    workers: int
+    start: tuple[Share, StreamMark] | None
+
+
+class ProcessExecutor(Executor):
+    def __init__(self, window_pool: Pool, scratch_pool: Pool, options: Options) -> None:
+        super().__init__(window_pool, scratch_pool, options.skip_errors)
+        builder = options.builder
+        self._delivery, self._kept = builder.delivery, list[View]()
         _choose_orders(builder.root, options.shuffle)
-        service = _Service(builder.over(self._sent(builder.root), Delivery()), options.seed, options.skip_errors)
+        service = Service(builder, self._sent(builder.root), options.seed, options.skip_errors)
         suspects = users_code(builder)
         self._names = listing(suspects)
-        self._pool = start_pool(count, service.serving, suspects)
+        self._pool = start_pool(options.processes, partial(_InWorker, service), suspects)
         self._workers = list(self._pool.workers)
         self._busy = Counter(dict.fromkeys(self._workers, 0))
         self._lock = threading.Lock()
@@ -54,38 +60,30 @@ class Remote:
         if view.varies or runs_user_code(view):
             return view.over([self._sent(child) for child in view.children]) if view.children else view
         self._kept.append(view)
-        return _Kept(view, len(self._kept) - 1)
+        return _StandIn(view, len(self._kept) - 1)
 
-    def run(
-        self, builder: BatchBuilder, rows: Array, bounds: list[int], context: Context, results: list[Result]
-    ) -> None:
-        """As `BatchBuilder.run`, on the worker that has least to do."""
+    def run(self, builder: BatchBuilder, pieces: Array, bounds: Sequence[int], context: Context) -> Iterator[Result]:
+        """Give the work to the worker that has least to do, and wait for it."""
         with self._lock:
             worker = min(self._busy, key=self._busy.__getitem__)
             self._busy[worker] += 1
         try:
-            job = (
-                _Service.make,
-                self._workers.index(worker),
-                context.epoch,
-                builder.root.drawing,
-                rows,
-                bounds,
-                context.given,
-            )
-            self._collect(worker, worker.give(job, partial(self._answer, context)), context, results)
+            message = self._workers.index(worker), Work.of(builder, pieces, bounds, context)
+            outcome = self._wait(worker, worker.give(message, partial(self._answer, context)), context)
         finally:
             with self._lock:
                 self._busy[worker] -= 1
+        return outcome.delivered(self._delivery, context.meter)
 
-    def pull(self, number: int, start: tuple[Share, Mark] | None) -> Callable[[Context, list[Result]], Any]:
-        """Asks a worker for the next batch of its own strand, or the first of a new one. Returns what waits for it."""
+    def pull(self, number: int, start: tuple[Share, StreamMark] | None) -> Callable[[Context], Outcome]:
+        """Ask a worker for a batch of its own share of a stream now, and return a function that waits for it."""
         worker = self._workers[number]
-        return partial(self._collect, worker, worker.give((_Service.pull, number, len(self._workers), start)))
+        return partial(self._wait, worker, worker.give((number, _Pull(len(self._workers), start))))
 
-    def _collect(self, worker: Worker, ticket: Any, context: Context, results: list[Result]) -> Any:
+    def _wait(self, worker: Worker, ticket: Ticket, context: Context) -> Outcome:
         context.meter.enter("worker", f"{self._names} in process {worker.process.pid}")
-        return worker.result(ticket).deliver(self._builder, context.meter, results)
+        outcome: Outcome = worker.result(ticket)
+        return outcome
 
     def _answer(self, context: Context, question: tuple[int, str, Any]) -> Any:
         number, what, rows = question
@@ -108,7 +106,7 @@ def _choose_orders(view: View, shuffle: Shuffle | None) -> None:
         _choose_orders(child, inner)
 
 
-class _Kept(View):
+class _StandIn(View):
     """In a worker, stands for a view that the loader's process has kept."""
 
     ask: Callable[[Any], Any]
@@ -135,53 +133,36 @@ class _Kept(View):
         return blocks
 
 
-class _Service:
-    """A worker's side."""
+class _InWorker:
+    """Does a worker process's jobs."""
 
-    def __init__(self, builder: BatchBuilder, seed: int, skip_errors: int) -> None:
-        self._builder, self._seed, self._skip_errors = builder, seed, skip_errors
-
-    def serving(self, server: Server) -> Callable[[Any], Any]:
-        for view in self._builder.root.walk():
-            if isinstance(view, _Kept):
+    def __init__(self, service: Service, server: Server) -> None:
+        for view in service.builder.root.walk():
+            if isinstance(view, _StandIn):
                 view.ask = server.ask
-        self._server = server
-        self._builder_for = lru_cache(2)(self._builder.in_epoch)
-        return self._do
+        service.start(server.portable)
+        self._service, self._allocate = service, server.channel.allocate
 
-    def _do(self, job: tuple[Any, ...]) -> Outcome:
-        (work, number, *given), server, skip_errors = job, self._server, self._skip_errors
-        context = Context(
-            self._seed, allocate=server.channel.allocate, explains=not skip_errors, skip_errors=skip_errors
-        )
-        context.worker = number
-        return Outcome.of(lambda context, results: work(self, context, results, *given), context, server.portable)
+    def __call__(self, message: tuple[int, Work | _Pull]) -> Outcome:
+        number, asked = message
+        context = self._service.context(allocate=self._allocate, worker=number)
+        if isinstance(asked, Work):
+            return self._service.make(asked, context)
+        marks: list[tuple[int, StreamMark]] = []
+        outcome = self._service.outcome(partial(self._pull, asked, context, marks), context)
+        return outcome._replace(value=marks[0] if marks else None)
 
-    def make(
-        self,
-        context: Context,
-        results: list[Result],
-        epoch: int,
-        drawing: Drawing,
-        rows: Array,
-        bounds: list[int],
-        given: dict[int, Any],
-    ) -> None:
-        context.epoch, context.given = epoch, given
-        run_job(self._builder_for(drawing), rows, bounds, context, results)
-
-    def pull(
-        self, context: Context, results: list[Result], count: int, start: tuple[Share, Mark] | None
-    ) -> tuple[int, Mark] | None:
-        stream = stream_in(self._builder.root)
+    def _pull(self, asked: _Pull, context: Context, marks: list[tuple[int, StreamMark]]) -> Iterator[Result]:
+        builder = self._service.builder
+        stream = stream_in(builder.root)
         assert stream is not None
-        if start is not None:
-            share = start[0]
-            stream.become_worker(context.worker, count, key(self._seed, share.epoch, share.number) >> 1)
-            self._strand, self._epoch = StreamReader(stream, *start), share.epoch
+        if asked.start is not None:
+            share = asked.start[0]
+            stream.become_worker(context.worker, asked.workers, key(self._service.seed, share.epoch, share.number) >> 1)
+            self._reader, self._epoch = StreamReader(stream, *asked.start), share.epoch
         context.meter.enter("read", stream)
-        if (pulled := self._strand.pull()) is None:
-            return None
+        if (pulled := self._reader.pull()) is None:
+            return iter(())
         context.epoch, context.given = self._epoch, pulled.given
-        self._builder.run(pulled.numbers, [0, len(pulled.numbers)], context, results)
-        return len(pulled.numbers), pulled.mark
+        marks.append((len(pulled.numbers), pulled.mark))
+        return builder.run(pulled.numbers, [0, len(pulled.numbers)], context)

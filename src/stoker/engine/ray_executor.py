@@ -7,10 +7,9 @@ those. No task keeps anything that another needs, so Ray can run any of them aga
 import os
 import pickle
 import threading
-from collections import deque
-from collections.abc import Callable, Sequence
-from functools import lru_cache, partial
-from itertools import pairwise
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from itertools import chain, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,16 +18,17 @@ from stoker.arguments import need
 from stoker.columns import batch
 from stoker.columns.arrays import Array, Indices
 from stoker.columns.schema import Batch
-from stoker.delivery.base import Delivery
+from stoker.engine.buffers import Pool
 from stoker.engine.builder import BatchBuilder, Result, numbers_of
+from stoker.engine.executors import Executor
 from stoker.engine.options import Options
-from stoker.engine.service import Outcome, gathered, run_job, users_code
-from stoker.engine.window import Window
+from stoker.engine.service import Outcome, Service, Work, gathered, users_code
+from stoker.engine.window import Window, load_cuts, needed_rows
 from stoker.errors import WorkerError
-from stoker.order.schedule import Drawing
 from stoker.order.spans import Spans
 from stoker.runner.processes.shipping import pickled_with_classes
 from stoker.runner.processes.values import Values
+from stoker.support.lru import LRU
 from stoker.support.meter import Meter
 from stoker.views.request import Context, Request, Stopped
 from stoker.views.view import View
@@ -38,13 +38,15 @@ ray = need("ray", "ray", "ray")
 _LOOK_SECONDS = 0.2
 
 
-class Cluster:
-    """The loader's side. `task_options` are Ray's."""
+class RayExecutor(Executor):
+    """`task_options` are Ray's."""
 
-    def __init__(self, options: Options, task_options: dict[str, Any]) -> None:
-        self._builder = builder = options.builder
+    def __init__(self, window_pool: Pool, scratch_pool: Pool, options: Options, task_options: dict[str, Any]) -> None:
+        super().__init__(window_pool, scratch_pool, options.skip_errors)
+        builder = options.builder
+        self._delivery = builder.delivery
         self._numbers = {view: number for number, view in enumerate(builder.root.walk())}
-        service = _Service(builder.over(builder.root, Delivery()), options.seed, options.skip_errors)
+        service = Service(builder, builder.root, options.seed, options.skip_errors)
         pickled, buffers, known = pickled_with_classes(service, users_code(builder))
         self._values = Values(known, by_value=True)
         # In a tuple, so that Ray passes the reference and a worker unpickles it only once.
@@ -53,33 +55,40 @@ class Cluster:
         self._make = ray.remote(_make).options(**task_options)
         self._closed = threading.Event()
 
-    def window(self, root: View, spans: Spans, dropped: Callable[[], bool]) -> "_Window":
-        return _Window(self, root, spans)
+    def window(self, root: View, spans: Spans, dropped: Callable[[], bool]) -> Window:
+        """Return a window that holds, for each view, a list of references into Ray's object store."""
+        needed = needed_rows(root, spans)
+        pieces: dict[View, list[Any]] = {view: [] for view in needed}
+        loads = (
+            partial(self.load, view, own.cut(*cut), pieces[view])
+            for view, own in needed.items()
+            for cut in pairwise(load_cuts(view, own))
+        )
+        return Window(pieces, loads)
 
     def load(self, view: View, spans: Spans, pieces: list[Any], meter: Meter) -> None:
         _require_ray()
         piece, cost = self._load.remote(self._service, self._numbers[view], spans)
         meter.enter("worker", "a window, in Ray")
         theirs = self._result(cost, bool)
-        meter.enter("done", "nothing")
+        meter.rest()
         meter.seconds = {}
         meter.add(theirs)
         pieces.append(piece)
 
-    def run(
-        self, builder: BatchBuilder, rows: Array, bounds: list[int], context: Context, results: list[Result]
-    ) -> None:
-        held: list[Any] = [pieces for shelves in context.windows.values() for pieces in shelves]
-        job = _pickled(self._values, (context.epoch, builder.root.drawing, rows, bounds, context.given))
+    def run(self, builder: BatchBuilder, pieces: Array, bounds: Sequence[int], context: Context) -> Iterator[Result]:
+        held: list[Any] = [references for windows in context.windows.values() for references in windows]
+        work = _pickled(self._values, Work.of(builder, pieces, bounds, context))
         context.meter.enter("worker", "a task in Ray")
         _require_ray()
-        task = self._make.remote(self._service, job, *(piece for pieces in held for piece in pieces))
+        task = self._make.remote(self._service, work, *chain.from_iterable(held))
         pickled, parts = self._result(task, context.stopped)
         # What lies in the object store is read-only.
         own = [context.allocate(part.shape, part.dtype) for part in parts]
         for part, copy in zip(parts, own, strict=True):
             copy[:] = part
-        self._values.loads(pickled, own).deliver(self._builder, context.meter, results)
+        outcome: Outcome = self._values.loads(pickled, own)
+        return outcome.delivered(self._delivery, context.meter)
 
     def _result(self, task: Any, stopped: Callable[[], bool]) -> Any:
         while not (stopped() or self._closed.is_set()):
@@ -107,17 +116,6 @@ def _require_ray() -> None:
         raise WorkerError("Ray was shut down while the loader was using it; close the loader first")
 
 
-class _Window:
-    """Has what a `Window` has for a feed. Its shelves are lists of references."""
-
-    def __init__(self, cluster: Cluster, root: View, spans: Spans) -> None:
-        self.shelves: dict[View, Any] = {}
-        self.loads: deque[Callable[[Meter], None]] = deque()
-        for view, shelf in Window(root, spans, np.empty, np.empty).shelves.items():
-            pieces = self.shelves[view] = []
-            self.loads += (partial(cluster.load, view, shelf.spans.cut(*cut), pieces) for cut in pairwise(shelf.cuts()))
-
-
 class _Piece(NamedTuple):
     """Rows of the view that has this number in the tree."""
 
@@ -135,17 +133,17 @@ class _Piece(NamedTuple):
         request.context.meter.needed += len(positions) * self.row_bytes
         return {name: batch.take(column, positions) for name, column in self.columns.items()}
 
+    def refuse_damaged(self, request: Request) -> None:
+        """A piece that could not be read is left out whole, so no row of one is known to be damaged."""
 
-class _Service:
-    """A worker's side."""
 
-    def __init__(self, builder: BatchBuilder, seed: int, skip_errors: int) -> None:
-        self._builder, self._seed, self._skip_errors = builder, seed, skip_errors
+class _InWorker:
+    """Does a Ray worker's tasks for one loader."""
 
-    def ready(self, known: list[type]) -> "_Service":
-        self.values, self._views = Values(known, by_value=True), list(self._builder.root.walk())
-        self._builder_for = lru_cache(2)(self._builder.in_epoch)
-        return self
+    def __init__(self, service: Service, known: list[type]) -> None:
+        self.values, self._views = Values(known, by_value=True), list(service.builder.root.walk())
+        service.start(partial(self.values.portable, where=f"in Ray's worker {os.getpid()}"))
+        self._service = service
 
     def load(self, number: int, spans: Spans) -> tuple[_Piece | None, Meter]:
         """Rows that cannot be read are left out, so that they fail in their turn."""
@@ -159,27 +157,14 @@ class _Service:
         context.meter.needed = 0
         return piece, context.meter
 
-    def make(self, job: Any, pieces: Sequence[_Piece]) -> Outcome:
-        epoch, drawing, rows, bounds, given = self.values.loads(job[0], [part.copy() for part in job[1]])
-        context = Context(self._seed, epoch, explains=not self._skip_errors, skip_errors=self._skip_errors, given=given)
-        work = partial(self._run, drawing, rows, bounds, pieces)
-        return Outcome.of(work, context, partial(self.values.portable, where=f"in Ray's worker {os.getpid()}"))
-
-    def _run(
-        self,
-        drawing: Drawing,
-        rows: Array,
-        bounds: list[int],
-        pieces: Sequence[_Piece],
-        context: Context,
-        results: list[Result],
-    ) -> None:
-        builder = self._builder_for(drawing)
+    def make(self, pickled: Any, pieces: Sequence[_Piece]) -> Outcome:
+        work: Work = self.values.loads(pickled[0], [part.copy() for part in pickled[1]])
+        context = self._service.context()
         context.meter.enter("read", "a window")
-        if pieces and len(rows):
-            wanted = Window(builder.root, Spans.of_rows(numbers_of(rows)), np.empty, np.empty).shelves
-            context.windows = {view: self._joined(view, shelf.spans, pieces) for view, shelf in wanted.items()}
-        run_job(builder, rows, bounds, context, results)
+        if pieces and len(work.pieces):
+            needed = needed_rows(self._service.in_epoch(work.drawing), Spans.of_rows(numbers_of(work.pieces)))
+            context.windows = {view: self._joined(view, spans, pieces) for view, spans in needed.items()}
+        return self._service.make(work, context)
 
     def _joined(self, view: View, wanted: Spans, pieces: Sequence[_Piece]) -> list[_Piece]:
         """The task's rows as one piece, so that each of its batches need not go through them all."""
@@ -209,18 +194,15 @@ def _pickled(values: Values, value: Any) -> tuple[bytes, list[Array]]:
     return pickled, _arrays(buffers)
 
 
-_SERVICES: dict[str, _Service] = {}
-_KEPT_SERVICES = 4
+_WORKERS: LRU[str, _InWorker] = LRU(4)
 
 
-def _service(reference: Any) -> _Service:
-    if (name := reference.hex()) not in _SERVICES:
+def _service(reference: Any) -> _InWorker:
+    def unpickled() -> _InWorker:
         pickled, buffers = ray.get(reference)
-        service, known = pickle.loads(pickled, buffers=buffers)
-        for old in list(_SERVICES)[: 1 - _KEPT_SERVICES]:
-            del _SERVICES[old]
-        _SERVICES[name] = service.ready(known)
-    return _SERVICES[name]
+        return _InWorker(*pickle.loads(pickled, buffers=buffers))
+
+    return _WORKERS.get_or_make(reference.hex(), unpickled)
 
 
 def _load(service: tuple[Any], number: int, spans: Spans) -> tuple[_Piece | None, Meter]:

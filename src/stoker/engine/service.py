@@ -1,6 +1,7 @@
-"""What another process has made, on its way back."""
+"""What a loader asks of a worker in another process, and what comes back. Processes and Ray speak this alike."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +13,7 @@ from stoker.columns.schema import Batch
 from stoker.delivery.base import Delivery
 from stoker.engine.builder import BadRow, BatchBuilder, Result, runs_user_code
 from stoker.messages import name_of
+from stoker.order.schedule import Drawing
 from stoker.runner.processes.arena import is_shared
 from stoker.support.meter import Meter
 from stoker.views.leaf import Leaf
@@ -20,12 +22,79 @@ from stoker.views.user_code import Transform, UserCode
 from stoker.views.view import View
 
 
-def run_job(builder: BatchBuilder, rows: Array, bounds: list[int], context: Context, results: list[Result]) -> None:
-    """A job's batches are sent together, and the user's code may have written to one's arrays again by then."""
-    (builder.over(builder.root, _Snapshot()) if len(bounds) > 2 else builder).run(rows, bounds, context, results)
+class Work(NamedTuple):
+    """A run of batches to make."""
+
+    epoch: int
+    drawing: Drawing
+    pieces: Array
+    bounds: Sequence[int]
+    given: dict[int, Any]
+
+    @staticmethod
+    def of(builder: BatchBuilder, pieces: Array, bounds: Sequence[int], context: Context) -> "Work":
+        return Work(context.epoch, builder.root.drawing, pieces, bounds, context.given)
+
+
+class Outcome(NamedTuple):
+    """What was made before any failure. `value` is whatever else the worker has to say."""
+
+    results: list[Result]
+    error: BaseException | None
+    meter: Meter
+    value: Any = None
+
+    def delivered(self, delivery: Delivery, meter: Meter) -> Iterator[Result]:
+        """Yield the results as the loader delivers them, and then raise the failure."""
+        meter.enter("deliver", "the framework")
+        # The worker's clock ran while this one waited, and while this one worked for it.
+        meter.seconds = {}
+        meter.add(self.meter)
+        meter.held = self.meter.held
+        for batch, size, bad_rows in self.results:
+            yield delivery.batch(batch), size, bad_rows
+        if self.error is not None:
+            raise self.error
+
+
+class Service:
+    """A worker's side. Each worker is sent one copy."""
+
+    def __init__(self, builder: BatchBuilder, root: View, seed: int, skip_errors: int) -> None:
+        self.builder, self.seed, self._skip_errors = builder.over(root, Delivery()), seed, skip_errors
+
+    def start(self, portable: Callable[[BaseException], BaseException]) -> None:
+        """Get ready in the worker. `portable` makes an error fit to be sent back."""
+        self._portable = portable
+        self.in_epoch: Callable[[Drawing], View] = lru_cache(2)(self.builder.root.in_epoch)
+
+    def context(self, **fields: Any) -> Context:
+        return Context(self.seed, explains=not self._skip_errors, skip_errors=self._skip_errors, **fields)
+
+    def make(self, work: Work, context: Context) -> Outcome:
+        context.epoch, context.given = work.epoch, work.given
+
+        def run() -> Iterator[Result]:
+            copies = len(work.bounds) > 2 and (self.builder.collator.function or self.builder.root.form == "finished")
+            builder = self.builder.over(self.in_epoch(work.drawing), _Snapshot() if copies else None)
+            return builder.run(work.pieces, work.bounds, context)
+
+        return self.outcome(run, context)
+
+    def outcome(self, run: Callable[[], Iterator[Result]], context: Context) -> Outcome:
+        results, error = list[Result](), None
+        try:
+            for batch, size, bad_rows in run():
+                results.append((batch, size, [BadRow(where, self._portable(bad)) for where, bad in bad_rows]))
+        except Exception as failure:
+            error = self._portable(failure)
+        context.meter.rest()
+        return Outcome(results, error, context.meter)
 
 
 class _Snapshot(Delivery):
+    """A job's batches are sent together, and by then the user's code may have refilled one that it has kept."""
+
     def batch(self, batch: Any) -> Any:
         return changed(batch, _copied)
 
@@ -36,43 +105,9 @@ def _copied(value: Any) -> Any:
     return value.clone() if is_tensor(value) and not value.is_sparse else value
 
 
-class Outcome(NamedTuple):
-    """What was made before a failure is still delivered."""
-
-    results: list[Result]
-    error: BaseException | None
-    meter: Meter
-    value: Any
-
-    @staticmethod
-    def of(
-        work: Callable[[Context, list[Result]], Any],
-        context: Context,
-        portable: Callable[[BaseException], BaseException],
-    ) -> "Outcome":
-        results, value, error = list[Result](), None, None
-        try:
-            value = work(context, results)
-        except Exception as failure:
-            error = portable(failure)
-        context.meter.enter("done", "nothing")
-        results = [(batch, size, [BadRow(at, portable(bad)) for at, bad in rows]) for batch, size, rows in results]
-        return Outcome(results, error, context.meter, value)
-
-    def deliver(self, builder: BatchBuilder, meter: Meter, results: list[Result]) -> Any:
-        meter.enter("deliver", "the framework")
-        # The other's clock ran while this one waited, and while this one worked for it.
-        meter.seconds = {}
-        meter.add(self.meter)
-        results += [(builder.delivery.batch(batch), size, bad_rows) for batch, size, bad_rows in self.results]
-        if self.error is not None:
-            raise self.error
-        return self.value
-
-
 def users_code(builder: BatchBuilder) -> dict[str, Any]:
-    """By name."""
-    found = (*map(_code_of, builder.root.walk()), builder.collate_fn)
+    """Return the user's functions and objects by name, for messages about what cannot be pickled."""
+    found = (*map(_code_of, builder.root.walk()), builder.collator.function)
     return {name_of(code): code for code in found if code is not None}
 
 
@@ -83,6 +118,6 @@ def _code_of(view: View) -> Any:
 
 
 def gathered(batch: Batch) -> Batch:
-    """Fit to be sent. A `Scattered` would take all of its source along."""
+    """Return a batch that is fit to be sent. A `Scattered` would take all of its source along."""
     lazy = {name: column for name, column in batch.items() if isinstance(column, ragged.Scattered)}
     return batch | {name: ragged.unchecked(column.values, column.offsets) for name, column in lazy.items()}

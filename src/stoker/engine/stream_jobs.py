@@ -2,6 +2,7 @@
 
 import json
 import threading
+from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -10,11 +11,11 @@ from typing import Any, NamedTuple
 
 from stoker import arguments, messages
 from stoker.engine.builder import Result
-from stoker.engine.epoch_jobs import Supplies
+from stoker.engine.jobs import Workshop, handed_out
 from stoker.engine.options import Options
 from stoker.engine.pipeline import EpochEnded, Pipeline
 from stoker.engine.planner import Planner
-from stoker.engine.stream_reader import Mark, Share, StreamReader
+from stoker.engine.stream_reader import Share, StreamMark, StreamReader
 from stoker.errors import StateError
 from stoker.order.keys import key
 from stoker.order.schedule import Schedule
@@ -29,10 +30,10 @@ _OWN = ("epoch", "position", "loop")
 
 
 class _Place(NamedTuple):
-    """Within an epoch: where each strand is, and whose turn is next. It takes the place of a position's cuts."""
+    """Within an epoch: where each reader is, and whose turn is next. It takes the place of a position's cuts."""
 
     turn: int
-    marks: tuple[Mark, ...]
+    marks: tuple[StreamMark, ...]
 
 
 def _stream_of(options: Options) -> Stream:
@@ -47,7 +48,7 @@ def _strands(options: Options) -> int:
 
 
 def _place_of(position: Position, options: Options) -> _Place:
-    return position.strands or _Place(0, (Mark(),) * _strands(options))
+    return position.strands or _Place(0, (StreamMark(),) * _strands(options))
 
 
 class StreamPlanner(Planner):
@@ -104,7 +105,7 @@ class StreamPlanner(Planner):
         return replace(state, position=replace(state.position, strands=place))
 
 
-def _saved_mark(mark: Mark) -> Sequence[Any]:
+def _saved_mark(mark: StreamMark) -> Sequence[Any]:
     """A checkpoint makes keys of a dict in a list, so the stream's own state is JSON text, or else lies in a tuple."""
     with suppress(TypeError, ValueError):
         if json.loads(text := json.dumps(mark.state)) == mark.state:
@@ -112,8 +113,8 @@ def _saved_mark(mark: Mark) -> Sequence[Any]:
     return tuple(mark)
 
 
-def _loaded_mark(rows: Any, anchor: Any, state: Any, ended: Any, form: Any = None) -> Mark:
-    return Mark(_whole(rows), _whole(anchor), json.loads(state) if form and state else state, bool(ended))
+def _loaded_mark(rows: Any, anchor: Any, state: Any, ended: Any, form: Any = None) -> StreamMark:
+    return StreamMark(_whole(rows), _whole(anchor), json.loads(state) if form and state else state, bool(ended))
 
 
 def _whole(value: Any) -> int:
@@ -125,30 +126,30 @@ def _readers(share: Any, count: int) -> str:
 
 
 class _Pull(Job):
-    """The next batch of one strand, if it has one. `fetch` gives its rows and the mark after it."""
+    """Makes the next batch of one reader, if it has one. `fetch` returns that batch's rows and the mark after it."""
 
-    def __init__(self, strand: int, fetch: Callable[[Context, list[Result]], Any], feed: "StreamFeed") -> None:
+    def __init__(self, reader: int, fetch: Callable[[Context, list[Result]], Any], jobs: "StreamJobs") -> None:
         super().__init__(1)
-        self.strand, self._fetch, self._feed = strand, fetch, feed
+        self.reader, self._fetch, self._jobs = reader, fetch, jobs
         self.results: list[Result] = []
-        self.outcome: tuple[int, Mark] | None = None
+        self.outcome: tuple[int, StreamMark] | None = None
 
     def work(self) -> None:
-        feed = self._feed
-        self.outcome = self._fetch(replace(feed.context, meter=self.meter), self.results)
+        jobs = self._jobs
+        self.outcome = self._fetch(replace(jobs.context, meter=self.meter), self.results)
         if self.outcome is None or self.outcome[1].ended:
-            feed.ended.add(self.strand)
+            jobs.ended.add(self.reader)
         if self.results:
-            feed.pace.record(1, self.results[0][1], 1)
+            jobs.pace.record(1, self.results[0][1], 1)
 
 
-class StreamFeed:
-    """Asks the strands for a batch in turn, to the end of one epoch."""
+class StreamJobs:
+    """Asks the readers for a batch in turn, to the end of one epoch."""
 
-    def __init__(self, supplies: Supplies, options: Options, schedule: Schedule, start: Position) -> None:
-        self.horizon, self.pace, self._supplies = start.epoch, supplies.pace, supplies
+    def __init__(self, workshop: Workshop, options: Options, schedule: Schedule, start: Position) -> None:
+        self.horizon, self.pace, self._workshop = start.epoch, workshop.pace, workshop
         self._stopped = threading.Event()
-        self.context = replace(supplies.context, epoch=start.epoch, stopped=self._stopped.is_set)
+        self.context = replace(workshop.context, epoch=start.epoch, stopped=self._stopped.is_set)
         self._turn, marks = _place_of(start, options)
         self.ended = {number for number, mark in enumerate(marks) if mark.ended}
         self._stream, self._count = _stream_of(options), len(marks)
@@ -163,7 +164,7 @@ class StreamFeed:
         }
         in_workers = options.processes and self._stream.splits_among_workers
         self._here = None if in_workers else StreamReader(self._stream, *self._starts[0])
-        self._free = threading.Event()  # once the latest job has pulled its rows
+        self._free = threading.Event()  # it is set once the latest job has pulled its rows
         self._free.set()
 
     def stop(self) -> None:
@@ -176,42 +177,46 @@ class StreamFeed:
             return None
         self._turn = number + 1
         if self._here is None:
-            processes: Any = self._supplies.remote
-            return _Pull(number, processes.pull(number, self._starts.pop(number, None)), self)
+            processes: Any = self._workshop.executor
+            return _Pull(number, partial(self._collect, processes.pull(number, self._starts.pop(number, None))), self)
         before, self._free = self._free, threading.Event()
         return _Pull(number, partial(self._fetch, self._here, before, self._free), self)
 
+    def _collect(self, wait: Callable[[Context], Any], context: Context, results: list[Result]) -> Any:
+        outcome = wait(context)
+        results += outcome.delivered(self._workshop.builder.delivery, context.meter)
+        return outcome.value
+
     def _fetch(
         self,
-        strand: StreamReader,
+        reader: StreamReader,
         before: threading.Event,
         after: threading.Event,
         context: Context,
         results: list[Result],
-    ) -> tuple[int, Mark] | None:
-        """Tasks pull in turn, and then make their batches at once."""
+    ) -> tuple[int, StreamMark] | None:
+        """Jobs pull their rows in turn, and then make their batches at once."""
         try:
             context.meter.enter("queue", self._stream)
             before.wait()
             context.check()
             context.meter.enter("read", self._stream)
-            pulled = strand.pull()
+            pulled = reader.pull()
         finally:
             after.set()
         if pulled is None:
             return None
         context.given = pulled.given
-        self._supplies.run(self._supplies.builder, pulled.numbers, [0, len(pulled.numbers)], context, results)
+        results += self._workshop.executor.run(
+            self._workshop.builder, pulled.numbers, [0, len(pulled.numbers)], context
+        )
         return len(pulled.numbers), pulled.mark
 
 
 class StreamPipeline(Pipeline):
-    def _new_planner(self) -> Planner:
-        return StreamPlanner(self._options)
-
-    def _new_feed(self, supplies: Supplies, schedule: Schedule) -> Any:
+    def _new_jobs(self, workshop: Workshop, schedule: Schedule) -> StreamJobs:
         self._place = _place_of(self._cursor.position, self._options)
-        return StreamFeed(supplies, self._options, schedule, self._cursor.position)
+        return StreamJobs(workshop, self._options, schedule, self._cursor.position)
 
     @property
     def _keeps_ahead(self) -> bool:
@@ -222,13 +227,12 @@ class StreamPipeline(Pipeline):
         if not isinstance(job, _Pull) or job.error is not None:
             return
         marks, (rows, mark) = list(self._place.marks), job.outcome or (0, None)
-        marks[job.strand] = mark or marks[job.strand]._replace(ended=True)
-        self._place = _Place((job.strand + 1) % len(marks), tuple(marks))
+        marks[job.reader] = mark or marks[job.reader]._replace(ended=True)
+        self._place = _Place((job.reader + 1) % len(marks), tuple(marks))
         position = None if all(mark.ended for mark in marks) else sum(mark.rows for mark in marks)
-        for batch, size, bad_rows in job.results:
-            self._made.append((batch, rows - len(bad_rows), size, position, bad_rows))
         if position is None and not job.results:
-            self._made.append((_NOTHING, 0, 0, None, ()))
+            job.results.append((_NOTHING, 0, ()))
+        self._results, self._marks, job.results = handed_out(deque(job.results)), iter([(rows, position)]), []
 
     def peek(self) -> Any:
         self._pass_an_end()
@@ -237,7 +241,7 @@ class StreamPipeline(Pipeline):
     def _pass_an_end(self) -> None:
         """Raise `EpochEnded` if the epoch turns out to have no more batches."""
         cursor = self._cursor
-        if (self._made or self._refill())[0][0] is _NOTHING:
+        if self._front()[0] is _NOTHING:
             if not cursor.row and self._end is None:
                 self.stop()
                 raise ValueError(f"epochs=None would wait for ever: {_stream_of(self._options)} makes no batch")

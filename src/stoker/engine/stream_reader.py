@@ -16,7 +16,7 @@ from stoker.order.schedule import Schedule
 from stoker.views.stream import Stream, keeps_its_place
 
 
-class Mark(NamedTuple):
+class StreamMark(NamedTuple):
     """So many `rows` have been delivered. To go on, read again from row `anchor`, where the stream had `state`."""
 
     rows: int = 0
@@ -40,7 +40,7 @@ class Pulled(NamedTuple):
 
     numbers: Indices
     given: dict[int, Any]
-    mark: Mark
+    mark: StreamMark
 
 
 def _same(row: Any) -> Any:
@@ -49,12 +49,12 @@ def _same(row: Any) -> Any:
 
 
 class StreamReader:
-    """Ranks that divide a strand each read all of it, so they agree on every step and on the state.
+    """Ranks that divide a reader each read all of it, so they agree on every step and on the state.
 
     It shuffles one buffer of rows after another, so a resume reads one buffer again and no row need be saved.
     """
 
-    def __init__(self, stream: Stream, share: Share, mark: Mark) -> None:
+    def __init__(self, stream: Stream, share: Share, mark: StreamMark) -> None:
         self._stream, self._share, self._start = stream, share, mark
         self._step = share.schedule.batch_size * share.schedule.world_size
         self._rows: Iterator[Any] | None = None
@@ -89,7 +89,7 @@ class StreamReader:
         self._delivered += len(step)
         while len(self._anchors) > 1 and self._anchors[1][0] <= self._delivered:
             self._anchors.popleft()
-        mark = Mark(self._delivered, *self._anchors[0], ended=self._dry and steps.count == 1)
+        mark = StreamMark(self._delivered, *self._anchors[0], ended=self._dry and steps.count == 1)
         return Pulled(np.array([number for number, _ in own], np.int64), dict(own or step[:1]), mark)
 
     def _read_more(self) -> None:

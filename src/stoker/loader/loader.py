@@ -6,28 +6,34 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from copy import copy
+from dataclasses import replace
 from functools import partial
-from itertools import repeat
 from typing import Any, Self
 
 from stoker import arguments, messages
+from stoker.collate.collator import LoaderCollator
 from stoker.collate.grouping import ByLength, Packed
-from stoker.columns.convert import name_parts
 from stoker.dataset.dataset import Dataset, view_of
 from stoker.delivery.choice import delivery_for
+from stoker.engine.assembly import pipeline_for
 from stoker.engine.builder import BatchBuilder
 from stoker.engine.options import OnCluster, Options, Processes, checked_shuffle, checked_timeout, checked_workers
 from stoker.engine.pipeline import EpochEnded, Pipeline
 from stoker.engine.stats import Stats
+from stoker.loader.loops import Loop, Running, Tuples
 from stoker.loader.ranks import Gather, agreed_ranks, checked_group, gatherer, given_ranks, require_agreement
 from stoker.loader.roll_call import RollCall
 from stoker.order.cursor import Cursor
 from stoker.order.schedule import Schedule, Shuffle
 from stoker.order.state import Position
 from stoker.runner.pace import Prefetch
+from stoker.runner.runner import FORKED
+from stoker.support.forks import abandon, after_fork
 from stoker.support.launchers import Place, doubt_about_tasks, find_place, framework_place, torch_distributed
 from stoker.views.layout import poor_mixing
+from stoker.views.mix import Mix
 from stoker.views.stream import stream_in
+from stoker.views.turns import as_mix
 from stoker.views.unlisted import unlisted
 
 _SHARED = "rows files data seed shuffle memory blocks batching lengths buffer lanes epoch position cuts loop".split()  # noqa: SIM905
@@ -65,13 +71,15 @@ class Loader:
         self._group, self._made_in = checked_group(group), os.getpid()
         self._dataset = dataset if isinstance(dataset, Dataset) else Dataset(dataset)
         root, shuffling, delivery = view_of(self._dataset), checked_shuffle(shuffle), delivery_for(output, device)
+        if shuffling is not None:
+            root = as_mix(unlisted(root).view, shuffling)
         self._options = Options(
-            BatchBuilder(root if shuffling is None else unlisted(root).view, batch_size, collate_fn, delivery),
+            BatchBuilder(root, LoaderCollator(root, batch_size, collate_fn, fixed=delivery.is_global), delivery),
+            Prefetch.of(prefetch),
             shuffling,
             arguments.integer("seed", seed),
             bool(drop_last),
             checked_workers(workers),
-            Prefetch.of(prefetch),
             agreed_ranks(given_ranks(rank, world_size, self._group), delivery.place),
             checked_timeout(timeout),
             arguments.integer("skip_errors", skip_errors, 0),
@@ -86,18 +94,24 @@ class Loader:
         self._open()
 
     def _open(self) -> None:
-        self._ranks = self._options.ranks  # or fixed by the first loop that finds a framework
+        options = self._options
+        self._ranks = options.ranks  # or fixed by the first loop that finds a framework
         self._launched: Place | None = None  # what the launcher said as the latest loop began
-        self._loop: object | None = None  # stands for the running one
-        self._end: int | None = None  # the epoch before which it ends
-        self._warned = False
-        kind = Pipeline
-        if stream_in(self._options.builder.root) is not None:
-            from stoker.engine.stream_jobs import StreamPipeline
+        self._running: Running | None = None
+        self._roll_call = RollCall(self._group, options.timeout)
+        self._warned = self._ran_at_fork = False
+        self._pipeline = pipeline_for(options, self._cursor)
+        self._pipeline.before_waiting = self._roll_call.check_if_due
+        self._finalizer = weakref.finalize(self, _close, self._pipeline, self._roll_call)
+        after_fork(self, Loader._note_fork)
 
-            kind = StreamPipeline
-        self._pipeline = kind(self._options, self._cursor)
-        self._finalizer = weakref.finalize(self, self._pipeline.close)
+    def _note_fork(self) -> None:
+        self._ran_at_fork |= self._running is not None
+        self._end_loop()
+
+    def _end_loop(self) -> None:
+        if self._running is not None:
+            self._running.is_current, self._running = False, None
 
     @property
     def dataset(self) -> Dataset:
@@ -105,7 +119,7 @@ class Loader:
 
     @property
     def batch_size(self) -> int | ByLength | Packed:
-        return self._options.builder.batch_size
+        return self._options.collator.batch_size
 
     @property
     def rank(self) -> int:
@@ -125,35 +139,34 @@ class Loader:
         return self._pipeline.planner.length(self._schedule(), self.epoch)
 
     def __iter__(self) -> Iterator[Any]:
-        return _Loop(self)
+        return Loop(self)
 
     def peek(self) -> Any:
         """Return the batch that comes next, and move nothing: the running loop or the next `for` still gives it."""
-        cursor, pipeline = self._cursor, self._pipeline
-        if self._loop is not None and (self._end is None or cursor.epoch < self._end):
+        if self._running is not None and not self._running.is_over:
             with suppress(EpochEnded):
-                return pipeline.peek()
-        before, lanes, end = copy(cursor), self._lanes, self._end
+                return self._pipeline.peek()
+        self._require_usable()
+        cursor = self._cursor
+        before = copy(cursor)
         try:
             cursor.settle_look()
             # A state that was saved at an epoch's end may first owe one empty loop.
             for _ in range(2):
-                self._start(before.position)
                 with suppress(EpochEnded):
-                    if self._end is None or cursor.epoch < self._end:
-                        return pipeline.peek()
+                    if not self._start(before.position).is_over:
+                        return self._pipeline.peek()
             raise ValueError(f"there is no batch to peek at: {self._dataset!r} makes none of {self.batch_size}")
         finally:
             moved = cursor.position != before.position
             cursor.go_back_to(before)
-            self._lanes, self._end = lanes, end
-            pipeline.leave(keep=not moved)
+            self._pipeline.leave(keep=not moved)
 
     def tuples(self, *columns: str) -> Iterator[tuple[Any, ...]]:
         """The same loop, with each batch as a tuple of these columns, or of all."""
         names = arguments.column_names("tuples", columns)
-        self._options.builder.check_columns(names)
-        return _Tuples(self, names)
+        self._options.collator.check_columns(self._options.builder.root, names)
+        return Tuples(self.__iter__, self.__len__, names)
 
     def together(self, agree: Callable[[bool], bool] | None = None) -> Iterator[Any]:
         """The same loop, ended on every rank as soon as one has no batch: for a stream that splits itself.
@@ -196,24 +209,35 @@ class Loader:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Goes on from a state, on any number of ranks. Raises `StateError` if it is from another order."""
+        self._migrate_for(state)
         loaded = self._pipeline.planner.decode(state, self._schedule())
         self._cursor.load(loaded)
         self._lanes = loaded.lanes or self._lanes
         self._jumped()
 
+    def _migrate_for(self, state: Any) -> None:
+        """Release 0.2.0 shuffled the turns of a mix inside a `concat` again, and its states go on in that order."""
+        builder = self._options.builder
+        if self._options.shuffle and isinstance(builder.root.numbering, Mix) and isinstance(state, Mapping):
+            root = unlisted(view_of(self._dataset)).view
+            if root.fingerprint != builder.root.fingerprint and state.get("data") == f"{root.fingerprint:016x}":
+                self.close()
+                self._options = replace(self._options, builder=builder.over(root))
+                self._open()
+
     def pause(self) -> None:
         """Stops background work. Finished batches can still be taken."""
-        self._pipeline.pause(True)
+        self._pipeline.pause()
 
     def resume(self) -> None:
-        self._pipeline.pause(False)
+        self._pipeline.resume()
 
     def stats(self) -> Stats:
         return self._pipeline.stats()
 
     def close(self) -> None:
         """Ends the threads and frees the buffers. Repeatable. Batches stay valid, and the state can be read."""
-        self._loop = None
+        self._end_loop()
         self._finalizer()
 
     def __enter__(self) -> Self:
@@ -238,7 +262,7 @@ class Loader:
     def _schedule(self) -> Schedule:
         options = self._options
         rank, world_size = self._ranks or framework_place() or self._launched or find_place()
-        return Schedule(options.builder.positions, options.drop_last, rank, world_size, self._lanes or world_size)
+        return Schedule(options.collator.positions, options.drop_last, rank, world_size, self._lanes or world_size)
 
     def _refuse_in_torch_worker(self) -> None:
         module = sys.modules.get("torch.utils.data")
@@ -250,38 +274,63 @@ class Loader:
             )
 
     def _jumped(self) -> None:
-        self._loop = None
+        self._end_loop()
         self._pipeline.moved()
 
     def _require_stated_stream(self, world_size: int) -> None:
         if (stream := stream_in(self._options.builder.root)) is not None:
             stream.require_stated(world_size)
 
-    def _begin(self) -> object:
-        """Start a loop, and return what stands for it."""
+    def _require_usable(self) -> None:
+        if not self._finalizer.alive:
+            raise RuntimeError("the loader is closed; make a new one, and give it this one's state_dict() to go on")
+        self._refuse_in_torch_worker()
+        if self._ran_at_fork:
+            raise RuntimeError(FORKED)
+        if self._pipeline.forked:
+            abandon(self._pipeline)
+            self._open()
+
+    def _begin(self, replaced: Running | None = None) -> Running:
+        """Start a loop. `replaced` is the one that the same iterator had, which only an endless one may outlive."""
+        self._require_usable()
+        if replaced is not None and (replaced.end is not None or self._running is not None):
+            raise RuntimeError(
+                "this loop was replaced by a newer one, by set_epoch or by load_state_dict; "
+                "start a new `for`, and give each of two loops at once its own loader"
+            )
         self._ranks = self._ranks or framework_place()
         if self._ranks is None and (doubt := doubt_about_tasks()):
             raise ValueError(doubt)
-        before, roll_call = self._cursor.position, self._pipeline.roll_call
-        if not self._cursor.settle_look() and roll_call is not None and self._cursor.epochs is not None:
-            roll_call.check()  # the loop before was left early
-        schedule = self._start(before)
+        before = self._cursor.position
+        if not self._cursor.settle_look() and self._cursor.epochs is not None:
+            self._roll_call.check()  # in case the loop before was left early
+        self._end_loop()
+        running = self._running = self._start(before)
+        schedule = self._schedule()
         if self._ranks is not None:
             self._lanes = schedule.lanes
-        if roll_call is None and schedule.world_size > 1 and self._has_rank_from_torch():
-            facts = self._pipeline.planner.identity, self.batch_size
-            self._pipeline.roll_call = RollCall(facts, self._group, self._options.timeout)
-        self._loop = object()
-        return self._loop
+        if schedule.world_size > 1 and self._has_rank_from_torch():
+            self._roll_call.post((self._pipeline.planner.identity, self.batch_size))
+        return running
+
+    def _leave(self, running: Running, finished: bool) -> None:
+        if not running.is_current:
+            return
+        self._end_loop()
+        if finished:
+            self._cursor.end_loop()
+        self._pipeline.leave(keep=running.end is None or not self._cursor.row)
+        if finished:
+            self._roll_call.check()
+        elif self._cursor.is_look:
+            self._roll_call.withdraw()
 
     def _has_rank_from_torch(self) -> bool:
         return bool(torch_distributed()) and (self._group is not None or self._options.ranks is None)
 
-    def _start(self, before: Position) -> Schedule:
+    def _start(self, before: Position) -> Running:
         """Move the cursor to where a new loop starts, and set the pipeline going from there instead of `before`."""
-        if not self._finalizer.alive:
-            raise RuntimeError("the loader is closed; make a new one, and give it this one's state_dict() to go on")
-        self._refuse_in_torch_worker()
         self._launched = None if self._ranks else find_place()
         cursor, schedule, planner = self._cursor, self._schedule(), self._pipeline.planner
         self._require_stated_stream(schedule.world_size)
@@ -289,7 +338,7 @@ class Loader:
         if not self._warned and (warning := poor_mixing(self._options.order, schedule.lanes)):
             messages.warn(warning)
         self._warned = True
-        self._end = end = cursor.begin_loop()
+        end = cursor.begin_loop()
         if cursor.row and not planner.steps(schedule, cursor.position) and cursor.epoch != end:
             cursor.start_epoch(cursor.epoch + 1)
         if not planner.steps(schedule, cursor.position):
@@ -302,86 +351,14 @@ class Loader:
         if cursor.position != before:
             self._pipeline.moved()
         self._pipeline.begin(schedule, end)
-        return schedule
+        return Running(self._pipeline, cursor, end)
+
+
+def _close(pipeline: Pipeline, roll_call: RollCall) -> None:
+    pipeline.close()
+    if not pipeline.forked:
+        roll_call.withdraw()
 
 
 def _all_say(gather: Gather, mine: bool) -> bool:
     return all(said for (said,) in gather([int(mine)]))
-
-
-class _Loop:
-    """One `for`. It does nothing until the first batch is asked for, and can be asked again after an error."""
-
-    def __init__(self, loader: Loader) -> None:
-        self._loader, self._cursor, self._next = loader, loader._cursor, loader._pipeline.next
-        self._token: object = _NEW
-        self._end: int | None = None
-
-    def __iter__(self) -> Self:
-        return self
-
-    def __next__(self) -> Any:
-        if self._token is not self._loader._loop:
-            self._claim()
-        if self._end is not None and self._cursor.epoch >= self._end:
-            self._cursor.end_loop()
-            self._leave()
-            if (roll_call := self._loader._pipeline.roll_call) is not None:
-                roll_call.check()
-            raise StopIteration
-        try:
-            return self._next()
-        except EpochEnded:
-            pass
-        return next(self)
-
-    def _claim(self) -> None:
-        loader = self._loader
-        if self._token is _ENDED:
-            raise StopIteration
-        # An endless loop follows a jump. Any other has lost its meaning.
-        if self._token is not _NEW and loader._finalizer.alive and (self._end is not None or loader._loop is not None):
-            raise RuntimeError(
-                "this loop was replaced by a newer one, by set_epoch or by load_state_dict; "
-                "start a new `for`, and give each of two loops at once its own loader"
-            )
-        self._token, self._end = loader._begin(), loader._end
-
-    def _leave(self) -> None:
-        loader, token, self._token = self._loader, self._token, _ENDED
-        if token is loader._loop and loader._finalizer.alive:
-            loader._loop = None
-            loader._pipeline.leave(keep=self._end is None or not self._cursor.row)
-
-    def __del__(self) -> None:
-        self._leave()
-
-
-_NEW, _ENDED = object(), object()
-
-
-class _Tuples:
-    """Like the loader, it has a length and each `for` is a new loop. It can also be given to `next`."""
-
-    def __init__(self, loader: Loader, names: tuple[str, ...]) -> None:
-        self._loader, self._names = loader, names
-        self._begun: Iterator[tuple[Any, ...]] | None = None
-
-    def __len__(self) -> int:
-        return len(self._loader)
-
-    def __iter__(self) -> Iterator[tuple[Any, ...]]:
-        begun, self._begun = self._begun, None
-        return begun or map(_as_tuple, self._loader, repeat(self._names))
-
-    def __next__(self) -> tuple[Any, ...]:
-        self._begun = iter(self)
-        return next(self._begun)
-
-
-def _as_tuple(batch: Any, names: tuple[str, ...]) -> tuple[Any, ...]:
-    if type(batch) is dict and batch.keys() >= set(names):
-        return tuple(map(batch.__getitem__, names or batch))
-    columns = name_parts(tuple(batch) if isinstance(batch, list) else batch)
-    arguments.require_columns(names, columns)
-    return tuple(columns[name] for name in names or columns)

@@ -14,25 +14,40 @@ _LONG_LOOP_SECONDS = 180.0
 
 
 class RollCall:
-    """Posts a digest of a loader to torch.distributed's store, where each rank that posts the same is counted once.
+    """Posts a digest of a loader to torch.distributed's store, where the ranks that post the same are counted.
 
-    A store that cannot be reached has gone with the rank that held it, and nothing is left to check.
+    A rank's second loader with one digest is answered only by another rank's second. A store that cannot be reached
+    has gone with the rank that held it, and nothing is left to check.
     """
 
-    def __init__(self, facts: object, group: Any, timeout: float | None) -> None:
-        distributed = sys.modules["torch.distributed"]
+    def __init__(self, group: Any, timeout: float | None) -> None:
+        self._group, self._timeout = group, timeout or _WAIT_SECONDS
+        self._posted, self._waiting = False, False
+
+    def post(self, facts: object) -> None:
+        """Post, unless that has been done."""
+        if self._posted:
+            return
+        distributed, group = sys.modules["torch.distributed"], self._group
         self._rank, self._world_size = distributed.get_rank(group), distributed.get_world_size(group)
         members = None if group is None else distributed.get_process_group_ranks(group)
-        self._name = f"stoker/loader/{key(repr((facts, members))):016x}"
-        self._store = distributed.distributed_c10d._get_default_store()
-        self._timeout, self._due = timeout or _WAIT_SECONDS, monotonic() + _LONG_LOOP_SECONDS
-        self._answered = True
+        name = f"stoker/loader/{key(repr((facts, members))):016x}"
+        self._store, self._own = distributed.distributed_c10d._get_default_store(), f"{name}/rank/{self._rank}"
+        self._posted, self._due = True, monotonic() + _LONG_LOOP_SECONDS
         with suppress(RuntimeError):
-            first_time = self._store.add(f"{self._name}/{self._rank}", 1) == 1
-            self._answered = self._store.add(self._name, int(first_time)) > 1
+            self._shared = f"{name}/{self._store.add(self._own, 1)}"
+            self._waiting = self._store.add(self._shared, 1) < 2
+
+    def withdraw(self) -> None:
+        """Take back a post that nobody has answered, so that this rank's later loaders are not counted out of step."""
+        if not self._is_answered():
+            self._posted = self._waiting = False
+            with suppress(RuntimeError):
+                self._store.add(self._shared, -1)
+                self._store.add(self._own, -1)
 
     def check_if_due(self) -> None:
-        if not self._answered and monotonic() > self._due:
+        if self._waiting and monotonic() > self._due:
             self.check()
 
     def check(self) -> None:
@@ -50,7 +65,7 @@ class RollCall:
 
     def _is_answered(self) -> bool:
         try:
-            self._answered = self._answered or self._store.add(self._name, 0) > 1
+            self._waiting = self._waiting and self._store.add(self._shared, 0) < 2
         except RuntimeError:
-            self._answered = True
-        return self._answered
+            self._waiting = False
+        return not self._waiting

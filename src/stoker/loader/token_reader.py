@@ -67,7 +67,7 @@ class TokenReader(Loader):
     def next_batch(self, device: Any = None) -> tuple[Any, Any]:
         """The next inputs and targets, on the reader's device, or for this call on "cpu", "pinned" or another."""
         delivery = None if device is None or device == self._options.device else self._delivery_to(device)
-        if self._loop is None or (self._ranks is None and framework_place()):
+        if self._running is None or (self._ranks is None and framework_place()):
             self._begin()
         epoch, batch = self.epoch, self._pipeline.next()
         if self.epoch != epoch:

@@ -1,70 +1,74 @@
 """One epoch's order, before any rank or batch size is known."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import partial
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from stoker import _kernels
 from stoker.order.keys import Indices
 from stoker.order.spans import Spans
 
 
-class Hold(NamedTuple):
-    """A window of `subject`'s rows that some places need. A `persistent` one has them all, and serves every epoch."""
+class WindowSpec(NamedTuple):
+    """A window that is needed over a `span` of places, or in a plan, of steps."""
 
-    places: range
-    subject: Any
+    span: range
     contents: Callable[[], Spans]
+    # Whether it has all the rows, and so serves every epoch.
     persistent: bool = False
+    # Whatever the caller knows the window's dataset by, if that is not the one that is arranged but a part of it.
+    part: Hashable = None
+    # Whether it was cut from the window before it only to save memory, so that sequences may be grouped across both.
+    continues: bool = False
 
 
 class Arrangement(ABC):
-    """A row of `subject` for each place from 0 to `count`. Thread-safe."""
+    """A row for each place from 0 to `count`. Thread-safe."""
 
     # How many windows one place may need.
-    windows = 1
+    most_windows = 1
 
-    def __init__(self, subject: Any, count: int) -> None:
-        self.subject, self.count = subject, count
+    def __init__(self, count: int) -> None:
+        self.count = count
 
     @abstractmethod
     def rows(self, places: Indices) -> Indices:
         """The places never fall, and may be overwritten."""
 
     @abstractmethod
-    def holds(self, start: int, stop: int) -> Iterator[Hold]:
+    def windows_for(self, start: int, stop: int) -> Iterator[WindowSpec]:
         """Each window that these places need, with its share of them."""
 
 
 class InOrder(Arrangement):
-    """The rows between each pair of `edges` are a window."""
+    """The rows between each pair of `edges` are a window, which `inner_edges` may cut again to save memory."""
 
-    def __init__(self, subject: Any, count: int, edges: Sequence[int] = ()) -> None:
-        super().__init__(subject, count)
-        self._edges = edges
+    def __init__(self, count: int, edges: Sequence[int] = (), inner_edges: Sequence[int] = ()) -> None:
+        super().__init__(count)
+        self._edges, self._inner = sorted({*edges, *inner_edges}), set(inner_edges).difference(edges)
 
     def rows(self, places: Indices) -> Indices:
         return places
 
-    def holds(self, start: int, stop: int) -> Iterator[Hold]:
+    def windows_for(self, start: int, stop: int) -> Iterator[WindowSpec]:
         for low, high in pairwise(min(max(edge, start), stop) for edge in self._edges):
             if low < high:
-                yield Hold(range(low, high), self.subject, partial(Spans.between, low, high))
+                yield WindowSpec(range(low, high), partial(Spans.between, low, high), continues=low in self._inner)
 
 
 class Permuted(Arrangement):
     """If it is `held`, all the rows are one window."""
 
-    def __init__(self, subject: Any, count: int, permutation: int, held: bool, persistent: bool) -> None:
-        super().__init__(subject, count)
+    def __init__(self, count: int, permutation: int, held: bool, persistent: bool) -> None:
+        super().__init__(count)
         self._permutation, self._held, self._persistent = permutation, held, persistent
 
     def rows(self, places: Indices) -> Indices:
         _kernels.permute(places, self.count, self._permutation)
         return places
 
-    def holds(self, start: int, stop: int) -> Iterator[Hold]:
+    def windows_for(self, start: int, stop: int) -> Iterator[WindowSpec]:
         if self._held and start < stop:
-            yield Hold(range(start, stop), self.subject, partial(Spans.between, 0, self.count), self._persistent)
+            yield WindowSpec(range(start, stop), partial(Spans.between, 0, self.count), self._persistent)

@@ -38,6 +38,11 @@ class Cursor:
     def go_back_to(self, earlier: "Cursor") -> None:
         vars(self).update(vars(earlier))
 
+    @property
+    def is_look(self) -> bool:
+        """Whether the latest loop, if it is left now, was only a look at a batch."""
+        return self._before_look is not None and self.taken <= 1
+
     def settle_look(self) -> bool:
         """Go back to where the latest loop began if it was a look, and say whether it was."""
         before, self._before_look, batches = self._before_look, None, self.taken

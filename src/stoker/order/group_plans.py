@@ -25,8 +25,8 @@ class GroupPlan(Plan):
         if splits and (steps.stop - steps.start) % steps.world_size:
             steps = steps.ending(self._last_edges(steps))
             self._places, self._uneven = plan_of(steps), steps.count - len(steps.tail)
-        super().__init__(order.subject, self._places.start, steps)
-        self.stays, self.windows = self._places.stays, self._places.windows
+        super().__init__(self._places.start, steps)
+        self.windows, self.most_windows = self._places.windows, self._places.most_windows
 
     def _last_edges(self, steps: Steps) -> list[int]:
         """Where the steps begin that have fewer batches than ranks. Each takes enough to give every rank a row."""

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from stoker.order.arrangements import Arrangement, Hold
+from stoker.order.arrangements import Arrangement, WindowSpec
 from stoker.order.keys import Indices, key, permuted
 from stoker.order.rules import Rule, Shape, divided, narrowed
 from stoker.order.spans import Spans
@@ -26,14 +26,14 @@ PIECE = np.dtype([(name, np.int64) for name in ("row", "length", "start", "size"
 class _Pool(NamedTuple):
     rows: NDArray[Any]
     shape: Shape
-    holds: list[Hold]
+    specs: list[WindowSpec]
 
 
 class Groups:
     """`lengths` are by row, and `cuts` are the places at which lanes begin, after the first."""
 
     def __init__(self, arrangement: Arrangement, lengths: NDArray[Any], rule: Rule, cuts: Sequence[int]) -> None:
-        self.subject, self.windows, self.lengths, self.rule = arrangement.subject, arrangement.windows, lengths, rule
+        self.most_windows, self.lengths, self.rule = arrangement.most_windows, lengths, rule
         self.lanes = [list(self._pools(arrangement, *lane)) for lane in pairwise([0, *cuts, arrangement.count])]
         # With as many groups in each, lanes end where pools do, and no window is decoded for two.
         most = max(map(_groups_in, self.lanes))
@@ -44,12 +44,12 @@ class Groups:
         self.count = sum(map(_groups_in, self.lanes))
 
     def _pools(self, arrangement: Arrangement, start: int, stop: int) -> Iterator[_Pool]:
-        holds = list(arrangement.holds(start, stop))
-        edges = sorted({start, stop, *(hold.places.start for hold in holds if not hold.persistent)})
-        needs: list[list[Hold]] = [[] for _ in edges[1:]]
-        for hold in holds:
-            for need in needs[bisect_right(edges, hold.places.start) - 1 : bisect_left(edges, hold.places.stop)]:
-                need.append(hold)
+        specs = list(arrangement.windows_for(start, stop))
+        edges = sorted({start, stop, *(spec.span.start for spec in specs if not (spec.persistent or spec.continues))})
+        needs: list[list[WindowSpec]] = [[] for _ in edges[1:]]
+        for spec in specs:
+            for need in needs[bisect_right(edges, spec.span.start) - 1 : bisect_left(edges, spec.span.stop)]:
+                need.append(spec)
         for (low, high), need in zip(pairwise(edges), needs, strict=True):
             rows = arrangement.rows(np.arange(low, high, dtype=np.int64))
             lengths = self.lengths[rows].astype(np.int64)
@@ -80,8 +80,8 @@ class GroupOrder(Arrangement):
     """One epoch. Its rows are its places, which `pieces` explains. Without a key, groups follow the data's order."""
 
     def __init__(self, groups: Groups, epoch_key: int | None, moves_pools: bool) -> None:
-        super().__init__(groups.subject, groups.count)
-        self.windows, self._groups, self._key = groups.windows, groups, epoch_key
+        super().__init__(groups.count)
+        self.most_windows, self._groups, self._key = groups.most_windows, groups, epoch_key
         self._pools: list[_Pool] = []
         for lane, pools in enumerate(groups.lanes):
             if moves_pools and epoch_key is not None and pools:
@@ -94,14 +94,14 @@ class GroupOrder(Arrangement):
     def rows(self, places: Indices) -> Indices:
         return places
 
-    def holds(self, start: int, stop: int) -> Iterator[Hold]:
-        found: dict[int, Hold] = {}
+    def windows_for(self, start: int, stop: int) -> Iterator[WindowSpec]:
+        found: dict[int, WindowSpec] = {}
         first, last = int(self._starts.searchsorted(start, "right")) - 1, int(self._starts.searchsorted(stop))
         for at in range(first, last if start < stop else first):
             low, high = max(int(self._starts[at]), start), min(int(self._starts[at + 1]), stop)
-            for hold in self._pools[at].holds:
-                begun = found.get(id(hold))
-                found[id(hold)] = hold._replace(places=range(low if begun is None else begun.places.start, high))
+            for spec in self._pools[at].specs:
+                begun = found.get(id(spec))
+                found[id(spec)] = spec._replace(span=range(low if begun is None else begun.span.start, high))
         yield from found.values()
 
     def pieces(self, places: Indices) -> tuple[NDArray[Any], Indices]:

@@ -1,15 +1,14 @@
 """What one rank reads in each step of one epoch, and which windows must be in memory for it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from stoker.order.arrangements import Arrangement, Hold, InOrder
+from stoker.order.arrangements import Arrangement, InOrder, WindowSpec
 from stoker.order.keys import Indices
 from stoker.order.spans import Spans
 from stoker.order.state import Position
@@ -18,24 +17,13 @@ from stoker.order.windows import places_of_lanes
 from stoker.support.lazy import cached_property
 
 
-@dataclass(frozen=True, eq=False)
-class Stay:
-    """A `Hold`'s window is needed for the steps from `first` to `stop`."""
-
-    first: int
-    stop: int
-    subject: Any
-    contents: Callable[[], Spans]
-    persistent: bool = False
-
-
 class Plan(ABC):
-    """The rest of an epoch, from `start`. Its rows are those of `subject`. Thread-safe."""
+    """The rest of an epoch, from `start`. Thread-safe."""
 
-    def __init__(self, subject: Any, start: Position, steps: Steps) -> None:
-        self.subject, self.start, self.steps = subject, start, steps
-        self.stays: list[Stay] = []  # by first step
-        self.windows = 1  # that one step may need
+    def __init__(self, start: Position, steps: Steps) -> None:
+        self.start, self.steps = start, steps
+        self.windows: list[WindowSpec] = []  # each over a span of steps, by its first
+        self.most_windows = 1  # that one step may need
 
     @abstractmethod
     def rows(self, first: int, last: int) -> tuple[NDArray[Any], list[int]]:
@@ -46,7 +34,7 @@ class PlacePlan(Plan):
     """Each position of the epoch is a place in an arrangement, and belongs to one rank."""
 
     def __init__(self, arrangement: Arrangement, start: Position, steps: Steps, rank: int) -> None:
-        super().__init__(arrangement.subject, start, steps)
+        super().__init__(start, steps)
         self._arrangement, self.rank = arrangement, rank
 
     @abstractmethod
@@ -57,14 +45,15 @@ class PlacePlan(Plan):
     def owners(self, start: int, stop: int) -> Indices:
         """The rank of each position in a step that has at most one for each."""
 
-    def _stay(self, holds: Iterable[tuple[int, int, Hold]]) -> None:
-        persistent = {}
-        for first, stop, hold in holds:
-            if hold.persistent:
-                persistent[hold.subject] = Stay(0, self.steps.count, hold.subject, hold.contents, persistent=True)
+    def _need(self, specs: Iterable[WindowSpec]) -> None:
+        """Note the windows. One that is persistent is needed once, for all the steps."""
+        persistent, passing = {}, []
+        for spec in specs:
+            if spec.persistent:
+                persistent[spec.part] = spec._replace(span=range(self.steps.count))
             else:
-                self.stays.append(Stay(first, stop, hold.subject, hold.contents))
-        self.stays = sorted([*persistent.values(), *self.stays], key=lambda stay: stay.first)
+                passing.append(spec)
+        self.windows = sorted([*persistent.values(), *passing], key=lambda spec: spec.span.start)
 
 
 class FullPlan(PlacePlan):
@@ -72,14 +61,14 @@ class FullPlan(PlacePlan):
 
     def __init__(self, arrangement: Arrangement, start: Position, steps: Steps, rank: int) -> None:
         super().__init__(arrangement, start, steps, rank)
-        self.windows = arrangement.windows
-        self._stay(map(self._steps_of, arrangement.holds(steps.start, steps.stop)))
+        self.most_windows = arrangement.most_windows
+        self._need(map(self._steps_of, arrangement.windows_for(steps.start, steps.stop)))
 
-    def _steps_of(self, hold: Hold) -> tuple[int, int, Hold]:
-        first, stop = self.steps.taking(hold.places[0]), self.steps.taking(hold.places[-1]) + 1
+    def _steps_of(self, spec: WindowSpec) -> WindowSpec:
+        first, stop = self.steps.taking(spec.span[0]), self.steps.taking(spec.span[-1]) + 1
         if isinstance(self._arrangement, InOrder):
-            hold = hold._replace(contents=partial(_own_places, self.steps, self.rank, first, stop, hold.places))
-        return first, stop, hold
+            spec = spec._replace(contents=partial(_own_places, self.steps, self.rank, first, stop, spec.span))
+        return spec._replace(span=range(first, stop))
 
     def rows(self, first: int, last: int) -> tuple[Indices, list[int]]:
         if self.steps.world_size == 1:
@@ -111,18 +100,18 @@ class BlockPlan(PlacePlan):
         super().__init__(arrangement, start, steps, rank)
         self._cut, lanes = start.cuts[-1]
         self._lanes = places_of_lanes(arrangement.count, start.cuts, range(rank, lanes, steps.world_size))
-        self.windows = len(self._lanes) * arrangement.windows
-        self._stay(held for lane in range(len(self._lanes)) for held in self._holds(lane))
+        self.most_windows = len(self._lanes) * arrangement.most_windows
+        self._need(spec for lane in range(len(self._lanes)) for spec in self._windows_of(lane))
 
-    def _holds(self, lane: int) -> Iterable[tuple[int, int, Hold]]:
+    def _windows_of(self, lane: int) -> Iterable[WindowSpec]:
         along = self._along(lane, self._turn(self.steps.start), self._turn(self.steps.stop))
         if not along:
             return
         ahead = self._lanes[lane].cut(along.start, along.stop)
         for low, high, offset in zip(ahead.starts.tolist(), ahead.stops.tolist(), ahead.offsets.tolist(), strict=False):
-            for hold in self._arrangement.holds(low, high):
-                first, last = (self._step(lane, along.start + offset + hold.places[end] - low) for end in (0, -1))
-                yield first, last + 1, hold
+            for spec in self._arrangement.windows_for(low, high):
+                first, last = (self._step(lane, along.start + offset + spec.span[end] - low) for end in (0, -1))
+                yield spec._replace(span=range(first, last + 1))
 
     def rows(self, first: int, last: int) -> tuple[Indices, list[int]]:
         turns = [self._turn(edge) for edge in self.steps.edges(first, last)]

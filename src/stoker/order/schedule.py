@@ -1,7 +1,8 @@
 """From the data's layout and the loader's options to a plan for any epoch and rank."""
 
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from itertools import pairwise
+from typing import Literal
 
 from stoker import arguments
 from stoker.order.arrangements import Arrangement, InOrder, Permuted
@@ -88,12 +89,22 @@ class Order:
             return key(*(part.digest for part in self.parts))
         return digest(self.blocks.edges, self.blocks.sizes)
 
-    def arranged(self, subject: Any, drawing: Drawing, persistent: bool = True) -> Arrangement:
+    def arranged(self, drawing: Drawing, persistent: bool = True) -> Arrangement:
         if self.mode == "none":
-            return InOrder(subject, self.count, () if self.blocks is None else unshuffled_windows(self.blocks))
+            return self._in_order()
         if self.mode == "full" or self.blocks is None:
-            return Permuted(subject, self.count, drawing.key, self.blocks is not None, persistent)
-        return Deck(subject, self.blocks, self.memory, drawing.lanes, drawing.cuts, drawing.key)
+            return Permuted(self.count, drawing.key, self.blocks is not None, persistent)
+        return Deck(self.blocks, self.memory, drawing.lanes, drawing.cuts, drawing.key)
+
+    def _in_order(self) -> InOrder:
+        """A part of a mix may have less `memory` than an unshuffled window takes."""
+        if self.blocks is None:
+            return InOrder(self.count)
+        edges = unshuffled_windows(self.blocks)
+        if self.memory >= _UNSHUFFLED_BYTES or self.blocks.rows is not None:
+            return InOrder(self.count, edges)
+        inner = [edge for low, high in pairwise(edges) for edge in window_edges(self.blocks, low, high, self.memory)]
+        return InOrder(self.count, edges, inner)
 
 
 @dataclass(frozen=True)

@@ -4,12 +4,11 @@ from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import pairwise
-from typing import Any
 
 import numpy as np
 
 from stoker import _kernels
-from stoker.order.arrangements import Arrangement, Hold
+from stoker.order.arrangements import Arrangement, WindowSpec
 from stoker.order.blocks import Blocks
 from stoker.order.keys import Indices, key, permuted
 from stoker.order.spans import Spans
@@ -66,10 +65,8 @@ class Deck(Arrangement):
     rows of each window are permuted.
     """
 
-    def __init__(
-        self, subject: Any, blocks: Blocks, memory: int, lanes: int, cuts: Sequence[int], epoch_key: int
-    ) -> None:
-        super().__init__(subject, blocks.count)
+    def __init__(self, blocks: Blocks, memory: int, lanes: int, cuts: Sequence[int], epoch_key: int) -> None:
+        super().__init__(blocks.count)
         order = deal(len(blocks), blocks_in_window(blocks, memory, lanes), epoch_key)
         self._spans = Spans(blocks.edges[order], blocks.edges[order + 1])
         self._dealt = Blocks(self._spans.offsets, blocks.sizes[order], blocks.costs[order], None, blocks.streams)
@@ -86,10 +83,10 @@ class Deck(Arrangement):
         at = bisect_right(edges, place)
         return range(edges[at - 1], edges[at])
 
-    def holds(self, start: int, stop: int) -> Iterator[Hold]:
+    def windows_for(self, start: int, stop: int) -> Iterator[WindowSpec]:
         while start < stop:
             window = self._window(start)
-            yield Hold(range(start, min(stop, window.stop)), self.subject, partial(self._contents, window))
+            yield WindowSpec(range(start, min(stop, window.stop)), partial(self._contents, window))
             start = window.stop
 
     def rows(self, places: Indices) -> Indices:

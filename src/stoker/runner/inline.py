@@ -1,7 +1,6 @@
-"""Running a producer's jobs in the caller's thread, each when it is needed."""
+"""Running jobs in the caller's thread, each when it is needed."""
 
 import threading
-from time import monotonic
 
 from stoker.runner import stalls
 from stoker.runner.job import Job, Jobs
@@ -12,31 +11,27 @@ class Inline:
 
     def __init__(self, watched: bool) -> None:
         self._watched = watched
-        self._producer: Jobs | None = None
-        self._current: tuple[Job, float] | None = None
+        self._jobs: Jobs | None = None
+        self._latest: Job | None = None  # it may still be making batches as they are asked for
         self._watcher: tuple[threading.Thread, threading.Event] | None = None
 
-    def start(self, producer: Jobs) -> None:
-        self._producer = producer
+    def start(self, jobs: Jobs) -> None:
+        self._jobs = jobs
 
     def take(self, timeout: float | None) -> Job:
-        assert self._producer is not None
+        assert self._jobs is not None
         if self._watched and self._watcher is None:
             leave = threading.Event()
-            self._watcher = (
-                threading.Thread(target=self._watch, args=[leave], name="stoker-watch", daemon=True),
-                leave,
-            )
-            self._watcher[0].start()
-        began = monotonic()
+            thread = threading.Thread(target=self._watch, args=[leave], name="stoker-watch", daemon=True)
+            thread.start()
+            self._watcher = thread, leave
         while True:
-            job = self._producer.next_job(0)
+            job = self._latest = self._jobs.next_job(0)
             assert job is not None
-            self._current = job, began
             try:
                 job.run()
             finally:
-                job.done, self._current = True, None
+                job.done = True
             if isinstance(job.error, KeyboardInterrupt | SystemExit):
                 raise job.error
             if job.batches:
@@ -50,17 +45,16 @@ class Inline:
                 watcher[0].join(1)
 
     def stop(self, wait: bool) -> None:
-        self._producer = None
+        self._jobs = self._latest = None
         self.rest()
 
     def dismiss(self, for_good: bool) -> None:
         self.stop(wait=False)
 
-    def pause(self) -> None:
-        pass
+    def nudge(self) -> None:
+        """Nothing runs ahead."""
 
-    def resume(self) -> None:
-        pass
+    pause = resume = nudge
 
     def _watch(self, leave: threading.Event) -> None:
         warned = 0.0
@@ -68,12 +62,12 @@ class Inline:
             warned = self._look(warned)
 
     def _look(self, warned: float) -> float:
-        """Takes and returns how long the current wait had lasted when it was last reported."""
-        current = self._current
-        waited = 0.0 if current is None else monotonic() - current[1]
-        if current is None or waited < stalls.FIRST_WARNING_SECONDS:
+        """Take and return how long the current wait had lasted when it was last reported."""
+        job = self._latest
+        waited = 0.0 if job is None else job.meter.busy_seconds
+        if waited < stalls.FIRST_WARNING_SECONDS:
             return 0.0
         if warned <= waited < warned * stalls.BACKOFF:
             return warned
-        stalls.report(waited, stalls.describe([current[0]]))
+        stalls.report(waited, stalls.describe([job]))
         return waited

@@ -1,6 +1,7 @@
 """What the engine runs, and where that comes from."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from time import thread_time
 from typing import Protocol
 
@@ -18,6 +19,8 @@ class Job(ABC):
         self.meter = Meter()
         self.error: BaseException | None = None
         self.done = False
+        # Asks up to so many idle threads to call a function, now, later or never.
+        self.offer: Callable[[Callable[[], None], int], None] | None = None
 
     @abstractmethod
     def work(self) -> None: ...
@@ -29,7 +32,7 @@ class Job(ABC):
             self.work()
         except BaseException as error:
             self.error = error
-        self.meter.enter("done", "nothing")
+        self.meter.rest()
         if began is not None:
             self.meter.cpu += thread_time() - began
 

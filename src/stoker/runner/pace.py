@@ -1,4 +1,4 @@
-"""How far to run ahead, and how many batches to make in one job."""
+"""How far to run ahead, how many batches to make in one job, and where to finish them."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -8,10 +8,11 @@ from stoker import arguments
 _FEWEST_AHEAD, _MOST_AHEAD = 2, 1024
 # Handing a job between threads costs more than a small batch does, and a long one delays the first.
 # The size leaves uneven batches some room below a power of two, so that their buffers are of one class.
-_TASK_BYTES, _TASK_SECONDS, _MOST_IN_TASK = 14 << 20, 0.008, 256
+JOB_SECONDS = 0.008
+_JOB_BYTES, _MOST_IN_JOB = 14 << 20, 256
 _LONG_EPOCH_BYTES = 256 << 20
-# A job on a cluster costs milliseconds to start.
-_DISTANT_TASK_SECONDS = 0.25
+# Python that takes less than this for a batch costs the loop less than a fight with a worker over the GIL would.
+_CHEAP_SECONDS = 150e-6
 
 
 @dataclass(frozen=True)
@@ -29,29 +30,42 @@ class Prefetch:
 
 
 class Pace:
-    """Follows the size and the cost of the batches that have been made."""
+    """Follows the size and the cost of the batches that have been made. A job should take about `job_seconds`."""
 
-    def __init__(self, prefetch: Prefetch, threads: int, at_first: int, distant: bool = False) -> None:
-        self._job_seconds = _DISTANT_TASK_SECONDS if distant else _TASK_SECONDS
-        self._prefetch, self._threads = prefetch, threads
+    def __init__(self, prefetch: Prefetch, threads: int, at_first: int, job_seconds: float = JOB_SECONDS) -> None:
+        self._prefetch, self._threads, self._job_seconds = prefetch, threads, job_seconds
         self._bytes = self._seconds = 0.0
         self.most_ahead = prefetch.count or max(at_first, _FEWEST_AHEAD)
         self._in_job = 1
+        # Whether the user's functions are cheap enough to run in the loop's own thread.
+        self.is_cheap = False
+        self._misjudged = self._doubts = 0
 
     def next_size(self, ahead: int) -> int:
-        """The batches for the next job, or 0 if there is no room for it."""
+        """Return the number of batches for the next job, or 0 if there is no room for it."""
         return self._in_job if ahead + self._in_job <= self.most_ahead else 0
 
     def record(self, batches: int, size: int, seconds: float, in_epoch: int = 0) -> None:
-        """`in_epoch` is the batches of a whole epoch, if they are known."""
+        """Note a job's bytes and seconds. `in_epoch` is the number of batches in a whole epoch, if that is known."""
         # Sizes are believed at once when they grow, and costs when they fall.
         self._bytes = max(size / batches, (self._bytes + size / batches) / 2, 1)
         self._seconds = min(seconds / batches, self._seconds * 2 or seconds) + 1e-9
         if self._prefetch.count is None:
             self.most_ahead = min(max(int(self._prefetch.size / self._bytes), _FEWEST_AHEAD), _MOST_AHEAD)
         share = self.most_ahead // (2 * self._threads) if self._threads else self.most_ahead
-        # Fresh memory is dear, so a short epoch does not repay large buffers.
-        room = _TASK_BYTES if in_epoch * self._bytes >= _LONG_EPOCH_BYTES else _TASK_BYTES / 2
+        # New pages are slow to touch, so a short epoch does not repay large buffers.
+        room = _JOB_BYTES if in_epoch * self._bytes >= _LONG_EPOCH_BYTES else _JOB_BYTES / 2
         fitting = min(room / self._bytes, self._job_seconds / self._seconds)
-        limits = (fitting, _MOST_IN_TASK, share, 16 * self._in_job)
-        self._in_job = max(int(min(limits)), 1)
+        self._in_job = max(int(min(fitting, _MOST_IN_JOB, share, 16 * self._in_job)), 1)
+
+    def record_in_worker(self, quickest: float) -> None:
+        """Note a job's quickest batch. The others may have waited for the GIL, which says nothing of their cost."""
+        if quickest < _CHEAP_SECONDS:
+            self._doubts = max(self._doubts - 1, 0)
+            self.is_cheap = not self._doubts
+
+    def record_in_loop(self, mean: float) -> None:
+        """Note what a job's batches cost the loop. Each time that is too much, workers keep them for longer."""
+        if self.is_cheap and mean > 2 * _CHEAP_SECONDS:
+            self._misjudged += 1
+            self.is_cheap, self._doubts = False, 2**self._misjudged

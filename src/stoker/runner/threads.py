@@ -1,4 +1,4 @@
-"""Worker threads that run a producer's jobs ahead, and give them back in order."""
+"""Worker threads that run a jobs ahead, and give them back in order."""
 
 import logging
 import threading
@@ -9,7 +9,7 @@ from time import monotonic
 from stoker.runner import stalls
 from stoker.runner.cpus import never_preempt, usable_cpus
 from stoker.runner.job import Failed, Job, Jobs
-from stoker.support import abandoned_threads, sharing
+from stoker.support import abandoned_threads
 
 log = logging.getLogger("stoker")
 
@@ -25,8 +25,8 @@ _QUICK_SECONDS, _ASIDE_SECONDS = 0.001, 0.05
 class _Run:
     """The jobs of one producer."""
 
-    def __init__(self, producer: Jobs) -> None:
-        self.producer = producer
+    def __init__(self, jobs: Jobs) -> None:
+        self.jobs = jobs
         self.ring: deque[Job] = deque()
         self.quick_until = 0.0
         self.ahead = self.lent = 0  # `lent` are with the consumer, and may not all be delivered yet
@@ -55,9 +55,9 @@ class Threads:
         self._not_before = self._aside_until = 0.0
         self._producing = self._paused = self._attended = False
 
-    def start(self, producer: Jobs) -> None:
+    def start(self, jobs: Jobs) -> None:
         with self._lock:
-            self._run = _Run(producer)
+            self._run = _Run(jobs)
 
     def take(self, timeout: float | None) -> Job:
         """The next job that makes batches, once it has ended. The one before it counts as delivered."""
@@ -170,7 +170,6 @@ class Threads:
         me = threading.current_thread()
         if self._low_priority:
             never_preempt()
-        sharing.offer_through(self._offer)
         with self._lock:
             while me in self._threads:
                 delay = self._delay()
@@ -222,7 +221,7 @@ class Threads:
         events, ahead, self._producing, self._running[me] = self._events, run.ahead, True, None
         self._lock.release()
         try:
-            job = run.producer.next_job(ahead)
+            job = run.jobs.next_job(ahead)
         except BaseException as error:
             job = Failed(error)
         self._lock.acquire()
@@ -234,7 +233,7 @@ class Threads:
                 run.ring.append(job)
                 run.ahead += job.batches
             run.failed |= job.error is not None
-            self._running[me] = job
+            self._running[me], job.offer = job, self._offer
             self._wake()
             self._lock.release()
             job.run()

@@ -11,7 +11,6 @@ from numpy.typing import NDArray
 from stoker import _kernels
 from stoker.errors import DataError
 from stoker.storage.files import Extent, File, expecting
-from stoker.support.sharing import in_parts
 
 # Files that total no more than this are taken to fit the page cache.
 SMALL_BYTES = 1 << 30
@@ -57,9 +56,9 @@ class Records:
         if self._remote:
             return self._gather_ranges(records, out)
         try:
-            in_parts(self._kernel.gather, records, out)
+            self._kernel.gather(records, out)
         except _kernels.FileFault as fault:
-            self._retry(fault, records, lambda: in_parts(self._kernel.gather, records, out), check)
+            self._retry(fault, records, lambda: self._kernel.gather(records, out), check)
 
     def confirm(self, records: NDArray[np.int64]) -> None:
         """Raise as a read of these local records would. It is for a source that maps the files itself."""

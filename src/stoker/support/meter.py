@@ -8,7 +8,7 @@ STAGES = ("read", "transform", "collate", "deliver")
 class Meter:
     """Belongs to the thread that runs the task. Others only look at `stage` and `subject`."""
 
-    __slots__ = ("_since", "cells", "cpu", "decoded", "needed", "padding", "seconds", "stage", "subject")
+    __slots__ = ("_since", "cells", "cpu", "decoded", "held", "needed", "padding", "seconds", "stage", "subject")
 
     def __init__(self) -> None:
         self.seconds: dict[str, float] = {}
@@ -16,6 +16,7 @@ class Meter:
         self.subject: object = "the loader"
         self.decoded = self.needed = self.cpu = 0.0
         self.padding = self.cells = 0
+        self.held = 0  # the bytes that have been read for batches that are still to be finished
         self._since = perf_counter()
 
     def enter(self, stage: str, subject: object) -> None:
@@ -23,6 +24,19 @@ class Meter:
         now = perf_counter()
         self.seconds[self.stage] = self.seconds.get(self.stage, 0.0) + now - self._since
         self.stage, self.subject, self._since = stage, subject, now
+
+    def rest(self) -> None:
+        """End the current stage, and begin none."""
+        self.enter("done", "nothing")
+
+    @property
+    def busy_seconds(self) -> float:
+        """How long the current stage has lasted."""
+        return 0.0 if self.stage == "done" else perf_counter() - self._since
+
+    @property
+    def total_seconds(self) -> float:
+        return sum(seconds for stage, seconds in self.seconds.items() if stage not in ("start", "done"))
 
     def add(self, other: "Meter") -> None:
         for stage, seconds in other.seconds.items():

@@ -24,7 +24,7 @@ def rows_by_step(loader: Loader) -> list[Indices] | None:
     in_order = loader._options.shuffle is None and not isinstance(size, ByLength)
     if in_order or isinstance(size, Packed) or length_of(loader) is None:
         return None
-    plan = loader._pipeline.planner.plan(loader._schedule(), Position())
+    plan = loader._pipeline.planner.plan(loader._schedule(), Position()).plan
     if not plan.steps.count:
         return None
     rows, bounds = plan.rows(0, plan.steps.count)

@@ -28,8 +28,8 @@ def filling_of(batch: Any, loader: Loader) -> tuple[int, int] | None:
 
 def _may_fill(loader: Loader) -> bool:
     """A `collate_fn` of the user's may call such a `Pad`, and then only the column's form tells."""
-    builder = loader._options.builder
-    return VALID not in (builder.root.schema or ()) if builder.padding is None else bool(builder.padding.fill_batch)
+    collator = loader._options.collator
+    return VALID not in (collator.root.schema or ()) if collator.padding is None else bool(collator.padding.fill_batch)
 
 
 def cut(values: Any, real: int, height: int) -> Any:

@@ -1,6 +1,7 @@
 """Who makes a Hugging Face model's batches: the Trainer's collator, or the loader."""
 
 from collections.abc import Callable, Mapping
+from copy import copy
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -8,6 +9,7 @@ import numpy as np
 import torch
 import transformers
 
+from stoker.collate.collator import LoaderCollator
 from stoker.collate.conventions import IGNORED, LABELS, PAD_VALUES
 from stoker.collate.grouping import Packed
 from stoker.collate.padding import Padding
@@ -41,13 +43,13 @@ class Collation(NamedTuple):
 
 
 def collation_for(loader: Loader, wishes: Wishes) -> Collation:
-    builder, collator = loader._options.builder, wishes.collator
+    builder, own, collator = loader._options.builder, loader._options.collator, wishes.collator
     stacks = collator is transformers.default_data_collator or type(collator) is transformers.DefaultDataCollator
-    if collator is builder.collate_fn:
+    if collator is own.function:
         return Collation(loader)
     finished = isinstance(loader.batch_size, Packed) or builder.root.form == "finished"
-    if not stacks and not finished and builder.padding == Padding():
-        rows = BatchBuilder(builder.root, loader.batch_size, list, Delivery())
+    if not stacks and not finished and own.padding == Padding():
+        rows = BatchBuilder(builder.root, LoaderCollator(builder.root, loader.batch_size, list), Delivery())
         collate = _Collator(wishes, stored=builder.root.form == "columns")
         return Collation(copy_with(loader, builder=rows, output="numpy", device=None), collate)
     # The Trainer makes this collator of its processing_class, which is often given only to be saved with the model.
@@ -57,16 +59,15 @@ def collation_for(loader: Loader, wishes: Wishes) -> Collation:
             f"the Trainer has data_collator={name_of(collator)}, and the loader makes its own batches, with a "
             "collate_fn, Packed or batched=True; leave out one of the two"
         )
-    if finished or builder.padding is None:
+    if finished or own.padding is None:
         return Collation(loader)
     # Where the user's code makes the columns, it is run on a few rows, but only for a model that takes tokens.
     schema = loader.dataset.schema if IDS in wishes.arguments else builder.root.schema or {}
     padding = _for_labels(schema, _for_tokens(loader, schema, wishes, tokenizer))
-    if padding == builder.padding:
+    if padding == own.padding:
         return Collation(loader)
-    padder = builder.over(builder.root, builder.delivery)
-    padder.padding = padding
-    return Collation(copy_with(loader, builder=padder))
+    (padder := copy(own)).padding = padding
+    return Collation(copy_with(loader, builder=BatchBuilder(builder.root, padder, builder.delivery)))
 
 
 def _with_value(padding: Padding, name: str, value: int) -> Padding:
@@ -78,7 +79,7 @@ def _with_value(padding: Padding, name: str, value: int) -> Padding:
 
 def _for_tokens(loader: Loader, schema: Schema, wishes: Wishes, tokenizer: Any) -> Padding:
     """Return the padding with the model's padding token, and with a mask that hides it."""
-    padding = loader._options.builder.padding or Padding()
+    padding = loader._options.collator.padding or Padding()
     if IDS not in schema or not padding.covers(IDS):
         return padding
     stored_even = loader._options.builder.root.schema is not None and not is_ragged(schema[IDS])

@@ -48,7 +48,7 @@ class Inputs:
     def __init__(self, collation: Collation, wanted: frozenset[str] | None) -> None:
         self.loader, self._collate = collation
         self._wanted, self._latest = None if self._collate else wanted, None
-        padding = self.loader._options.builder.padding
+        padding = self.loader._options.collator.padding
         self._mask = padding and padding.extras(IDS)[0]
 
     def __call__(self, batch: Any) -> Any:

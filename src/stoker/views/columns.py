@@ -1,6 +1,8 @@
 """Views that change columns, and leave rows alone."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -27,13 +29,31 @@ class ColumnView(View):
         super().__init__(child.count, [child])
         self.child = child
 
-    def _input(self, request: Request) -> Batch:
-        batch = self.child.read(request.to(None))
-        request.context.meter.enter("transform", type(self).__name__.lower())
+    def _read(self, request: Request) -> Batch:
+        inner = self._inner(request)
+        return self._changed(self.child.read(inner), request, inner)
+
+    def _batches(self, request: Request, bounds: Sequence[int]) -> Iterator[Batch]:
+        inner = self._inner(request)
+        return map(self._changed, self.child.batches(inner, bounds), request.split(bounds), repeat(inner))
+
+    def _inner(self, request: Request) -> Request:
+        """Return the child's request. It may fill the caller's memory only if its values are passed on as they are."""
+        return request.to(None)
+
+    def _changed(self, batch: Batch, request: Request, inner: Request) -> Batch:
+        request.context.meter.enter("transform", self._stage)
+        return self._apply(batch, request)
+
+    def _apply(self, batch: Batch, request: Request) -> Batch:
         return batch
 
+    @cached_property
+    def _stage(self) -> str:
+        return type(self).__name__.lower()
+
     def _describe(self, request: Request) -> Callable[[int], str]:
-        return lambda place: self.locate(int(request.rows[place]))
+        return partial(self.describe, request)
 
 
 def select(view: View, names: tuple[str, ...]) -> View:
@@ -49,8 +69,10 @@ class Select(ColumnView):
         self._names = self.recipe = names
         self.schema = None if child.schema is None else {name: child.schema[name] for name in names}
 
-    def _read(self, request: Request) -> Batch:
-        batch = self.child.read(request)
+    def _inner(self, request: Request) -> Request:
+        return request
+
+    def _apply(self, batch: Batch, request: Request) -> Batch:
         require_columns(self._names, batch)
         return {name: batch[name] for name in self._names}
 
@@ -85,16 +107,18 @@ class Rename(ColumnView):
             raise ValueError(f"two columns would be called {twice!r}; rename or leave out the other one too")
         return dict(zip(names, columns.values(), strict=True))
 
-    def _read(self, request: Request) -> Batch:
+    def _inner(self, request: Request) -> Request:
         inner = request.to(None)
         if request.out is not None and self.child.schema is not None:
             inner.out = {
                 old: request.out[new] for old in self.child.schema if (new := self._new.get(old, old)) in request.out
             }
         inner.stacked = set()
-        batch = self._renamed(self.child.read(inner))
+        return inner
+
+    def _changed(self, batch: Batch, request: Request, inner: Request) -> Batch:
         request.stacked.update(self._new.get(name, name) for name in inner.stacked)
-        return batch
+        return self._renamed(batch)
 
     def pruned(self, wanted: frozenset[str]) -> View:
         kept = {old: new for old, new in self._new.items() if new in wanted}
@@ -114,8 +138,7 @@ class Cast(ColumnView):
             require_columns(dtypes, child.schema)
             self.schema = {name: Field(dtypes.get(name, old), shape) for name, (old, shape) in child.schema.items()}
 
-    def _read(self, request: Request) -> Batch:
-        batch = self._input(request)
+    def _apply(self, batch: Batch, request: Request) -> Batch:
         require_columns(self._dtypes, batch)
         describe = self._describe(request)
         return batch | {name: cast(name, batch[name], dtype, describe) for name, dtype in self._dtypes.items()}
@@ -136,8 +159,7 @@ class FillNull(ColumnView):
                 if not dtype.hasobject:
                     nulls.filler(name, filler, dtype)
 
-    def _read(self, request: Request) -> Batch:
-        batch = self._input(request)
+    def _apply(self, batch: Batch, request: Request) -> Batch:
         if self.schema is None:
             batch = {name: self._typed(name, column) for name, column in batch.items()}
         if not isinstance(self._value, dict):
@@ -166,9 +188,12 @@ class WithIndex(ColumnView):
         self.recipe = name if numbers is None else (name, digest(numbers.starts, numbers.stops))
         self.schema = None if child.schema is None else _added(child.schema, name, Field(np.dtype(np.int64)))
 
-    def _read(self, request: Request) -> Batch:
+    def _inner(self, request: Request) -> Request:
+        return request
+
+    def _apply(self, batch: Batch, request: Request) -> Batch:
         numbers = request.rows.copy() if self._numbers is None else self._numbers.at(request.rows)
-        return _added(self.child.read(request), self.name, numbers)
+        return _added(batch, self.name, numbers)
 
     def pruned(self, wanted: frozenset[str]) -> View:
         child = self.child.pruned(wanted - {self.name})
@@ -197,8 +222,7 @@ class Stack(ColumnView):
     def _part_set(self) -> frozenset[str]:
         return frozenset(self._parts)
 
-    def _read(self, request: Request) -> Batch:
-        batch = self._input(request)
+    def _apply(self, batch: Batch, request: Request) -> Batch:
         if self.schema is None:
             self._check({name: field_of(column) for name, column in batch.items()})
         describe = self._describe(request)

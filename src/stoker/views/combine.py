@@ -1,14 +1,15 @@
 """Datasets one after another, and side by side."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from itertools import pairwise
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import numpy as np
 
 from stoker.columns import batch
 from stoker.columns.arrays import Indices, offsets_of
-from stoker.columns.schema import Batch, Schema, common_field
+from stoker.columns.schema import Batch, Schema, common_field, dense_bytes, dense_shape
 from stoker.errors import DataError
 from stoker.messages import listing
 from stoker.order.blocks import Blocks, one_after_another, side_by_side
@@ -21,6 +22,8 @@ from stoker.views.limits import require_countable
 from stoker.views.request import Request
 from stoker.views.stream import require_length
 from stoker.views.view import View
+
+T = TypeVar("T")
 
 
 class Concat(View):
@@ -74,8 +77,55 @@ class Concat(View):
             yield self.children[owner], places, request.part(places, self._starts[owner])
 
     def _read(self, request: Request) -> Batch:
-        pieces = [(places, self._conformed(part.read(inner))) for part, places, inner in self._shares(request)]
+        shares = list(self._shares(request))
+        if len(shares) > 1 and self.schema is not None and dense_bytes(self.schema):
+            return self._read_side_by_side(shares, self.schema, request)
+        pieces = [(places, self._conformed(part.read(inner))) for part, places, inner in shares]
         return batch.interleave(pieces, request.context.allocate)
+
+    def _read_side_by_side(
+        self, shares: Sequence[tuple[View, Indices, Request]], schema: Schema, request: Request
+    ) -> Batch:
+        """Have the parts fill stretches of one array for each plain column, so that one gather puts it in order."""
+        count, allocate = len(request.rows), request.context.allocate
+        shapes = {name: shape for name, field in schema.items() if (shape := dense_shape(field)) is not None}
+        joined = {name: allocate((count, *shape), schema[name].dtype) for name, shape in shapes.items()}
+        order, pieces, low = np.empty(count, np.int64), [], 0
+        for part, places, inner in shares:
+            high = low + len(places)
+            out = {name: array[low:high] for name, array in joined.items()}
+            pieces.append((places, piece := self._conformed(part.read(inner.to(out)))))
+            for name, stretch in out.items():
+                if type(piece[name]) is not np.ndarray:  # it has nulls
+                    del joined[name]
+                elif piece[name] is not stretch:
+                    stretch[...] = piece[name]
+            order[places], low = np.arange(low, high), high
+        rest = [(places, {name: piece[name] for name in schema if name not in joined}) for places, piece in pieces]
+        others = batch.interleave(rest, allocate) if len(joined) < len(schema) else {}
+        return {
+            name: batch.take(joined[name], order, partial(request.place, name)) if name in joined else others[name]
+            for name in schema
+        }
+
+    def _by_batch(
+        self, request: Request, bounds: Sequence[int], read: Callable[[View, Request, list[int]], Iterator[T]]
+    ) -> Iterator[list[tuple[Indices, T]]]:
+        """Start each part on all its rows of a run. Then give each batch's pieces, with their places in it."""
+        by_batch: list[list[tuple[Indices, Iterator[T]]]] = [[] for _ in bounds[1:]]
+        for part, places, inner in self._shares(request):
+            edges = places.searchsorted(bounds).tolist()
+            coming = read(part, inner, list(dict.fromkeys(edges)))
+            for number in np.flatnonzero(np.diff(edges)).tolist():
+                by_batch[number].append((places[edges[number] : edges[number + 1]] - bounds[number], coming))
+        return ([(places, next(coming)) for places, coming in shares] for shares in by_batch)
+
+    def _batches(self, request: Request, bounds: Sequence[int]) -> Iterator[Batch]:
+        def joined(pieces: list[tuple[Indices, Batch]]) -> Batch:
+            conformed = [(places, self._conformed(piece)) for places, piece in pieces]
+            return batch.interleave(conformed, request.context.allocate)
+
+        return map(joined, self._by_batch(request, bounds, lambda part, inner, edges: part.batches(inner, edges)))
 
     def _conformed(self, columns: Batch) -> Batch:
         if self.schema is not None:
@@ -89,11 +139,14 @@ class Concat(View):
     def read_rows(self, request: Request) -> Any:
         if self.form != "rows":
             return super().read_rows(request)
-        rows: list[Any] = [None] * len(request.rows)
-        for part, places, inner in self._shares(request):
-            for place, row in zip(places.tolist(), part.read_rows(inner), strict=True):
-                rows[place] = row
-        return rows
+        return _in_place([(places, part.read_rows(inner)) for part, places, inner in self._shares(request)])
+
+    def row_batches(self, request: Request, bounds: Sequence[int]) -> Iterator[Any]:
+        if self.form != "rows":
+            return super().row_batches(request, bounds)
+        return map(
+            _in_place, self._by_batch(request, bounds, lambda part, inner, edges: part.row_batches(inner, edges))
+        )
 
     def pruned(self, wanted: frozenset[str]) -> View:
         names = tuple(name for name in self._common or sorted(wanted) if name in wanted)
@@ -124,6 +177,14 @@ class Concat(View):
         return one_after_another([part.blocks for part in self.children])
 
 
+def _in_place(pieces: Sequence[tuple[Indices, Any]]) -> list[Any]:
+    rows: list[Any] = [None] * sum(len(places) for places, _ in pieces)
+    for places, piece in pieces:
+        for place, row in zip(places.tolist(), piece, strict=True):
+            rows[place] = row
+    return rows
+
+
 class Zip(View):
     def __init__(self, parts: Sequence[View], labels: Sequence[str], advice: str) -> None:
         for part in parts:
@@ -139,16 +200,21 @@ class Zip(View):
         view.count = children[0].count
         return view
 
-    def _read(self, request: Request) -> Batch:
-        results = []
+    def _inner(self, request: Request) -> Iterator[tuple[View, Request]]:
         for branch, part in enumerate(self.children):
             inner = request.to(None)
             if part.schema is None:
                 inner.path = key(request.path, branch)
             elif request.out is not None:
                 inner.out = {name: out for name, out in request.out.items() if name in part.schema}
-            results.append(part.read(inner))
-        return _merged(results)
+            yield part, inner
+
+    def _read(self, request: Request) -> Batch:
+        return _merged([part.read(inner) for part, inner in self._inner(request)])
+
+    def _batches(self, request: Request, bounds: Sequence[int]) -> Iterator[Batch]:
+        sides = [part.batches(inner, bounds) for part, inner in self._inner(request)]
+        return (_merged([next(side) for side in sides]) for _ in bounds[1:])
 
     def pruned(self, wanted: frozenset[str]) -> View:
         unknown = sum(part.schema is None for part in self.children)

@@ -1,6 +1,6 @@
 """A column of encoded images as pixels."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -88,7 +88,13 @@ class Decoded(Transform):
         return super()._read(request)
 
     def _columns(self, request: Request) -> Batch:
-        name, given = self._decoder.column, self.child.read(request.to(None))
+        return self._decoded(self.child.read(request.to(None)), request)
+
+    def _batches(self, request: Request, bounds: Sequence[int]) -> Iterator[Batch]:
+        return map(self._decoded, self.child.batches(request.to(None), bounds), request.split(bounds))
+
+    def _decoded(self, given: Batch, request: Request) -> Batch:
+        name = self._decoder.column
         request.context.meter.enter("transform", self)
         require_columns([name], given)
         self._check(field_of(given[name]))

@@ -2,23 +2,24 @@
 
 import inspect
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from contextvars import ContextVar
 
 from stoker.order.schedule import Drawing
 
-_current: ContextVar[Drawing | None] = ContextVar("drawing", default=None)
+_current: ContextVar[tuple[int, int] | None] = ContextVar("drawing", default=None)
 
 
-@contextmanager
-def drawing(seed: int, epoch: int) -> Iterator[None]:
-    """Make datasets that are indexed in this thread draw as they would in that epoch of a loader."""
-    token = _current.set(Drawing(seed, epoch))
-    try:
-        yield
-    finally:
-        _current.reset(token)
+class drawing:
+    """Makes datasets that are indexed in this thread draw as they would in that epoch of a loader."""
+
+    def __init__(self, seed: int, epoch: int) -> None:
+        self._drawn = seed, epoch
+
+    def __enter__(self) -> None:
+        self._token = _current.set(self._drawn)
+
+    def __exit__(self, *_: object) -> None:
+        _current.reset(self._token)
 
 
 def current_drawing(varies: bool) -> Drawing:
@@ -28,7 +29,7 @@ def current_drawing(varies: bool) -> Drawing:
     generator, as torchvision's transforms do.
     """
     if (entered := _current.get()) is not None:
-        return entered
+        return Drawing(*entered)
     if not _called_by_pytorch():
         return Drawing()
     if varies:

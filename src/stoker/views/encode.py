@@ -12,7 +12,6 @@ from stoker.columns import ragged
 from stoker.columns.arrays import Indices, offsets_of
 from stoker.columns.ragged import Ragged
 from stoker.columns.schema import Batch, Column, Field
-from stoker.engine.scan import scan
 from stoker.errors import DataError
 from stoker.views.columns import ColumnView, select
 from stoker.views.request import Context, Request
@@ -22,7 +21,7 @@ _UNLISTED = np.iinfo(np.int64).min
 _PROBED_ROWS = 64
 
 
-def _items(column: Column) -> list[Any]:
+def items_of(column: Column) -> list[Any]:
     """Every value, with None for a null. A row that is a list counts as its items."""
     if not isinstance(column, list):
         values = column.values if isinstance(column, Ragged) else column
@@ -35,19 +34,6 @@ def _holds_lists(column: Column) -> bool:
     return (
         isinstance(column, list) and (kinds := set(map(type, column)) - {type(None)}) <= {list, tuple} and bool(kinds)
     )
-
-
-def distinct(view: View, name: str) -> list[Any]:
-    found: set[Any] = set()
-    for items in scan(select(view, (name,)), None, lambda view, request: [_items(view.read(request)[name])]):
-        try:
-            found.update(items)
-        except TypeError as error:
-            raise DataError(f"column {name!r} holds no categories ({error}); make strings of it with map") from None
-    try:
-        return sorted(found - {None})
-    except TypeError as error:
-        raise DataError(f"the values of column {name!r} have no order ({error}); pass values=[...]") from None
 
 
 def checked_values(values: Any, unknown: Any) -> tuple[dict[Any, int], int | None]:
@@ -82,16 +68,15 @@ class Encode(ColumnView):
                 shape = (None,) if _holds_lists(select(child, (name,)).read(first)[name]) else ()
             self.schema = child.schema | {name: Field(np.dtype(np.int64), shape)}
 
-    def _read(self, request: Request) -> Batch:
-        batch = self._input(request)
+    def _apply(self, batch: Batch, request: Request) -> Batch:
         arguments.require_columns([self._name], batch)
         column = batch[self._name]
         if isinstance(column, np.ndarray):
             width = column[:1].size
-            codes = self._encode(_items(column), np.arange(len(column) + 1) * width, request)
+            codes = self._encode(items_of(column), np.arange(len(column) + 1) * width, request)
             return batch | {self._name: codes.reshape(column.shape)}
         if isinstance(column, Ragged):
-            codes = self._encode(_items(column), column.offsets * column.values[:1].size, request)
+            codes = self._encode(items_of(column), column.offsets * column.values[:1].size, request)
             codes = codes.reshape(column.values.shape)
             return batch | {self._name: ragged.unchecked(codes, column.offsets, ragged.absent_rows(column))}
         if not (_holds_lists(column) if self.schema is None else self.schema[self._name].shape):

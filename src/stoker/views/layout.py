@@ -4,10 +4,11 @@ import math
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from stoker.columns.arrays import Indices
 from stoker.messages import counted, size_text
-from stoker.order.arrangements import Arrangement, Hold
+from stoker.order.arrangements import Arrangement, WindowSpec
 from stoker.order.schedule import Drawing, Order, Shuffle
 from stoker.order.windows import blocks_in_window
 from stoker.storage.records import SMALL_BYTES
@@ -30,36 +31,44 @@ class SelfOrdered(View):
     def order(self, shuffle: Shuffle | None) -> Order: ...
 
     @abstractmethod
-    def holds(self, start: int, stop: int) -> Iterator[Hold]: ...
+    def windows_for(self, start: int, stop: int) -> Iterator[WindowSpec]: ...
 
 
 class _AsItComes(Arrangement):
-    def __init__(self, root: View, leader: SelfOrdered, windows: int) -> None:
-        super().__init__(root, root.count)
-        self._leader, self.windows = leader, max(windows, 1)
+    def __init__(self, leader: SelfOrdered, most_windows: int) -> None:
+        super().__init__(leader.count)
+        self._leader, self.most_windows = leader, max(most_windows, 1)
 
     def rows(self, places: Indices) -> Indices:
         return places
 
-    def holds(self, start: int, stop: int) -> Iterator[Hold]:
-        return self._leader.holds(start, stop)
+    def windows_for(self, start: int, stop: int) -> Iterator[WindowSpec]:
+        return self._leader.windows_for(start, stop)
 
 
-def arrange(root: View, order: Order, drawing: Drawing) -> Arrangement:
-    """One epoch of an order that was chosen for this root."""
+class Arranged(NamedTuple):
+    """One epoch's tree, and the order of its rows."""
+
+    view: View
+    arrangement: Arrangement
+
+
+def arrange(root: View, order: Order, drawing: Drawing) -> Arranged:
+    """Return one epoch of an order that was chosen for this root."""
     view = root.in_epoch(drawing if order.parts else replace(drawing, cuts=()))
     if isinstance(leader := view.numbering, SelfOrdered):
-        return _AsItComes(view, leader, order.windows)
+        return Arranged(view, _AsItComes(leader, order.windows))
     if root.varies and order.blocks is not None:
         order = replace(order, blocks=view.blocks)
-    return order.arranged(view, drawing, persistent=not root.varies)
+    return Arranged(view, order.arranged(drawing, persistent=not root.varies))
 
 
 def order_of_parts(count: int, parts: Sequence[View], shuffle: Shuffle | None) -> Order:
     """The parts that need windows share the memory equally, but for what the small ones leave."""
     orders = [choose_order(part, shuffle) for part in parts]
     if shuffle is None:
-        return Order(count, "none", "shuffle is off", parts=tuple(orders))
+        share = max(Shuffle().memory // max(sum(order.windows for order in orders), 1), 1)
+        return Order(count, "none", "shuffle is off", parts=tuple(replace(order, memory=share) for order in orders))
     sizes = {at: order.blocks.total if order.blocks else math.inf for at, order in enumerate(orders) if order.windows}
     memory = shuffle.memory
     for done, at in enumerate(sorted(sizes, key=sizes.__getitem__)):

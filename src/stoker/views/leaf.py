@@ -1,9 +1,10 @@
 """A source as a view."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
+from operator import itemgetter
 from time import perf_counter
 from typing import Any, Literal
 
@@ -23,6 +24,7 @@ from stoker.sources.protocol import Builtin
 from stoker.storage.files import Extent
 from stoker.storage.remote.reading import current
 from stoker.support.lazy import cached_property
+from stoker.support.search import find_faults
 from stoker.views.request import Context, Request
 from stoker.views.view import View, Vocabularies
 
@@ -94,17 +96,17 @@ class Leaf(View):
         return self._from_source(request)
 
     def _suspects(self, rows: Indices, deadline: float) -> str:
-        """Halves the rows of a failed read for as long as a half fails too."""
-        while len(rows) > 1 and perf_counter() < deadline:
-            for half in np.array_split(rows, 2):
-                try:
-                    self._fetch(Request.of(half, Context()))
-                except Exception:
-                    rows = half
-                    break
-            else:
-                break
-        return self.locate(int(rows[0])) if len(rows) == 1 else f"rows {listing(rows.tolist())} of {self}"
+        """Name the first row that fails by itself, or else all of them if none is found in time."""
+
+        def attempt(places: range) -> None:
+            if perf_counter() < deadline and len(places) < len(rows):
+                self._fetch(Request.of(rows[places.start : places.stop], Context()))
+            elif len(places) == len(rows):
+                raise DataError  # the read that has just failed
+
+        for places, _ in find_faults(len(rows), attempt):
+            return self.locate(int(rows[places.start]))
+        return f"rows {listing(rows.tolist())} of {self}"
 
     def pruned(self, wanted: frozenset[str]) -> View:
         present = self.schema if self.schema is not None else self._names
@@ -230,6 +232,9 @@ class BareArray(BuiltinLeaf):
 
     def read_rows(self, request: Request) -> Any:
         return self.read_whole(request)["data"]
+
+    def row_batches(self, request: Request, bounds: Sequence[int]) -> Iterator[Any]:
+        return map(itemgetter("data"), self.whole_batches(request, bounds))
 
 
 def _stable_size(column: Column) -> int:

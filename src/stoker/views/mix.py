@@ -8,7 +8,7 @@ import numpy as np
 
 from stoker import _kernels
 from stoker.columns.arrays import Indices
-from stoker.order.arrangements import Arrangement, Hold
+from stoker.order.arrangements import WindowSpec
 from stoker.order.blocks import Blocks
 from stoker.order.keys import key
 from stoker.order.schedule import Drawing, Order, Shuffle
@@ -16,7 +16,7 @@ from stoker.order.shares import Shares
 from stoker.order.spans import Spans
 from stoker.support.lazy import cached_property
 from stoker.views.combine import Concat
-from stoker.views.layout import SelfOrdered, arrange, order_of_parts
+from stoker.views.layout import Arranged, SelfOrdered, arrange, order_of_parts
 from stoker.views.leaf import UNKNOWN_ROW_BYTES
 from stoker.views.limits import MOST_ROWS
 from stoker.views.request import Context, Request
@@ -80,13 +80,13 @@ class Mix(Concat, SelfOrdered):
             for view, span, inner in passes[part].rows(draws):
                 yield view, places[span], inner
 
-    def holds(self, start: int, stop: int) -> Iterator[Hold]:
+    def windows_for(self, start: int, stop: int) -> Iterator[WindowSpec]:
         shares, first = self._shares_of_turns, self.drawing.epoch * self.count
         turns = range(first + start, first + stop)
         for part, passes in enumerate(self._passes):
-            for hold in passes.holds(shares.drawn(part, turns.start), shares.drawn(part, turns.stop)):
-                low, high = (shares.turn_of(part, hold.places[end], turns) - first for end in (0, -1))
-                yield hold._replace(places=range(low, high + 1))
+            for spec in passes.windows_for(shares.drawn(part, turns.start), shares.drawn(part, turns.stop)):
+                low, high = (shares.turn_of(part, spec.span[end], turns) - first for end in (0, -1))
+                yield spec._replace(span=range(low, high + 1))
 
     def _shares(self, request: Request) -> Iterator[tuple[View, Indices, Request]]:
         if not len(request.rows):
@@ -136,26 +136,28 @@ class _Passes:
             yield part, slice(None), orders[passes[starts].searchsorted(passes), places]
         else:
             for span in map(slice, starts, [*starts[1:], len(draws)]):
-                arrangement = self._pass(int(passes[span.start]))
+                view, arrangement = self._pass(int(passes[span.start]))
                 places[span] = arrangement.rows(places[span])
                 if part.varies:
-                    yield arrangement.subject, span, places[span]
+                    yield view, span, places[span]
             if not part.varies:
                 yield part, slice(None), places
 
-    def holds(self, start: int, stop: int) -> Iterator[Hold]:
+    def windows_for(self, start: int, stop: int) -> Iterator[WindowSpec]:
         part, count = self._part, self._part.count
         if start == stop or not self._order.windows:
             return
-        if self._order.fits and not part.varies:
-            yield Hold(range(start, stop), part, partial(Spans.between, 0, count), persistent=True)
+        fits = self._order.fits and not part.varies
+        if fits and part.blocks.total <= self._order.memory:
+            yield WindowSpec(range(start, stop), partial(Spans.between, 0, count), persistent=True, part=part)
             return
         for low, high in pairwise([start, *range(start - start % count + count, stop, count), stop]):
-            first = low - low % count
-            for hold in self._pass(low // count).holds(low - first, high - first):
-                yield hold._replace(places=range(first + hold.places.start, first + hold.places.stop))
+            first, (view, arrangement) = low - low % count, self._pass(low // count)
+            for spec in arrangement.windows_for(low - first, high - first):
+                span = range(first + spec.span.start, first + spec.span.stop)
+                yield spec._replace(span=span, part=spec.part or view, continues=spec.continues or fits)
 
 
-def _one_pass(part: View, order: Order, drawing: Drawing, edges: Sequence[int], number: int) -> Arrangement:
+def _one_pass(part: View, order: Order, drawing: Drawing, edges: Sequence[int], number: int) -> Arranged:
     cuts = tuple(edge % part.count for edge in edges if edge // part.count == number)
     return arrange(part, order, Drawing(drawing.seed, number, drawing.shuffle, cuts))

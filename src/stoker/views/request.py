@@ -1,6 +1,5 @@
 """A request for rows, on its way down the tree."""
 
-import os
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -13,24 +12,30 @@ import numpy as np
 from stoker.columns.arrays import Allocate, Array, Indices
 from stoker.columns.schema import Batch
 from stoker.messages import name_of
+from stoker.support.forks import PerProcess
 from stoker.support.meter import Meter
 
-_FUNCTION_LOCKS: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-os.register_at_fork(after_in_child=_FUNCTION_LOCKS.clear)
-# A weak dictionary's `setdefault` is not atomic.
-_adding = threading.Lock()
-os.register_at_fork(before=_adding.acquire, after_in_parent=_adding.release, after_in_child=_adding.release)
+_FUNCTION_LOCKS = PerProcess(lambda: (weakref.WeakValueDictionary[int, Any](), threading.Lock()))
 
 
 class Stopped(BaseException):
     """Ends a task whose result nobody wants."""
 
 
-class Held(Protocol):
-    """Decoded rows of one view."""
+class WindowRows(Protocol):
+    """The decoded rows that a window holds of one view."""
 
-    def find(self, rows: Indices) -> tuple[Indices, int]: ...
+    def find(self, rows: Indices) -> tuple[Indices, int]:
+        """Return the position of each row or -1, and how many are -1."""
+
     def take(self, positions: Indices, request: "Request") -> Batch: ...
+
+    def refuse_damaged(self, request: "Request") -> None:
+        """Raise if some of these rows are in a block that is known to be damaged."""
+
+
+class _NoLock:
+    __enter__ = __exit__ = locked = staticmethod(lambda *_: False)
 
 
 class Turns:
@@ -43,15 +48,13 @@ class Turns:
         self._lock = threading.Lock()
         self._held: dict[int, Any] = {}
 
-    @contextmanager
-    def take(self, function: object) -> Iterator[None]:
+    def locks_for(self, function: object) -> tuple[Any, Any]:
         owner = id(getattr(function, "__self__", function))
-        with self._lock:
-            if owner not in self._held:
-                with _adding:
-                    self._held[owner] = _FUNCTION_LOCKS.setdefault(owner, threading.RLock())
-            with self._held[owner]:
-                yield
+        if owner not in self._held:
+            locks, adding = _FUNCTION_LOCKS.get()
+            with adding:  # a weak dictionary's `setdefault` is not atomic
+                self._held[owner] = locks.setdefault(owner, threading.RLock())
+        return self._lock, self._held[owner]
 
 
 @dataclass(slots=True)
@@ -61,7 +64,7 @@ class Context:
     seed: int = 0
     epoch: int = 0
     allocate: Allocate = np.empty
-    windows: Mapping[object, Sequence[Held]] = field(default_factory=dict)
+    windows: Mapping[object, Sequence[WindowRows]] = field(default_factory=dict)
     meter: Meter = field(default_factory=Meter)
     turns: Turns | None = None
     stopped: Callable[[], bool] = bool
@@ -73,20 +76,23 @@ class Context:
     skip_errors: int = 0
     # Rows that were pulled from a stream, by their numbers.
     given: dict[int, Any] = field(default_factory=dict)
+    # Asks up to so many of the loader's idle threads to call a function.
+    offer: Callable[[Callable[[], None], int], None] | None = None
 
     def check(self) -> None:
         if self.stopped():
             raise Stopped
 
+    def locks_for(self, function: object) -> tuple[Any, Any]:
+        """Return the two locks to hold, in this order, while a user's function runs."""
+        return (_NoLock(), _NoLock()) if self.turns is None else self.turns.locks_for(function)
+
     @contextmanager
     def calling(self, stage: str, function: object) -> Iterator[None]:
-        """Surrounds calls of a user's function."""
-        if self.turns is None:
-            self.meter.enter(stage, name_of(function))
-            yield
-            return
+        """Surround calls of a user's function."""
+        turn, own_turn = self.locks_for(function)
         self.meter.enter("queue", name_of(function))
-        with self.turns.take(function):
+        with turn, own_turn:
             self.check()
             self.meter.enter(stage, name_of(function))
             yield
@@ -104,20 +110,32 @@ class Request:
     out: Mapping[str, Array] | None = None
     # Filled on the way up: the columns that were stacked from Python sequences, and so may be even by chance.
     stacked: set[str] = field(default_factory=set)
+    # Filled on the way up too, by id: the error of each row that lies in a damaged block.
+    damaged: dict[int, Exception] | None = None
 
     @staticmethod
-    def of(rows: Indices, context: Context) -> "Request":
-        return Request(rows, context, rows)
+    def of(rows: Indices, context: Context, damaged: dict[int, Exception] | None = None) -> "Request":
+        return Request(rows, context, rows, damaged=damaged)
 
     def moved(self, rows: Indices) -> "Request":
-        """The same rows, under a child's numbers."""
-        return Request(rows, self.context, self.ids, self.path, self.out, self.stacked)
+        """Return the request for the same rows, under a child's numbers."""
+        return Request(rows, self.context, self.ids, self.path, self.out, self.stacked, self.damaged)
 
     def part(self, places: Indices, shift: int = 0) -> "Request":
-        return Request(self.rows[places] - shift, self.context, self.ids[places], self.path, None, self.stacked)
+        rows = self.rows[places] - shift
+        return Request(rows, self.context, self.ids[places], self.path, None, self.stacked, self.damaged)
+
+    def slice(self, low: int, high: int) -> "Request":
+        rows, ids = self.rows[low:high], self.ids[low:high]
+        return Request(rows, self.context, ids, self.path, None, self.stacked, self.damaged)
+
+    def split(self, bounds: Sequence[int], skip_empty: bool = False) -> Iterator["Request"]:
+        """Return the request of each batch of a run."""
+        edges = list(dict.fromkeys(bounds)) if skip_empty else bounds
+        return map(self.slice, edges, edges[1:])
 
     def to(self, out: Mapping[str, Array] | None) -> "Request":
-        return Request(self.rows, self.context, self.ids, self.path, out, self.stacked)
+        return Request(self.rows, self.context, self.ids, self.path, out, self.stacked, self.damaged)
 
     def place(self, name: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
         out = None if self.out is None else self.out.get(name)

@@ -1,7 +1,9 @@
 """Runs of consecutive rows as rows."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,6 +16,7 @@ from stoker.order.blocks import WASTE, Blocks
 from stoker.order.keys import key
 from stoker.order.spans import Spans
 from stoker.support.lazy import cached_property
+from stoker.support.meter import Meter
 from stoker.views.request import Request
 from stoker.views.view import View
 
@@ -48,15 +51,30 @@ class Sliding(View):
         firsts: Indices = self.starts[stretch] + (rows - self.offsets[stretch]) * self.stride
         return firsts
 
-    def _read(self, request: Request) -> Batch:
-        meter, steps = request.context.meter, np.arange(self.size if len(request.rows) else 0)
+    def _inner(self, request: Request) -> Request:
+        steps = np.arange(self.size if len(request.rows) else 0)
         rows = (self._firsts(request.rows)[:, None] + steps).ravel()
-        inner = Request(rows, request.context, (request.ids[:, None] * self.size + steps).ravel(), request.path)
+        return Request(rows, request.context, (request.ids[:, None] * self.size + steps).ravel(), request.path)
+
+    @contextmanager
+    def _counting_once(self, meter: Meter) -> Iterator[None]:
+        """A stored row counts as needed once, however many windows it is in."""
         needed = meter.needed
-        batch = self.child.read(inner)
+        yield
         meter.needed = needed + (meter.needed - needed) * min(self.stride / self.size, 1)
+
+    def _read(self, request: Request) -> Batch:
+        with self._counting_once(request.context.meter):
+            return self._as_windows(self.child.read(inner := self._inner(request)), inner)
+
+    def _batches(self, request: Request, bounds: Sequence[int]) -> Iterator[Batch]:
+        inner, edges = self._inner(request), [bound * self.size for bound in bounds]
+        with self._counting_once(request.context.meter):
+            return map(self._as_windows, self.child.batches(inner, edges), inner.split(edges))
+
+    def _as_windows(self, batch: Batch, inner: Request) -> Batch:
         uneven = {name: column for name, column in batch.items() if isinstance(column, Ragged)}
-        batch |= refuse(uneven, lambda place: self.child.locate(int(rows[place])))
+        batch |= refuse(uneven, partial(self.child.describe, inner))
         return {name: self._folded(column) for name, column in batch.items()}
 
     def _folded(self, column: Column) -> Column:

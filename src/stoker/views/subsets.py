@@ -46,6 +46,14 @@ class Take(View):
     def _read(self, request: Request) -> Batch:
         return self.child.read(self._inner(request))
 
+    def _batches(self, request: Request, bounds: Sequence[int]) -> Iterator[Batch]:
+        return self.child.batches(self._inner(request), bounds)
+
+    def row_batches(self, request: Request, bounds: Sequence[int]) -> Iterator[Any]:
+        if self.form == "rows":
+            return self.child.row_batches(self._inner(request), bounds)
+        return super().row_batches(request, bounds)
+
     def read_rows(self, request: Request) -> Any:
         return self.child.read_rows(self._inner(request)) if self.form == "rows" else super().read_rows(request)
 

@@ -1,8 +1,7 @@
-"""Nodes that run the user's code: their objects, and their functions."""
+"""Views that run the user's code: their objects, and the base of their functions."""
 
 from abc import ABC, abstractmethod
-from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -12,7 +11,7 @@ from stoker.columns import batch
 from stoker.columns.arrays import Indices
 from stoker.columns.convert import as_column, name_parts, transpose
 from stoker.columns.kinds import is_list_of_tokens
-from stoker.columns.ownership import finished, owned
+from stoker.columns.ownership import finished
 from stoker.columns.ragged import Ragged, from_even, unchecked
 from stoker.columns.schema import Batch, Column
 from stoker.errors import DataError
@@ -39,8 +38,14 @@ class UserCode(View):
             return {}
         return batch.cut(self.stand_in(self._columns, request), 0, 0)
 
+    def _batches(self, request: Request, bounds: Sequence[int]) -> Iterator[Batch]:
+        return map(self._columns, request.split(bounds))
+
     def _columns(self, request: Request) -> Batch:
-        parts = transpose(self.read_rows(request))
+        return self._stacked(self.read_rows(request), request)
+
+    def _stacked(self, rows: Sequence[Any], request: Request) -> Batch:
+        parts = transpose(rows)
         columns = {name: self._column(name, items) for name, items in parts.items()}
         request.stacked.update(columns)
         return columns
@@ -52,7 +57,7 @@ class UserCode(View):
             return from_even(np.asanyarray(column))
         return column
 
-    def _adopt(self, result: Any, request: Request, builder: str) -> Batch:
+    def _adopt(self, result: Any, request: Request, author: str) -> Batch:
         """A batch that the user's code made, as columns."""
         if isinstance(result, list) and result and isinstance(result[0], Mapping):
             result = transpose(result)
@@ -61,7 +66,7 @@ class UserCode(View):
             column = columns[name] = self._column(name, value)
             if len(column) != len(request.rows):
                 raise DataError(
-                    f"{builder} gave {len(column)} rows of {name!r} for a batch of {len(request.rows)}; "
+                    f"{author} gave {len(column)} rows of {name!r} for a batch of {len(request.rows)}; "
                     "it must keep the number of rows, and where chooses rows"
                 )
             if isinstance(value, list | tuple):
@@ -186,42 +191,3 @@ class Step(ABC):
 
     @abstractmethod
     def after(self, child: View) -> View: ...
-
-
-class Map(Transform):
-    def _columns(self, request: Request) -> Batch:
-        given, name = self.child.read_whole(request.to(None)), name_of(self._function)
-        generator = [self._generator(request, int(request.ids[0]))] if self.random else []
-        with request.context.calling("transform", self._function):
-            try:
-                returned = [self._function(given, *generator)]
-            except Exception as error:
-                error.add_note(f"in map({name}), on the batch that starts with {self.locate(int(request.rows[0]))}")
-                raise
-            del given
-            result = owned(returned)
-        if not isinstance(result, Mapping):
-            raise TypeError(f"map({name}) returned {type(result).__name__}; it must return a dict of columns")
-        return self._adopt(result, request, f"map({name})")
-
-
-class MapRows(Transform):
-    form = "rows"
-
-    def read_rows(self, request: Request) -> list[Any]:
-        context, function, results = request.context, self._function, list[Any]()
-        rows = deque(self.child.read_rows(request.to(None)))
-        with context.calling("transform", function):
-            try:
-                for row_id in request.ids.tolist():
-                    context.check()
-                    generator = [self._generator(request, row_id)] if self.random else []
-                    # The row is let go of first, so that what the function passes on need not be copied.
-                    result = owned([function(rows.popleft(), *generator)])
-                    if result is None:
-                        raise TypeError(f"map_rows({name_of(function)}) returned None; it must return the new row")
-                    results.append(result)
-            except Exception as error:
-                error.add_note(f"in map_rows({name_of(function)}), on {self.locate(int(request.rows[len(results)]))}")
-                raise
-        return results

@@ -4,26 +4,29 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
+from itertools import repeat
 from typing import Any, Literal, Self, TypeAlias, TypeVar
 
 import numpy as np
 
 from stoker.columns import kinds, nulls
 from stoker.columns.arrays import Indices
-from stoker.columns.batch import interleave, to_rows
+from stoker.columns.batch import interleave, size_of, slices, to_rows
 from stoker.columns.schema import Batch, Schema, dense_bytes, schema_of
 from stoker.order.blocks import Blocks
 from stoker.order.keys import key
 from stoker.order.schedule import Drawing
 from stoker.order.spans import Spans
 from stoker.support.lazy import cached_property
-from stoker.views.request import Context, Held, Request
+from stoker.views.large_reads import read_in_parts
+from stoker.views.request import Context, Request, WindowRows
 
 T = TypeVar("T")
 Form = Literal["columns", "rows", "finished"]
 # The code of each value, by column.
 Vocabularies: TypeAlias = Mapping[str, Mapping[Any, int]]
-_FROM_CHILDREN = ("blocks", "gaps", "seams", "overlaps", "holdable", "varies", "fingerprint")
+_FROM_CHILDREN = ("blocks", "gaps", "seams", "overlaps", "holdable", "varies", "fingerprint", "reads_runs")
 
 
 class View(ABC):
@@ -75,7 +78,7 @@ class View(ABC):
         return kinds.with_usual_kinds(batch, request.stacked, lambda: self.probed(request.context))
 
     def _without_nulls(self, request: Request, to_pad: bool = False) -> Batch:
-        return nulls.refuse(self.read(request), lambda place: self.locate(int(request.rows[place])), to_pad)
+        return nulls.refuse(self.read(request), partial(self.describe, request), to_pad)
 
     def probed(self, context: Context) -> Schema | None:
         """Return what the columns are like over a few rows, which are the same whoever asks. A stream gives None."""
@@ -95,7 +98,57 @@ class View(ABC):
     def read_finished(self, request: Request) -> Any:
         return self.read_whole(request)
 
-    def _serve(self, windows: Sequence[Held], request: Request) -> Batch:
+    @cached_property
+    def reads_runs(self) -> bool:
+        """Whether many batches can be read as one, since nothing about a row depends on the rows beside it."""
+        return self.schema is not None and all(child.reads_runs for child in self.children)
+
+    def read_run(self, request: Request) -> Batch:
+        """As `read`, for a view that `reads_runs`. Idle threads take parts of a large one."""
+        assert self.schema is not None
+        return read_in_parts(self.read, self.schema, request)
+
+    def batches(self, request: Request, bounds: Sequence[int]) -> Iterator[Batch]:
+        """Return what `read` gives for the rows between each pair of bounds, of which none is empty.
+
+        All that runs no function or object of the user's is read now, in as few calls as can be. The iterator does
+        the rest, for each batch as it is asked for.
+        """
+        if self.reads_runs:
+            return _sliced(self.read_run(request), request, bounds)
+        if request.context.windows.get(self):
+            return View._batches(self, request, bounds)
+        return self._batches(request, bounds)
+
+    def _batches(self, request: Request, bounds: Sequence[int]) -> Iterator[Batch]:
+        """Read each batch by itself, for want of a better way."""
+        read = list(map(self.read, request.split(bounds)))
+        request.context.meter.held += sum(map(size_of, read))
+        return iter(read)
+
+    def whole_batches(self, request: Request, bounds: Sequence[int]) -> Iterator[Batch]:
+        """As `batches`, with what `read_whole` gives."""
+        if self.reads_runs:
+            return _sliced(nulls.refuse(self.read_run(request), partial(self.describe, request)), request, bounds)
+        return map(self._whole, self.batches(request, bounds), repeat(request), bounds)
+
+    def _whole(self, batch: Batch, request: Request, first: int, usual_kinds: bool = True) -> Batch:
+        batch = nulls.refuse(batch, lambda place: self.describe(request, first + place))
+        return self.with_usual_kinds(batch, request) if request.stacked and usual_kinds else batch
+
+    def row_batches(self, request: Request, bounds: Sequence[int]) -> Iterator[Any]:
+        """As `batches`, with what `read_rows` gives."""
+        if self.form == "rows":
+            return map(self.read_rows, request.split(bounds))
+        if self.reads_runs:
+            return map(to_rows, self.whole_batches(request, bounds))
+        return map(to_rows, map(self._whole, self.batches(request, bounds), repeat(request), bounds, repeat(False)))
+
+    def describe(self, request: Request, place: int) -> str:
+        """Say where the row at one place of a request comes from."""
+        return self.locate(int(request.rows[place]))
+
+    def _serve(self, windows: Sequence[WindowRows], request: Request) -> Batch:
         places, pieces = np.arange(len(request.rows)), list[tuple[Indices, Batch]]()
         for window in windows:
             positions, missed = window.find(request.rows[places] if pieces else request.rows)
@@ -106,7 +159,10 @@ class View(ABC):
                 pieces.append((places[found], window.take(positions[found], request.to(None))))
                 places = places[~found]
         if len(places):
-            pieces.append((places, self._read(request.part(places))))
+            missing = request.part(places)
+            for window in windows:
+                window.refuse_damaged(missing)
+            pieces.append((places, self._read(missing)))
         return interleave(pieces, request.context.allocate)
 
     def pruned(self, wanted: frozenset[str]) -> "View":
@@ -166,9 +222,11 @@ class View(ABC):
         return original
 
     def walk(self) -> Iterator["View"]:
-        yield self
-        for child in self.children:
-            yield from child.walk()
+        """Yield this view and all below it, each before its children."""
+        waiting = [self]
+        while waiting:
+            yield (view := waiting.pop())
+            waiting += reversed(view.children)
 
     @cached_property
     def blocks(self) -> Blocks:
@@ -221,3 +279,8 @@ class View(ABC):
     def _state_without(self, *names: str) -> dict[str, Any]:
         """From a copy, as another thread may be caching a property."""
         return {name: value for name, value in vars(self).copy().items() if name not in (*names, *self._drawn)}
+
+
+def _sliced(run: Batch, request: Request, bounds: Sequence[int]) -> Iterator[Batch]:
+    request.context.meter.held += size_of(run)
+    return slices(run, bounds)

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch.utils.data import IterableDataset, Subset, TensorDataset, default_collate
 
+from stoker.collate.collator import LoaderCollator
 from stoker.collate.padding import Padding, Setting, pad_batch
 from stoker.columns.arrays import Allocate, Indices, gather, tensor_to_array
 from stoker.columns.batch import to_rows
@@ -17,9 +18,7 @@ from stoker.columns.ragged import Ragged
 from stoker.columns.schema import Batch
 from stoker.compat.torch._collate import Collate
 from stoker.dataset.dataset import Dataset, view_of
-from stoker.delivery.base import Delivery
 from stoker.delivery.tensors import tensor_of
-from stoker.engine.builder import BatchBuilder
 from stoker.messages import listing, name_of
 from stoker.views.draws import drawing
 
@@ -129,7 +128,7 @@ def _gatherer(dataset: Any, allocate: Allocate, collate: Collate) -> Callable[[I
         takers = [_taker(tensor, allocate) for tensor in dataset.tensors]
         return lambda rows: [take(rows) for take in takers]
     if _behaves_as(dataset, Dataset) and view_of(dataset).form == "columns":
-        padding = BatchBuilder(view_of(dataset), 1, None, Delivery()).padding or Padding()
+        padding = LoaderCollator(view_of(dataset), 1, None).padding or Padding()
         return lambda rows: _collated(dataset[rows], len(rows), padding, collate)
     return None
 
