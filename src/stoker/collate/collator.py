@@ -23,7 +23,7 @@ from stoker.columns.ownership import finished
 from stoker.columns.ragged import Ragged
 from stoker.columns.schema import Batch, is_ragged
 from stoker.delivery.base import Delivery
-from stoker.views.functions import Portable
+from stoker.support.functions import Portable
 from stoker.views.request import Request
 from stoker.views.stream import require_length
 from stoker.views.view import View

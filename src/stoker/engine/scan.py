@@ -19,7 +19,7 @@ from stoker.engine.stream_jobs import StreamPipeline, StreamPlanner
 from stoker.order.cursor import Cursor
 from stoker.order.schedule import Schedule
 from stoker.runner.pace import Prefetch
-from stoker.views.functions import Portable
+from stoker.support.functions import Portable
 from stoker.views.layout import leaves
 from stoker.views.request import Request
 from stoker.views.stream import stream_in

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from stoker.messages import name_of
+from stoker.support.functions import Portable
 from stoker.support.lazy import cached_property
-from stoker.views.functions import Portable
 from stoker.views.request import Request
 from stoker.views.user_code import UserCode
 from stoker.views.view import View

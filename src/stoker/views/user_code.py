@@ -18,9 +18,9 @@ from stoker.errors import DataError
 from stoker.messages import listing, name_of
 from stoker.order.blocks import Blocks
 from stoker.order.keys import key
+from stoker.support.functions import Portable, outline
 from stoker.support.lazy import cached_property
 from stoker.views.draws import drawing
-from stoker.views.functions import Portable, outline
 from stoker.views.leaf import UNKNOWN_ROW_BYTES
 from stoker.views.request import Context, Request
 from stoker.views.view import View

@@ -12,8 +12,8 @@ from stoker.columns.batch import interleave
 from stoker.columns.schema import Batch, Field
 from stoker.compat.mindspore._samplers import Order, Picker
 from stoker.order.schedule import Drawing
+from stoker.support.functions import Portable
 from stoker.support.lazy import cached_property
-from stoker.views.functions import Portable
 from stoker.views.request import Request
 from stoker.views.user_code import UserObject
 from stoker.views.view import View

@@ -13,7 +13,7 @@ import numpy as np
 
 from stoker.runner.processes.arena import LEAST_SHARED
 from stoker.runner.processes.values import reduced
-from stoker.views.functions import Portable
+from stoker.support.functions import Portable
 
 _DEEPEST, _WIDEST = 8, 1000
 

@@ -8,7 +8,7 @@ from importlib import import_module
 from typing import Any
 
 from stoker.messages import listing, name_of
-from stoker.views.functions import Portable
+from stoker.support.functions import Portable
 from stoker.views.plugins.reader import FormatReader
 
 # DLIO passes these by position, so a constructor that is written for it may have other names for some.

@@ -15,8 +15,8 @@ from stoker.errors import DataError
 from stoker.messages import listing, name_of
 from stoker.order.blocks import Blocks
 from stoker.storage.remote.reading import reading
+from stoker.support.functions import Portable, outline
 from stoker.support.lazy import cached_property
-from stoker.views.functions import Portable, outline
 from stoker.views.leaf import leaf_of
 from stoker.views.plugins.classes import reads_many
 from stoker.views.plugins.pool import ReaderPool
