@@ -25,7 +25,7 @@ from stoker.loader.ranks import Gather, agreed_ranks, checked_group, gatherer, g
 from stoker.loader.roll_call import RollCall
 from stoker.order.cursor import Cursor
 from stoker.order.schedule import Schedule, Shuffle
-from stoker.order.state import Position
+from stoker.order.state import Position, State
 from stoker.runner.pace import Prefetch
 from stoker.runner.runner import FORKED
 from stoker.support.forks import abandon, after_fork
@@ -248,6 +248,22 @@ class Loader:
 
     def __repr__(self) -> str:
         return f"Loader({self._dataset!r}, batch_size={self.batch_size}, epoch={self.epoch})"
+
+    def _copy(self, **changes: Any) -> Self:
+        """Return an independent loader at the same place, with these fields of its `Options` changed.
+
+        If `epochs` is among the changes, the copy starts where this loader's next `for` would.
+        """
+        self._require_usable()
+        cursor = copy(self._cursor)
+        if "epochs" in changes:
+            cursor.settle_look()
+            cursor.begin_loop()
+            start, cursor = State(cursor.position, None, None), Cursor(changes.pop("epochs"))
+            cursor.load(start)
+        other, options = object.__new__(type(self)), replace(self._options, **changes)
+        other.__setstate__(self.__getstate__() | {"_options": options, "_cursor": cursor, "_group": self._group})
+        return other
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in ("_dataset", "_options", "_lanes", "_made_in")} | {
