@@ -20,7 +20,8 @@ nanobind_add_module(_kernels NOMINSIZE
   csrc/resample.cpp
   csrc/spans.cpp
   csrc/tfrecord.cpp
-  csrc/tokens.cpp)
+  csrc/tokens.cpp
+  csrc/turns.cpp)
 target_compile_features(_kernels PRIVATE cxx_std_17)
 target_compile_options(_kernels PRIVATE -Wall -Wextra)
 

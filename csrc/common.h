@@ -115,5 +115,6 @@ void bind_resample(nb::module_&);
 void bind_spans(nb::module_&);
 void bind_tfrecord(nb::module_&);
 void bind_tokens(nb::module_&);
+void bind_turns(nb::module_&);
 
 }  // namespace stoker

@@ -15,4 +15,5 @@ NB_MODULE(_kernels, module) {
   stoker::bind_spans(module);
   stoker::bind_tfrecord(module);
   stoker::bind_tokens(module);
+  stoker::bind_turns(module);
 }

@@ -156,6 +156,17 @@ def test_pad_and_ragged_gather_equal_loops(seed, dtype, item, left, longest, lea
     assert out.tobytes() == want.tobytes()
 
 
+@given(SEEDS, st.integers(1, 2**31), st.floats(0, 1), st.sampled_from([0, 999, 2**62 - 400]))
+def test_split_turns_equals_exact_arithmetic(seed, whole, fraction, first):
+    generator, share = np.random.default_rng(seed), round(whole * fraction)
+    given = [*range(first, first + 50), *(first + generator.integers(0, 400, 50)).tolist()]
+    before, after = ([((turn + step) * share + whole // 2) // whole for turn in given] for step in (0, 1))
+    ours = [(before[at], at) for at in range(100) if after[at] > before[at]]
+    theirs = [(given[at] - before[at], at) for at in range(100) if after[at] == before[at]]
+    count = _kernels.split_turns(turns := integers(given), places := np.arange(100), share, whole)
+    assert count == len(ours) and list(zip(turns.tolist(), places.tolist(), strict=True)) == ours + theirs
+
+
 @given(SEEDS, st.integers(0, 30))
 def test_translate_equals_a_lookup(seed, spans):
     generator = np.random.default_rng(seed)

@@ -11,6 +11,12 @@ _Indices = NDArray[np.int64]
 def permute(positions: _Indices, n: int, key: int) -> None:
     """Replaces each position by its image under the permutation of 0..n-1 that `key` names."""
 
+def split_turns(turns: _Indices, places: _Indices, share: int, whole: int) -> int:
+    """Moves to the front the turns of a half that gets `share` of every `whole`, and returns how many they are.
+
+    Each turn is replaced by its number within its half. Both halves keep their order, and `places` moves alike.
+    """
+
 def translate(positions: _Indices, starts: _Indices, stops: _Indices, bases: _Indices, out: _Indices) -> int:
     """Maps a position in the sorted span i to `bases[i] + position - starts[i]`, and any other to -1.
 

@@ -14,7 +14,6 @@ from stoker.columns.schema import Column
 from stoker.delivery.base import Delivery, as_dicts
 
 _TORCH_HOLDS = frozenset(map(np.dtype, "? i1 i2 i4 i8 u1 u2 u4 u8 f2 f4 f8 c8 c16".split()))  # noqa: SIM905
-_READY_CODES = frozenset(dtype.char for dtype in _TORCH_HOLDS)
 
 
 class TorchDelivery(Delivery):
@@ -32,10 +31,13 @@ class TorchDelivery(Delivery):
         return to_torch(batch)
 
     def arrays(self, batch: dict[str, Any]) -> Any:
-        for array in batch.values():
-            if not (array.flags.carray and array.dtype.char in _READY_CODES and array.dtype.isnative):
-                return to_torch(batch)
-        return dict(zip(batch, map(self._from_numpy, batch.values()), strict=True))
+        from_numpy, tensors = self._from_numpy, {}
+        try:
+            for name, array in batch.items():
+                tensors[name] = from_numpy(array) if array.flags.behaved else tensor_of(array)
+        except (TypeError, ValueError):  # torch does not take this dtype, byte order or stride as it is
+            return to_torch(batch)
+        return tensors
 
     def batches(self, columns: Mapping[str, Sequence[Column]]) -> Iterable[Any]:
         return as_dicts({name: _tensors(parts) for name, parts in columns.items()})

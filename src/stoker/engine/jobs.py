@@ -1,7 +1,7 @@
 """The job that makes a run of batches."""
 
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import repeat
 from operator import sub
@@ -68,7 +68,7 @@ class BatchJob(Job):
             if not in_loop:
                 self._finish(results, cost)
             elif builder.is_lazy:
-                self.results = _metered(results, cost, perf_counter if finish_in == "cheaper" else thread_time)
+                self.results = _metered(results, cost)
             else:
                 self.results = results
                 cost.record(0)
@@ -106,17 +106,22 @@ class _Cost(NamedTuple):
         self.pace.record(self.batches, max(size, self.meter.held), self.meter.total_seconds, self.in_epoch)
 
 
-def _metered(results: Iterator[Result], cost: _Cost, clock: Callable[[], float]) -> Iterator[Result]:
-    """Yield the results, and stop the meter while the loop has each."""
-    meter, size, seconds = cost.meter, 0, 0.0
-    for left in reversed(range(cost.batches)):
-        began = clock()
-        box = [next(results)]
-        meter.enter("done", "nothing")
-        seconds += clock() - began
-        size += box[0][1]
-        if not left:
-            meter.cpu += seconds
-            cost.record(size)
-            cost.pace.record_in_loop(seconds / cost.batches)
+def _metered(results: Iterator[Result], cost: _Cost) -> Iterator[Result]:
+    """Yield the results, and stop the meter while the loop has each.
+
+    The first batch stands for all in size and in its share of CPU time, which costs a system call to learn.
+    """
+    meter, enter = cost.meter, cost.meter.enter
+    enter("done", "nothing")
+    reading, cpu, began = meter.total_seconds, thread_time(), perf_counter()
+    box = [next(results)]
+    busy, size = (thread_time() - cpu) / (perf_counter() - began), box[0][1] * cost.batches
+    for _ in range(cost.batches - 1):
+        enter("done", "nothing")
         yield box.pop()
+        box.append(next(results))
+    cost.record(size)
+    finishing = meter.total_seconds - reading
+    meter.cpu += busy * finishing
+    cost.pace.record_in_loop(finishing / cost.batches)
+    yield box.pop()

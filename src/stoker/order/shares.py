@@ -4,13 +4,9 @@ from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from fractions import Fraction
 from itertools import accumulate
-from typing import TypeVar
 
-import numpy as np
-
+from stoker import _kernels
 from stoker.order.keys import Indices
-
-Count = TypeVar("Count", int, Indices)
 
 # The product of two numbers below this fits 64 bits.
 _FINEST = 1 << 31
@@ -32,13 +28,13 @@ class Shares:
             self._ratio = (sums[middle - 1] / sums[-1]).limit_denominator(_FINEST).as_integer_ratio()
             self._halves = Shares(weights[:middle], first), Shares(weights[middle:], first + middle)
 
-    def _left(self, turns: Count) -> Count:
-        """How many of so many turns go to the first half."""
+    def _left(self, turns: int) -> int:
+        """Return how many of so many turns go to the first half."""
         share, whole = self._ratio
         return turns // whole * share + (turns % whole * share + whole // 2) // whole
 
     def drawn(self, part: int, turns: int) -> int:
-        """How many of the first turns are a part's."""
+        """Return how many of the first turns are a part's."""
         if self._halves is None:
             return turns
         left, right = self._halves
@@ -49,14 +45,15 @@ class Shares:
         return among.start + bisect_right(among, draw, key=lambda turn: self.drawn(part, turn + 1))
 
     def draws(self, turns: Indices, places: Indices) -> Iterator[tuple[int, Indices, Indices]]:
-        """Each part that has some of the turns, their `places`, and which of its draws they are."""
+        """Yield each part that has some of the turns, their `places`, and which of its draws they are.
+
+        Both arrays are overwritten.
+        """
         if not len(turns):
             return
         if self._halves is None:
             yield self._first, places, turns
             return
-        taken = self._left(turns)
-        left = self._left(turns + 1) > taken
-        for half, chosen, inner in zip(self._halves, (left, ~left), (taken, turns - taken), strict=True):
-            at = np.flatnonzero(chosen)
-            yield from half.draws(inner[at], places[at])
+        first = _kernels.split_turns(turns, places, *self._ratio)
+        yield from self._halves[0].draws(turns[:first], places[:first])
+        yield from self._halves[1].draws(turns[first:], places[first:])

@@ -1,17 +1,18 @@
-"""What one task is doing now, and what it has cost so far."""
+"""What one job is doing now, and what it has cost so far."""
 
+from collections import defaultdict
 from time import perf_counter
 
 STAGES = ("read", "transform", "collate", "deliver")
 
 
 class Meter:
-    """Belongs to the thread that runs the task. Others only look at `stage` and `subject`."""
+    """Belongs to the thread that runs the job. Others only look at `stage` and `subject`."""
 
     __slots__ = ("_since", "cells", "cpu", "decoded", "held", "needed", "padding", "seconds", "stage", "subject")
 
     def __init__(self) -> None:
-        self.seconds: dict[str, float] = {}
+        self.seconds = defaultdict[str, float](float)
         self.stage = "start"
         self.subject: object = "the loader"
         self.decoded = self.needed = self.cpu = 0.0
@@ -20,9 +21,9 @@ class Meter:
         self._since = perf_counter()
 
     def enter(self, stage: str, subject: object) -> None:
-        """Ends the current stage. `subject` is turned into text only if the task stalls."""
+        """End the current stage and begin another. `subject` is turned into text only if the job stalls."""
         now = perf_counter()
-        self.seconds[self.stage] = self.seconds.get(self.stage, 0.0) + now - self._since
+        self.seconds[self.stage] += now - self._since
         self.stage, self.subject, self._since = stage, subject, now
 
     def rest(self) -> None:
@@ -40,7 +41,7 @@ class Meter:
 
     def add(self, other: "Meter") -> None:
         for stage, seconds in other.seconds.items():
-            self.seconds[stage] = self.seconds.get(stage, 0.0) + seconds
+            self.seconds[stage] += seconds
         self.decoded += other.decoded
         self.needed += other.needed
         self.cpu += other.cpu

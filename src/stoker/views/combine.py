@@ -74,7 +74,7 @@ class Concat(View):
         order = np.argsort(owners, kind="stable")
         for low, high in pairwise([0, *(np.flatnonzero(np.diff(owners[order])) + 1).tolist(), len(order)]):
             owner, places = owners[order[low]], order[low:high]
-            yield self.children[owner], places, request.part(places, self._starts[owner])
+            yield self.children[owner], places, request.part(places, request.rows[places] - self._starts[owner])
 
     def _read(self, request: Request) -> Batch:
         shares = list(self._shares(request))

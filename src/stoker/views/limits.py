@@ -5,8 +5,8 @@ import sys
 from stoker.views.view import View
 
 MOST_ROWS = 1 << 62
-# A read goes down the tree by recursion, with about so many calls for each view.
-_CALLS_A_VIEW = 4
+# A read goes down the tree by recursion, with up to four calls for each view. The fifth is left to the program.
+_CALLS_A_VIEW = 5
 
 
 def require_countable(rows: int) -> None:

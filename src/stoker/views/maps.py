@@ -47,13 +47,15 @@ class Map(Transform):
                     raise
                 if type(box[0]) is dict:
                     box[0] = box[0].copy()
-                is_ready = _is_ready(box[0], high - low, run_memory)
-                result = box.pop() if is_ready else owned(box)
-            if not isinstance(result, Mapping):
-                raise TypeError(f"map({name}) returned {type(result).__name__}; it must return a dict of columns")
-            box.append(result if is_ready else self._adopt(result, request.slice(low, high), f"map({name})"))
-            del result
-            yield box.pop()
+                if not (is_ready := _is_ready(box[0], high - low, run_memory)):
+                    box.append(owned(box))
+            yield box.pop() if is_ready else self._converted(box.pop(), request.slice(low, high))
+
+    def _converted(self, result: Any, request: Request) -> Batch:
+        author = f"map({name_of(self._function)})"
+        if not isinstance(result, Mapping):
+            raise TypeError(f"{author} returned {type(result).__name__}; it must return a dict of columns")
+        return self._adopt(result, request, author)
 
 
 def _holders_of_a_column() -> int:
@@ -74,7 +76,8 @@ def _is_ready(batch: Any, rows: int, run_memory: set[int]) -> bool:
             type(column) is np.ndarray
             and type(name) is str
             and sys.getrefcount(column) == _ONLY_THE_BATCH
-            and column.shape[:1] == (rows,)
+            and column.ndim
+            and len(column) == rows
             and column.dtype in _PLAIN
             and column.flags.behaved
             and (column.base is None or id(column.base) in run_memory)

@@ -73,12 +73,14 @@ class Mix(Concat, SelfOrdered):
         ]
 
     def origins(self, rows: Indices) -> Iterator[tuple[View, Indices, Indices]]:
-        """Each view that has some of the rows, their places, and their numbers there."""
-        passes, order = self._passes, np.argsort(rows, kind="stable")
-        turns = rows[order] + self.drawing.epoch * self.count
+        """Yield each view that has some of the rows, their rising places, and their numbers there."""
+        passes, in_order = self._passes, bool((rows[1:] >= rows[:-1]).all())
+        order = np.arange(len(rows)) if in_order else np.argsort(rows, kind="stable")
+        turns = (rows if in_order else rows[order]) + self.drawing.epoch * self.count
         for part, places, draws in self._shares_of_turns.draws(turns, order):
             for view, span, inner in passes[part].rows(draws):
-                yield view, places[span], inner
+                rising = slice(None) if in_order else np.argsort(places[span])
+                yield view, places[span][rising], inner[rising]
 
     def windows_for(self, start: int, stop: int) -> Iterator[WindowSpec]:
         shares, first = self._shares_of_turns, self.drawing.epoch * self.count
@@ -92,8 +94,7 @@ class Mix(Concat, SelfOrdered):
         if not len(request.rows):
             yield self.children[0], request.rows, request
         for view, places, rows in self.origins(request.rows):
-            rising = np.argsort(places, kind="stable")
-            yield view, places[rising], request.part(places[rising]).moved(rows[rising])
+            yield view, places, request.part(places, rows)
 
     def of(self, parts: Sequence[View]) -> "Mix":
         return Mix(parts, self._labels, self._weights, self.count)
@@ -123,8 +124,12 @@ class _Passes:
         self._pass = lru_cache(_KEPT_PASSES)(partial(_one_pass, part, order, drawing, edges))
 
     def rows(self, draws: Indices) -> Iterator[tuple[View, slice, Indices]]:
-        """Of draws that never fall."""
+        """Yield the views that some draws come from, with the draws' span and their rows. The draws never fall."""
         part, mode = self._part, self._order.mode
+        if mode != "none" and part.count > _TINY and (number := int(draws[0]) // part.count) == draws[-1] // part.count:
+            view, arrangement = self._pass(number)
+            yield view if part.varies else part, slice(None), arrangement.rows(draws - number * part.count)
+            return
         passes, places = np.divmod(draws, part.count)
         starts = [0, *(np.flatnonzero(np.diff(passes)) + 1).tolist()]
         if not part.varies and mode == "none":

@@ -34,10 +34,6 @@ class WindowRows(Protocol):
         """Raise if some of these rows are in a block that is known to be damaged."""
 
 
-class _NoLock:
-    __enter__ = __exit__ = locked = staticmethod(lambda *_: False)
-
-
 class Turns:
     """Lets one thread at a time into a loader's user functions.
 
@@ -85,7 +81,7 @@ class Context:
 
     def locks_for(self, function: object) -> tuple[Any, Any]:
         """Return the two locks to hold, in this order, while a user's function runs."""
-        return (_NoLock(), _NoLock()) if self.turns is None else self.turns.locks_for(function)
+        return (threading.Lock(), threading.Lock()) if self.turns is None else self.turns.locks_for(function)
 
     @contextmanager
     def calling(self, stage: str, function: object) -> Iterator[None]:
@@ -121,8 +117,9 @@ class Request:
         """Return the request for the same rows, under a child's numbers."""
         return Request(rows, self.context, self.ids, self.path, self.out, self.stacked, self.damaged)
 
-    def part(self, places: Indices, shift: int = 0) -> "Request":
-        rows = self.rows[places] - shift
+    def part(self, places: Indices, rows: Indices | None = None) -> "Request":
+        """Return the request for some of the rows, under a child's numbers if those are given."""
+        rows = self.rows[places] if rows is None else rows
         return Request(rows, self.context, self.ids[places], self.path, None, self.stacked, self.damaged)
 
     def slice(self, low: int, high: int) -> "Request":
