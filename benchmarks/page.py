@@ -9,8 +9,8 @@ MARK = "<!-- `make bench` writes all that follows. -->"
 CHARTED = ["rows", "small", "cold", "tokens", "ragged", "hdf5", "zarr", "parquet", "sqlite", "tfrecord"]
 SHOWN = [
     *CHARTED,
-    *("postgres", "tables", "images", "cloud", "stores", "tokenize", "lengths", "mixing", "step", "startup"),
-    *("memory", "defaults", "dropin", "mindspore", "dlio", "trainers", "ray"),
+    *("map", "mix", "postgres", "tables", "images", "cloud", "stores", "tokenize", "lengths", "mixing", "step"),
+    *("startup", "memory", "defaults", "dropin", "mindspore", "dlio", "trainers", "ray"),
 ]
 
 

@@ -9,6 +9,7 @@ from time import perf_counter
 
 import torch
 
+from benchmarks import map as mapped
 from benchmarks import rows
 from benchmarks.harness import Figure, warm
 
@@ -42,14 +43,11 @@ def run():
     warm(*rows.files().values())
     ready = list(islice(rows.by_hand(), TURNS * STEPS))
     calls = round(500 * 0.005 * STEPS / min(seconds(ready, 500) for _ in range(15)))
-    epochs = []
-    for _ in range(2):
-        with rows.with_stoker() as loader:
-            epochs.append(in_turns(partial(seconds, calls=calls), ready, loader))
-    alone, fed = map(sum, zip(*epochs, strict=True))
-    steps = 2 * TURNS * STEPS
-    return [
-        Figure("step on batches in memory", 1000 * alone / steps, "ms"),
-        Figure("step fed by Stoker", 1000 * fed / steps, "ms"),
-        Figure("slowdown", 100 * (fed / alone - 1), "%", most=5, aim=1),
-    ]
+    for name, make, least in (("plain", rows.with_stoker, 96), ("with the map", mapped.with_stoker, 95)):
+        epochs = []
+        for _ in range(2):
+            with make() as loader:
+                epochs.append(in_turns(partial(seconds, calls=calls), ready, loader))
+        alone, fed = map(sum, zip(*epochs, strict=True))
+        yield Figure(f"{name}: step on batches in memory", 1000 * alone / (2 * TURNS * STEPS), "ms")
+        yield Figure(f"{name}: speed when fed by Stoker", 100 * alone / fed, "%", least=least, aim=99)
