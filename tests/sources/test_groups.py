@@ -62,6 +62,57 @@ def test_a_group_for_each_sample_is_never_columns_unasked(tmp_path, save, parent
     check_source(stoker.open(path, columns=names), dict.fromkeys(names, X))
 
 
+NUMBERED = {
+    "groups": ({f"patient_{n}/scan_{n}": X * n for n in range(12)}, "/", "scan"),
+    "named groups": ({f"{name}/scan_{n}": X * n for n, name in enumerate(["ann", "bob"])}, "/", "scan"),
+    "arrays": ({f"images/{n}": X * n for n in range(12)}, "images", "data"),
+    "arrays beside a group": ({f"{n}": X * n for n in range(3)}, "/", "data"),
+    "many arrays": ({f"image_{n}": X * n for n in range(17)}, "/", "data"),
+}
+
+
+@pytest.mark.parametrize("layout", NUMBERED)
+def test_numbered_samples_are_never_columns_unasked(tmp_path, layout):
+    arrays, parent, column = NUMBERED[layout]
+    path = save_hdf5(tmp_path, arrays | ({"about/x": X} if "beside" in layout else {}))
+    with pytest.raises(DataError, match=rf"data.h5 has .* may be a sample; pass rows_in='{parent}' .*columns=\["):
+        stoker.open(path)
+    with pytest.raises(DataError, match=r"may be a sample.*keys="):
+        stoker.open(path, reader=HDF5Reader)
+    with pytest.raises(DataError, match=r"may be a sample.*columns=\["):
+        stoker.open(save_zarr(tmp_path, arrays))
+    check_source(stoker.open(path, rows_in=parent), {column: np.stack(list(arrays.values()))})
+    assert stoker.open(path, columns=list(arrays)).columns == list(arrays)
+
+
+@pytest.mark.parametrize(
+    "arrays",
+    [
+        dict.fromkeys(["x1", "x2", "x3"], X),
+        dict.fromkeys(["features/a", "features/b"], X),
+        dict.fromkeys(["inputs/x1", "inputs/x2", "targets/y1", "conv2d/w"], X),
+        {f"feature_{number}": X[:, 0] for number in range(30)},
+    ],
+)
+def test_numbered_columns_are_columns(tmp_path, arrays):
+    data = stoker.open(save_hdf5(tmp_path, arrays))
+    assert {name: column.tolist() for name, column in data[:].items()} == {k: v.tolist() for k, v in arrays.items()}
+
+
+def test_an_array_for_each_sample_may_differ_in_length_and_must_be_numbered(tmp_path):
+    arrays = {f"clips/{number}": np.arange(number) for number in (1, 2, 10)}
+    with pytest.raises(DataError, match="pass rows_in='clips' for a row from each array"):
+        stoker.open(path := save_hdf5(tmp_path, arrays))
+    assert stoker.open(path, rows_in="clips")[:]["data"].tolist() == [[0], [0, 1], list(range(10))]
+    with pytest.raises(DataError, match="'clips/mean' is not numbered"):
+        stoker.open(save_hdf5(tmp_path, arrays | {"clips/mean": X}, "other"), rows_in="clips")
+
+
+def test_numbered_groups_with_nothing_in_common_are_refused_too(tmp_path):
+    with pytest.raises(DataError, match="numbered groups 'patient_0', 'patient_1', so a group may be a sample"):
+        stoker.open(save_hdf5(tmp_path, {"patient_0/ct": X, "patient_1/mri": X}))
+
+
 def test_open_objects_and_the_reader_refuse_them_too(tmp_path):
     for first, second, problem in (("train", "test", "holds the splits"), ("s1", "s2", "a group may be a sample")):
         path = save_hdf5(tmp_path, {f"{first}/x": X, f"{second}/x": X})

@@ -104,7 +104,7 @@ class HDF5Reader(FormatReader):
 
 
 def _require_columns(filename: str, datasets: _Datasets) -> None:
-    members = {key: Member(dataset.shape[0] if dataset.shape else None) for key, dataset in datasets.items()}
+    members = {key: Member(one.shape[0], axes=one.ndim) if one.shape else Member(None) for key, one in datasets.items()}
     if splits := splits_among(members):
         raise DataError(f"{filename} holds the splits {listing(map(repr, splits))}; choose one's arrays with keys=")
     refuse_samples(filename, members, "name the arrays that are columns with keys=")

@@ -15,12 +15,13 @@ class Member(NamedTuple):
     fields: tuple[str, ...] = ()
     # Why it cannot be read whole, as the end of a sentence. If it has rows, some of its fields may still be read.
     problem: str = ""
+    axes: int = 1
 
 
 def choose_members(
     where: str, members: Mapping[str, Member], columns: Sequence[str] | None
 ) -> dict[str, dict[str, str | None]]:
-    """For each array to read: the names of its columns, each with its field, or None for the array whole.
+    """Return the columns of each array to read, each with its field, or with None for the whole array.
 
     A column is an array's path, or that of a compound array and then `/field`. By default they are all the
     arrays that have rows, with compound ones as their fields.

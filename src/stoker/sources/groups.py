@@ -1,20 +1,25 @@
 """Groups of an HDF5 file or a Zarr store that are not columns: splits, and samples."""
 
+import re
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 from stoker.errors import DataError
 from stoker.messages import listing
 from stoker.sources.containers import Member, choose_members
 from stoker.sources.finding.splits import SYNONYMS, WORD
 
+_NUMBER = re.compile(r"[-_. ]?\d+")
+# More arrays than this, with several axes and names that differ only in a number, are rarely columns.
+_MOST_NUMBERED_COLUMNS = 16
+
 
 def choose_tables(
     where: str, members: Mapping[str, Member], columns: Sequence[str] | None, split: str | None, advice: str = ""
 ) -> list[dict[str, dict[str, str | None]]]:
-    """As `choose_members`, for each split that is asked for.
+    """Return what `choose_members` does, for each split that is asked for.
 
-    `advice` says how to read a row from each group, with `{}` for the group that holds them.
+    `advice` says how to read samples as rows. Its two `{}` take the group that holds them, and "group" or "array".
     """
     tables = []
     for paths in choose_splits(where, members, split, columns is None):
@@ -77,30 +82,73 @@ def _is_in_split_group(path: str) -> bool:
     return any(map(WORD.search, path.split("/")[:-1]))
 
 
+def without_numbers(name: str) -> str:
+    """Return what names such as `scan_0` and `scan_1` have in common."""
+    return _NUMBER.sub("", name)
+
+
 def refuse_samples(where: str, members: Mapping[str, Member], advice: str) -> None:
-    """Raise if groups that lie side by side have arrays of the same name, as groups that are samples do."""
+    """Raise if groups or arrays that lie side by side may each be a sample, and not columns."""
     paths = [path for path, member in members.items() if member.rows is not None] or list(members)
-    if found := _like_groups(paths):
-        parent, name, groups = found
-        first, second = ({path[len(one) :] for path in paths if path.startswith(f"{one}/")} for one in groups[:2])
-        if first != second and len({members[path].rows for path in paths}) > 1:
-            return  # The lengths refuse it, and are more to the point.
-        raise DataError(
-            f"{where} has the array {name!r} in each of the groups {listing(map(repr, groups), 3)}, so a group may be "
-            f"a sample; {advice.format(parent or '/')}"
+    arrays, groups = _numbered_arrays({path: members[path] for path in paths}), _numbered_groups(paths)
+    if arrays and not groups:
+        found, kind, samples = f"the numbered arrays {listing(map(repr, arrays), 3)}", "array", arrays
+    elif like := _like_groups(paths, str):
+        array, samples = like
+        found, kind = f"the array {array!r} in each of the groups {listing(map(repr, samples), 3)}", "group"
+    elif groups:
+        found, kind, samples = f"the numbered groups {listing(map(repr, groups), 3)}", "group", groups
+    elif like := _like_groups(paths, without_numbers):
+        array, samples = like
+        found, kind = f"a numbered {array!r} in each of the groups {listing(map(repr, samples), 3)}", "group"
+    else:
+        return
+    if kind == "group" and len({members[path].rows for path in paths}) > 1:
+        first, second = (
+            {without_numbers(path[len(group) :]) for path in paths if path.startswith(f"{group}/")}
+            for group in samples[:2]
         )
+        if first != second:
+            return  # The lengths refuse it, and are more to the point.
+    parent, one = samples[0].rpartition("/")[0] or "/", "a group" if kind == "group" else "an array"
+    raise DataError(f"{where} has {found}, so {one} may be a sample; {advice.format(parent, kind)}")
 
 
-def _like_groups(paths: Collection[str]) -> tuple[str, str, list[str]] | None:
-    """Return the highest group whose groups share an array's name, that name, and those groups."""
+def _numbered_arrays(members: Mapping[str, Member]) -> list[str]:
+    """Return arrays that are numbered as samples are: `0` and `1`, or many such as `image_0` with several axes."""
+    for family in _numbered(members):
+        many = len(family) > _MOST_NUMBERED_COLUMNS and members[family[0]].axes > 1
+        if many or not without_numbers(family[0].rpartition("/")[2]):
+            return family
+    return []
+
+
+def _numbered_groups(paths: Collection[str]) -> list[str]:
+    """Return the highest groups whose names differ only in a number."""
+    groups = dict.fromkeys(path[: slash.start()] for path in paths for slash in re.finditer("/", path))
+    return min(_numbered(groups), key=lambda family: family[0].count("/"), default=[])
+
+
+def _numbered(paths: Collection[str]) -> list[list[str]]:
+    """Return each set of several paths that lie side by side and differ only in a number."""
+    families: dict[tuple[str, str], list[str]] = {}
+    for path in paths:
+        parent, _, name = path.rpartition("/")
+        if (stem := without_numbers(name)) != name:
+            families.setdefault((parent, stem), []).append(path)
+    return [family for family in families.values() if len(family) > 1]
+
+
+def _like_groups(paths: Collection[str], key: Callable[[str], str]) -> tuple[str, list[str]] | None:
+    """Return the highest groups that lie side by side and have an array with the same key, after that key."""
     split = [path.split("/") for path in paths]
     for depth in range(max(map(len, split), default=0) - 1):
-        groups: dict[tuple[str, str], list[str]] = {}
+        groups: dict[tuple[str, str], dict[str, None]] = {}
         for parts in split:
             if len(parts) > depth + 1:
-                place = "/".join(parts[:depth]), "/".join(parts[depth + 1 :])
-                groups.setdefault(place, []).append("/".join(parts[: depth + 1]))
-        (parent, name), most = max(groups.items(), key=lambda item: len(item[1]))
+                place = "/".join(parts[:depth]), key("/".join(parts[depth + 1 :]))
+                groups.setdefault(place, {})["/".join(parts[: depth + 1])] = None
+        (_, name), most = max(groups.items(), key=lambda item: len(item[1]))
         if len(most) > 1:
-            return parent, name, most
+            return name, list(most)
     return None

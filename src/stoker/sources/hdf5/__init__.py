@@ -24,7 +24,7 @@ def open_hdf5(
     decode_cf: bool | None = None,
     encoding: str | None = "utf-8",
 ) -> Opened:
-    """Open arrays as columns, or with `rows_in`, each group within that one as a row.
+    """Open arrays as columns, or with `rows_in`, each group or numbered array within that one as a row.
 
     `decode_cf` says whether attributes such as `scale_factor` are applied, as by default they are in a NetCDF file.
     `encoding` is that of the strings that become lists. With None they stay bytes.

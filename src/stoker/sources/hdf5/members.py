@@ -15,7 +15,7 @@ from stoker.sources.hdf5.values import holds_references
 # Where MATLAB keeps the contents of cells and objects.
 _MATLAB_GROUPS = ("#refs#", "#subsystem#")
 MATLAB_OBJECT = "is a MATLAB object, which only MATLAB can read, so save it as a numeric, logical or char array"
-_SAMPLES_ADVICE = "pass rows_in={!r} for a row from each group, or "
+_SAMPLES_ADVICE = "pass rows_in={!r} for a row from each {}, or "
 
 
 class Table(NamedTuple):
@@ -125,4 +125,5 @@ class Contents:
         if self._joins_characters and netcdf.is_one_string(dataset):
             self.omitted[path] = dataset.shape[0]
             return Member(None)
-        return Member(dataset.shape[0], dtype.names or (), "holds references" if holds_references(dtype) else "")
+        problem = "holds references" if holds_references(dtype) else ""
+        return Member(dataset.shape[0], dtype.names or (), problem, len(dataset.shape))

@@ -1,7 +1,7 @@
-"""Files that have a group for each sample, read as a row for each group."""
+"""Files that have a group or an array for each sample, read as a row for each."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import closing
 from hashlib import blake2b
 from itertools import groupby
@@ -16,7 +16,7 @@ from stoker.columns.schema import OBJECTS, Batch, Column, Field, Schema, common_
 from stoker.errors import DataError
 from stoker.messages import listing
 from stoker.sources.cf.rules import ATTRIBUTES, RAW_ADVICE
-from stoker.sources.groups import choose_splits
+from stoker.sources.groups import choose_splits, without_numbers
 from stoker.sources.hdf5 import netcdf, values
 from stoker.sources.hdf5.access import OnDisk, inside
 from stoker.sources.hdf5.layout import Layout
@@ -28,11 +28,11 @@ from stoker.storage.paths import natural
 
 
 class _Groups(NamedTuple):
-    """The samples of one file: their paths, and by column the path of its array within each."""
+    """The samples of one file: their paths, and for each column the path of every sample's array."""
 
     holder: OnDisk
     paths: list[str]
-    arrays: dict[str, str]
+    arrays: dict[str, list[str]]
 
 
 def open_samples(
@@ -43,7 +43,7 @@ def open_samples(
     decode_cf: bool | None,
     encoding: str | None,
 ) -> "Samples":
-    """Return the groups that lie in `parent`, in natural order, as rows. Every chosen array's header is read."""
+    """Return the samples that lie in `parent`, in natural order, as rows. Every chosen array's header is read."""
     files, schema, size = list[_Groups](), Schema(), 0
     for holder in holders:
         with examined(holder) as root:
@@ -66,30 +66,66 @@ def _groups_in(
     # A path that leads into one split has chosen it.
     below = {name: member for name, member in contents.members.items() if split or name.startswith(prefix)}
     for paths in choose_splits(str(holder), below, split, True):
-        groups: dict[str, dict[str, str]] = {}
-        for name, path in paths.items():
-            if name.startswith(prefix) and (array := name[len(prefix) :].partition("/")[2]):
-                groups.setdefault(path.rsplit("/", array.count("/") + 1)[0], {})[array] = path
-        if not groups:
-            raise DataError(f"{holder} has no groups of arrays in {parent!r}; give rows_in the group that holds them")
+        groups = _samples_in(holder, {name: path for name, path in paths.items() if name.startswith(prefix)}, parent)
         present = dict.fromkeys(array for arrays in groups.values() for array in arrays)
         require_columns(columns or (), present, holder)
-        chosen = {}
+        chosen, order = {}, sorted(groups, key=natural)
         for array in columns or present:
             for group, arrays in groups.items():
                 problem = contents.members[arrays[array]].problem if array in arrays else "is missing"
                 if problem:
-                    raise DataError(f"{f'{group}/{array}'!r} in {holder} {problem}; choose others with columns=[...]")
-            chosen[array] = contents.paths[arrays[array]][len(group) + 1 :]
-        found.append(_Groups(holder, sorted(groups, key=natural), chosen))
+                    path = arrays.get(array, f"{group}/{array}")
+                    raise DataError(f"{path!r} in {holder} {problem}; choose others with columns=[...]")
+            chosen[array] = [contents.paths[groups[group][array]] for group in order]
+        found.append(_Groups(holder, order, chosen))
     return found
+
+
+def _samples_in(holder: OnDisk, paths: Mapping[str, str], parent: str) -> dict[str, dict[str, str]]:
+    """Return the path of each sample's arrays, by column. `paths` has the arrays below `parent`, by their names."""
+    start = len(f"{parent.strip('/')}/".lstrip("/"))
+    groups: dict[str, dict[str, str]] = {}
+    loose: dict[str, str] = {}
+    for name, path in paths.items():
+        if array := name[start:].partition("/")[2]:
+            groups.setdefault(path.rsplit("/", array.count("/") + 1)[0], {})[array] = path
+        else:
+            loose[name[start:]] = path
+    plain = [path for name, path in loose.items() if without_numbers(name) == name]
+    if len(loose) > len(groups) and not plain and (not groups or _are_one_series(loose)):
+        return {path: {"data": path} for path in loose.values()}
+    if not groups:
+        odd = f", and {plain[0]!r} is not numbered as a sample is" if 0 < len(plain) < len(loose) else ""
+        raise DataError(f"{holder} has no groups of arrays in {parent!r}{odd}; give rows_in the group that holds them")
+    _drop_numbers(list(groups.values()))
+    return groups
+
+
+def _are_one_series(names: Collection[str]) -> bool:
+    """Return whether the names differ only in their numbers."""
+    return len(set(map(without_numbers, names))) == 1
+
+
+def _drop_numbers(groups: Sequence[dict[str, str]]) -> None:
+    """Rename arrays such as `scan_0` and `scan_1` to `scan`, where each group has one and their numbers differ."""
+    if all(arrays.keys() == groups[0].keys() for arrays in groups):
+        return
+    alike: dict[str, list[tuple[int, str]]] = {}
+    for at, arrays in enumerate(groups):
+        for name in arrays:
+            alike.setdefault(without_numbers(name), []).append((at, name))
+    for stem, found in alike.items():
+        column, once_each = stem or "data", [at for at, _ in found] == list(range(len(groups)))
+        if once_each and len({name for _, name in found}) > 1 and (stem or column not in alike):
+            for at, name in found:
+                groups[at][column] = groups[at].pop(name)
 
 
 def _survey(groups: _Groups, root: Any, schema: Schema, decode_cf: bool | None) -> int:
     """Widen `schema` until it holds these samples, and return their size."""
     size = 0
-    for name, array in groups.arrays.items():
-        for path in (f"{group}/{array}" for group in groups.paths):
+    for name, paths in groups.arrays.items():
+        for path in paths:
             label = f"{path!r} in {groups.holder}"
             with closing(h5py.h5d.open(root, inside(groups.holder, path))) as dataset:
                 _require_plain(dataset, groups.holder, label, decode_cf)
@@ -145,9 +181,9 @@ class Samples(Builtin):
             groups = self._groups[owner]
             with groups.holder.reach() as (root, _):
                 for at in places:
-                    group = groups.paths[rows[at] - self._starts[owner]]
+                    sample = rows[at] - self._starts[owner]
                     for name in columns:
-                        items[name][at] = self._read_one(groups.holder, root, f"{group}/{groups.arrays[name]}", name)
+                        items[name][at] = self._read_one(groups.holder, root, groups.arrays[name][sample], name)
         return {name: _column(name, items[name], self.schema[name], place) for name in columns}
 
     def _read_one(self, holder: OnDisk, root: Any, path: str, name: str) -> Any:
@@ -175,7 +211,9 @@ class Samples(Builtin):
 
     def locate(self, row: int) -> str:
         owner = int(self._starts.searchsorted(row, "right")) - 1
-        return f"the group {self._groups[owner].paths[row - self._starts[owner]]!r} of {self._groups[owner].holder}"
+        groups, sample = self._groups[owner], row - self._starts[owner]
+        kind = "array" if groups.arrays.get("data") == groups.paths else "group"
+        return f"the {kind} {groups.paths[sample]!r} of {groups.holder}"
 
     def version(self, columns: Sequence[str]) -> str | None:
         return self.files_version(self._encoding)

@@ -58,7 +58,8 @@ def _choose(
     arrays = {name: _locate(entry) for name, entry in named.items() if split or may_be_chosen(name, columns)}
     members = dict.fromkeys(named, Member(0))
     for name, one in arrays.items():
-        members[name] = Member(one.array.shape[0] if one.array.shape else None, one.array.dtype.names or ())
+        shape = one.array.shape
+        members[name] = Member(shape[0] if shape else None, one.array.dtype.names or (), axes=len(shape))
     tables = choose_tables(path, members, columns, split)
     for name in (name for fields in tables for name in fields):
         entry, _, array = arrays[name]

@@ -110,6 +110,8 @@ def _choose(
 ) -> list[Chosen[ZarrArray]]:
     members = dict.fromkeys(names, Member(0))
     for name, array in arrays.items():
-        members[name] = Member(array.shape[0], array.dtype.names or ()) if array.shape else Member(None)
+        members[name] = (
+            Member(array.shape[0], array.dtype.names or (), axes=len(array.shape)) if array.shape else Member(None)
+        )
     tables = choose_tables(where, members, columns, split)
     return [Chosen(where, {name: arrays[name] for name in fields}, fields) for fields in tables]
