@@ -4,7 +4,6 @@ import pickle
 import random
 import warnings
 from collections.abc import Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any
 
@@ -20,6 +19,7 @@ from stoker.dataset.dataset import Dataset, view_of
 from stoker.errors import StokerWarning
 from stoker.loader.loader import Loader
 from stoker.order.schedule import Shuffle
+from stoker.runner.ordered import map_in_order
 from stoker.sources.foreign import declared_schema
 from stoker.views.leaf import Leaf
 
@@ -27,7 +27,7 @@ __all__ = ["check_source"]
 
 
 def check_source(source: Any, expected: Mapping[str, Any], *, picklable: bool = True) -> None:
-    """Raises `AssertionError` unless a `Source` or a `Dataset` holds exactly the `expected` columns.
+    """Raise `AssertionError` unless a `Source` or a `Dataset` holds exactly the `expected` columns.
 
     It reads in every order, from threads, through a `Loader` in each shuffle mode, and after pickling, and it
     checks each optional capability that the source has. The source is left open. Keep it to a test's size.
@@ -43,8 +43,8 @@ def check_source(source: Any, expected: Mapping[str, Any], *, picklable: bool = 
         _check_read(source, columns, rows, None)
     for name in columns:
         _check_read(source, columns, np.arange(count)[::-3], [name])
-    with ThreadPoolExecutor(4) as threads, _doing("reading from four threads"):
-        list(threads.map(lambda rows: _check_read(source, columns, rows, None), [*_requests(count)] * 3))
+    with _doing("reading from four threads"):
+        list(map_in_order(lambda rows: _check_read(source, columns, rows, None), [*_requests(count)] * 3, 4))
     _check_capabilities(source, columns, count)
     _check_epochs(dataset, columns)
     if picklable:

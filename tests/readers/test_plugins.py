@@ -182,7 +182,7 @@ def test_loaded_files_are_kept_within_a_limit_of_memory(folder, monkeypatch):
             held.append(sum(handle is not None for handle in self.open_file_map.values()))
             return {"n": self.open_file_map[filename]["n"][sample_index]}
 
-    monkeypatch.setattr("stoker.views.plugins.shift._MOST_BYTES", 2500)
+    monkeypatch.setattr("stoker.views.plugins.managed._MOST_BYTES", 2500)
     assert sorted(numbers(Loader(stoker.open(folder, reader=Loading), 4, shuffle=True))) == list(range(40))
     assert max(held) == 2
 

@@ -148,13 +148,13 @@ class Cursor:
         """A function of a size and an offset, for unpacking about `count` bytes."""
         file = self._entry.file
         if file.remote:
-            from stoker.storage.remote.streams import Abreast
+            from stoker.storage.remote.streams import InterleavedStream
 
             likely = count * self._entry.packed_size // self._entry.size * 17 // 16
             if likely < _PIECE_BYTES // 16:
                 yield lambda size, offset: file.read(offset, size)
                 return
-            with Abreast(Extent.between(file, self._next, min(self._next + likely, self._end))) as stream:
+            with InterleavedStream(Extent.between(file, self._next, min(self._next + likely, self._end))) as stream:
                 yield stream.read_at
             return
         descriptor = os.open(file.path, os.O_RDONLY)

@@ -1,22 +1,22 @@
 """Decoders that only go forward, kept between reads so that a block that is read in parts is decoded once."""
 
-import os
 import threading
 from collections import deque
 from collections.abc import Callable, Generator, Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from stoker.sources.arrow.convert import ArrowArray
+from stoker.support.lru import LRU
 
 # A cursor keeps its last few pieces, for a read that arrives just after the one that should follow it.
 _TRAIL = 6
 # Before it lets go of rows that such a read is likely to want, it waits so long for it.
 _PATIENCE_SECONDS = 0.2
 _MOST_IDLE, _MOST_IDLE_BYTES = 16, 128 << 20
-# So many are kept whatever their size, and no more of those that have reached their end.
+# This many idle cursors are kept whatever their size. No more are kept of those that have reached their end.
 _FEW = 2
 
 
@@ -29,7 +29,7 @@ class Piece(NamedTuple):
     nbytes: int
 
 
-# Gives all of a block's rows in order, or raises.
+# A decoder yields all of a block's rows in order, or raises.
 Decoder: TypeAlias = Generator[Piece, None, None]
 
 
@@ -51,11 +51,11 @@ class _Cursor:
 
     @property
     def reach(self) -> int:
-        """The first row that is sure to be there for a new visit."""
+        """Return the first row that is sure to be there for a new visit."""
         return self.trail[1].start if self.busy and len(self.trail) == _TRAIL else self.first
 
     def lets_pass(self, visit: "Visit") -> bool:
-        """False if it is about to drop rows from a gap that looks like the window before this visit's."""
+        """Return False if it is about to drop rows from a gap that looks like the window before this visit's."""
         gap, length = visit.start - self.served_to, visit.stop - visit.start
         dropping = len(self.trail) == _TRAIL and self.served_to < self.trail[0].stop <= visit.start
         return not (dropping and self.served and length <= 2 * gap <= 8 * length)
@@ -76,28 +76,30 @@ class Visit:
     decoded: int = 0
 
 
+def _cost(cursor: _Cursor) -> int:
+    """Return a cursor's bytes, within bounds that make room for between `_FEW` and `_MOST_IDLE` cursors."""
+    held = sum(piece.nbytes for piece in cursor.trail)
+    return min(max(held, _MOST_IDLE_BYTES // _MOST_IDLE), _MOST_IDLE_BYTES // _FEW)
+
+
+def _close(cursor: _Cursor, _: _Cursor) -> None:
+    cursor.decoder.close()
+
+
 class Cursors:
-    """Reads of one block share a cursor. Only the hindmost moves it, so the others wait until it reaches them."""
+    """Reads of one block share a cursor. Only the hindmost moves it, so the others wait until it reaches them.
+
+    It belongs to one process.
+    """
 
     def __init__(self) -> None:
-        self._resetting: dict[int, threading.Lock] = {}
-        self._reset()
-
-    def _reset(self) -> None:
-        self._cursors: list[_Cursor] = []  # the least recently used first
         self._changed = threading.Condition()
-        self._pid = os.getpid()
-
-    def _own(self) -> None:
-        """A forked child has none of the threads that were reading."""
-        if self._pid != os.getpid():
-            with self._resetting.setdefault(os.getpid(), threading.Lock()):
-                if self._pid != os.getpid():
-                    self._reset()
+        self._in_use: set[_Cursor] = set()
+        self._idle = LRU(_MOST_IDLE_BYTES, _cost, _close)
+        self._spent = LRU(_FEW, evicted=_close)
 
     @contextmanager
     def visiting(self, visit: Visit) -> Iterator[None]:
-        self._own()
         start, stop = visit.start, visit.stop
         try:
             yield
@@ -107,10 +109,9 @@ class Cursors:
                     cursor.served, cursor.served_to = cursor.served + stop - start, max(cursor.served_to, stop)
                     cursor.spent = cursor.end == cursor.count and 4 * (cursor.count - stop) < stop - start
                 self._leave(visit)
-                self._trim()
 
     def piece(self, visit: Visit, row: int) -> Piece:
-        """The piece that holds a row. The rows of a visit rise."""
+        """Return the piece that holds a row. A visit must ask for its rows in rising order."""
         while True:
             with self._changed:
                 visit.row = row
@@ -149,39 +150,32 @@ class Cursors:
         if visit.cursor and not visit.cursor.broken:
             return visit.cursor
         self._leave(visit)
-        behind = [one for one in self._cursors if one.key == visit.key and not one.broken and one.reach <= visit.row]
+        kept = [*self._in_use, *(one for one, _ in self._spent.items() + self._idle.items())]
+        behind = [one for one in kept if one.key == visit.key and not one.broken and one.reach <= visit.row]
         if cursor := max(behind, key=lambda one: one.end, default=None):
-            self._cursors.remove(cursor)
+            self._idle.pop(cursor)
+            self._spent.pop(cursor)
         visit.cursor = cursor = cursor or _Cursor(visit.key, visit.count, visit.begin)
-        self._cursors.append(cursor)
+        self._in_use.add(cursor)
         cursor.visits.append(visit)
         return cursor
 
     def _leave(self, visit: Visit) -> None:
-        if visit.cursor:
-            visit.cursor.visits.remove(visit)
-            visit.cursor = None
-            self._changed.notify_all()
-
-    def _trim(self) -> None:
-        idle = spent = size = 0
-        for cursor in [one for one in reversed(self._cursors) if not one.visits]:
-            held = sum(piece.nbytes for piece in cursor.trail)
-            done = cursor.broken or (cursor.spent and (cursor.served >= cursor.count or spent >= _FEW))
-            if done or idle >= _MOST_IDLE or (idle >= _FEW and size + held > _MOST_IDLE_BYTES):
-                self._drop(cursor)
-            else:
-                idle, spent, size = idle + 1, spent + cursor.spent, size + held
-
-    def _drop(self, cursor: _Cursor) -> None:
-        self._cursors.remove(cursor)
-        cursor.decoder.close()
+        if (cursor := visit.cursor) is None:
+            return
+        cursor.visits.remove(visit)
+        visit.cursor = None
+        self._changed.notify_all()
+        if cursor.visits:
+            return
+        self._in_use.remove(cursor)
+        if cursor.broken or (cursor.spent and cursor.served >= cursor.count):
+            cursor.decoder.close()
+        else:
+            (self._spent if cursor.spent else self._idle).put(cursor, cursor)
 
     def close(self) -> None:
-        self._own()
+        """Close the cursors that no read is using."""
         with self._changed:
-            for cursor in [one for one in self._cursors if not one.visits]:
-                self._drop(cursor)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Cursors, ()
+            self._idle.clear()
+            self._spent.clear()

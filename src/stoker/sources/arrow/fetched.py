@@ -8,7 +8,7 @@ import numpy as np
 from stoker.sources.arrow.convert import pa
 from stoker.sources.arrow.messages import file_footer
 from stoker.storage.files import Extent, File, expecting
-from stoker.storage.remote.streams import Plain
+from stoker.storage.remote.streams import RangeStream
 
 
 class Unmapped:
@@ -35,7 +35,7 @@ class Unmapped:
 
     def opened(self) -> Any:
         """What pyarrow can read the schema from."""
-        return pa.PythonFile(Plain(self._file), "r") if self._is_stream else self.holding(())
+        return pa.PythonFile(RangeStream(self._file), "r") if self._is_stream else self.holding(())
 
     def holding(self, spans: Sequence[tuple[int, int]]) -> Any:
         """A file with its footer and these messages. pyarrow may read it from threads of its own."""
@@ -45,7 +45,7 @@ class Unmapped:
         return pa.PythonFile(_Parts(self._file, parts), "r")
 
 
-class _Parts(Plain):
+class _Parts(RangeStream):
     def __init__(self, file: File, parts: dict[int, bytes]) -> None:
         super().__init__(file)
         self._parts = parts

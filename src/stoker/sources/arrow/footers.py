@@ -2,8 +2,6 @@
 
 import re
 import zlib
-from collections import OrderedDict
-from contextlib import suppress
 from hashlib import blake2b
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -16,6 +14,8 @@ from stoker.errors import DataError
 from stoker.sources.arrow.convert import pa
 from stoker.sources.arrow.streamed import DAMAGE
 from stoker.storage.files import FOOTER, RANGES, File
+from stoker.support.forks import PerProcess
+from stoker.support.lru import LRU
 
 pq = need("pyarrow.parquet", "arrow", "pyarrow")
 
@@ -79,29 +79,23 @@ def _parse(raw: bytes) -> Any:
     return pq.read_metadata(pa.BufferReader(_MAGIC + raw))
 
 
-class Parsed:
-    """The footers that were used last. It has no lock: a race only parses one twice, or drops one early."""
+def _new_cache() -> LRU[bytes, Any]:
+    # A huge footer counts for less than its size, so that a few are always kept.
+    limit = max(_MOST_PARSED_BYTES, _LEAST_PARSED)
+    return LRU(limit, lambda metadata: min(metadata.serialized_size, limit // _LEAST_PARSED))
+
+
+class ParsedFooters:
+    """Keeps the footers that were used last in their parsed form. A copy starts empty."""
 
     def __init__(self) -> None:
-        self._footers: OrderedDict[bytes, Any] = OrderedDict()
-        self._bytes = 0
+        self._cache = PerProcess(_new_cache)
 
     def get(self, packed: bytes) -> Any:
-        if (metadata := self._footers.get(packed)) is None:
-            self.keep(Footer(packed, metadata := _parse(zlib.decompress(packed))))
-        with suppress(KeyError):
-            self._footers.move_to_end(packed)
-        return metadata
+        return self._cache.get().get_or_make(packed, lambda: _parse(zlib.decompress(packed)))
 
     def keep(self, footer: Footer) -> None:
-        if self._footers.setdefault(footer.packed, footer.metadata) is footer.metadata:
-            self._bytes += footer.metadata.serialized_size
-        with suppress(KeyError):
-            while self._bytes > _MOST_PARSED_BYTES and len(self._footers) > _LEAST_PARSED:
-                self._bytes -= self._footers.popitem(last=False)[1].serialized_size
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Parsed, ()
+        self._cache.get().put(footer.packed, footer.metadata)
 
 
 def holds_its_rows(metadata: Any, group: Any) -> bool:

@@ -1,7 +1,6 @@
 """Parquet files, with a block for each row group."""
 
 from collections.abc import Generator, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from contextvars import copy_context
 from dataclasses import dataclass
@@ -12,13 +11,14 @@ import numpy as np
 from stoker.arguments import one_of
 from stoker.columns.arrays import Array, Indices
 from stoker.columns.schema import Batch, Field, Schema, dense_shape
+from stoker.runner.ordered import map_in_order
 from stoker.sources.arrow import int96, pages
 from stoker.sources.arrow.choice import Choice, Layout
 from stoker.sources.arrow.convert import ArrowArray, ArrowType, field_for, pa
 from stoker.sources.arrow.cursors import Decoder, Piece
 from stoker.sources.arrow.footers import (
     Footer,
-    Parsed,
+    ParsedFooters,
     bad_footer,
     contents,
     first_page,
@@ -36,7 +36,7 @@ from stoker.storage.remote.urls import is_url
 # A piece is copied out while it is still in the CPU's cache, unless each column would get too little for its calls.
 _PIECE_BYTES, _COLUMN_BYTES, _MOST_PIECE_BYTES = 1 << 20, 64 << 10, 8 << 20
 _BUFFER_BYTES = 64 << 10
-_FOOTER_THREADS, _FOOTERS_AT_ONCE = 8, 32
+_FOOTER_THREADS = 8
 _PROBED_ROWS = 1024
 
 # Each is a number of rows, and their arrays by column.
@@ -64,7 +64,7 @@ def open_parquet(
     one_of("partitions", partitions, (True, False))
     one_of("int96_unit", int96_unit, ("s", "ms", "us", "ns", None))
     values = partition_values(paths) if partitions else [{} for _ in paths]
-    shared = _Shared(Parsed(), int96_unit or "us", int96_unit is not None, {})
+    shared = _Shared(ParsedFooters(), int96_unit or "us", int96_unit is not None, {})
     shards = _shards(paths, values, choice := Choice(columns), shared)
     first = next((shard for shard in shards if shard.int96), None)
     if first is not None and first.needs_nanoseconds():
@@ -98,18 +98,15 @@ def _footers(paths: Sequence[str]) -> Generator[tuple[File, Footer], None, None]
     def read(path: str) -> tuple[File, Footer]:
         return (file := File.opened(path)), read_footer(file)
 
-    if len(paths) <= _FOOTER_THREADS or is_url(paths[-1]):  # remote footers are fetched ahead anyway
-        yield from map(read, paths)
-        return
-    context = copy_context()  # it holds the record of heads
-    with ThreadPoolExecutor(_FOOTER_THREADS, "stoker-footers") as threads:
-        for first in range(0, len(paths), _FOOTERS_AT_ONCE):
-            yield from threads.map(lambda path: context.copy().run(read, path), paths[first : first + _FOOTERS_AT_ONCE])
+    if len(paths) <= _FOOTER_THREADS or is_url(paths[-1]):  # Remote footers are fetched ahead anyway.
+        return map_in_order(read, paths, 1)
+    context = copy_context()  # It holds the record of the files' heads.
+    return map_in_order(lambda path: context.copy().run(read, path), paths, _FOOTER_THREADS)
 
 
 @dataclass
 class _Shared:
-    parsed: Parsed
+    parsed: ParsedFooters
     int96_unit: str
     unit_given: bool
     partition_types: dict[str, ArrowType]
@@ -198,9 +195,9 @@ class _ParquetFile:
     def _open(self, block: int, columns: Sequence[str]) -> Any:
         if not self.file.remote:
             return pa.OSFile(self.file.path)
-        from stoker.storage.remote.streams import Abreast
+        from stoker.storage.remote.streams import InterleavedStream
 
-        return pa.PythonFile(Abreast(self.extent(block, columns)), "r")
+        return pa.PythonFile(InterleavedStream(self.extent(block, columns)), "r")
 
     def fill(self, block: int, outs: Mapping[str, Array]) -> Batch:
         names = [name for name, out in outs.items() if out.ndim == 2 and name in self._layout]

@@ -15,6 +15,7 @@ from stoker.sources.arrow.cursors import Cursors, Decoder, Visit
 from stoker.sources.chunked import Chunked, Range
 from stoker.sources.protocol import Place
 from stoker.storage.files import Extent, File
+from stoker.support.forks import PerProcess
 from stoker.support.meter import Meter
 
 # What pyarrow raises for bytes that it cannot decode.
@@ -70,7 +71,7 @@ class Streamed(Chunked):
         self.block_bytes = {
             name: np.concatenate([shard.sizes(name, field) for shard in shards])[kept] for name, field in schema.items()
         }
-        self._cursors = Cursors()
+        self._cursors = PerProcess(Cursors)
 
     def __len__(self) -> int:
         return self._count
@@ -88,7 +89,7 @@ class Streamed(Chunked):
         return f"row {row - self._file_starts[number]} of {self.files[number].path}"
 
     def close(self) -> None:
-        self._cursors.close()
+        self._cursors.get().close()
 
     def extents(self, rows: Indices, columns: Sequence[str]) -> Iterator[Extent]:
         """A block that is huge, or only begun or ended here, is left to its decoder, which fetches as it goes."""
@@ -136,9 +137,10 @@ class Streamed(Chunked):
         begin = partial(shard.decode, int(self._numbers[asked.block]), columns, size)
         visit, filling = Visit((asked.block, *columns), end - base, begin, row, stop), _Filling(columns, asked.out)
         rows = None if rows is None else rows - base
-        with self._cursors.visiting(visit):
+        cursors = self._cursors.get()
+        with cursors.visiting(visit):
             while row < stop:
-                piece = self._cursors.piece(visit, row)
+                piece = cursors.piece(visit, row)
                 last, picks = min(piece.stop, stop), None
                 if rows is not None:
                     picks, rows = np.split(rows, [int(rows.searchsorted(last))])

@@ -5,12 +5,12 @@ import errno
 import os
 import weakref
 from collections.abc import Iterable, Iterator
-from contextlib import closing, contextmanager, nullcontext, suppress
+from contextlib import closing, contextmanager, suppress
 from typing import Any, NamedTuple, TypeAlias
 
 from stoker.errors import DataError
 from stoker.sources.hdf5.library import FAILURES, decoded, encoded, h5py
-from stoker.sources.hdf5.remote import uncollected
+from stoker.sources.hdf5.remote import reading_through_hdf5
 from stoker.storage.files import File
 from stoker.storage.handles import Handles
 from stoker.storage.remote.urls import is_url
@@ -63,7 +63,7 @@ class OnDisk:
         path, opened, now = self.file.path, False, File.at(self.file.path)
         try:
             with (
-                uncollected() if now.remote else nullcontext(),
+                reading_through_hdf5(now),
                 _HANDLES.use(path, now, lambda: Handle(open_file(path), {})) as handle,
             ):
                 opened = True
@@ -201,9 +201,9 @@ def open_file(path: str) -> Any:
     # reads as the usual one does. Linked files inherit it.
     access.set_fapl_log(b"", 0, 0)
     if is_url(path):
-        from stoker.storage.remote.streams import Plain
+        from stoker.storage.remote.streams import BlockingStream
 
-        access.set_fileobj_driver(h5py.h5fd.fileobj_driver, Plain(File.at(path)))
+        access.set_fileobj_driver(h5py.h5fd.fileobj_driver, BlockingStream(File.at(path)))
         # HDF5 would close the file at exit, and call into an interpreter that has gone.
         atexit.unregister(forget_handles)
         atexit.register(forget_handles)

@@ -1,12 +1,11 @@
 """Compressed arrays. Each is one stream, which can be entered only where a decoder's state has been kept."""
 
 import math
-import os
 import threading
 from bisect import bisect_right
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
-from typing import Any, NamedTuple
+from contextlib import nullcontext
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -16,6 +15,8 @@ from stoker.sources.flat import Stored
 from stoker.sources.series import Fields, Series
 from stoker.sources.zips import BadChecksum, Cursor, Damage, Entry
 from stoker.storage.files import Extent
+from stoker.support.forks import PerProcess
+from stoker.support.lru import LRU
 
 # These fix the blocks, and so the order that saved states depend on.
 _BLOCK_BYTES = 1 << 20
@@ -33,12 +34,12 @@ class Located(NamedTuple):
 
     @property
     def stretches(self) -> int:
-        """In how many places the bytes of a row lie."""
+        """Return the number of places in which the bytes of a row lie."""
         return max(math.prod(self.array.shape[1:]), 1) if self.array.fortran else 1
 
 
 def rows_in_block(runs: Sequence[Sequence[Located]]) -> int:
-    """One size for deflated arrays that lie side by side. A block costs a checkpoint for each of their stretches."""
+    """Return one block size for deflated arrays that lie side by side. A block costs a checkpoint for each stretch."""
     total = sum(one.array.nbytes for run in runs for one in run)
     if not total:
         return 1 << 62
@@ -47,16 +48,12 @@ def rows_in_block(runs: Sequence[Sequence[Located]]) -> int:
     return max(size * sum(one.array.shape[0] for one in runs[0]) // total, 1)
 
 
-class Paused(dict[Entry, Cursor]):
-    """The latest cursors that stopped inside their entries."""
+# These are the latest cursors that stopped inside their entries.
+Paused: TypeAlias = PerProcess[LRU[Entry, Cursor]]
 
-    def keep(self, entry: Entry, cursor: Cursor) -> None:
-        self[entry] = cursor
-        for old in list(self)[:-_MOST_PAUSED]:
-            self.pop(old, None)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Paused, ()
+def _new_paused() -> LRU[Entry, Cursor]:
+    return LRU(_MOST_PAUSED)
 
 
 class Stream:
@@ -80,25 +77,21 @@ class Stream:
             self._marks += (array.offset + rows.ravel()[1:] * (self._row_bytes // located.stretches)).tolist()
         self._checkpoints: list[Cursor] = []
         self._fault: str | None = None
-        self._locks: dict[int, threading.Lock] = {}
+        self._lock = PerProcess(threading.Lock)
 
     def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_checkpoints": [], "_locks": {}}
+        return self.__dict__ | {"_checkpoints": []}
 
     def forget(self) -> None:
         self._checkpoints = []
-        self._paused.clear()
-
-    def _lock(self) -> AbstractContextManager[Any]:
-        # A fork may inherit a lock that is held, so each process has its own.
-        return self._locks.setdefault(os.getpid(), threading.Lock())
+        self._paused.get().clear()
 
     def fill(self, wanted: Sequence[tuple[int, Array]]) -> list[int]:
         if not self._row_bytes:
             return [len(out) for _, out in wanted]
         # Threads that have yet to make checkpoints take turns, so that the stream is passed through once.
         checkpoints, decoded = self._checkpoints, []
-        with nullcontext() if 0 < len(checkpoints) == len(self._marks) - 1 else self._lock():
+        with nullcontext() if 0 < len(checkpoints) == len(self._marks) - 1 else self._lock.get():
             for first, out in wanted:
                 try:
                     decoded.append(-(-self._fill(first, out, checkpoints) // self._row_bytes))
@@ -114,7 +107,7 @@ class Stream:
         return decoded
 
     def extents(self, start: int, stop: int) -> list[Extent]:
-        """Exact once the stream has been passed through. Until then, decoding may have to start anywhere before."""
+        """Return the bytes that these rows need, or nothing until their checkpoints have been made."""
         block, checkpoints, (entry, begin, _) = start // self.step, self._checkpoints, self._located
         if (
             not entry.is_deflated
@@ -127,7 +120,7 @@ class Stream:
         return [Extent.between(entry.file, low, high)]
 
     def _fill(self, first: int, out: Array, checkpoints: list[Cursor]) -> int:
-        """Gives the bytes that were decoded."""
+        """Fill `out` with the rows from `first` on, and return how many bytes were decoded."""
         if self._fault:
             raise BadChecksum(self._fault)
         offset, stretches, count = self._located.array.offset, self._located.stretches, self.shape[0]
@@ -145,7 +138,7 @@ class Stream:
         return decoded
 
     def _read(self, start: int, out: Array, checkpoints: list[Cursor]) -> int:
-        """Fills `out` from a place in the entry, with bytes that pass no mark."""
+        """Fill `out` from a place in the entry, with bytes that pass no mark."""
         cursor = self._cursor_before(start, checkpoints)
         began, stop, size = cursor.position, start + out.nbytes, self._entry.size
         for mark in self._marks[len(checkpoints) + 1 : bisect_right(self._marks, start)]:
@@ -158,11 +151,11 @@ class Stream:
         elif start >= self._marks[-1] and size - stop <= _BLOCK_BYTES:
             cursor.advance(size)  # for the checksum
         elif not self._entry.is_deflated:
-            self._paused.keep(self._entry, cursor)
+            self._paused.get().put(self._entry, cursor)
         return cursor.position - max(began, self._located.array.offset)
 
     def _cursor_before(self, start: int, checkpoints: list[Cursor]) -> Cursor:
-        if (paused := self._paused.pop(self._entry, None)) and paused.position <= start:
+        if (paused := self._paused.get().pop(self._entry)) and paused.position <= start:
             return paused
         passed = min(bisect_right(self._marks, start) - 1, len(checkpoints))
         cursor = checkpoints[passed - 1].copy() if passed else Cursor(self._entry, self._located.start)
@@ -175,7 +168,7 @@ class Packed(Series[Stream]):
     format = "npz"
 
     def __init__(self, name: str, run: Sequence[Located], fields: Fields, step: int) -> None:
-        paused = Paused()
+        paused = PerProcess(_new_paused)
         streams = [Stream(name, located, step, paused) for located in run]
         super().__init__(streams, fields, [stream.step for stream in streams])
         self._name, self.files = name, [located.entry.file for located in run]

@@ -14,7 +14,7 @@ from stoker.sources.sql.held import Held
 from stoker.sources.sql.keyed import Keyed
 from stoker.sources.sql.postgres import Postgres
 from stoker.sources.sql.sqlite import SQLite
-from stoker.storage.home import downloaded
+from stoker.storage.derived import downloaded
 from stoker.storage.remote.urls import is_url
 
 Names = Sequence[str] | None

@@ -10,12 +10,14 @@ from collections.abc import Callable, Generator
 from typing import Any, TypeVar
 
 from stoker.support import abandoned_threads
+from stoker.support.forks import PerProcess, after_fork
+from stoker.support.lru import LRU
 
 Result = TypeVar("Result")
 
-# For the whole process, so that thousands of files need few descriptors.
+# This limit is for the whole process, so that thousands of files need few descriptors.
 _MOST_IDLE = 32
-# Seconds to wait before each attempt.
+# These are the seconds to wait before each attempt.
 PAUSES = (0.0, 0.0, 0.1, 0.5, 2.0, 5.0)
 # A failed load is tried again block by block. For this long after giving up, a read gets one attempt.
 _IMPATIENT_SECONDS = 10.0
@@ -39,95 +41,108 @@ class Connection(ABC):
 
     @abstractmethod
     def stream(self, sql: str, rows: int) -> Generator[Any, None, None]:
-        """Arrow record batches, at least one, of about `rows` rows. Raises `Refused`."""
+        """Yield at least one Arrow record batch, each of about `rows` rows, or raise `Refused`."""
 
     @abstractmethod
     def close(self) -> None: ...
 
     def interrupt(self) -> None:
-        """From another thread: ends a query that must not outlast the interpreter."""
+        """End a query that must not outlast the interpreter. It is called from another thread."""
         return
 
     def is_stale(self) -> bool:
-        """Whether what it has read may be wrong. It is asked before and after every use."""
+        """Return whether what it has read may be wrong. It is asked before and after every use."""
         return False
 
     def is_lost(self, problem: str) -> bool:
-        """After a failure: whether the connection was at fault, and not the query."""
+        """Return whether a failure was the connection's fault, and not the query's."""
         return False
 
 
+class _Process:
+    """What all the pools of one process share."""
+
+    def __init__(self) -> None:
+        # Whoever removes a connection from here owns it.
+        self.idle: LRU[Connection, Connection] = LRU(_MOST_IDLE, evicted=lambda connection, _: connection.close())
+        # These threads are inside a driver. The gate keeps others out during a fork.
+        self.working: set[int] = set()
+        self.gate = threading.Lock()
+        self.exiting = False
+
+
+_process = PerProcess(_Process)
 _connections: weakref.WeakSet[Connection] = weakref.WeakSet()
-# Each with its pool's token, the longest idle first. Finalizers change it, so there is no lock: whoever pops, owns.
-_idle: dict[Connection, object] = {}
-# The threads that are in a driver, and the lock that keeps others out during a fork.
-_working: set[int] = set()
-_gate = threading.Lock()
-_exiting = False
 
 
 def _before_fork() -> None:
-    """A lock that a thread holds inside a driver would stay locked in the child, so queries get time to end."""
-    _gate.acquire()
+    """Give queries time to end, since a lock that a thread holds inside a driver would stay locked in the child."""
+    process = _process.get()
+    process.gate.acquire()
     deadline = time.monotonic() + _FORK_SECONDS
-    while _working and time.monotonic() < deadline:
+    while process.working and time.monotonic() < deadline:
         time.sleep(0.001)
-    for connection in _idle.copy():
-        if not connection.outlives_fork and _idle.pop(connection, None):
+    for connection in list(_connections):
+        if not connection.outlives_fork and process.idle.pop(connection):
             connection.close()
 
 
-def _in_child() -> None:
-    """To close an inherited connection, even at exit, would end the parent's session."""
+def _abandon_connections(_: object) -> None:
+    """Keep a child from ever closing an inherited connection, even at exit, which would end the parent's session."""
     for connection in list(_connections):
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(connection))
     _connections.clear()
-    _idle.clear()
-    _working.clear()
-    _gate.release()
 
 
 def _at_exit() -> None:
-    global _exiting
-    _exiting, deadline = True, time.monotonic() + _EXIT_SECONDS
-    while _working and time.monotonic() < deadline:
+    process = _process.get()
+    process.exiting, deadline = True, time.monotonic() + _EXIT_SECONDS
+    while process.working and time.monotonic() < deadline:
         for connection in list(_connections):
             connection.interrupt()
         time.sleep(0.01)
 
 
-os.register_at_fork(before=_before_fork, after_in_parent=_gate.release, after_in_child=_in_child)
+os.register_at_fork(before=_before_fork, after_in_parent=lambda: _process.get().gate.release())
+after_fork(_process, _abandon_connections)
 abandoned_threads.at_exit(_at_exit)
 
 
-def _take(token: object) -> Connection | None:
-    for connection, owner in reversed(_idle.copy().items()):
-        if owner is token and _idle.pop(connection, None):
+def _take(returned: list[Connection]) -> Connection | None:
+    """Remove the latest of a pool's connections that is still idle in this process, and return it."""
+    while True:
+        try:
+            connection = returned.pop()
+        except IndexError:
+            return None
+        if _process.get().idle.pop(connection):
             return connection
-    return None
 
 
-def _close_idle(token: object) -> None:
-    while connection := _take(token):
+def _close_idle(returned: list[Connection]) -> None:
+    while connection := _take(returned):
         connection.close()
 
 
 class Pool:
+    """Lends the connections to one database. It is thread-safe, and a copy starts with none."""
+
     def __init__(self) -> None:
-        self._token = object()
+        self._returned: list[Connection] = []
         self._gave_up = -float("inf")
-        weakref.finalize(self, _close_idle, self._token)
+        weakref.finalize(self, _close_idle, self._returned)
 
     def run(self, connect: Callable[[int], Connection], work: Callable[[Connection], Result]) -> Result:
-        """Does the work, from its start again if the connection is lost. `connect` gets the attempt's number."""
+        """Do the work, from its start again if the connection is lost. `connect` gets the attempt's number."""
+        process = _process.get()
         try:
-            with _gate:
-                _working.add(threading.get_ident())
-            if _exiting and threading.current_thread() in abandoned_threads.threads:
+            with process.gate:
+                process.working.add(threading.get_ident())
+            if process.exiting and threading.current_thread() in abandoned_threads.threads:
                 raise Lost("the program is ending")
             return self._retrying(connect, work)
         finally:
-            _working.discard(threading.get_ident())
+            process.working.discard(threading.get_ident())
 
     def _retrying(self, connect: Callable[[int], Connection], work: Callable[[Connection], Result]) -> Result:
         patient = time.monotonic() - self._gave_up > _IMPATIENT_SECONDS
@@ -160,18 +175,16 @@ class Pool:
         raise Lost(problem)
 
     def _fresh(self) -> Connection | None:
-        while (connection := _take(self._token)) and connection.is_stale():
+        while (connection := _take(self._returned)) and connection.is_stale():
             connection.close()
         return connection
 
     def _keep(self, connection: Connection) -> None:
-        _idle[connection] = self._token
-        for oldest in list(_idle.copy())[:-_MOST_IDLE]:
-            if _idle.pop(oldest, None):
-                oldest.close()
+        _process.get().idle.put(connection, connection)
+        self._returned.append(connection)
 
     def close(self) -> None:
-        _close_idle(self._token)
+        _close_idle(self._returned)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Pool, ()
@@ -187,15 +200,13 @@ class Handle:
 
 
 class Shared:
-    """Makes a `Handle` when this process has none."""
+    """Holds a `Handle` for as long as a connection of this process uses it."""
 
     def __init__(self) -> None:
-        self._by_process: weakref.WeakValueDictionary[int, Handle] = weakref.WeakValueDictionary()
+        self._handles = PerProcess[weakref.WeakValueDictionary[None, Handle]](weakref.WeakValueDictionary)
 
     def get(self, make: Callable[[], Any]) -> Handle:
-        if (handle := self._by_process.get(os.getpid())) is None:
-            handle = self._by_process[os.getpid()] = Handle(make())
+        handles = self._handles.get()
+        if (handle := handles.get(None)) is None:
+            handle = handles[None] = Handle(make())
         return handle
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Shared, ()

@@ -8,11 +8,12 @@ from itertools import pairwise
 from typing import Any, TypeAlias
 
 from stoker.errors import DataError
+from stoker.runner.cpus import usable_cpus
+from stoker.runner.ordered import map_in_order
 from stoker.sources.sql import text
 from stoker.sources.sql.database import Database, Relation, Selected, Types
-from stoker.sources.threads import MOST_THREADS, in_threads
+from stoker.storage.derived import derived
 from stoker.storage.files import File
-from stoker.storage.home import derived
 
 Kinds: TypeAlias = dict[str, set[str]]
 
@@ -114,16 +115,16 @@ def _misfit(relation: Relation, name: str, declared: str, kinds: set[str]) -> st
 
 
 def _any_row(database: Database, relation: Relation, condition: str) -> bool:
-    """A large table is searched in parts, on several threads."""
+    """Return whether a row meets the condition. A large table is searched in parts, on several threads."""
     search, parts = f"SELECT 1 FROM {relation.sql} AS s WHERE {condition}", [""]
     if relation.kind == "table" and (key := rowid(relation, database.describe(relation))):
         ends = (f"(SELECT ifnull({end}({key}), 0) FROM {relation.sql} AS s)" for end in ("min", "max"))
         [(low, high)] = database.rows(relation, f"SELECT {', '.join(ends)}")
-        count = max(min((high - low) // _ROWS_A_THREAD, MOST_THREADS), 1)
+        count = max(min((high - low) // _ROWS_A_THREAD, usable_cpus(), 8), 1)
         edges = (low + (high + 1 - low) * part // count for part in range(count + 1))
         parts = [f"AND {key} BETWEEN {start} AND {stop - 1}" for start, stop in pairwise(edges)]
     queries = [f"{search} {part} LIMIT 1" for part in parts]
-    return any(list(in_threads(partial(database.rows, relation), queries, len(queries))))
+    return any(list(map_in_order(partial(database.rows, relation), queries, len(queries))))
 
 
 def _affinity(declared: str) -> str:

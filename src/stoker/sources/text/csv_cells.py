@@ -13,6 +13,7 @@ from stoker.sources.text.index import Kinds, Seen
 from stoker.sources.text.integers import EXACT, integer_kinds, kinds_of_integers
 from stoker.sources.text.parsers import flags, offsets, present
 from stoker.sources.text.plain import Misread
+from stoker.support.search import find_faults
 
 TRUE, FALSE = ["true", "True", "TRUE"], ["false", "False", "FALSE"]
 _WHOLE, _LEAD, _POWER = r"(?:0|[1-9]\d*)", r"[1-9]\d{0,2}", r"(?:[eE][+-]?\d+)"
@@ -156,21 +157,21 @@ def arrow_type(dtype: np.dtype[Any]) -> ArrowType:
 
 
 def convert(name: str, cells: ArrowArray, reading: Reading, missing: list[str]) -> ArrowArray:
-    """Raises `Misread` with the first row that is not of the column's type."""
+    """Return the cells in the column's type, or raise `Misread` with the first row that is not of it."""
     try:
         return _convert(cells, reading, missing)
     except pa.ArrowInvalid:
-        low, high = 0, len(cells)
-    while high - low > 1:
-        middle = (low + high) // 2
-        try:
-            _convert(cells[low:middle], reading, missing)
-            low = middle
-        except pa.ArrowInvalid:
-            high = middle
+        faults = find_faults(
+            len(cells),
+            lambda rows: _convert(cells[rows.start : rows.stop], reading, missing),
+            is_fault=lambda error: isinstance(error, pa.ArrowInvalid),
+        )
+        if (fault := next(faults, None)) is None:
+            raise
+    row = fault.places.start
     raise Misread(
-        low,
-        f"has {cells[low].as_py()!r:.60} in column {name!r}, which is no {reading.dtype}; change dtypes=, or list it "
+        row,
+        f"has {cells[row].as_py()!r:.60} in column {name!r}, which is no {reading.dtype}; change dtypes=, or list it "
         "in null_values= if it stands for a missing value",
     )
 

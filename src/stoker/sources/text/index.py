@@ -14,9 +14,10 @@ import numpy as np
 from stoker.columns.arrays import Indices
 from stoker.errors import DataError
 from stoker.messages import size_text
+from stoker.runner.cpus import usable_cpus
+from stoker.runner.ordered import map_in_order
 from stoker.sources.text.plain import Misread, Plain
-from stoker.sources.threads import MOST_THREADS, in_threads
-from stoker.storage.home import derived
+from stoker.storage.derived import derived
 
 LONGEST_ROW = 64 << 20
 _VERSION = 3
@@ -98,6 +99,11 @@ def _load(plain: Plain, folder: str) -> Index:
     return Index(plain, about["facts"], kinds, notes, offsets, counts, dict(zip(kinds, sizes, strict=True)))
 
 
+def index_threads() -> int:
+    """Return how many threads build an index. Each holds a chunk of the text."""
+    return min(usable_cpus(), 8)
+
+
 def _scanned(scan: Scan) -> bytes:
     def survey(chunk: tuple[int, bytes, Indices, Indices]) -> tuple[Indices, Survey]:
         offset, data, starts, ends = chunk
@@ -108,7 +114,8 @@ def _scanned(scan: Scan) -> bytes:
             raise scan.plain.explain(error, offset) from None
 
     tally = _Tally(scan.block_bytes)
-    with closing(in_threads(survey, _chunks(scan), MOST_THREADS if scan.stop > scan.chunk_bytes else 1)) as surveys:
+    threads = index_threads() if scan.stop > scan.chunk_bytes else 1
+    with closing(map_in_order(survey, _chunks(scan), threads)) as surveys:
         for offsets, found in surveys:
             tally.add(offsets, found)
             if len(tally.kinds) > MOST_COLUMNS:

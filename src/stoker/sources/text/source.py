@@ -10,10 +10,10 @@ from stoker.columns import batch
 from stoker.columns.arrays import Indices, offsets_of, part_at
 from stoker.columns.schema import Batch, Field, Schema, dense_shape
 from stoker.errors import DataError
+from stoker.runner.ordered import map_in_order
 from stoker.sources.chunked import Chunked, Range
-from stoker.sources.text.index import Index, Scan, index_of
+from stoker.sources.text.index import Index, Scan, index_of, index_threads
 from stoker.sources.text.plain import Misread, Plain
-from stoker.sources.threads import MOST_THREADS, in_threads
 from stoker.storage.files import Extent, File
 
 # Gives these columns of a block's bytes, which hold so many rows. It raises `Misread` with a row, not with a byte.
@@ -26,14 +26,14 @@ _BLOCKS_A_READ = 8
 def indexes_of(
     paths: Sequence[str], encoding: str | None, recipe: object, begin: Callable[[Plain], Scan]
 ) -> list[Index]:
-    """A large file is shared among threads, and small ones have a thread each."""
+    """Return each file's index. A large file is shared among threads, and small ones have a thread each."""
 
     def index(file: File) -> Index:
         return index_of(Plain(file, encoding), recipe, begin)
 
     indexes: list[Index] = []
     for small, run in groupby(map(File.opened, paths), lambda file: file.size <= _SMALL_FILE_BYTES):
-        indexes += in_threads(index, run, MOST_THREADS if small and len(paths) > 1 else 1)
+        indexes += map_in_order(index, run, index_threads() if small and len(paths) > 1 else 1)
     return indexes
 
 

@@ -9,7 +9,7 @@ from stoker import _kernels
 from stoker.columns.arrays import Array, Indices
 from stoker.errors import DataError
 from stoker.messages import size_text
-from stoker.sources.tfrecord import is_zlib
+from stoker.sources.tfrecord.detection import is_zlib
 from stoker.storage import unpack
 from stoker.storage.files import File
 

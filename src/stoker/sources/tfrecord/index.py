@@ -14,8 +14,8 @@ from stoker.columns.arrays import Array, offsets_of
 from stoker.errors import DataError
 from stoker.sources.tfrecord.framing import FRAME_BYTES, HEADER_BYTES, MOST_RECORD_BYTES, Shard
 from stoker.sources.tfrecord.survey import Tally, tallies_of
+from stoker.storage.derived import derived
 from stoker.storage.files import File, exists
-from stoker.storage.home import derived
 
 log = logging.getLogger("stoker")
 

@@ -1,8 +1,8 @@
-"""From paths and options to a source."""
+"""Opening TFRecord files: indexing them, and settling their columns."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Mapping, Sequence
+from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
@@ -14,6 +14,7 @@ from stoker.columns.arrays import Indices
 from stoker.columns.schema import OBJECT_BYTES, dense_shape
 from stoker.errors import DataError
 from stoker.messages import listing
+from stoker.runner.ordered import map_in_order
 from stoker.sources.protocol import Opened
 from stoker.sources.tfrecord.decode import BadRecord, decode, fresh
 from stoker.sources.tfrecord.features import BYTES, FEATURE_LISTS, FEATURES, RAW, Feature, declared
@@ -51,26 +52,20 @@ def open_records(
         given = {name: given[name] for name in columns}
     indexes = None if index is None else os.path.expanduser(os.fsdecode(index))
     census, shards, sizes = Census(), [], []
-    for shard, found in _indexed(paths, limit, not raw and given is None, indexes):
-        shards.append(shard)
-        sizes.append(found.sizes)
-        census.add(shard.file.path, found.tallies, shard.plain.size)
+
+    def indexed(path: str) -> tuple[Shard, Index]:
+        shard = Shard.opened(path, limit)
+        return shard, index_of(shard, not raw and given is None, indexes)
+
+    with closing(map_in_order(indexed, paths, min(len(paths), _THREADS))) as results:
+        for shard, found in results:
+            shards.append(shard)
+            sizes.append(found.sizes)
+            census.add(shard.file.path, found.tallies, shard.plain.size)
     table = Table(shards, sizes)
     if raw:
         return source_of(table, {"data": RAW}, {"data": 1})
     return _inferred(table, census, columns) if given is None else _given(table, given)
-
-
-def _indexed(paths: Sequence[str], limit: int, surveyed: bool, indexes: str | None) -> Iterator[tuple[Shard, Index]]:
-    def one(path: str) -> tuple[Shard, Index]:
-        shard = Shard.opened(path, limit)
-        return shard, index_of(shard, surveyed, indexes)
-
-    if len(paths) == 1:
-        yield one(paths[0])
-        return
-    with ThreadPoolExecutor(_THREADS, "stoker-index") as threads:
-        yield from threads.map(one, paths)
 
 
 def _inferred(table: Table, census: Census, columns: Sequence[str] | None) -> Opened:

@@ -16,8 +16,8 @@ from stoker.columns.arrays import Indices, offsets_of
 from stoker.errors import DataError
 from stoker.messages import listing
 from stoker.sources.webdataset.tar import members
+from stoker.storage.derived import derived
 from stoker.storage.files import File
-from stoker.storage.home import derived
 
 KEY = "__key__"
 MOST_EXTENSIONS = 256

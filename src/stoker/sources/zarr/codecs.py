@@ -5,14 +5,14 @@ import gzip
 import itertools
 import math
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Coroutine, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from stoker.arguments import need
 from stoker.columns.arrays import Array
+from stoker.runner.ordered import map_in_order
 from stoker.sources.zips import Damage
 
 _STANDARD = ("blosc", "crc32c", "gzip", "zstd")
@@ -118,16 +118,31 @@ class General:
         key = self._array.metadata.encode_chunk_key((slot, *[0] * len(self._shape[1:])))
         self._chunks[key] = library("zarr.buffer").default_buffer_prototype().buffer.from_bytes(packed)
         try:
-            # zarr's own event loop has threads that never end, and the caller's thread may be running a loop.
-            with ThreadPoolExecutor(1, "stoker-zarr") as thread:
-                reading = self._array.getitem(slice(slot * rows, (slot + 1) * rows))
-                return np.asarray(thread.submit(asyncio.run, reading).result())
+            return np.asarray(_result_of(self._array.getitem(slice(slot * rows, (slot + 1) * rows))))
         finally:
             del self._chunks[key]
 
 
+def _result_of(reading: Coroutine[Any, Any, Any]) -> Any:
+    """Run a coroutine in an event loop of its own, since zarr's loop has threads that never end."""
+
+    def run(coroutine: Coroutine[Any, Any, Any]) -> Any:
+        # With a factory, the event loop that the thread may have set is left alone.
+        with asyncio.Runner(loop_factory=asyncio.new_event_loop) as runner:
+            return runner.run(coroutine)
+
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        threads = 0
+    else:
+        threads = 2  # A thread that is running a loop, as a notebook's is, cannot run a second one.
+    (result,) = map_in_order(run, [reading], threads)
+    return result
+
+
 def parse(document: dict[str, Any], chunks: dict[str, Any] | None = None) -> Any:
-    """zarr-python's array for some metadata, made without starting its threads."""
+    """Return zarr-python's array for some metadata, without starting its threads."""
     zarr = library()
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # they are advice to those who write
@@ -135,7 +150,7 @@ def parse(document: dict[str, Any], chunks: dict[str, Any] | None = None) -> Any
 
 
 def direct_v3(codecs: Sequence[Any], dtype: np.dtype[Any], shape: Sequence[int]) -> Direct | None:
-    """None unless they are transposes, then plain bytes or strings, then compressors and checksums."""
+    """Return None unless the codecs are transposes, then plain bytes or strings, then compressors and checksums."""
     steps, axes = [named(codec) for codec in codecs], list(range(len(shape)))
     while steps[0][0] == "transpose":
         axes = [axes[axis] for axis in steps.pop(0)[1]["order"]]

@@ -1,12 +1,12 @@
 """Writing a workload's dataset, and deleting it."""
 
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from itertools import islice
 
 from stoker.messages import counted
 from stoker.runner.cpus import usable_cpus
+from stoker.runner.ordered import map_in_order
 from stoker.tools.bench import layout, writers
 from stoker.tools.bench.display import Display
 from stoker.tools.bench.ledger import Ledger
@@ -18,7 +18,7 @@ _ROUND_BYTES, _FEWEST_FILES, _ROUND_FILES = 256 << 20, 16, 256
 
 
 def _files(settings: Settings) -> Iterator[list[str]]:
-    """Each file, followed by its indexes."""
+    """Yield the path of each file, followed by those of its indexes."""
     for split in (settings.train, settings.valid):
         for number in range(split.files):
             path = layout.path_of(settings, split, number)
@@ -26,7 +26,7 @@ def _files(settings: Settings) -> Iterator[list[str]]:
 
 
 def generate(settings: Settings, ranks: Ranks, display: Display) -> None:
-    """File i is written by rank i modulo the ranks."""
+    """Write the dataset. File i is written by rank i modulo the ranks."""
     ledger, count = Ledger(settings.root), settings.num_files_train + settings.num_files_eval
     if count > 1 << 20:  # so many that listing them would delay the refusal
         ledger.require_room(count * 4096, "the dataset")
@@ -51,15 +51,12 @@ def generate(settings: Settings, ranks: Ranks, display: Display) -> None:
             writers.write(settings, number, shapes[number], unfinished)
 
     each = min(max(_ROUND_BYTES * count // max(total, 1), _FEWEST_FILES), _ROUND_FILES)
-    threads = ThreadPoolExecutor(usable_cpus(), "stoker-generate")
-    try:
-        with display.task("Generating", count) as advance:
-            for start in range(0, -(-count // ranks.size), each):
-                for _ in threads.map(write, own[start : start + each]):
+    with display.task("Generating", count) as advance:
+        for start in range(0, -(-count // ranks.size), each):
+            with closing(map_in_order(write, own[start : start + each], usable_cpus())) as written:
+                for _ in written:
                     advance(ranks.size)
-                ranks.barrier()
-    finally:
-        threads.shutdown(cancel_futures=True)
+            ranks.barrier()
     display.say(f"Generated {counted(count, f'{settings.format} file')} in {settings.root}")
 
 

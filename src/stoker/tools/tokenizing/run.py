@@ -11,8 +11,8 @@ import numpy as np
 from stoker.arguments import integer, one_of
 from stoker.errors import DataError
 from stoker.runner.cpus import usable_cpus
+from stoker.runner.ordered import map_in_order
 from stoker.sources.documents import manifest
-from stoker.sources.threads import in_threads
 from stoker.tools.tokenizing import output
 from stoker.tools.tokenizing.inputs import Inputs
 from stoker.tools.tokenizing.pieces import Encoded, Position, batches, encode
@@ -92,7 +92,7 @@ def _write_shards(
         return encode(tokenizer, pieces), position, done
 
     coming = batches(inputs, tokenizer, Position(*state["position"]), CHARACTERS_A_CORE * usable_cpus())
-    with closing(shards), closing(in_threads(work, coming, _IN_FLIGHT, "stoker-tokenize")) as results:
+    with closing(shards), closing(map_in_order(work, coming, _IN_FLIGHT)) as results:
         for encoded, position, done in results:
             shards.write(encoded)
             state |= {"shards": shards.counts, "position": position}

@@ -1,4 +1,4 @@
-"""From paths and a reader to a view."""
+"""Opening files with a user's reader: choosing them, and counting their samples."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -12,11 +12,11 @@ from stoker.sources.finding.selection import select_files
 from stoker.storage.files import File
 from stoker.storage.paths import Paths, find
 from stoker.views.file_order import OpenedFiles
-from stoker.views.plugins.classes import Factory, overrides, reader_class
+from stoker.views.plugins.classes import ReaderFactory, overrides, reader_class
+from stoker.views.plugins.files import ReaderFiles, SampleIndex
+from stoker.views.plugins.managed import ManagedReader
 from stoker.views.plugins.pool import ReaderPool
 from stoker.views.plugins.reader import FormatReader
-from stoker.views.plugins.samples import Numbering, Samples
-from stoker.views.plugins.shift import Shift
 from stoker.views.plugins.view import Plugin
 
 
@@ -28,13 +28,13 @@ def open_with(
     has_option = split is not None and takes_keyword(kind, "split")
     found = find(paths, partial(_choose_in_folder, kind))
     selection = select_files(found, split, inner=has_option)
-    factory = Factory(kind, {**options, "split": split} if has_option else options)
+    factory = ReaderFactory(kind, {**options, "split": split} if has_option else options)
     files = list(map(File.at, selection.files))
     names = [file.path for file in files]
-    numbering = Numbering(names, _counts(factory, names, each))
-    pool = ReaderPool(factory, numbering)
-    samples = Samples(name_of(kind), files, numbering, pool.close)
-    return OpenedFiles(Plugin(pool, samples), samples, selection)
+    index = SampleIndex(names, _counts(factory, names, each))
+    pool = ReaderPool(factory, index)
+    source = ReaderFiles(name_of(kind), files, index, pool.close)
+    return OpenedFiles(Plugin(pool, source), source, selection)
 
 
 def _choose_in_folder(kind: type[FormatReader], folder: str, paths: list[str]) -> list[str]:
@@ -54,11 +54,11 @@ def _choose_in_folder(kind: type[FormatReader], folder: str, paths: list[str]) -
     )
 
 
-def _counts(factory: Factory, paths: Sequence[str], each: int | None) -> list[int]:
-    """`each` spares opening every file, and is checked against the first where the reader can count."""
+def _counts(factory: ReaderFactory, paths: Sequence[str], each: int | None) -> list[int]:
+    """Return each file's number of samples. With `each`, only the first file is counted, as a check."""
     name, counts = name_of(factory.reader), list[int | None]([None])
     if overrides(factory.reader, "count"):
-        counts = _ask(factory, paths if each is None else paths[:1])
+        counts = _count_with_reader(factory, paths if each is None else paths[:1])
     if each is None:
         if None in counts:
             raise ValueError(
@@ -75,31 +75,31 @@ def _counts(factory: Factory, paths: Sequence[str], each: int | None) -> list[in
 
 
 class _OpenedOnUse(dict[str, Any]):
-    """The `open_file_map` that `count` sees. Many formats can be counted without the cost of `open`."""
+    """Opens a file only when `count` looks it up, since many formats can be counted without the cost of `open`."""
 
-    def __init__(self, shift: Shift) -> None:
-        self._shift, self._asked = shift, set[str]()
+    def __init__(self, managed: ManagedReader) -> None:
+        self._managed, self._asked = managed, set[str]()
 
     def __missing__(self, path: str) -> Any:
-        if path in self._asked:  # by `open` itself
+        if path in self._asked:  # The reader's `open` is asking.
             raise KeyError(path)
         self._asked.add(path)
-        return self._shift.open(path, 1)
+        return self._managed.open(path, 1)
 
 
-def _ask(factory: Factory, paths: Sequence[str]) -> list[int | None]:
-    shift, counts = Shift(factory(-1, 0)), list[int | None]()
-    reader = shift.reader
+def _count_with_reader(factory: ReaderFactory, paths: Sequence[str]) -> list[int | None]:
+    managed, counts = ManagedReader(factory(-1, 0)), list[int | None]()
+    reader = managed.reader
     try:
         for path in paths:
-            reader.open_file_map = _OpenedOnUse(shift)
+            reader.open_file_map = _OpenedOnUse(managed)
             try:
                 count = reader.count(path)
                 counts.append(None if count is None else integer("the count of samples", count, 0))
             except Exception as error:
                 error.add_note(f"in {name_of(reader)}.count, on {path}")
                 raise
-            shift.close(path)
+            managed.close(path)
     finally:
-        shift.end()
+        managed.end()
     return counts

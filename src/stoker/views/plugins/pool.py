@@ -1,6 +1,5 @@
-"""Giving each worker a reader of its own, and ending it in the thread that used it."""
+"""Each worker gets a reader of its own, which is ended in the thread that used it."""
 
-import os
 import threading
 import weakref
 from collections.abc import Iterator
@@ -8,101 +7,99 @@ from contextlib import contextmanager
 from itertools import count
 from typing import Any
 
-from stoker.views.plugins.classes import Factory
-from stoker.views.plugins.samples import Numbering
-from stoker.views.plugins.shift import Shift
+from stoker.support.forks import PerProcess
+from stoker.views.plugins.classes import ReaderFactory
+from stoker.views.plugins.files import SampleIndex
+from stoker.views.plugins.managed import ManagedReader
 from stoker.views.request import Context
 
 
-class _Post:
-    """One thread's shifts, by the loop that each serves. It dies with the thread, the dataset or the program."""
+class _ThreadReaders:
+    """One thread's readers, by the loop that each serves. They end with the thread, the dataset or the program."""
 
     def __init__(self) -> None:
-        self.process = os.getpid()
-        self.shifts: dict[weakref.ref[Any] | None, Shift] = {}
-        # At exit a worker may still be reading. Its post goes when its loader has ended it.
-        weakref.finalize(self, _end_all, self.shifts).atexit = threading.current_thread() is threading.main_thread()
+        self.by_loop: dict[weakref.ref[Any] | None, ManagedReader] = {}
+        # At exit a worker may still be reading. Its readers end when its loader has ended the thread.
+        weakref.finalize(self, _end_all, self.by_loop).atexit = threading.current_thread() is threading.main_thread()
 
 
-def _end_all(shifts: dict[Any, Shift]) -> None:
-    while shifts:
-        shifts.popitem()[1].end(wait=False)
+def _end_all(readers: dict[Any, ManagedReader]) -> None:
+    while readers:
+        readers.popitem()[1].end(wait=False)
+
+
+class _ProcessReaders:
+    """One process's readers."""
+
+    def __init__(self) -> None:
+        self.local, self.lock = threading.local(), threading.Lock()
+        # The keys are each reader's `thread_index`. None reserves one for a reader that is being made.
+        self.by_number: dict[int, ManagedReader | None] = {}
+
+    def reserve(self, least: int) -> int:
+        """Reserve the lowest number from `least` on that no live reader has, and return it."""
+        with self.lock:
+            taken = {number for number, managed in self.by_number.copy().items() if not (managed and managed.ended)}
+            number = next(number for number in count(least) if number not in taken)
+            self.by_number[number] = None
+            return number
 
 
 class ReaderPool:
-    """Thread-safe. A copy of it has no readers yet."""
+    """Makes a reader for each thread and loop. It is thread-safe. A copy and a forked child start with no readers."""
 
-    def __init__(self, factory: Factory, numbering: Numbering) -> None:
-        self.factory, self._numbering = factory, numbering
-        self._local = threading.local()
-        # By `thread_index`, and empty while the reader is being made. A number is claimed without a lock, which a fork
-        # could copy while it is held.
-        self._shifts: dict[int, list[Shift]] = {}
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return ReaderPool, (self.factory, self._numbering)
+    def __init__(self, factory: ReaderFactory, index: SampleIndex) -> None:
+        self.factory, self._index = factory, index
+        self._readers = PerProcess(_ProcessReaders)
 
     @contextmanager
-    def shift(self, context: Context) -> Iterator[Shift]:
-        """This thread's, for the loop that the context belongs to."""
-        post: _Post | None = getattr(self._local, "post", None)
-        if post is None or post.process != os.getpid():
-            post = self._local.post = _Post()
-        # The flag that stops a loop's tasks lives as long as the loop does.
+    def borrow(self, context: Context) -> Iterator[ManagedReader]:
+        """Lend this thread's reader for the loop that the context belongs to."""
+        local = self._readers.get().local
+        own: _ThreadReaders | None = getattr(local, "readers", None)
+        if own is None:
+            own = local.readers = _ThreadReaders()
+        # The flag that stops a loop's jobs lives as long as the loop does.
         loop = getattr(context.stopped, "__self__", None)
         while True:
-            shift = post.shifts.get(None if loop is None else weakref.ref(loop))
-            if shift is None or shift.ended:
-                shift = self._begin(post, loop, context)
+            managed = own.by_loop.get(None if loop is None else weakref.ref(loop))
+            if managed is None or managed.ended:
+                managed = self._new_reader(own, loop, context)
             try:
-                with shift.lock:
-                    if not shift.ended:
-                        shift.enter(context.epoch)
-                        yield shift
+                with managed.lock:
+                    if not managed.ended:
+                        managed.set_epoch(context.epoch)
+                        yield managed
                         return
             except BaseException as error:
                 # The loop is over, though the traceback will keep its flag alive.
                 if loop is not None and not (context.skip_errors and isinstance(error, Exception)):
-                    shift.end()
+                    managed.end()
                 raise
 
-    def _begin(self, post: _Post, loop: object, context: Context) -> Shift:
-        for served, old in list(post.shifts.items()):
+    def _new_reader(self, own: _ThreadReaders, loop: object, context: Context) -> ManagedReader:
+        for served, old in list(own.by_loop.items()):
             if old.ended or (served is not None and served() is None):
-                post.shifts.pop(served).end()
-        claim: list[Shift] = []
-        number = next(number for number in count(context.worker) if self._claim(number, claim))
+                own.by_loop.pop(served).end()
+        readers = self._readers.get()
+        number = readers.reserve(context.worker)
         try:
             reader = self.factory(number, context.epoch)
-            reader.global_index_map = self._numbering
-            shift = Shift(reader)
+            reader.global_index_map = self._index
+            managed = readers.by_number[number] = ManagedReader(reader)
         except BaseException:
-            del self._shifts[number]
+            del readers.by_number[number]
             raise
-        claim.append(shift)
 
         def loop_ended(_: object) -> None:
-            if shift.thread == threading.get_ident():
-                shift.end(wait=False)
+            if managed.thread == threading.get_ident():
+                managed.end(wait=False)
 
-        post.shifts[None if loop is None else weakref.ref(loop, loop_ended)] = shift
-        return shift
-
-    def _claim(self, number: int, claim: list[Shift]) -> bool:
-        held = self._shifts.setdefault(number, claim)
-        if held is claim:
-            return True
-        try:
-            if not (held[0].ended or held[0].process != os.getpid()):
-                return False
-            held.pop()
-        except IndexError:
-            return False
-        self._shifts[number] = claim
-        return True
+        own.by_loop[None if loop is None else weakref.ref(loop, loop_ended)] = managed
+        return managed
 
     def close(self) -> None:
-        """Ends every reader. Reading again makes new ones."""
-        for claim in list(self._shifts.values()):
-            for shift in list(claim):
-                shift.end()
+        """End every reader. Reading again makes new ones."""
+        for managed in self._readers.get().by_number.copy().values():
+            if managed is not None:
+                managed.end()

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Self
 
 
 def closer_of(handle: Any) -> Callable[[], object] | None:
-    """Rows may still look into a memory map, so that is left to be unmapped with the last of them."""
+    """Return the handle's `close`, if any. A memory map is left open, since rows may still look into it."""
     return None if isinstance(handle, mmap) else getattr(handle, "close", None)
 
 
@@ -17,27 +17,27 @@ class FormatReader:
     Each worker has an instance of its own, so nothing here need be thread-safe.
     """
 
-    # Chooses among the files of a folder.
+    # Only a folder's files with these extensions are read.
     extensions: ClassVar[str | tuple[str, ...]] = ()
-    # For each instance. With None it follows from the process's limit on descriptors.
+    # This limit is for each instance. With None it follows from the process's limit on descriptors.
     max_open_files: int | None = None
 
     dataset_type: Any = "train"
     thread_index: int = -1
-    # What `open` returned for each file, and None once the file has been closed.
+    # This holds what `open` returned for each file, and None once the file has been closed.
     open_file_map: dict[str, Any]
-    # For `read_index`: the file and the place in it of each sample.
+    # `read_index` finds each sample's file, and its place there, in this.
     global_index_map: Mapping[int, tuple[str, int]]
-    # For `next`: the number, the file and the place in it of each sample that a `thread_index` is to read.
+    # For each `thread_index`, this lists the number, the file and the place of each sample that `next` reads.
     file_map: Mapping[int, Sequence[tuple[int, str, int]]]
     batch_size: int = 1
     step: int = 1
     image_idx: int = 0
-    # The file that `read_index` or `next` last read.
+    # This is the file that `read_index` or `next` last read.
     __current: str | None = None
 
     def __new__(cls, *_: Any, **__: Any) -> Self:
-        # Here, so that a subclass need not call this class's `__init__`.
+        # They are set here, so that a subclass need not call this class's `__init__`.
         reader = super().__new__(cls)
         vars(reader).update(open_file_map={}, global_index_map={}, file_map={})
         return reader
@@ -46,37 +46,37 @@ class FormatReader:
         self.dataset_type, self.thread_index = dataset_type, thread_index
 
     def open(self, filename: str) -> Any:
-        """Returns anything. The caller keeps it in `open_file_map[filename]` while the file is open."""
+        """Open a file and return any handle. It is kept in `open_file_map[filename]` while the file is open."""
 
     def get_sample(self, filename: str, sample_index: int) -> Any:
-        """One row of an open file: an array, or a dict or a tuple of values."""
+        """Return one row of an open file: an array, or a dict or a tuple of values."""
 
     def get_samples(self, filename: str, sample_indices: Sequence[int]) -> Sequence[Any]:
-        """A list of rows of an open file, for indices that never fall. Define it if many at once cost less."""
+        """Return a list of an open file's rows, for sorted indices. Define it if many at once cost less."""
         return [self.get_sample(filename, index) for index in sample_indices]
 
     def count(self, filename: str) -> int | None:
-        """The samples in a file, or None to leave that to `samples_per_file`. It may use `open_file_map[filename]`."""
+        """Return a file's number of samples, or None to use `samples_per_file`. It may use `open_file_map`."""
         return None
 
     def close(self, filename: str) -> None:
-        """Closes what `open` returned, if that has a `close` method and is no memory map."""
+        """Close what `open` returned, if that has a `close` method and is no memory map."""
         if (close := closer_of(self.open_file_map.get(filename))) is not None:
             with suppress(BufferError):
                 close()
 
     def finalize(self) -> None:
-        """Called once, when the worker ends. Closes whatever is still open."""
+        """Close whatever is still open. It is called once, when the worker ends."""
         for filename in list(self.open_file_map):
-            self.__shut(filename)
+            self.__close_file(filename)
 
     def read_index(self, global_sample_idx: int, step: int) -> Any:
-        """The sample that has this number in `global_index_map`. Its file stays open until another is needed."""
+        """Return the sample with this number in `global_index_map`. Its file stays open until another is needed."""
         self.step, self.image_idx = step, global_sample_idx
         return self.__sample(*self.global_index_map[global_sample_idx])
 
     def next(self) -> Iterator[Any]:
-        """The samples of `file_map[thread_index]`, in lists of `batch_size`. The last may be shorter."""
+        """Yield the samples of `file_map[thread_index]`, in lists of `batch_size`. The last may be shorter."""
         batch = []
         for number, filename, sample_index in self.file_map[self.thread_index]:
             self.image_idx = number
@@ -84,7 +84,7 @@ class FormatReader:
             if len(batch) == self.batch_size:
                 yield batch
                 batch, self.step = [], self.step + 1
-        self.__turn_to(None)
+        self.__switch_to(None)
         if batch:
             yield batch
 
@@ -96,18 +96,18 @@ class FormatReader:
 
     def __sample(self, filename: str, sample_index: int) -> Any:
         if filename != self.__current or self.open_file_map.get(filename) is None:
-            self.__turn_to(filename)
+            self.__switch_to(filename)
         return self.get_sample(filename, sample_index)
 
-    def __turn_to(self, filename: str | None) -> None:
+    def __switch_to(self, filename: str | None) -> None:
         before, self.__current = self.__current, None
         if before is not None:
-            self.__shut(before)
+            self.__close_file(before)
         if filename is not None and self.open_file_map.get(filename) is None:
             self.open_file_map[filename] = self.open(filename)
         self.__current = filename
 
-    def __shut(self, filename: str) -> None:
+    def __close_file(self, filename: str) -> None:
         if self.open_file_map.get(filename) is not None:
             try:
                 self.close(filename)

@@ -8,6 +8,7 @@ from typing import Any, TypeAlias, TypeVar
 from stoker.columns.arrays import Array, Indices
 from stoker.errors import DataError
 from stoker.messages import counted
+from stoker.support.lru import LRU
 from stoker.tools.bench.formats.disk import Disk
 from stoker.tools.bench.settings import Settings
 
@@ -18,27 +19,25 @@ Samples: TypeAlias = tuple[Array | Sequence[Array], float]
 
 
 class Format(ABC):
-    """Thread-safe."""
+    """Reads the samples of one of DLIO's formats. It is thread-safe."""
 
     def __init__(self, settings: Settings) -> None:
         self.settings, self.disk = settings, Disk(settings)
         self._lock = threading.Lock()
-        self._recent: dict[Hashable, tuple[threading.Lock, list[Any]]] = {}
+        self._recent: LRU[Hashable, tuple[threading.Lock, list[Any]]] = LRU(settings.read_threads + 1)
 
     @abstractmethod
     def read(self, path: str, items: Indices) -> Samples:
-        """For rising places in a file. The samples last until this thread reads again."""
+        """Return the samples at rising places in a file. They last until this thread reads again."""
 
     def forget(self) -> None:
-        """Called between epochs, so that no sample is counted twice for one read."""
+        """Drop what `recent` has kept. It is called between epochs, so that no sample is counted twice for one read."""
         self._recent.clear()
 
     def recent(self, name: Hashable, load: Callable[[], T]) -> T:
-        """For a file or a row group that must be read whole. The last few are kept, for their other samples."""
+        """Load a file or a row group that must be read whole. The last few are kept, for their other samples."""
         with self._lock:
-            lock, held = self._recent[name] = self._recent.pop(name, (threading.Lock(), []))
-            if len(self._recent) > self.settings.read_threads + 1:
-                del self._recent[next(iter(self._recent))]
+            lock, held = self._recent.get_or_make(name, lambda: (threading.Lock(), []))
         with lock:
             if not held:
                 held.append(load())

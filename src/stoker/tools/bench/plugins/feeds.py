@@ -16,9 +16,9 @@ from stoker.tools.bench.order import Share
 from stoker.tools.bench.plugins import names
 from stoker.tools.bench.plugins.counters import Counter
 from stoker.tools.bench.plugins.stage import IndexMap, Stage
-from stoker.views.plugins.classes import Factory, overrides, reads_many
+from stoker.views.plugins.classes import ReaderFactory, overrides, reads_many
+from stoker.views.plugins.managed import ManagedReader
 from stoker.views.plugins.reader import FormatReader
-from stoker.views.plugins.shift import Shift
 
 # DLIO counts epochs from 1. In these two, each worker only starts, or only ends.
 _BEGIN, _END = 0, 1 << 31
@@ -72,7 +72,7 @@ class _Worker:
     def __init__(self, stage: Stage, share: Share) -> None:
         self._stage, self._share, self._counter = stage, share, Counter()
         self._reader: Any = None
-        self._shift: Shift | None = None
+        self._managed: ManagedReader | None = None
         self._batches: Iterator[Any] | None = None
         self._epoch = _BEGIN
 
@@ -105,29 +105,29 @@ class _Worker:
         if self._reader is None:
             number = ticket.worker if settings.read_threads else -1
             if issubclass(kind, FormatReader):
-                reader = self._reader = Factory(kind, {})(number, ticket.epoch)
+                reader = self._reader = ReaderFactory(kind, {})(number, ticket.epoch)
                 reader.dataset_type, reader.batch_size = share.split.name, share.split.batch_size
                 reader.global_index_map, reader.file_map = IndexMap(share), duties
-                self._shift = Shift(reader)
+                self._managed = ManagedReader(reader)
             else:
                 self._reader = kind(stage.member("DatasetType", share.split.name), number, ticket.epoch)
-        if self._shift and settings.read_type == "on_demand":
-            self._shift.enter(ticket.epoch)
+        if self._managed and settings.read_type == "on_demand":
+            self._managed.set_epoch(ticket.epoch)
 
     def _read(self, ticket: _Ticket) -> Any:
         reader, share, settings = self._reader, self._share, self._stage.settings
         iterates = settings.sampler == "iterative"
-        if self._shift and settings.preprocess_time:
+        if self._managed and settings.preprocess_time:
             time.sleep(settings.preprocess_time.draw(np.random.default_rng(), share.split.batch_size))
-        if self._shift and not overrides(type(reader), "next" if iterates else "read_index"):
+        if self._managed and not overrides(type(reader), "next" if iterates else "read_index"):
             for path, items in share.by_file(share.at_step(ticket.epoch, ticket.step)):
-                self._shift.open(path, settings.num_samples_per_file)
+                self._managed.open(path, settings.num_samples_per_file)
                 if reads_many(type(reader)):
                     reader.get_samples(path, items.tolist())
                 else:
                     for item in items.tolist():
                         reader.get_sample(path, item)
-                self._shift.served(path, len(items) * (settings.read_type == "on_demand"))
+                self._managed.count_read(len(items) * (settings.read_type == "on_demand"))
             return None
         if not iterates:
             return [
@@ -140,10 +140,10 @@ class _Worker:
         return batch
 
     def _end(self) -> None:
-        reader, shift = self._reader, self._shift
-        self._reader = self._shift = self._batches = None
-        if shift:
-            shift.end()
+        reader, managed = self._reader, self._managed
+        self._reader = self._managed = self._batches = None
+        if managed:
+            managed.end()
         elif reader is not None:
             reader.finalize()
 

@@ -1,4 +1,4 @@
-"""Which file each sample is in."""
+"""A reader's files, and which of them each sample is in."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from hashlib import blake2b
@@ -13,8 +13,8 @@ from stoker.sources.protocol import Builtin, Place
 from stoker.storage.files import File
 
 
-class Numbering(Mapping[int, tuple[str, int]]):
-    """From a sample's number to its file and its place there, in memory for each file and not for each sample."""
+class SampleIndex(Mapping[int, tuple[str, int]]):
+    """Maps a sample's number to its file and its place there. Its memory grows with the files, not the samples."""
 
     def __init__(self, paths: Sequence[str], counts: Sequence[int]) -> None:
         self.paths, self.edges = paths, np.cumsum([0, *counts], dtype=np.int64)
@@ -36,38 +36,38 @@ class Numbering(Mapping[int, tuple[str, int]]):
         return int(self.edges[-1])
 
 
-class Samples(Builtin):
-    """A reader's files as a source, so that they are checked, told apart and closed as any others are."""
+class ReaderFiles(Builtin):
+    """Presents a reader's files as a source, so that they are checked, told apart and closed as any others are."""
 
-    def __init__(self, format: str, files: Sequence[File], numbering: Numbering, close: Callable[[], None]) -> None:
-        self.format, self.files, self.numbering, self.close = format, files, numbering, close
+    def __init__(self, format: str, files: Sequence[File], index: SampleIndex, close: Callable[[], None]) -> None:
+        self.format, self.files, self.index, self.close = format, files, index, close
         self.schema = {name: Field(np.dtype(np.int64), ()) for name in ("file", "sample")}
 
     def __len__(self) -> int:
-        return len(self.numbering)
+        return len(self.index)
 
     @property
     def file_starts(self) -> Indices:
-        return self.numbering.edges
+        return self.index.edges
 
     def fetch(self, rows: Indices, columns: Sequence[str], place: Place) -> Batch:
-        found: dict[str, Any] = dict(zip(self.schema, self.numbering.find(rows), strict=True))
+        found: dict[str, Any] = dict(zip(self.schema, self.index.find(rows), strict=True))
         return {name: found[name] for name in columns}
 
     def locate(self, row: int) -> str:
-        path, place = self.numbering[row]
+        path, place = self.index[row]
         return f"sample {place} of {path}"
 
     @property
     def fingerprint(self) -> str:
-        return super().fingerprint + blake2b(self.numbering.edges.astype("<i8").tobytes(), digest_size=8).hexdigest()
+        return super().fingerprint + blake2b(self.index.edges.astype("<i8").tobytes(), digest_size=8).hexdigest()
 
     def version(self, columns: Sequence[str]) -> str:
         return self.files_version()
 
     def blocks(self) -> Blocks:
-        """One for each file that has samples."""
-        edges = self.numbering.edges
+        """Return a block for each file that has samples."""
+        edges = self.index.edges
         filled = np.diff(edges) > 0
         sizes = np.array([max(file.size, 1) for file in self.files], np.int64)[filled]
         return Blocks(np.append(edges[:-1][filled], len(self)), sizes, np.zeros(len(sizes), np.int64))
