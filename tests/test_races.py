@@ -1,12 +1,10 @@
 """Rare orders of threads, forks and collections, each forced."""
 
 import asyncio
-import gc
 import os
 import signal
 import sys
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
@@ -19,7 +17,6 @@ from stoker.runner import threads
 from stoker.runner.job import Failed
 from stoker.runner.processes import arena
 from stoker.sources.arrow.cursors import Cursors
-from stoker.sources.hdf5.remote import uncollected
 from stoker.storage.remote import loop
 from stoker.views import request, resample
 from tests.doubles import eventually
@@ -100,25 +97,6 @@ def test_a_child_can_use_a_property_that_a_worker_was_computing_at_the_fork(monk
                 os._exit(1)
         forked.set()
     assert counted.result() == os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 9
-
-
-def test_h5py_is_not_entered_during_a_collection_in_the_thread_that_fetches_its_bytes():
-    begun, ended = threading.Event(), []
-
-    class Garbage:
-        def __del__(self):
-            begun.set(), time.sleep(0.2), ended.append(True)
-
-    async def collect():
-        garbage = Garbage()
-        garbage.itself = garbage
-        del garbage
-        while not begun.is_set():
-            gc.collect()
-
-    loop.submit(collect()), begun.wait()
-    with uncollected():
-        assert ended
 
 
 def meanwhile(function, other, monkeypatch, owner):

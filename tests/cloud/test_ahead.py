@@ -6,7 +6,7 @@ import pytest
 import stoker
 from stoker.dataset.dataset import view_of
 from stoker.storage.files import expecting
-from stoker.storage.remote.file import _pages
+from stoker.storage.remote import pages
 from tests.cloud.test_formats import CASES
 from tests.proxy import refusal
 
@@ -16,7 +16,7 @@ def test_a_source_reads_only_what_it_said_it_would(s3, tmp_path, monkeypatch, na
     CASES["megatron" if name == "tokens" else name][0](path := tmp_path / name)
     data = stoker.tokens(s3.put(path), 8, storage_options=s3.options) if name == "tokens" else s3.open(s3.put(path))
     leaf, rows = view_of(data), np.arange(1, len(data))
-    _pages.clear()
+    pages._pages.take()
     with expecting(leaf.extents(rows)):
         monkeypatch.setattr("stoker.storage.remote.store.Store.get", None)
         assert len(data[rows][data.columns[0]]) == len(rows)

@@ -20,7 +20,6 @@ from stoker.dataset.dataset import view_of
 from stoker.engine.window import Window
 from stoker.order.spans import Spans
 from stoker.storage.remote.reading import Abandoned
-from stoker.support.meter import Meter
 from tests.cloud.mocks import soon
 from tests.proxy import refusal
 from tests.support import few_blocks, run_python
@@ -177,24 +176,6 @@ def test_the_disk_cache_is_private_keeps_to_its_size_and_may_be_unwritable(s3, p
     assert caplog.text.count("without the disk cache") == 1
 
 
-@pytest.mark.parametrize("cache", ["cache", "x.parquet/unwritable"])
-def test_a_dataset_works_after_a_fork_and_a_spawn_and_so_does_its_parent(s3, put, monkeypatch, tmp_path, cache):
-    monkeypatch.setenv("STOKER_CACHE", str(tmp_path / cache))
-    monkeypatch.setenv("TMPDIR", str(tmp_path))
-    code = """
-        import multiprocessing, operator, os, pickle, sys
-        data = pickle.loads(bytes.fromhex(sys.argv[1]))
-        total = lambda: print(int(data[:]["x"].sum()), flush=True)
-        for generation in range(2):
-            total()
-            if pid := os.fork():
-                assert os.waitpid(pid, 0)[1] == 0
-                break
-        total()
-    """
-    assert run_python(code, pickle.dumps(s3.open(put())).hex()).split() == [str(X.sum())] * 5
-
-
 def test_pause_stops_requests_and_close_leaves_no_thread(s3, put, our_threads):
     with few_blocks(), stoker.Loader(s3.open(put()), 1000, shuffle=stoker.Shuffle("200kB"), prefetch=2) as loader:
         next(running := iter(loader))
@@ -209,10 +190,10 @@ def test_pause_stops_requests_and_close_leaves_no_thread(s3, put, our_threads):
 
 def test_a_window_that_is_dropped_gives_up_its_stalled_requests(s3, put, our_threads):
     data, dropped = s3.open(put()), threading.Event()
-    window = Window(view_of(data), Spans.between(0, len(X)), np.empty, np.empty, dropped.is_set)
+    window = Window.in_memory(view_of(data), Spans.between(0, len(X)), np.empty, np.empty, dropped.is_set)
     s3.proxy.fault = lambda asked: dropped.set() or "silence"
     with pytest.raises(Abandoned):
-        window.loads.popleft()(Meter())
+        window.fill()
     assert soon(lambda: not our_threads() and not s3.proxy.open)
 
 

@@ -1,5 +1,7 @@
 """A file as it was when it was opened."""
 
+import errno
+import io
 import os
 import stat
 from collections.abc import Callable, Iterable, Sequence
@@ -8,7 +10,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import cache
 from hashlib import blake2b
-from typing import Any, BinaryIO, ClassVar, NamedTuple, TypeAlias
+from typing import Any, BinaryIO, ClassVar, NamedTuple, TypeAlias, cast
 from zlib import crc32
 
 import numpy as np
@@ -17,7 +19,7 @@ from numpy.typing import NDArray
 from stoker import _kernels
 from stoker.errors import DataError
 from stoker.storage.remote import listing
-from stoker.storage.remote.urls import is_url, located
+from stoker.storage.remote.urls import Url, is_url, located
 
 Indices: TypeAlias = NDArray[np.int64]
 
@@ -79,8 +81,6 @@ class File:
     @staticmethod
     def at(path: str) -> "File":
         if is_url(path):
-            from stoker.storage.remote.file import RemoteFile
-
             return RemoteFile.of(located(path))
         status = os.stat(path)
         if not stat.S_ISREG(status.st_mode):
@@ -191,6 +191,56 @@ def _machine() -> str:
     with suppress(OSError), open("/proc/sys/kernel/random/boot_id") as boot:
         return f"{os.uname().nodename} {boot.read()}"
     return os.uname().nodename
+
+
+@dataclass(frozen=True)
+class RemoteFile(File):
+    """An object in a store. What makes its requests is imported on first use, since asyncio is slow to import."""
+
+    path: Url
+    identity: str = ""
+    remote = True
+
+    @staticmethod
+    def of(url: Url) -> "RemoteFile":
+        if (entry := url.store.entry(url.key)) is None:
+            raise FileNotFoundError(errno.ENOENT, "No such object; check the address", str(url))
+        return RemoteFile(url, entry.size, identity=url.store.identity(url.key))
+
+    def __repr__(self) -> str:
+        return f"RemoteFile({self.path}, {self.size})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return RemoteFile, (self.path, self.size, None, None, self.identity)
+
+    def check(self) -> None:
+        """Do nothing, since the version of every answer is checked as it comes."""
+
+    def _read(self, offset: int, count: int) -> bytes:
+        from stoker.storage.remote import pages
+
+        stop = self.size if count < 0 else min(offset + count, self.size)
+        return pages.read(self.path, self.size, offset, stop) if offset < stop else b""
+
+    def hint(self, offset: int, count: int) -> None:
+        from stoker.storage.remote import pages
+
+        pages.hint(self.path, self.size, offset, count)
+
+    def stream(self) -> BinaryIO:
+        from stoker.storage.remote import pages, streams
+
+        return cast(BinaryIO, io.BufferedReader(streams.ReadAheadStream(self), pages.PAGE_BYTES))
+
+    def read_ranges(self, offsets: Indices, sizes: Indices, out: NDArray[Any]) -> None:
+        from stoker.storage.remote import ahead
+
+        if (sizes < 0).any() or int(sizes.sum()) != out.nbytes or (offsets < 0).any():
+            raise ValueError("the ranges do not fill out")
+        if ((offsets > self.size - sizes) & (sizes > 0)).any():
+            raise DataError(f"{self.path} is cut short; copy or write it again")
+        if out.nbytes:
+            ahead.gather(self, offsets[sizes > 0], sizes[sizes > 0], out.reshape(-1).view(np.uint8))
 
 
 class Extent(NamedTuple):

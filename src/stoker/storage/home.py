@@ -3,30 +3,20 @@
 They hold the user's data or parts of it, so only the user who made them may read them.
 """
 
-import errno
 import logging
 import os
-import shutil
 import stat
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache
-from hashlib import blake2b
-from typing import TypeVar
-
-from stoker.errors import DataError
-from stoker.storage.atomic import open_or_make
-from stoker.storage.files import File, exists, version
 
 log = logging.getLogger("stoker")
-
-T = TypeVar("T")
 
 # Release 0.2.0 left these folders open to every user.
 _ONCE_PUBLIC = ("downloads", "heads", "sqlite", "text", "tfrecord", "unpacked", "webdataset")
 # `tempfile` would end with the working folder, which may be where the data is.
 _TEMPORARY = ("/tmp", "/var/tmp", "/dev/shm")
-_PRIVATE = 0o700
+PRIVATE = 0o700
 
 
 def cache_folder(kind: str) -> str:
@@ -35,17 +25,22 @@ def cache_folder(kind: str) -> str:
     return os.path.join(os.path.abspath(os.environ.get("STOKER_CACHE") or os.path.join(shared, "stoker")), kind)
 
 
+def usual_folder(kind: str) -> str:
+    """Return `cache_folder(kind)`, after closing to other users what an earlier release left open to them."""
+    _close_old_folders(os.path.dirname(usual := cache_folder(kind)))
+    return usual
+
+
 def private_folder(kind: str) -> str:
     """Return an existing folder for one kind of file that this user can write and no other can read."""
-    for folder in _private_folders(kind):
+    for folder in private_folders(kind):
         return folder
-    raise _no_folder(kind)
+    raise no_folder_error(kind)
 
 
-def _private_folders(kind: str) -> Iterator[str]:
+def private_folders(kind: str) -> Iterator[str]:
     """Yield the usual folder if it will do, and then its stand-ins. Each process of a user finds the same ones."""
-    home = os.path.dirname(usual := cache_folder(kind))
-    _close_old_folders(home)
+    home = os.path.dirname(usual := usual_folder(kind))
     with suppress(OSError):
         os.makedirs(home, exist_ok=True)
     if _claim(usual):
@@ -62,7 +57,7 @@ def _private_folders(kind: str) -> Iterator[str]:
 def _claim(folder: str) -> bool:
     """Make a folder or close it to others, and return whether it is now private and writable."""
     with suppress(OSError):
-        os.mkdir(folder, _PRIVATE)
+        os.mkdir(folder, PRIVATE)
     return _close(folder) and os.access(folder, os.W_OK | os.X_OK)
 
 
@@ -91,44 +86,8 @@ def _report_stand_in(home: str, own: str) -> None:
     log.warning("%s cannot be written or kept private, so %s is used; set STOKER_CACHE to choose another", home, own)
 
 
-def _no_folder(kind: str) -> OSError:
+def no_folder_error(kind: str) -> OSError:
     return OSError(
         f"neither {cache_folder(kind)} nor a temporary folder can be written and kept private; "
         "set STOKER_CACHE to a folder of your own that has room"
     )
-
-
-def derived(file: File, kind: str, recipe: object, open_folder: Callable[[str], T], fill: Callable[[str], None]) -> T:
-    """Open something that is made from a file once, such as an index, and again when the file changes.
-
-    `recipe` is whatever else it depends on, with the version of its format. If a folder turns out to be full, `fill`
-    is called again for the next.
-    """
-    name = blake2b(ascii((version([file.path]), recipe)).encode(), digest_size=16).hexdigest()
-    _close_old_folders(os.path.dirname(usual := cache_folder(kind)))
-    with suppress(OSError, DataError):  # a folder that cannot be written may still have it
-        return open_folder(os.path.join(usual, name))
-    failure = None
-    for folder in _private_folders(kind):
-        try:
-            return open_or_make(os.path.join(folder, name), open_folder, fill, _PRIVATE)
-        except OSError as error:
-            if error.errno not in (errno.ENOSPC, errno.EDQUOT) and not str(error.filename).startswith(folder):
-                raise
-            failure = error
-    raise _no_folder(kind) from failure
-
-
-def downloaded(url: str, endings: Sequence[str] = ()) -> str:
-    """A local copy under the same name, with those of the objects beside it whose names have these endings."""
-    paths = [url, *filter(exists, (url + ending for ending in endings))]
-
-    def fill(folder: str) -> None:
-        for path in paths:
-            with File.at(path).stream() as stream, open(os.path.join(folder, os.path.basename(path)), "wb") as out:
-                shutil.copyfileobj(stream, out, 1 << 20)
-
-    def find(folder: str) -> str:
-        return File.at(os.path.join(folder, os.path.basename(url))).path
-
-    return derived(File.at(url), "downloads", (1, version(paths)), find, fill)

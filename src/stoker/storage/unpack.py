@@ -10,8 +10,8 @@ from typing import Any, BinaryIO
 from stoker.arguments import need
 from stoker.errors import DataError
 from stoker.messages import size_text
+from stoker.storage.derived import derived
 from stoker.storage.files import File
-from stoker.storage.home import derived
 
 _MAGICS = {
     "gzip": (b"\x1f\x8b\x08",),

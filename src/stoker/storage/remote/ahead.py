@@ -6,19 +6,38 @@ from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import pairwise
-from typing import Any
+from typing import Any, Protocol, TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 
-from stoker.storage.files import Extent, Indices
+from stoker import _kernels
 from stoker.storage.remote import loop
 from stoker.storage.remote.reading import Request, current, reading
-from stoker.storage.remote.urls import Url
+from stoker.storage.remote.urls import Url, located
 
-# A gap so small costs less to fetch than another request does.
+Indices: TypeAlias = NDArray[np.int64]
+
+# A gap of this size costs less to fetch than another request does.
 _GAP_BYTES = 16 << 10
 REQUEST_BYTES = 4 << 20
 _MOST_AHEAD_BYTES = 64 << 20
+
+
+class FileLike(Protocol):
+    """What this package needs of a `File`."""
+
+    @property
+    def path(self) -> str: ...
+    @property
+    def size(self) -> int: ...
+    @property
+    def remote(self) -> bool: ...
+    def read(self, offset: int, count: int) -> bytes: ...
+
+
+# An `Extent` is one of these: a file, and the offsets and sizes of some ranges of it.
+Ranges: TypeAlias = tuple[FileLike, Indices, Indices]
 
 
 def merged(offsets: Indices, sizes: Indices) -> tuple[Indices, Indices]:
@@ -36,7 +55,7 @@ def ask_for(url: Url, start: int, stop: int) -> Request:
     return Request(start, stop, url.store.get(url.key, start, stop), url)
 
 
-def held(url: Url, start: int, stop: int) -> list[Request]:
+def requested(url: Url, start: int, stop: int) -> list[Request]:
     """The requests of this task that have some of a range."""
     made = current().requests.get((url.store, url.key), [])
     first = bisect_right(made, start, key=lambda request: request.stop)
@@ -48,7 +67,7 @@ def cover(url: Url, start: int, stop: int) -> list[Request]:
     if failure := current().failure:
         raise failure
     requests = []
-    for made in [*held(url, start, stop), Request(stop, stop, None)]:
+    for made in [*requested(url, start, stop), Request(stop, stop, None)]:
         if (gap := made.start - start) > 0:
             count = -(-gap // REQUEST_BYTES)
             edges = pairwise(start + gap * at // count for at in range(count + 1))
@@ -63,16 +82,34 @@ def part_of(request: Request, start: int, stop: int) -> memoryview:
     return data[max(start - request.start, 0) : stop - request.start]
 
 
-def _ask(extents: Iterable[Extent]) -> dict[object, list[Request]]:
-    """By object: this task's requests, and new ones for what those lack."""
-    by_file: dict[Any, list[Extent]] = {}
-    for extent in extents:
-        if extent.file.remote:
-            by_file.setdefault(extent.file, []).append(extent)
+def gather(file: FileLike, offsets: Indices, sizes: Indices, out: NDArray[np.uint8]) -> None:
+    """Lay ranges end to end in `out`. They may be in any order, and none is empty."""
+    url, (starts, stops) = located(file.path), merged(offsets, sizes)
+    places = np.append(0, np.cumsum(stops - starts))
+    exact = places[-1] == len(out) and bool((offsets[1:] >= (offsets + sizes)[:-1]).all())
+    fetched, at = out if exact else np.empty(places[-1], np.uint8), 0
+    with expecting([(file, starts, stops - starts)]):
+        for start, stop in zip(starts.tolist(), stops.tolist(), strict=True):
+            for request in requested(url, start, stop):
+                part = np.frombuffer(part_of(request, start, stop), np.uint8)
+                fetched[at : at + len(part)] = part
+                at += len(part)
+    if not exact:
+        owners = starts.searchsorted(offsets, "right") - 1
+        _kernels.gather_ragged(fetched, places[owners] + offsets - starts[owners], np.append(0, sizes.cumsum()), out)
+
+
+def _ask(extents: Iterable[Ranges]) -> dict[object, list[Request]]:
+    """Return, by object, the requests of this read's context, with new ones for the bytes that those lack."""
+    by_file: dict[Any, list[tuple[Indices, Indices]]] = {}
+    for file, offsets, sizes in extents:
+        if file.remote:
+            by_file.setdefault(file, []).append((offsets, sizes))
     asked: dict[object, list[Request]] = {}
     for file, own in by_file.items():
-        offsets = np.clip(np.concatenate([extent.offsets for extent in own]), 0, file.size)
-        starts, stops = merged(offsets, np.minimum(np.concatenate([one.sizes for one in own]), file.size - offsets))
+        offsets, sizes = map(np.concatenate, zip(*own, strict=True))
+        offsets = np.clip(offsets, 0, file.size)
+        starts, stops = merged(offsets, np.minimum(sizes, file.size - offsets))
         name = file.path.store, file.path.key
         made = [one for span in zip(starts.tolist(), stops.tolist(), strict=True) for one in cover(file.path, *span)]
         asked[name] = sorted({*made, *current().requests.get(name, ())})
@@ -84,15 +121,15 @@ def _futures(requests: dict[object, list[Request]]) -> list[Any]:
 
 
 @contextmanager
-def expecting(extents: Iterable[Extent]) -> Iterator[None]:
+def expecting(extents: Iterable[Ranges]) -> Iterator[None]:
     """Reads within it find these bytes on their way, all at once."""
-    with reading() as task:
-        task.requests |= _ask(extents)
+    with reading() as context:
+        context.requests |= _ask(extents)
         try:
             yield
         except BaseException:
-            if task.failure is not None:
-                loop.cancel(_futures(task.requests))
+            if context.failure is not None:
+                loop.cancel(_futures(context.requests))
             raise
 
 
@@ -102,22 +139,22 @@ class Ahead:
     Requests are made only as a step starts, so they cease when the steps do.
     """
 
-    def __init__(self, steps: Sequence[Callable[[], Iterable[Extent]]], stopped: Callable[[], bool]) -> None:
+    def __init__(self, steps: Sequence[Callable[[], Iterable[Ranges]]], stopped: Callable[[], bool]) -> None:
         self._steps, self._stopped, self._next, self._lock = steps, stopped, 0, threading.Lock()
         self._asked: dict[int, dict[object, list[Request]]] = {}
         weakref.finalize(self, _cancel, self._asked).atexit = False
 
     def run(self, step: int, work: Callable[..., None], *arguments: Any) -> None:
-        with reading(stopped=self._stopped) as task:
+        with reading(stopped=self._stopped) as context:
             try:
                 with self._lock:
                     self._advance(step)
-                    task.requests = self._asked.pop(step, {})
+                    context.requests = self._asked.pop(step, {})
                 work(*arguments)
             except BaseException:
-                if task.failure is not None:
+                if context.failure is not None:
                     with self._lock:
-                        _cancel(self._asked | {step: task.requests})
+                        _cancel(self._asked | {step: context.requests})
                         self._asked.clear()
                         self._next = len(self._steps)
                 raise

@@ -6,8 +6,8 @@ from functools import partial
 from typing import Any
 
 from stoker.storage.remote import aws, azure
-from stoker.storage.remote.library import library
 from stoker.storage.remote.options import Options
+from stoker.storage.remote.runtime import obstore
 
 _ENDPOINTS = {"s3": (), "gs": ("GOOGLE_BASE_URL",), "az": ("AZURE_STORAGE_ENDPOINT", "AZURE_ENDPOINT")}
 
@@ -32,7 +32,7 @@ def client_for(root: str, options: Options, retries: int = 0) -> Any:
         settings["base_url"] = settings.pop("endpoint")
     elif "endpoint" in settings and "AWS_ENDPOINT_URL_S3" in os.environ and scheme == "s3":
         settings["aws_endpoint_url_s3"] = settings["endpoint"]  # or the variable would win
-    kind = getattr(library()._store, {"s3": "S3Store", "gs": "GCSStore", "az": "AzureStore"}[scheme])
+    kind = getattr(obstore()._store, {"s3": "S3Store", "gs": "GCSStore", "az": "AzureStore"}[scheme])
     return build(root, partial(kind, root[5:], **settings, **options.for_client({}, plain_http, retries)))
 
 

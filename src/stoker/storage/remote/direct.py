@@ -78,7 +78,7 @@ def _time_of(text: str) -> float:
 
 
 def _is_not_ours(record: logging.LogRecord) -> bool:
-    return threading.current_thread().name != loop.THREAD_NAME
+    return threading.current_thread().name != loop.THREAD_NAME and not loop.is_blocking()
 
 
 # They log whole addresses, with any signature. huggingface_hub uses httpx before its version 2.

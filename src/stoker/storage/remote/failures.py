@@ -31,7 +31,7 @@ _CREDENTIAL_SERVICES = (
 class Fault(NamedTuple):
     cause: str
     status: int = 0
-    passing: bool = False
+    transient: bool = False
     denied: bool = False
     # Whether the answer may be legal, though obstore cannot read it.
     unusual: bool = False
@@ -43,8 +43,8 @@ class Fault(NamedTuple):
         phrase = next((f" {known.phrase}" for known in HTTPStatus if known == status), "")
         cause = f"the store answered {status}{phrase}" + (f" ({code})" if code else "")
         denied = status in (401, 403) or "Token" in code
-        passing = status in (408, 429) or status >= 500 or code == "RequestTimeout"
-        return Fault(cause, status, passing, denied, unusual=status in (301, 302, 303, 307, 308))
+        transient = status in (408, 429) or status >= 500 or code == "RequestTimeout"
+        return Fault(cause, status, transient, denied, unusual=status in (301, 302, 303, 307, 308))
 
     @staticmethod
     def of(error: Exception) -> "Fault":
@@ -66,9 +66,9 @@ class Fault(NamedTuple):
         if status := re.search(r"non-2xx status code: (\d+)", words):
             code = re.search(r"<Code>([A-Za-z]{1,60})</Code>", words)
             return Fault.of_status(int(status[1]), code[1] if code else "")
-        for pattern, cause, passing in _CAUSES:
+        for pattern, cause, transient in _CAUSES:
             if re.search(pattern, words):
-                return Fault(cause, 0, passing)
+                return Fault(cause, 0, transient)
         return Fault("the connection failed", 0, True)
 
     def error(self, url: str, tries: int) -> OSError:
@@ -77,7 +77,7 @@ class Fault(NamedTuple):
         if self.denied:
             advice = 'check the credentials, or for public data pass storage_options={"anonymous": True}'
             return PermissionError(errno.EACCES, f"Access failed, as {self.cause}; {advice}", url)
-        if self.passing:
+        if self.transient:
             advice = 'check the network and the endpoint, or raise storage_options={"retries": ...}'
             problem = f"Gave up after {counted(tries, 'attempt')}, as {self.cause}; {advice}"
             return ConnectionError(errno.EIO, problem, url)

@@ -14,7 +14,6 @@ from stoker.storage.remote import loop
 from stoker.storage.remote.failures import Fault
 from stoker.storage.remote.server import Server
 from stoker.storage.remote.store import Entry
-from stoker.storage.remote.urls import Url
 
 
 def _hub(module: str) -> Any:
@@ -74,7 +73,7 @@ class Hub(Server):
         entries, address = self._ask(key, f"{self._api()}/tree/{self._commit}{folder}?{query}", 404)
         while address:
             if not address.startswith(f"{self._origin}/"):
-                raise Fault("its listing goes on at another server").error(str(Url(self, key)), 1)
+                raise Fault("its listing goes on at another server").error(self.address(key), 1)
             page, address = self._ask(key, address)
             entries += page
         objects = {one["path"]: Entry(one["size"], one["oid"]) for one in entries if one["type"] == "file"}

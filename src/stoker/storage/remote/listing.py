@@ -16,12 +16,12 @@ _WILDCARD = re.compile(r"[*?]")
 
 def _unless_denied(test: Callable[[Url], bool], url: Url) -> bool:
     """Without the right to list a bucket, what is missing from it is denied too."""
-    task = current()
-    if (before := task.failure) is not None:
+    context = current()
+    if (before := context.failure) is not None:
         raise before
     with suppress(PermissionError):
         return test(url)
-    task.failure = None
+    context.failure = None
     return False
 
 
@@ -115,6 +115,6 @@ def below(top: Url, is_store: Callable[[str], bool], is_shown: Callable[[str], b
 def in_turn(paths: list[str]) -> list[str]:
     """Notes that these are about to be opened one after another, so that their headers can be fetched together."""
     if len(paths) > 1 and isinstance(paths[-1], Url):
-        task = current()
-        task.series, task.places = paths, {path: place for place, path in enumerate(paths)}
+        context = current()
+        context.series, context.places = paths, {path: place for place, path in enumerate(paths)}
     return paths

@@ -21,7 +21,7 @@ class Request(NamedTuple):
 
 
 @dataclass(eq=False)
-class Reading:
+class ReadContext:
     # By bucket or site: the store for an address that has become a plain string.
     stores: dict[str, Any] = field(default_factory=dict)
     # The user's `storage_options`, while files are opened.
@@ -33,24 +33,28 @@ class Reading:
     series: Sequence[str] = ()
     places: dict[str, int] = field(default_factory=dict)
     failure: BaseException | None = None
+    # Whether reads must do without other threads. They may use `pages`, and they note their `small_reads`.
+    blocking: bool = False
+    pages: dict[tuple[str, str, int], Request] = field(default_factory=dict)
+    small_reads: list[tuple[int, int]] = field(default_factory=list)
 
 
 class _Current(threading.local):
-    reading: Reading | None = None
+    reading: ReadContext | None = None
 
 
 _current = _Current()
 
 
-def current() -> Reading:
-    return _current.reading or Reading()
+def current() -> ReadContext:
+    return _current.reading or ReadContext()
 
 
 @contextmanager
-def reading(stores: Iterable[Any] = (), stopped: Callable[[], bool] | None = None) -> Iterator[Reading]:
+def reading(stores: Iterable[Any] = (), stopped: Callable[[], bool] | None = None) -> Iterator[ReadContext]:
     """Ends with the store's own error if a read failed, which a decoder may have taken for damage, or passed over."""
     outer = _current.reading
-    this = _current.reading = Reading() if outer is None else Reading(**vars(outer))
+    this = _current.reading = ReadContext() if outer is None else ReadContext(**vars(outer))
     this.stores, this.requests = this.stores | {store.root: store for store in stores}, dict(this.requests)
     if stopped is not None and outer is None:
         this.stopped = stopped

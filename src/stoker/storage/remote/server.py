@@ -10,7 +10,7 @@ from urllib.parse import unquote
 from stoker.storage.remote import direct
 from stoker.storage.remote.clouds import build
 from stoker.storage.remote.failures import Failed, Fault
-from stoker.storage.remote.library import library
+from stoker.storage.remote.runtime import obstore
 from stoker.storage.remote.store import Entry, Store
 
 # A server may tell these from their escapes. obstore never escapes them in a path that it is given.
@@ -50,7 +50,7 @@ class Server(Store):
 
     def _connect(self, name: str) -> Any:
         settings = self.options.for_client(self._headers(), self._origin.startswith("http:"))
-        return build(self.root, partial(library()._store.HTTPStore, self._origin + name, **settings))
+        return build(self.root, partial(obstore()._store.HTTPStore, self._origin + name, **settings))
 
     async def _range(self, key: str, start: int, stop: int, client: Any, path: str) -> tuple[Entry, Any]:
         if key not in self._unusual:

@@ -3,9 +3,8 @@
 import asyncio
 import logging
 import os
-import threading
 import time
-from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import partial
@@ -15,9 +14,10 @@ from typing import Any, NamedTuple, TypeVar
 from stoker.storage.remote import aws, clouds, loop
 from stoker.storage.remote.disk import DiskCache
 from stoker.storage.remote.failures import NO_RANGES, Failed, Fault, pause, replaced
-from stoker.storage.remote.library import abandon, library
 from stoker.storage.remote.options import Options
-from stoker.storage.remote.urls import Url
+from stoker.storage.remote.runtime import obstore
+from stoker.support.forks import PerProcess, abandon, after_fork
+from stoker.support.lru import LRU
 
 log = logging.getLogger("stoker")
 
@@ -27,7 +27,6 @@ _AT_ONCE = 1024
 _PAGE_RETRIES = 3
 # The Hub's rate limits last five minutes.
 _LONGEST_WAIT_SECONDS = 600
-_building = threading.RLock()
 
 
 class Entry(NamedTuple):
@@ -53,15 +52,16 @@ class Folder:
     deep: bool = False
 
 
-@dataclass(eq=False)
 class _Client:
-    store: Any
-    pid: int = field(default_factory=os.getpid)
-    proven: bool = False
+    """One of obstore's clients. A forked child never frees it, since it has the parent's connections."""
 
-    def __del__(self, pid: Callable[[], int] = os.getpid, abandon: Callable[[object], None] = abandon) -> None:
-        if self.pid != pid():
-            abandon(self.store)
+    def __init__(self, store: Any) -> None:
+        self.store, self.has_worked = store, False
+        after_fork(self, abandon)
+
+
+def _new_clients() -> LRU[str, _Client]:
+    return LRU(2 * loop.IN_FLIGHT)
 
 
 class Store:
@@ -73,7 +73,8 @@ class Store:
         self.root, self.options = root, Options.of(options)
         self.known: dict[str, Entry | None] = {}
         self._folders: dict[str, Folder] = {}
-        self._clients: dict[str, _Client] = {}
+        # Blocking requests have their own clients, so that they never wait for another thread to find credentials.
+        self._shared_clients, self._blocking_clients = PerProcess(_new_clients), PerProcess(_new_clients)
         self._disk = DiskCache(self.options.disk_cache) if self.options.disk_cache else None
         # Tells this look at the objects from any other.
         self.nonce = os.urandom(8).hex()
@@ -85,7 +86,10 @@ class Store:
         return f"Store({self.root})"
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_clients": {}, "known": self.known.copy()}
+        return vars(self) | {"known": self.known.copy()}
+
+    def address(self, key: str) -> str:
+        return f"{self.root}/{key}" if key else self.root
 
     def _prepare(self) -> str:
         """Checks the options. Gives what, beside its name, tells this bucket from others."""
@@ -108,13 +112,11 @@ class Store:
         assert entry is not None
         return ascii((self._place, self.root, key, entry.size, entry.tag or self.nonce))
 
+    def _clients(self) -> LRU[str, _Client]:
+        return (self._blocking_clients if loop.is_blocking() else self._shared_clients).get()
+
     def _client(self, name: str) -> _Client:
-        with _building:
-            if (client := self._clients.get(name)) is None or client.pid != os.getpid():
-                client = self._clients[name] = _Client(self._connect(name))
-                for old in list(self._clients)[: -2 * loop.IN_FLIGHT]:
-                    del self._clients[old]
-            return client
+        return self._clients().get_or_make(name, lambda: _Client(self._connect(name)))
 
     async def _request(
         self, key: str, ask: Callable[[Any, str], Awaitable[T]], *accepted: int, route: tuple[str, str] | None = None
@@ -122,7 +124,7 @@ class Store:
         """The answer, or a status that is `accepted`."""
         (name, path), renewals = route or self._route(key), 0
         for tries in count(1):
-            async with loop.turn():
+            async with loop.slot():
                 client = self._client(name)
                 try:
                     answer = await ask(client.store, path)
@@ -131,17 +133,17 @@ class Store:
                 except Exception as error:
                     fault = Fault.of(error)
                 else:
-                    client.proven = True
+                    client.has_worked = True
                     return answer
             if fault.status in accepted:
                 return fault.status
-            if fault.denied and self._clients.get(name) is client:
-                del self._clients[name]
+            if fault.denied and self._clients().get(name) is client:
+                self._clients().pop(name)
             # Credentials that have worked may have expired, and a new client looks for their successors.
-            if fault.denied and client.proven and renewals < _MOST_RENEWALS:
+            if fault.denied and client.has_worked and renewals < _MOST_RENEWALS:
                 renewals += 1
             elif self._gives_up(fault, tries - renewals, key):
-                raise fault.error(str(Url(self, key)), tries)
+                raise fault.error(self.address(key), tries)
             else:
                 await asyncio.sleep(self._announce(fault) + pause(tries))
         raise AssertionError
@@ -158,19 +160,28 @@ class Store:
         """A store that has never answered is more likely misnamed than down, so it gets less patience."""
         reached = self.known or (fault.status and not fault.denied)
         most = self.options.retries if reached else min(self.options.retries, 2)
-        if fault.passing and tries <= most:
-            log.log(logging.INFO if tries < 4 else logging.WARNING, "trying %s again: %s", Url(self, key), fault.cause)
+        if fault.transient and tries <= most:
+            log.log(
+                logging.INFO if tries < 4 else logging.WARNING, "trying %s again: %s", self.address(key), fault.cause
+            )
             return False
         return True
 
     def get(self, key: str, start: int, stop: int) -> Future[memoryview]:
-        """Some bytes of an object that is known."""
+        """Request some bytes of an object that is known."""
+        return loop.submit(self._get_cached(key, start, stop))
+
+    def get_blocking(self, key: str, start: int, stop: int) -> memoryview:
+        """Return some bytes of an object that is known, with no help from any other thread that runs Python."""
+        return loop.run_blocking(partial(self._get_cached, key, start, stop))
+
+    def _get_cached(self, key: str, start: int, stop: int) -> Coroutine[Any, Any, memoryview]:
         entry = self.known[key]
         assert entry is not None
         get = partial(self._get, key, entry)
         if self._disk is not None and entry.tag:
-            return loop.submit(self._disk.get(self.identity(key), entry.size, start, stop, get))
-        return loop.submit(get(start, stop))
+            return self._disk.get(self.identity(key), entry.size, start, stop, get)
+        return get(start, stop)
 
     async def _get(self, key: str, entry: Entry, start: int, stop: int) -> memoryview:
         async def ask(client: Any, path: str) -> memoryview | None:
@@ -184,7 +195,7 @@ class Store:
             return memoryview(data)
 
         if not isinstance(found := await self._request(key, ask, 416), memoryview):
-            raise replaced(Url(self, key))
+            raise replaced(self.address(key))
         return found
 
     async def _range(self, key: str, start: int, stop: int, client: Any, path: str) -> tuple[Entry, Any]:
@@ -195,12 +206,12 @@ class Store:
             if Fault.of(error) is not NO_RANGES:
                 raise
         # A store may answer 200 to a range that is the whole object. obstore reads that only if it asked for none.
-        now = Entry.of((answer := await library().get_async(client, path)).meta)
-        return now, await answer.bytes_async() if (start, stop) == (0, now.size) else None
+        now = Entry.of((answer := await _send(client, path)).meta)
+        return now, await _body(answer) if (start, stop) == (0, now.size) else None
 
     async def _range_as_asked(self, start: int, stop: int, client: Any, path: str) -> tuple[Entry, Any]:
-        answer = await library().get_async(client, path, options={"range": (start, stop)})
-        return Entry.of(answer.meta), await answer.bytes_async()
+        answer = await _send(client, path, options={"range": (start, stop)})
+        return Entry.of(answer.meta), await _body(answer)
 
     def _is_same(self, then: Entry, now: Entry) -> bool:
         return then == now
@@ -226,7 +237,7 @@ class Store:
                 loop.cancel(futures.values())
 
     async def _stat(self, key: str) -> Entry | None:
-        meta = await self._request(key, library().head_async, 404)
+        meta = await self._request(key, obstore().head_async, 404)
         return None if isinstance(meta, int) else Entry.of(meta)
 
     def listed(self, key: str) -> Folder | None:
@@ -258,12 +269,11 @@ class Store:
             # A store may list in no order, so a listing that has failed starts again. A long one might never get
             # through in one go, so now obstore tries each page again too.
             if next(attempts):
-                with _building:
-                    client = clouds.client_for(self.root, self.options, _PAGE_RETRIES)
+                client = clouds.client_for(self.root, self.options, _PAGE_RETRIES)
             if not deep:
-                found = await library().list_with_delimiter_async(client, path or None)
+                found = await obstore().list_with_delimiter_async(client, path or None)
                 return {meta["path"]: Entry.of(meta) for meta in found["objects"]}, found["common_prefixes"]
-            pages = library().list(client, path or None, chunk_size=1000)
+            pages = obstore().list(client, path or None, chunk_size=1000)
             return {meta["path"]: Entry.of(meta) async for page in pages for meta in page}, []
 
         attempts = count()
@@ -275,9 +285,12 @@ def _parent(key: str) -> str:
     return key.rpartition("/")[0]
 
 
-def _forked() -> None:
-    global _building
-    _building = threading.RLock()
+async def _send(client: Any, path: str, **options: Any) -> Any:
+    """Send a GET. obstore's async calls end by running Python on a thread of its own, and its plain calls do not."""
+    if loop.is_blocking():
+        return obstore().get(client, path, **options)
+    return await obstore().get_async(client, path, **options)
 
 
-os.register_at_fork(after_in_child=_forked)
+async def _body(answer: Any) -> Any:
+    return answer.bytes() if loop.is_blocking() else await answer.bytes_async()

@@ -6,10 +6,9 @@ from bisect import bisect_right
 from collections import deque
 from typing import Any
 
-from stoker.storage.files import Extent, File
 from stoker.storage.remote import loop
-from stoker.storage.remote.ahead import REQUEST_BYTES, cover, held, merged, part_of
-from stoker.storage.remote.reading import Request
+from stoker.storage.remote.ahead import REQUEST_BYTES, FileLike, Ranges, cover, merged, part_of, requested
+from stoker.storage.remote.reading import Request, reading
 from stoker.storage.remote.urls import located
 
 _LEAST_REQUEST_BYTES, _MOST_AHEAD_BYTES = 64 << 10, 32 << 20
@@ -17,10 +16,10 @@ _LEAST_REQUEST_BYTES, _MOST_AHEAD_BYTES = 64 << 10, 32 << 20
 _SKIP_BYTES = 1 << 20
 
 
-class Plain(io.RawIOBase):
+class RangeStream(io.RawIOBase):
     """Fetches what is read, and no more."""
 
-    def __init__(self, file: File) -> None:
+    def __init__(self, file: FileLike) -> None:
         self._file, self._at, self.name = file, 0, str(file.path)
 
     def __repr__(self) -> str:
@@ -62,10 +61,19 @@ class Plain(io.RawIOBase):
         return self._file.read(start, stop - start)
 
 
+class BlockingStream(RangeStream):
+    """Fetches on the caller's thread, for a library that holds a lock while it reads. `pages` explains why."""
+
+    def _bytes(self, start: int, stop: int) -> bytes | memoryview:
+        with reading() as context:
+            context.blocking = True
+            return super()._bytes(start, stop)
+
+
 class _Run:
     """Requests for a range that is read from its start towards its end."""
 
-    def __init__(self, file: File, start: int, stop: int) -> None:
+    def __init__(self, file: FileLike, start: int, stop: int) -> None:
         self._url, self.start, self._asked, self.stop = located(file.path), start, start, stop
         self._requests: deque[Request] = deque()
         self._own: list[Any] = []
@@ -73,7 +81,7 @@ class _Run:
     def ask(self, until: int, step: int) -> None:
         while self._asked < min(until, self.stop):
             span = self._asked, min(self._asked + step, self.stop)
-            theirs, requests = held(self._url, *span), cover(self._url, *span)
+            theirs, requests = requested(self._url, *span), cover(self._url, *span)
             self._own = [future for future in self._own if not future.done()]
             self._own += [request.future for request in requests if request not in theirs]
             self._requests += requests
@@ -93,7 +101,7 @@ class _Run:
         self._requests.clear()
 
 
-class Onward(Plain):
+class ReadAheadStream(RangeStream):
     """Fetches further ahead the longer it has been read in order."""
 
     _run: _Run | None = None
@@ -121,16 +129,17 @@ class Onward(Plain):
         super().close()
 
 
-class Abreast(Plain):
+class InterleavedStream(RangeStream):
     """For ranges that do not overlap, and are each read in order but all at once, as the columns of a table are."""
 
-    def __init__(self, extent: Extent) -> None:
-        super().__init__(extent.file)
-        self._whole = int(extent.sizes.sum()) <= _MOST_AHEAD_BYTES
-        starts, stops = merged(*extent[1:]) if self._whole else (extent.offsets, extent.offsets + extent.sizes)
+    def __init__(self, extent: Ranges) -> None:
+        file, offsets, sizes = extent
+        super().__init__(file)
+        self._whole = int(sizes.sum()) <= _MOST_AHEAD_BYTES
+        starts, stops = merged(offsets, sizes) if self._whole else (offsets, offsets + sizes)
         spans = sorted(zip(starts.tolist(), stops.tolist(), strict=True))
-        self._starts, self._runs = [start for start, _ in spans], [_Run(extent.file, *span) for span in spans]
-        share = _MOST_AHEAD_BYTES / max(int(extent.sizes.sum()), 1)
+        self._starts, self._runs = [start for start, _ in spans], [_Run(file, *span) for span in spans]
+        share = _MOST_AHEAD_BYTES / max(int(sizes.sum()), 1)
         self._leads = [max(int((stop - start) * share), 2 * _LEAST_REQUEST_BYTES) for start, stop in spans]
         for run, lead in zip(self._runs, self._leads, strict=True):
             run.ask(*((run.stop, run.stop) if self._whole else (run.start + lead, min(lead // 2, REQUEST_BYTES))))

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 from urllib.parse import unquote
 
-from stoker.storage.remote import library  # noqa: F401  (it must hear of every fork)
+from stoker.storage.remote import runtime  # noqa: F401  (it must hear of every fork)
 from stoker.storage.remote.reading import current, reading
 
 if TYPE_CHECKING:
@@ -29,7 +29,7 @@ class Url(str):
     store: "Store"
 
     def __new__(cls, store: "Store", key: str) -> "Url":
-        url = super().__new__(cls, f"{store.root}/{key}" if key else store.root)
+        url = super().__new__(cls, store.address(key))
         url.store, url.key = store, key
         return url
 
@@ -77,8 +77,8 @@ def located(path: str) -> Url:
     """For a `Url`, or a plain string that was made from one."""
     if isinstance(path, Url):
         return path
-    (root, key), task = _split(path), current()
-    store = task.stores.get(root) or (_LATEST.get(root) if task.options is None else None)
+    (root, key), context = _split(path), current()
+    store = context.stores.get(root) or (_LATEST.get(root) if context.options is None else None)
     return Url(store, key) if store and not (path.startswith("http") and "?" in path) else parsed(path)
 
 
@@ -87,9 +87,9 @@ def opening(options: Mapping[str, Any] | None) -> Iterator[Mapping[str, "Store"]
     """Each call of `open` has stores of its own, and so sees the objects as they are now."""
     if not isinstance(options, Mapping | None):
         raise TypeError(f"storage_options must be a dict, not {type(options).__name__}")
-    with reading() as task:
-        task.stores, task.options = {}, options or {}
-        yield task.stores
+    with reading() as context:
+        context.stores, context.options = {}, options or {}
+        yield context.stores
 
 
 def parsed(text: str) -> Url:
@@ -98,7 +98,7 @@ def parsed(text: str) -> Url:
     from stoker.storage.remote.store import Store
     from stoker.storage.remote.web import Site
 
-    web, task = text.lower().startswith("http"), current()
+    web, context = text.lower().startswith("http"), current()
     root, key = _split(re.split(r"[?#]", text)[0] if web else text)
     if not re.fullmatch(_SITE if web else r"hf:.*|\w+://[\w.-]+", root):
         raise ValueError(
@@ -107,7 +107,7 @@ def parsed(text: str) -> Url:
         )
     if not web and re.search(r"\?[\w-]+=[^/]*&", key):
         raise ValueError(f"{shown(text)} is followed by a query; give credentials in storage_options=")
-    if (store := task.stores.get(root)) is None:
-        store = (Site if web else Hub if root.startswith("hf") else Store)(root, task.options or {})
-        task.stores[root] = task.stores[store.root] = _LATEST[store.root] = store
-    return store.typed(unquote(key), text.partition("#")[0]) if isinstance(store, Site) else Url(store, key)
+    if (store := context.stores.get(root)) is None:
+        store = (Site if web else Hub if root.startswith("hf") else Store)(root, context.options or {})
+        context.stores[root] = context.stores[store.root] = _LATEST[store.root] = store
+    return Url(store, store.key_for(unquote(key), text.partition("#")[0]) if isinstance(store, Site) else key)

@@ -11,7 +11,6 @@ from stoker.storage.remote import loop
 from stoker.storage.remote.failures import NO_RANGES, Failed
 from stoker.storage.remote.server import RESERVED, Server
 from stoker.storage.remote.store import Entry
-from stoker.storage.remote.urls import Url
 
 
 class Site(Server):
@@ -37,7 +36,7 @@ class Site(Server):
             self._login = {"Authorization": f"Bearer {token}"}
         return ""
 
-    def typed(self, key: str, text: str) -> Url:
+    def key_for(self, key: str, text: str) -> str:
         """Files that differ only in their queries or their escapes are told apart by a number."""
         path, mark, query = re.sub(r"^\w+://[^/?]*", "", text).partition("?")
         path = quote(path if mark else path.rstrip("/"), f"/%{RESERVED}")
@@ -48,7 +47,7 @@ class Site(Server):
             number += 1
             folder, slash, file = name.rpartition("/")
             key = f"{folder}{slash}({number}) {file}"
-        return Url(self, key)
+        return key
 
     def _target(self, key: str) -> str:
         return self._targets.get(key) or quote(f"/{key}", f"/{self._bare}")
@@ -98,4 +97,4 @@ class Site(Server):
         return found if isinstance(found, Entry) else Entry(0, "") if found == 416 else None
 
     def _list(self, key: str, deep: bool) -> tuple[dict[str, Entry], list[str]]:
-        raise ValueError(f"{Url(self, key)} is a folder, and a web server has no listing; give a list of its files")
+        raise ValueError(f"{self.address(key)} is a folder, and a web server has no listing; give a list of its files")
