@@ -225,7 +225,7 @@ class Progress:
         epoch = self.epoch
         if epoch is None or epoch.before_next is None:
             rng_state = RngState.now(loader) if epoch is None else epoch.before_iter
-            return state | {"rng_state": [RngState(None, rng_state.generators, rng_state.samplers).encode()]}
+            return state | {"dice": [RngState(None, rng_state.generators, rng_state.samplers).encode()]}
         if _is_stream(loader) and loader.num_workers > 1 and not getattr(loader, "in_order", True):
             raise StateError(
                 "with in_order=False, a stream's batches never come the same way twice; pass in_order=True"
@@ -236,12 +236,12 @@ class Progress:
             "latest": [epoch.latest[0], checksum(epoch.latest[1])],
             "sampler_epochs": epoch.sampler_epochs,
             "draws": epoch.draws,
-            "rng_state": [epoch.before_iter.encode(), epoch.before_next.encode()],
+            "dice": [epoch.before_iter.encode(), epoch.before_next.encode()],
         }
 
     def load(self, saved: Mapping[str, Any], loader: Any, synchronized: bool) -> None:
         """With `synchronized`, the ranks' generators are made equal before each epoch, however they were seeded."""
-        if not isinstance(saved, Mapping) or saved.keys().isdisjoint(("place", "rng_state")):
+        if not isinstance(saved, Mapping) or saved.keys().isdisjoint(("place", "dice")):
             raise StateError(f"{saved!r:.80} is not a DataLoader's state; pass what its state_dict() returned")
         if saved.get("version") not in (1, VERSION):
             raise StateError(
@@ -249,7 +249,7 @@ class Progress:
             )
         try:
             state = unpack(saved)
-            rng_state, epoch = RngState.decode(state["rng_state"][0]), decode(state)
+            rng_state, epoch = RngState.decode(state["dice"][0]), decode(state)
             drawn = state["drawn"] and Draws(*state["drawn"])
             another = state["rank"] not in (None, _rank(loader))
             for name, now in _identity(loader).items():
@@ -294,9 +294,9 @@ def _check_generators(rank: int, rng_state: RngState, loader: Any) -> None:
 
 def decode(state: Mapping[str, Any]) -> Epoch | None:
     """The epoch that a state is inside, if it is."""
-    if len(state["rng_state"]) < 2:
+    if len(state["dice"]) < 2:
         return None
-    before_iter, before_next = map(RngState.decode, state["rng_state"])
+    before_iter, before_next = map(RngState.decode, state["dice"])
     number, index = state["latest"]
     epochs, beyond = list(state["sampler_epochs"]), set(map(int, state["beyond"]))
     draws = state["draws"] and Draws(*state["draws"])
