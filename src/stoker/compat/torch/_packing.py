@@ -14,8 +14,8 @@ VERSION = 2
 
 def pack(state: Mapping[str, Any]) -> dict[str, Any]:
     """The samplers' own states need not be JSON. They go in a tuple, which a checkpoint does not look into."""
-    samplers = tuple(deepcopy(rng_state["samplers"]) for rng_state in state["rng_state"] if rng_state["samplers"])
-    place = {**state, "rng_state": [rng_state | {"samplers": []} for rng_state in state["rng_state"]]}
+    samplers = tuple(deepcopy(rng_state["samplers"]) for rng_state in state["dice"] if rng_state["samplers"])
+    place = {**state, "dice": [rng_state | {"samplers": []} for rng_state in state["dice"]]}
     return {"version": VERSION, "place": json.dumps(place), "samplers": samplers or None}
 
 
@@ -24,6 +24,6 @@ def unpack(saved: Mapping[str, Any]) -> dict[str, Any]:
         added = {"rank": None, "ranks": None, "torch_seed": None, "drawn": None, "draws": None, "iteration": 0}
         return added | deepcopy(dict(saved))
     state: dict[str, Any] = json.loads(saved["place"])
-    for rng_state, samplers in zip(state["rng_state"], saved["samplers"] or (), strict=False):
+    for rng_state, samplers in zip(state["dice"], saved["samplers"] or (), strict=False):
         rng_state["samplers"] = deepcopy(samplers)
     return state
