@@ -61,3 +61,19 @@ def test_documents_that_were_padded_before_are_packed_as_if_they_were_not():
     padded = {"ids": [[9, 1, 2], [3, 4, 9], [9, 9, 9]], "attention_mask": [[0, 1, 1], [1, 1, 0], [0, 0, 0]]}
     packed = Packed("ids", 9, 1, hugging_face=True, cu_seqlens=True)
     assert only(stoker.from_arrays(padded), packed) == only(stoker.from_arrays({"ids": [[1, 2], [3, 4]]}), packed)
+
+
+@pytest.mark.parametrize("source", [list, stoker.from_arrays])
+def test_a_long_document_is_cut_after_its_padding_is_dropped(source):
+    ids = [[9, 9, 9, 9, 1, 2], [9, 3, 4, 5, 6, 7], [1, 2, 3, 4, 5, 6]]
+    rows = source([{"ids": row, "attention_mask": [int(token != 9) for token in row]} for row in ids])
+    batch = only(rows, Packed("ids", 3, 3, hugging_face=True, truncate=True))
+    assert sorted(batch["input_ids"]) == [[1, 2, 0], [1, 2, 3], [3, 4, 5]]
+
+
+def test_a_mask_of_one_length_goes_with_ragged_tokens():
+    ids, packed = stoker.Ragged.from_rows([[1, 2], [3, 4]]), Packed("ids", 4, 1, hugging_face=True)
+    data = stoker.from_arrays({"ids": ids, "completion_mask": np.array([[0, 1], [0, 0]])})
+    assert only(data, packed)["labels"] == [[-100, 2, -100, -100]]
+    with pytest.raises(DataError, match="'completion_mask' has 3 items.*make them agree"):
+        only(stoker.from_arrays({"ids": ids, "completion_mask": np.ones((2, 3), int)}), packed)

@@ -63,3 +63,31 @@ def test_a_cast_sees_the_values_as_given_through_other_views():
     assert views.cast({"u": "int64"})[:]["u"].tolist() == [0, 2]
     assert data.stack("x", ["t", "n"], "float64")[0]["x"].tolist() == [0.1, 1]
     assert views[:]["u"].dtype == data[:]["t"].dtype == np.float32
+
+
+@pytest.mark.parametrize("value", [1_700_000_001.5, 1_700_000_001, 1e-60])
+def test_a_filler_is_not_lost_in_float32(value):
+    data = stoker.from_arrays({"t": [0.5, None]})
+    for fill in (value, {"t": value}):
+        with pytest.raises(ValueError, match="'t' is float32.*cast"):
+            data.fill_null(fill)[:]
+    assert data.cast({"t": "float64"}).fill_null(value)[1]["t"] == value
+    assert data.fill_null(np.float32(value))[1]["t"] == np.float32(value)
+
+
+@pytest.mark.parametrize("times", [[0.1, 1_700_000_001.5], np.array([0, 2**24 + 1]), np.array([0, 1e-60])])
+def test_stack_loses_a_value_only_when_given_the_dtype(times):
+    data = stoker.from_arrays({"x": np.array([0, 2.0**30]), "t": times})
+    for source in (data, data.map(lambda batch: {"x": batch["x"], "t": batch["t"].tolist()})):
+        with pytest.raises(DataError, match="'t' holds .* row 1.*dtype="):
+            source.stack("both", ["x", "t"]).select("both")[:]
+    assert data.stack("both", ["x"])[1]["both"] == 2**30
+    for dtype in (np.float32, np.float64):
+        assert data.stack("both", ["x", "t"], dtype)[1]["both"][1] == dtype(times[1])
+
+
+@pytest.mark.parametrize("value", LOST)
+def test_ragged_rows_are_not_lost_in_float32(value):
+    with pytest.raises(ValueError, match='dtype="float64"'):
+        stoker.Ragged.from_rows([[0.1], [value]])
+    assert stoker.Ragged.from_rows([[value]], "float64").tolist() == [[value]]

@@ -1,5 +1,7 @@
 """User code may write to its buffer again, and what it has let go of is not copied."""
 
+from array import array as typed_array
+from collections import OrderedDict, deque, namedtuple
 from dataclasses import dataclass
 
 import numpy as np
@@ -32,6 +34,7 @@ FORMS = {
     "tensor over an array": lambda array, tensor, items: torch.from_numpy(array[:1]),
     "array over a tensor": lambda array, tensor, items: tensor.numpy()[:1],
     "buffer": lambda array, tensor, items: np.frombuffer(memoryview(array), "i8", 1),
+    "sliding window": lambda array, tensor, items: np.lib.stride_tricks.sliding_window_view(array, 1)[0],
 }
 
 
@@ -83,3 +86,20 @@ def test_what_nobody_else_holds_is_delivered_where_it_lies(width):
 
     batches = list(Loader(stoker.from_arrays({"x": np.ones((8, width))}).map(make), 4, workers=0))
     assert [[column.ctypes.data for column in batch.values()] for batch in batches] == addresses
+
+
+@pytest.mark.parametrize(
+    "make", [list, deque, lambda items: typed_array("q", items), lambda items: memoryview(np.array(items))]
+)
+@pytest.mark.parametrize("record", [dict, OrderedDict, namedtuple("Row", "x")])
+def test_a_stream_may_use_any_container_again(make, record):
+    def rows():
+        buffer = make([0])
+        for number in range(6):
+            buffer[0] = number
+            yield record(x=buffer)
+
+    def firsts(batch):
+        return [int((row["x"] if isinstance(row, dict) else row.x)[0]) for row in batch]
+
+    assert list(map(list, Loader(stoker.from_iterable(rows), 3, collate_fn=firsts))) == [[0, 1, 2], [3, 4, 5]]

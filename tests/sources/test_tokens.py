@@ -106,3 +106,13 @@ def test_a_short_file_among_others_is_warned_of(write):
 def test_bad_arguments(write, options):
     with pytest.raises(ValueError, match=next(iter(options))):
         stoker.tokens(write(range(9), "u2"), **{"seq_len": 2, "dtype": "u2"} | options)
+
+
+def test_rows_that_overlap_are_not_split(write):
+    path = write(range(1, 34), "uint16")
+    overlapping = stoker.tokens(path, 4, dtype="uint16", stride=3)
+    for data in (overlapping, overlapping.select("inputs").map(dict)):
+        with pytest.raises(ValueError, match="overlap.*stride="):
+            data.split([0.5, 0.5])
+    first, second = stoker.tokens(path, 4, dtype="uint16").split([0.5, 0.5])
+    assert not np.isin(first[:]["targets"], second[:]["targets"]).any()

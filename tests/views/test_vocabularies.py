@@ -67,3 +67,10 @@ def test_classes_that_differ_are_not_joined_unless_a_map_has_renumbered_them(tmp
     shifted = birds.map(lambda batch: batch | {"label": batch["label"] + 2})
     assert stoker.concat([pets, shifted])[:]["label"].tolist() == [0, 1, 2, 3]
     assert len(stoker.concat([pets.select("image"), birds.select("image")])) == 4
+
+
+def test_a_part_that_is_zipped_with_other_rows_needs_values():
+    both = stoker.zip([CITIES.split([3, 3], shuffle=False)[1], stoker.from_arrays({"score": [1, 2, 3]})])
+    with pytest.raises(ValueError, match="zip before split.*values="):
+        both.encode("city")
+    assert both.encode("city", CITIES.distinct("city"))[:]["city"].tolist() == [1, 2, 2]

@@ -19,6 +19,7 @@ from stoker.errors import DataError
 from stoker.messages import listing
 
 POSITIONS, SEGMENTS = "position_ids", "segment_ids"
+_PER_TOKEN = (LABELS, ATTENTION_MASK, *LOSS_MASKS)
 
 
 def pack_columns(
@@ -31,12 +32,14 @@ def pack_columns(
     begins = np.diff(pieces["group"], prepend=-1) != 0
     firsts = np.flatnonzero(begins)
     row_bounds = firsts.searchsorted(bounds).tolist()
-    sequences = _sequences(packed.column, batch, pieces["length"], setting)
+    if packed.hugging_face and packed.truncate and ATTENTION_MASK in batch:
+        sizes = pieces["length"]  # They are cut once their padding is dropped.
+    sequences = _sequences(packed, batch, pieces["length"], setting)
     values = {
         name: Scattered(*_lying(column, starts), sizes, setting.allocate).values for name, column in sequences.items()
     }
     if packed.hugging_face:
-        values, sizes = _for_causal_model(packed.column, values, sizes, batch.keys())
+        values, sizes = _for_causal_model(packed, values, sizes, batch.keys())
     offsets = offsets_of(sizes)[np.append(firsts, len(sizes))]
     rows: Batch = {name: ragged.unchecked(flat, offsets) for name, flat in values.items()}
     columns = pad_columns(padding_for(packed, padding, rows), rows, row_bounds, replace(setting, stacked=()))
@@ -67,8 +70,14 @@ def packed_rows(batch: dict[str, Any]) -> list[dict[str, Any]]:
     return to_rows({name: column for name, column in batch.items() if getattr(column, "shape", ())[:2] == shape})
 
 
-def _sequences(name: str, batch: Batch, lengths: Indices, setting: Setting) -> dict[str, Ragged]:
-    """The column, and those that go with it token by token."""
+def _sequences(packed: Packed, batch: Batch, lengths: Indices, setting: Setting) -> dict[str, Ragged]:
+    """Return the packed column, and those that go with it token by token."""
+    name = packed.column
+    if packed.hugging_face:
+        # Their names say that these are sequences, even if they are stored with one length.
+        named = {one: batch[one] for one in _PER_TOKEN if one in batch and one != name}
+        even = {one: column for one, column in named.items() if isinstance(column, np.ndarray) and column.ndim == 2}
+        batch = batch | {one: ragged.from_even(column) for one, column in even.items()}
     if isinstance(batch[name], list):
         raise DataError(f"Packed needs sequences of numbers, and column {name!r} has others; tokenize it with map")
     found = {}
@@ -77,7 +86,8 @@ def _sequences(name: str, batch: Batch, lengths: Indices, setting: Setting) -> d
             if len(odd := np.flatnonzero(column.lengths != lengths)):
                 raise DataError(
                     f"column {other!r} has {column.lengths[odd[0]]} items in {setting.describe(int(odd[0]))} and "
-                    f"{name!r} has {lengths[odd[0]]}, so they cannot be packed together; leave it out with select"
+                    f"{name!r} has {lengths[odd[0]]}, so they cannot be packed together; make them agree with "
+                    "map, or leave it out with select"
                 )
             found[other] = column
     return found | {
@@ -114,14 +124,15 @@ def padding_for(packed: Packed, padding: Padding, sequences: Collection[str]) ->
 
 
 def _for_causal_model(
-    name: str, values: dict[str, Array], sizes: Indices, columns: Collection[str]
+    packed: Packed, values: dict[str, Array], sizes: Indices, columns: Collection[str]
 ) -> tuple[dict[str, Array], Indices]:
     """Return the tokens and labels of the documents, end to end, and each one's size.
 
     Tokens that a loss mask leaves out get the label that is skipped. Those that the attention mask leaves out are
     dropped, since the model is given no mask.
     """
-    if odd := [one for one in (LABELS, ATTENTION_MASK, *LOSS_MASKS) if one in columns and one not in values]:
+    name = packed.column
+    if odd := [one for one in _PER_TOKEN if one in columns and one not in values]:
         raise DataError(
             f"a causal model needs a {'label' if odd[0] == LABELS else 'mask'} for each token, and {odd[0]!r} has not; "
             "leave it out with select"
@@ -130,9 +141,16 @@ def _for_causal_model(
     for mask in filter(values.__contains__, LOSS_MASKS):
         labels[values[mask] == 0] = IGNORED
     both = {name: values[name], LABELS: labels}
-    if ATTENTION_MASK not in values or (real := values[ATTENTION_MASK] != 0).all():
+    if ATTENTION_MASK not in values:
         return both, sizes
-    return {one: flat[real] for one, flat in both.items()}, np.diff(offsets_of(real)[offsets_of(sizes)])
+    real = values[ATTENTION_MASK] != 0
+    if real.all() and sizes.max(initial=0) <= packed.seq_len:
+        return both, sizes
+    before = offsets_of(real)
+    edges = before[offsets_of(sizes)]
+    if (counts := np.diff(edges)).max(initial=0) > packed.seq_len:
+        real &= before[:-1] - np.repeat(edges[:-1], sizes) < packed.seq_len
+    return {one: flat[real] for one, flat in both.items()}, np.minimum(counts, packed.seq_len)
 
 
 def _boundaries(segments: Array) -> Array:

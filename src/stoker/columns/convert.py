@@ -9,6 +9,7 @@ import numpy as np
 from stoker.columns import ragged, times
 from stoker.columns.arrays import Array, is_masked, is_tensor, offsets_of, tensor_to_array
 from stoker.columns.batch import join_arrays
+from stoker.columns.floats import lost_values
 from stoker.columns.ragged import Ragged
 from stoker.columns.schema import Column
 from stoker.errors import DataError
@@ -17,8 +18,6 @@ from stoker.messages import listing
 _NUMBERS = (int, float, complex, np.number, np.bool_, np.datetime64)
 _SEQUENCES = (list, tuple, range, np.ndarray)
 _DEEPEST = 16
-# From here on, float32 cannot tell every whole number from the next.
-WHOLE_IN_FLOAT32 = 2**24
 
 
 class LossyFloats(DataError):
@@ -138,8 +137,7 @@ def _narrowed(name: str, exact: Array, dtype: np.dtype[Any]) -> Array:
     """Rounding is expected of float32, but not that times and counts collapse, or that a value vanishes."""
     with np.errstate(all="ignore"):
         narrow = exact.astype(dtype)
-    lost = (narrow != exact) & ((np.abs(exact) >= WHOLE_IN_FLOAT32) | (narrow == 0))
-    if lost.any():
+    if (lost := lost_values(exact, narrow)).any():
         raise LossyFloats(
             f"column {name!r} holds {exact[lost][0]}, which would be {narrow[lost][0].item()} in the float32 that "
             f'Python floats become; give it as numpy.float64, or use cast({{"{name}": "float64"}})'

@@ -12,6 +12,7 @@ import numpy as np
 from stoker.columns import ragged, times
 from stoker.columns.arrays import BFLOAT16, Array, computable, is_masked, to_bfloat16
 from stoker.columns.batch import interleave
+from stoker.columns.floats import lost_values
 from stoker.columns.ragged import Ragged, Scattered
 from stoker.columns.schema import Batch, Column
 from stoker.errors import DataError
@@ -82,6 +83,20 @@ def filler(name: str, value: Any, dtype: np.dtype[Any]) -> Array:
     return np.array(items, dtype).reshape(np.shape(value))
 
 
+def refuse_lossy(name: str, value: Any, dtype: np.dtype[Any]) -> None:
+    """Raise if a number that is to replace nulls would be lost in a float32 column."""
+    exact = np.ravel(value)
+    if dtype.char not in "fF" or exact.dtype.kind not in "iuf":
+        return
+    with np.errstate(all="ignore"):
+        narrow = exact.astype(dtype)
+    if (lost := lost_values(exact, narrow) & np.isfinite(narrow)).any():
+        raise ValueError(
+            f"column {name!r} is {dtype}, in which {exact[lost][0]} would be {narrow[lost][0].item()}; use "
+            f'cast({{"{name}": "float64"}}) before fill_null, or give the value as numpy.float32 to round it'
+        )
+
+
 def fill(name: str, column: Column, value: Any, named: bool) -> Column:
     """Replaces nulls. A value given for all columns, not `named` for this one, applies only if it suits it."""
     if isinstance(column, list):
@@ -98,6 +113,7 @@ def fill(name: str, column: Column, value: Any, named: bool) -> Column:
         return column
     if not missing.any():
         return column
+    refuse_lossy(name, value, column.dtype)
     chosen = filler(name, value, column.dtype) if named else exactly(value, column.dtype)
     return column if chosen is None else np.where(missing, chosen, np.asarray(column))
 
@@ -111,6 +127,7 @@ def _fill_ragged(name: str, column: Ragged, value: Any, named: bool) -> Column:
         return ragged.unchecked(values, column.offsets)
     if absent is None or not absent.any():
         return column
+    refuse_lossy(name, value, column.dtype)
     row = filler(name, value, column.dtype).reshape(-1, *column.values.shape[1:])
     gaps, kept = np.flatnonzero(absent), np.flatnonzero(~absent)
     rest = ragged.take(ragged.unchecked(column.values, column.offsets), kept, np.empty)

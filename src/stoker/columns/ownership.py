@@ -3,14 +3,16 @@
 import copy
 import dataclasses
 import sys
+from array import array
+from collections import deque
 from collections.abc import MutableMapping
+from mmap import mmap
 from typing import Any
 
 import numpy as np
 
 from stoker.columns import ragged
-from stoker.columns.arrays import Array, Lent, is_tensor
-from stoker.columns.nested import changed
+from stoker.columns.arrays import Lent, is_tensor
 from stoker.columns.ragged import Ragged
 
 _IMMUTABLE = frozenset({str, bytes, int, float, bool, type(None)})
@@ -55,7 +57,7 @@ def owned(box: list[Any], depth: int = 0) -> Any:
         arrays, absent = [[box[0].values], [box[0].offsets]], ragged.absent_rows(box[0])
         box.clear()
         return ragged.unchecked(owned(arrays[0]), owned(arrays[1]), absent)
-    return _copied(box.pop())
+    return _copied(box.pop(), depth)
 
 
 def finished(box: list[Any]) -> Any:
@@ -75,7 +77,9 @@ def _is_private(box: list[Any], alone: bool) -> bool:
         alone = alone and (not shared or _is_lent(link[0]))
     if link[0] is None or isinstance(link[0], Lent):
         return alone
-    return isinstance(link[0], bytes) or (not writable and not isinstance(link[0], bytearray | memoryview))
+    # A read-only view, such as a sliding window, may still show memory that its owner writes to.
+    is_frozen = isinstance(link[0], mmap) or type(link[0]).__module__.startswith("pyarrow")
+    return isinstance(link[0], bytes) or (is_frozen and not writable)
 
 
 def _is_lent(base: Any) -> bool:
@@ -93,17 +97,31 @@ def _has_own_storage(tensor: Any) -> bool:
     return bool(storage.resizable() and tensor._base is None and torch._C._storage_Use_Count(storage._cdata) <= 2)
 
 
-def _copied(value: Any) -> Any:
-    """Rarer containers are copied without asking who holds them."""
-    if isinstance(value, np.ndarray | bytearray):
-        return _copied_leaf(value)
-    if isinstance(value, MutableMapping) or (dataclasses.is_dataclass(value) and not isinstance(value, type)):
-        return changed(copy.copy(value), _copied_leaf)
-    return changed(value, _copied_leaf) if isinstance(value, tuple | Ragged) else value
-
-
-def _copied_leaf(value: Any) -> Any:
+def _copied(value: Any, depth: int) -> Any:
+    """Copy a value of a rarer type without asking who holds it."""
     if isinstance(value, np.memmap) and not value.flags.writeable:
         return value
-    array: Array = value
-    return array.copy() if isinstance(value, np.ndarray | bytearray) else value.clone() if is_tensor(value) else value
+    if isinstance(value, np.ndarray | bytearray | set):
+        return value.copy()
+    if isinstance(value, array):
+        return copy.copy(value)
+    if isinstance(value, memoryview):
+        return value if isinstance(value.obj, bytes) else np.array(value).data
+    if isinstance(value, Ragged):
+        return ragged.unchecked(value.values.copy(), value.offsets.copy(), ragged.absent_rows(value))
+    if isinstance(value, tuple) and hasattr(value, "_make"):
+        return value._make(owned([list(value)], depth))
+    if isinstance(value, deque | list):
+        items, other = owned([list(value)], depth), copy.copy(value)
+        other.clear()
+        other.extend(items)
+        return other
+    if isinstance(value, MutableMapping):
+        (mapping := copy.copy(value)).update(owned([dict(value)], depth))
+        return mapping
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        record = copy.copy(value)
+        for field in dataclasses.fields(value):
+            object.__setattr__(record, field.name, owned([getattr(value, field.name)], depth + 1))
+        return record
+    return value

@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from stoker import _kernels
 from stoker.columns.arrays import Allocate, Array, Indices, as_row, as_rows, is_index, native, offsets_of
+from stoker.columns.floats import lost_values
 
 
 class Ragged:
@@ -34,7 +35,10 @@ class Ragged:
 
     @classmethod
     def from_rows(cls, rows: Iterable[ArrayLike], dtype: DTypeLike | None = None) -> "Ragged":
-        """Ragged even if the rows are of one length. Without `dtype`, Python floats become float32."""
+        """Return the rows as a `Ragged`, even if they are of one length.
+
+        Without `dtype`, Python floats become float32, and one that would be lost in it is an error.
+        """
         rows = list(rows)
         parts = [np.asarray(row, dtype) for row in rows]
         values = np.concatenate([part for part in parts if len(part)] or parts or [np.empty(0, dtype or np.int64)])
@@ -42,7 +46,7 @@ class Ragged:
             if (np.abs(values) >= 2.0**53).any() and all(map(_are_integers, rows)):
                 values = _wide_integers(rows)  # float64 is NumPy's answer to int64 beside uint64
             elif not any(hasattr(row, "dtype") for row in rows):
-                values = values.astype(np.float32 if len(values) else np.int64)
+                values = _as_float32(values) if len(values) else values.astype(np.int64)
         return cls(values, offsets_of(np.array(list(map(len, parts)), np.int64)))
 
     @property
@@ -109,6 +113,17 @@ class Scattered(Ragged):
         _kernels.gather_ragged(self.source, self.starts, self.offsets, out)
         self.values = out
         return out
+
+
+def _as_float32(exact: Array) -> Array:
+    with np.errstate(all="ignore"):
+        narrow = exact.astype(np.float32)
+    if (lost := lost_values(exact, narrow)).any():
+        raise ValueError(
+            f"the rows hold {exact[lost][0]}, which would be {narrow[lost][0].item()} in the float32 that Python "
+            'floats become; pass dtype="float64", or dtype="float32" to round them'
+        )
+    return narrow
 
 
 def _are_integers(row: Any) -> bool:

@@ -180,13 +180,16 @@ class Dataset:
             raise ValueError(f"column {column!r} has no vocabulary; {others}")
         return values_of(found[column])
 
-    def stack(self, name: str, columns: Iterable[str], dtype: Any = "float32") -> "Dataset":
-        """Replaces scalar columns by one matrix, with a feature for each in the order given."""
+    def stack(self, name: str, columns: Iterable[str], dtype: Any = None) -> "Dataset":
+        """Replaces scalar columns by one matrix, with a feature for each in the order given.
+
+        Without `dtype` it is float32, and a value that would be lost in that, such as a Unix time, is a `DataError`.
+        """
         arguments.column_names("name", [name])
         if not (parts := arguments.column_names("columns", columns)):
             raise ValueError("stack needs at least one column")
-        wanted = as_dtype(dtype)
-        return Dataset(column_views.Stack(as_given(self._view, parts, wanted), name, parts, wanted))
+        wanted = as_dtype("float32" if dtype is None else dtype)
+        return Dataset(column_views.Stack(as_given(self._view, parts, wanted), name, parts, wanted, dtype is not None))
 
     def take(self, rows: slice | Sequence[int] | Array) -> "Dataset":
         """These rows, in this order."""

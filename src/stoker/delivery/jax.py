@@ -8,7 +8,7 @@ import numpy as np
 
 from stoker import arguments, messages
 from stoker.columns.arrays import BFLOAT16, Array, is_tensor, native, tensor_to_array
-from stoker.columns.convert import WHOLE_IN_FLOAT32
+from stoker.columns.floats import WHOLE_IN_FLOAT32
 from stoker.columns.nested import changed
 from stoker.columns.ragged import Ragged
 from stoker.delivery.base import Delivery

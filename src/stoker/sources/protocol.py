@@ -50,6 +50,8 @@ class Builtin(ABC):
     files: Sequence[File] = ()
     # Whether its rows are in memory already, so that no window need hold them.
     in_memory = False
+    # Whether neighbouring rows share stored values, so that a split would put some on both sides.
+    overlaps = False
     # The size of a row, if rows are read in place from an uncompressed file.
     mapped_bytes = 0
     # An address in each object store that it was opened from. They carry the stores to other processes.

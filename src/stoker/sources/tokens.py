@@ -34,6 +34,7 @@ class Tokens(Builtin):
         self.files = [array.file for array in arrays]
         self.schema = dict.fromkeys(("inputs", "targets"), Field(_INT64, (seq_len,)))
         self._dtype, self._seq_len, self._stride, self._vocab_size = arrays[0].dtype, seq_len, stride, vocab_size
+        self.overlaps = stride < seq_len
         size = self._dtype.itemsize
         stretches = [Stretch(a.file, a.offset, (a.shape[0] - seq_len - 1) // stride + 1) for a in arrays]
         self._file_starts = offsets_of(np.array([stretch.length for stretch in stretches]))

@@ -9,8 +9,10 @@ import numpy as np
 
 from stoker.arguments import require_columns
 from stoker.columns import nulls
+from stoker.columns.arrays import Array
 from stoker.columns.casts import cast
 from stoker.columns.convert import from_values, settle_mask
+from stoker.columns.floats import WHOLE_IN_FLOAT32, lost_values
 from stoker.columns.schema import Batch, Column, Field, Schema, field_of
 from stoker.errors import DataError
 from stoker.order.keys import digest
@@ -158,6 +160,7 @@ class FillNull(ColumnView):
                 dtype = child.schema[name].dtype
                 if not dtype.hasobject:
                     nulls.filler(name, filler, dtype)
+                    nulls.refuse_lossy(name, filler, dtype)
 
     def _apply(self, batch: Batch, request: Request) -> Batch:
         if self.schema is None:
@@ -201,8 +204,11 @@ class WithIndex(ColumnView):
 
 
 class Stack(ColumnView):
-    def __init__(self, child: View, name: str, parts: tuple[str, ...], dtype: np.dtype[Any]) -> None:
+    """Joins scalar columns into a matrix. Unless the user has `chosen` its dtype, no value may be lost in it."""
+
+    def __init__(self, child: View, name: str, parts: tuple[str, ...], dtype: np.dtype[Any], chosen: bool) -> None:
         super().__init__(child)
+        self._chosen = chosen
         self._name, self._parts, self._dtype = self.recipe = name, parts, dtype
         self.outputs = {name}
         if child.schema is not None:
@@ -229,15 +235,39 @@ class Stack(ColumnView):
         parts: list[Any] = [cast(part, batch[part], self._dtype, describe) for part in self._parts]
         matrix = request.place(self._name, (len(request.rows), len(parts)), self._dtype)
         np.stack([np.asarray(part) for part in parts], axis=1, out=matrix)
+        if not self._chosen and matrix.size:
+            self._refuse_lost(batch, matrix, describe)
         if any(nulls.first_null(part) is not None for part in parts):
             matrix = settle_mask(np.ma.MaskedArray(matrix, np.stack(list(map(np.ma.getmaskarray, parts)), axis=1)))
         return _added(self._rest(batch), self._name, matrix)
+
+    def _refuse_lost(self, batch: Batch, matrix: Array, describe: Callable[[int], str]) -> None:
+        """Compare only the features that have a large value, or a zero that may have been a tiny float."""
+        sizes = np.abs(matrix)
+        large = (sizes >= WHOLE_IN_FLOAT32).any(axis=0)
+        for at in np.flatnonzero(large | (sizes == 0).any(axis=0)).tolist():
+            column = batch[part := self._parts[at]]
+            if not large[at] and _has_same_zeros(column, matrix[:, at]):
+                continue
+            exact = np.asarray(cast(part, column, np.dtype(np.float64), describe))
+            for row in np.flatnonzero(lost_values(exact, matrix[:, at]))[:1].tolist():
+                raise DataError(
+                    f"column {part!r} holds {exact[row]} in {describe(row)}, which would be {matrix[row, at].item()} "
+                    'in float32; give stack dtype="float64", or dtype="float32" to round it'
+                )
 
     def pruned(self, wanted: frozenset[str]) -> View:
         if self._name not in wanted and self.schema is not None:
             return self.child.pruned(wanted - self._part_set)
         child = self.child.pruned(wanted - {self._name} | self._part_set)
-        return Stack(child, self._name, self._parts, self._dtype)
+        return Stack(child, self._name, self._parts, self._dtype, self._chosen)
+
+
+def _has_same_zeros(column: Column, narrow: Array) -> bool:
+    """Say whether it is certain that no value of a column has become 0 in float32."""
+    if not isinstance(column, np.ndarray) or column.dtype.kind not in "biuf":
+        return False
+    return column.dtype.char not in "dg" or bool(np.count_nonzero(column) == np.count_nonzero(narrow))
 
 
 def _spelt_out(value: Any) -> Any:

@@ -182,6 +182,10 @@ class BuiltinLeaf(Leaf):
     def seams(self) -> Indices:
         return np.setdiff1d(self.source.file_starts, [0, self.count])
 
+    @cached_property
+    def overlaps(self) -> bool:
+        return bool(self.source.overlaps)
+
     def vocabularies(self, inherited: Vocabularies) -> Vocabularies:
         return {name: codes for name, codes in self.source.vocabularies().items() if name in (self.schema or ())}
 

@@ -17,8 +17,8 @@ def split(view: View, counts: Sequence[int], seed: int | None) -> list[View]:
     """Return parts of so many rows, which are consecutive if there is no seed."""
     if view.overlaps and np.count_nonzero(counts) > 1:
         raise ValueError(
-            "these rows come from sliding and overlap, so split would put one stored row on both sides; "
-            "split first, with shuffle=False, and then call sliding on each part"
+            "these rows overlap, so split would put one stored row or token on both sides; split first, with "
+            "shuffle=False, and then call sliding on each part, or give tokens a file for each part or no stride="
         )
     parts = subsets.split(counts, seed)
     order = None if seed is None else unlisted(view).order
@@ -55,7 +55,12 @@ def before_split(view: View) -> View:
         return Sliding(children[0], view.size, view.stride, view.across_files)
     if isinstance(view, Concat):
         return view.of(children)
-    return view if isinstance(view, Zip) and len({child.count for child in children}) > 1 else view.over(children)
+    if isinstance(view, Zip) and len({child.count for child in children}) > 1:
+        raise ValueError(
+            "this is a part of a split zipped with other rows, so the other parts' values are not known; "
+            "zip before split, call encode before zip, or pass values="
+        )
+    return view.over(children)
 
 
 def require_same_split(views: Sequence[View]) -> None:
