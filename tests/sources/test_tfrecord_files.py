@@ -121,10 +121,12 @@ def test_the_splits_of_tensorflow_datasets_are_not_mixed(tmp_path):
     write(folder / "mnist-train.tfrecord-00000-of-00001", ROWS[:3])
     write(folder / "mnist-test.tfrecord-00000-of-00001", ROWS[3:5])
     assert labels(tmp_path, split="test") == [3, 4]
-    assert labels(folder / "mnist-*") == [3, 4, 0, 1, 2]
-    for options in ({}, {"split": "dev"}):
-        with pytest.raises(ValueError, match="choose with split=, one of 'test', 'train'"):
-            stoker.open(tmp_path, **options)
+    assert labels(folder / "mnist-*", split="all") == [3, 4, 0, 1, 2]
+    for path in (tmp_path, folder / "mnist-*"):
+        with pytest.raises(ValueError, match="holds the splits 'test', 'train'"):
+            stoker.open(path)
+    with pytest.raises(ValueError, match="choose with split=, one of 'test', 'train'"):
+        stoker.open(tmp_path, split="dev")
 
 
 @pytest.mark.parametrize("pack", [bytes, gzip.compress])

@@ -11,6 +11,7 @@ from typing import Any
 
 from stoker.errors import DataError
 from stoker.messages import counted, listing
+from stoker.sources.finding.other_formats import other_split
 from stoker.sources.finding.selection import Selection, select_files
 from stoker.sources.finding.table_logs import refuse_logged_tables
 from stoker.sources.format_table import (
@@ -48,7 +49,7 @@ def _is_store(folder: str) -> bool:
 
 
 def _is_tfds(folder: str) -> bool:
-    """TensorFlow Datasets keeps a dataset_info.json too, beside files such as `mnist-train.tfrecord-00000-of-00001`."""
+    """Say whether TensorFlow Datasets wrote a folder. It keeps a dataset_info.json, as Hugging Face does."""
     return exists(os.path.join(folder, "dataset_info.json")) and any(map(_TFDS_SHARD.search, names_in(folder)))
 
 
@@ -68,8 +69,8 @@ def _detect(path: str) -> Format:
     )
 
 
-def _choose_in_folder(wanted: Format | None, folder: str, paths: list[str]) -> list[str]:
-    """The files of one format. A folder often holds notes and metadata too."""
+def _choose_in_folder(wanted: Format | None, split: str | None, folder: str, paths: list[str]) -> list[str]:
+    """Return the files of one format. A folder often holds notes and metadata too."""
     if wanted and not (wanted.extensions or wanted.magics or wanted.test):
         if len(kinds := sorted({os.path.splitext(path)[1] for path in paths})) > 1:
             raise DataError(f"{folder} holds {listing(map(repr, kinds))} files; choose some with a pattern")
@@ -108,16 +109,21 @@ def _choose_in_folder(wanted: Format | None, folder: str, paths: list[str]) -> l
                 f"{folder} holds {counted(len(files), f'{other.name} file')} beside "
                 f'{listing(map(os.path.basename, chosen), 3)}; pass format="{other.name}" or format="{name}" to choose'
             )
+        if other.name != name and (file := other_split(folder, chosen, files, split, notes=other.name in _NOTES)):
+            raise DataError(
+                f"{file} is {other.name}, and is named after a split that the {name} files of {folder} lack; pass "
+                f'format="{other.name}" or format="{name}" to choose, and concat the two if both are wanted'
+            )
     return chosen
 
 
 def _is_thumbnails(path: str) -> bool:
-    """Windows leaves these among pictures. They have the extension of a database, and are none."""
+    """Say whether a file is the Thumbs.db that Windows leaves among pictures, which is no database."""
     return path[-10:].lower() == f"{os.sep}thumbs.db" and not format_named("sqlite").sniffs(path, _head(path))
 
 
 def _underscored_images(wanted: Format | None, shown: list[str], underscored: Callable[[], list[str]]) -> list[str]:
-    """Cameras write `_DSC0001.JPG`, and a class may be `_background_`. Beside other data, such names stay left out."""
+    """Return images such as `_DSC0001.JPG` or those of the class `_background_`, unless they lie beside other data."""
     if wanted not in (None, IMAGES):
         return []
     rivals = 0
@@ -139,7 +145,7 @@ def open_files(
 ) -> tuple[Opened, Selection]:
     """Open the files that `paths` stand for, in natural order."""
     wanted = None if format is None else format_named(format)
-    found = find(paths, partial(_choose_in_folder, wanted), _is_store, partial(_underscored_images, wanted))
+    found = find(paths, partial(_choose_in_folder, wanted, split), _is_store, partial(_underscored_images, wanted))
     if wanted is None:
         found = [one._replace(files=_without_sidecars(one.files)) if one.kind == "pattern" else one for one in found]
     chosen = wanted or _detect(min((one.files[0] for one in found), key=natural))
@@ -160,18 +166,25 @@ def open_files(
     given = {name: value for name, value in offered.items() if name in parameters}
     # Only `columns` changes which of their bytes are read.
     with remembered(selection.files, (chosen.name, columns)) if chosen.name in _REMEMBERED else nullcontext():
-        return opener(selection.files, **given, **options), selection
+        try:
+            return opener(selection.files, **given, **options), selection
+        except ValueError:
+            if "split" in given and given["split"] is None and split is not None:
+                # A file such as `test_run.h5` has matched the split by its name, and may still hold several.
+                with suppress(ValueError):
+                    return opener(selection.files, **given | {"split": split}, **options), selection
+            raise
 
 
 def _without_sidecars(paths: list[str]) -> list[str]:
-    """img2dataset and its like describe the samples of `00000.tar` in `00000.parquet` and `00000_stats.json`."""
+    """Leave out `00000.parquet` and `00000_stats.json`, in which img2dataset describes the samples of `00000.tar`."""
     stems = [path.removesuffix(".tar") for path in paths if path.endswith(".tar")]
     sidecars = {stem + ending for stem in stems for ending in (".parquet", "_stats.json")}
     return [path for path in paths if path not in sidecars]
 
 
 def _refuse_strays(chosen: Format, files: Sequence[str]) -> None:
-    """Text has no mark that would stop it being parsed as the first file's format. JSON's two forms read each other."""
+    """Raise if text files differ in format, as nothing would stop one being parsed as another. JSON's forms agree."""
     others = [format for format in (*BUILT_IN, *EVERYDAY) if {format.name, chosen.name} != {"json", "jsonl"}]
     for path in filterfalse(chosen.suits, files[1:]):
         if (other := next((format for format in others if format.suits(path)), None)) and _detect(path) is not chosen:

@@ -1,16 +1,20 @@
 """The class of each folder of images."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from itertools import islice
 from typing import NamedTuple
 
 from stoker.arguments import repeats
 from stoker.messages import listing
-from stoker.sources.finding.splits import TRAINING, WORD
+from stoker.sources.finding.split_names import TRAINING, sibling_named, words_in
 from stoker.sources.format_table import IMAGES
 from stoker.storage.files import is_folder, names_in
 from stoker.storage.paths import child, is_shown, may_be_shown, parent
+
+# The folders of a split's classes lie at most so deep in it, as in `val/val/images`.
+_DEEPEST = 3
 
 
 class Classes(NamedTuple):
@@ -29,50 +33,106 @@ def find_classes(parents: Sequence[str], named: Sequence[str], given: Iterable[s
         return Classes(names, [_among(known, folder, steps) for folder, steps in zip(parents, below, strict=True)])
     # How many levels each folder lies below the one that holds the classes.
     depths = [len(steps or ()) for steps in below] if any(below) else [_differing_level(parents)] * len(parents)
-    owners: list[str | None] = []
-    holders: dict[str, set[str]] = {}
-    for folder, depth in zip(parents, depths, strict=True):
-        owner = None
+    # The steps down to the folders of images, from each folder that seems to hold the classes.
+    holders: dict[str, dict[int, list[str]]] = {}
+    for at, (folder, depth) in enumerate(zip(parents, depths, strict=True)):
+        steps: list[str] = []
         for _ in range(depth):
-            folder, owner = parent(folder), os.path.basename(folder)
-        owners.append(owner)
-        if owner is not None:
-            holders.setdefault(folder, set()).add(owner)
-    classes = (_classes_in(holder, used, whole=holder in tops) for holder, used in holders.items())
-    return Classes(sorted(set().union(*classes)), owners)
+            folder, steps = parent(folder), [os.path.basename(folder), *steps]
+        if steps:
+            holders.setdefault(folder, {})[at] = steps
+    classes, owners = set[str](), dict[int, str]()
+    for holder, paths in holders.items():
+        found, level = _classes_in(holder, list(paths.values()), whole=holder in tops)
+        classes |= found
+        owners |= {at: steps[level] for at, steps in paths.items() if len(steps) > level}
+    return Classes(sorted(classes), [owners.get(at) for at in range(len(parents))])
 
 
-def _classes_in(holder: str, used: set[str], whole: bool) -> set[str]:
-    """A split has the classes of the training split. Elsewhere a pattern has only the folders that it matches."""
-    if (training := _training_folder(holder)) is None or not (known := _subfolders(training, used)):
-        return used | _subfolders(holder, used) if whole else used
+def _classes_in(holder: str, paths: list[list[str]], whole: bool) -> tuple[set[str], int]:
+    """Return the classes of the images below a folder, and which step of their paths is the class.
+
+    A split has the classes of the training split. Elsewhere a pattern has only the folders that it matches.
+    """
+    training = _training_folder(holder)
+    known = _subfolders(training, {step for steps in paths for step in steps}) if training else set()
+    level = 0
+    if known:
+        while (only := _only_step(paths, level)) and _wraps(holder, only, known, [one[level + 1 :] for one in paths]):
+            holder, level = child(holder, only), level + 1
+    elif whole and _only_step(paths, 0):
+        inner = _class_holder(holder)
+        holder, level = inner, inner[len(holder) :].count("/")
+    used = {steps[level] for steps in paths if len(steps) > level}
+    if not used or not known:
+        return (used | _subfolders(holder, used) if whole and used else used), level
     if strange := sorted(used - known):
         raise ValueError(
             f"{holder} has the folder {strange[0]!r} and the training split, {training}, has not, so their labels "
             f"would disagree; name the classes of both with classes=[...]"
         )
-    return known
+    return known, level
+
+
+def _only_step(paths: Sequence[list[str]], level: int) -> str | None:
+    """Return the folder that all the paths pass through at this level, if there is one."""
+    steps = {one[level] if len(one) > level else None for one in paths}
+    return steps.pop() if len(steps) == 1 else None
+
+
+def _wraps(holder: str, name: str, known: set[str], inside: Sequence[list[str]]) -> bool:
+    """Say whether a split's only folder holds the classes, rather than being one of them."""
+    if name not in known:
+        return all(inside) or name == os.path.basename(holder)
+    return name == os.path.basename(holder) and all(map(known.intersection, inside))
+
+
+def _class_holder(folder: str) -> str:
+    """Return the folder that holds the classes, past any that only wrap them, as `train/train` and `train/images` do.
+
+    One folder is no wrapper if it lies beside an empty class, or holds just one folder under a name of its own.
+    """
+    holder = folder
+    with suppress(PermissionError):
+        while len(names := list(islice(_possible_classes(folder), 2))) == 1:
+            is_doubled = names[0] == os.path.basename(folder)
+            folder = child(folder, names[0])
+            if is_doubled:
+                holder = folder
+            if _holds_images(folder):
+                return holder
+        return folder if names else holder
+    return holder
+
+
+def _possible_classes(folder: str) -> Iterator[str]:
+    """Yield the folders that hold images, folders or nothing. One of other files, such as `labels`, is left out."""
+    for name in filter(may_be_shown, names_in(folder)):
+        if not IMAGES.suits(name) and is_folder(inner := child(folder, name)):
+            names = list(filter(may_be_shown, names_in(inner)))
+            if not names or any(map(IMAGES.suits, names)) or any(islice(_possible_classes(inner), 1)):
+                yield name
 
 
 def _training_folder(holder: str) -> str | None:
     """Return the like of `holder` in the training split, as `train2017/images` is that of `val2017/images`."""
-    for split, inner in ((holder, None), (parent(holder), os.path.basename(holder))):
-        if not WORD.search(name := os.path.basename(split)):
-            continue
-        wanted = [
-            name[: word.start()] + train + name[word.end() :] for word in WORD.finditer(name) for train in TRAINING
-        ]
-        with suppress(PermissionError):
-            siblings = {sibling.lower(): sibling for sibling in sorted(names_in(parent(split)))}
-            for sibling in filter(None, (siblings.get(one.lower()) for one in wanted)):
-                folder = child(parent(split), sibling)
-                if is_folder(folder := folder if inner is None else child(folder, inner)):
-                    return folder
+    split, inner = holder, list[str]()
+    for _ in range(_DEEPEST):
+        name = os.path.basename(split)
+        if folder := sibling_named(split, TRAINING):
+            for step in inner:
+                # An archive may have doubled either split's folder.
+                doubled = child(folder, os.path.basename(folder))
+                if step != name:
+                    folder = child(folder if is_folder(child(folder, step)) else doubled, step)
+            if is_folder(folder):
+                return _class_holder(folder)
+        split, inner = parent(split), [name, *inner]
     return None
 
 
 def _subfolders(folder: str, used: set[str]) -> set[str]:
-    """Empty folders count too, but one that starts with `_` only if it holds something."""
+    """Return the classes in a folder. Empty folders count too, unless they start with `_`."""
     names = [name for name in names_in(folder) if name in used or may_be_shown(name)]
     folders = (name for name in names if name in used or is_folder(child(folder, name)))
     return {name for name in folders if name in used or is_shown(name) or _holds_images(child(folder, name))}
@@ -105,6 +165,8 @@ def _among(classes: set[str], folder: str, below: list[str] | None) -> str | Non
     """Return the class of a folder. The one that the user named counts last, and images in it may have none."""
     steps = folder.split("/")
     candidates = steps[::-1] if below is None else [*below, steps[-len(below) - 1]]
+    if below and len(below) > 1 and below[0] == candidates[-1]:
+        candidates = candidates[1:]  # The first step of `train/train/bus` is no class.
     owner = next((step for step in candidates if step in classes), None)
     if owner is None and below != []:
         raise ValueError(
@@ -120,5 +182,5 @@ def _differing_level(folders: Sequence[str]) -> int:
     if len(set(map(len, steps))) > 1:
         return 0
     levels = {at: names for at, level in enumerate(zip(*steps, strict=True), 1) if len(names := set(level)) > 1}
-    differing = [at for at, names in levels.items() if not all(map(WORD.search, names))]
+    differing = [at for at, names in levels.items() if not all(map(words_in, names))]
     return differing[0] if len(differing) == 1 else 0

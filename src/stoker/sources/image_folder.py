@@ -24,7 +24,7 @@ _SAMPLED = 16
 
 
 class Images(Builtin):
-    """Holds only the files' names. Each stretch of rows that share a folder is a run."""
+    """A source that keeps only the files' names. Consecutive rows that share a folder are a run."""
 
     format = "images"
 
@@ -113,7 +113,7 @@ class Images(Builtin):
 
     @cached_property
     def fingerprint(self) -> str:
-        """Of names and labels. Contents count only in `version`, so a damaged file can be mended and a run resumed."""
+        """Return a digest of names and labels. It leaves out contents, so a file can be mended before a resume."""
         summary = blake2b(self._names, digest_size=8)
         summary.update(ascii([folder[len(self._root) :] for folder in self._folders]).encode())
         for numbers in (self._name_starts, self._run_starts, self._stable_labels):

@@ -11,7 +11,7 @@ import numpy as np
 from stoker.columns.arrays import offsets_of
 from stoker.errors import DataError
 from stoker.order.spans import Spans
-from stoker.sources.finding.pairing import pair_by_name
+from stoker.sources.finding.pairing import partners
 from stoker.sources.finding.selection import Selection
 from stoker.sources.protocol import Opened, file_rows
 from stoker.views.listed import reordered
@@ -60,14 +60,15 @@ def _nearest(path: str, names: Sequence[str]) -> str:
 
 
 def side_by_side(sides: Mapping[str, OpenedFiles]) -> list[View]:
-    """Return each side's view. Lists keep their order, and folders and patterns follow the first side by name."""
-    orders = {name: side.selection.listed for name, side in sides.items()}
+    """Return each side's view. Lists keep their order, and what folders and patterns find follows one side by name."""
+    selections = {name: side.selection for name, side in sides.items()}
+    orders = {name: selection.listed for name, selection in selections.items()}
     several = [name for name, paths in orders.items() if len(paths) > 1]
-    leader = min(several, key=lambda name: sides[name].selection.searched, default="")
+    # The side whose order the user has said most about leads.
+    leader = min(several, key=lambda name: (selections[name].searched, len(selections[name].groups) == 1), default="")
     for name in several:
-        if name != leader and sides[name].selection.searched:
-            own = orders[name]
-            orders[name] = [own[at] for at in pair_by_name(orders[leader], own, (leader, name))]
+        if name != leader and selections[name].searched:
+            orders[name] = partners(selections[leader].groups, selections[name].groups, (leader, name))
             counts = (sides[side].counts(orders[side]) for side in (leader, name))
             for first, second, ours, theirs in zip(orders[leader], orders[name], *counts, strict=True):
                 if ours != theirs:

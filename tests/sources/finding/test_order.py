@@ -124,3 +124,15 @@ def test_files_that_cannot_be_paired_are_an_error(others, problem):
         write(f"y/{name}.npy", rows)
     with pytest.raises(DataError, match=problem):
         stoker.open({"x": "x", "y": "y"})
+
+
+def test_lists_of_folders_pair_by_name_and_keep_their_order():
+    for base, folder in ((0, "a"), (10, "b")):
+        for number, name in enumerate(["1", "1_2", "2"], base):
+            write(f"{folder}/x/{name}.npy", [number]), write(f"{folder}/y/{name}_mask.npy", [number])
+    for masks in (["b/y", "a/y"], ["b/y/*.npy", "a/y"], "*/y/*.npy"):
+        batch = stoker.open({"y": masks, "x": ["b/x", "a/x"]})[:]
+        assert batch["x"].tolist() == batch["y"].tolist() and (batch["x"] >= 10).tolist() == [True] * 3 + [False] * 3
+    Path("a/y/2_mask.npy").rename("a/y/9_mask.npy")
+    with pytest.raises(DataError, match="2.npy has no partner"):
+        stoker.open({"x": ["b/x", "a/x"], "y": ["b/y", "a/y"]})

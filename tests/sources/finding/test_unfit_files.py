@@ -63,3 +63,18 @@ def test_brackets_in_a_folders_name_are_no_pattern():
     write("[raw] v2/a1.npy", [1]), write("[raw] v2/b.npy", [2]), write("r v2/a1.npy", [3])
     assert values(stoker.open("[raw] v2/*.npy")) == values(stoker.open("[raw] v2")) == [1, 2]
     assert values(stoker.open(os.path.abspath("[raw] v2/a[0-9].npy"))) == [1]
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["00000-of-00001", "00000-of-00002", "00001-of-00002"],
+        ["00000-of-00001-0123456789abcdef", "00000-of-00001-fedcba9876543210"],
+    ],
+)
+def test_shards_of_an_earlier_write_are_not_read_with_the_new_ones(names):
+    files = [write(f"d/train-{name}.parquet") for name in names]
+    for path in ("d", "d/*.parquet"):
+        with pytest.raises(DataError, match="two different writes"):
+            stoker.open(path)
+    assert len(stoker.open(files)) == len(names)

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterator, Sequence
+from itertools import chain
 
 from stoker.errors import DataError
 from stoker.messages import counted
@@ -11,7 +12,18 @@ _EXTENSION = re.compile(r"\.[A-Za-z]\w*(\.(gz|bz2|xz|zst|lz4))?$")
 _LEADING_ZEROS = re.compile(r"(?<!\d)0+(?=\d)")
 
 
-def pair_by_name(leaders: Sequence[str], others: Sequence[str], sides: tuple[str, str]) -> list[int]:
+def partners(leaders: Sequence[list[str]], others: Sequence[list[str]], sides: tuple[str, str]) -> list[str]:
+    """Return the files of `others` in the order of their partners. Each side has the files of each folder it lists.
+
+    Lists of one length pair folder by folder, since names may repeat from one folder to the next.
+    """
+    if len(leaders) != len(others):
+        leaders, others = [list(chain(*leaders))], [list(chain(*others))]
+    pairs = zip(leaders, others, strict=True)
+    return [theirs[at] for ours, theirs in pairs for at in _pair_by_name(ours, theirs, sides)]
+
+
+def _pair_by_name(leaders: Sequence[str], others: Sequence[str], sides: tuple[str, str]) -> list[int]:
     """Return the position among `others` of each leader's partner.
 
     Partners have the same name, less its extension and less a prefix and a suffix that all names on one side share.
@@ -29,7 +41,7 @@ def pair_by_name(leaders: Sequence[str], others: Sequence[str], sides: tuple[str
     example = f"{closest[0]} has no partner" if closest else "their names repeat"
     raise DataError(
         f"the {counted(len(leaders), 'file')} of {sides[0]!r} and the {len(others):,} of {sides[1]!r} cannot be paired "
-        f"by name: {example}; add or rename files, or give each side as a list in the order that is meant"
+        f"by name: {example}; add or rename files, or give each side as a list of files in the order that is meant"
     )
 
 

@@ -1,4 +1,4 @@
-"""Noticing that a numbered shard is missing."""
+"""Noticing that a numbered shard is missing, or is left over from an earlier write."""
 
 import re
 from collections.abc import Iterable
@@ -7,7 +7,7 @@ from itertools import islice
 from stoker.errors import DataError
 from stoker.messages import listing
 
-_NUMBERED = re.compile(r"(.*?)(\d{2,9})-of-(\d{2,9})(?!\d)[^/]*")
+_NUMBERED = re.compile(r"(.*?)(\d{2,9})-of-(\d{2,9})(?!\d)(-[0-9a-f]{16}(?=\.))?[^/]*")
 
 
 def require_all_shards(files: Iterable[str]) -> None:
@@ -24,4 +24,18 @@ def require_all_shards(files: Iterable[str]) -> None:
                 f"only {len(present):,} of the {len(expected):,} shards are there, and "
                 f"{listing(f'{stem}{number:0{width}}-of-{total}' for number in missing)} cannot be found; "
                 "copy the rest, or open a part of them with a pattern or a list"
+            )
+
+
+def refuse_stale_shards(files: Iterable[str]) -> None:
+    """Raise if shards of one name disagree on their total, or one number has two of Hugging Face's hashes."""
+    by_name: dict[str, re.Match[str]] = {}
+    by_number: dict[tuple[str, str], re.Match[str]] = {}
+    for match in filter(None, (_NUMBERED.fullmatch(file) for file in files if "-of-" in file)):
+        first, twin = by_name.setdefault(match[1], match), by_number.setdefault((match[1], match[2]), match)
+        if int(first[3]) != int(match[3]) or twin[4] != match[4]:
+            other = first if int(first[3]) != int(match[3]) else twin
+            raise DataError(
+                f"{other[0]} and {match[0]} are shards of two different writes, so rows would repeat; delete the older "
+                "shards, or choose the files with a narrower pattern or a list"
             )
