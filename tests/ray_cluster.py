@@ -10,7 +10,8 @@ ROOT = Path(__file__).parent.parent
 
 
 @contextmanager
-def local_ray(cpus):
+def _confined():
+    """Give a folder for Ray's files, under the settings that keep it to this machine."""
     with tempfile.TemporaryDirectory(prefix="ray", ignore_cleanup_errors=True) as home:
         # Without this file, Ray asks the clouds' metadata servers where it is, even if it is to report nothing.
         Path(home, "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
@@ -24,19 +25,44 @@ def local_ray(cpus):
             "PYTHONPATH": str(ROOT),
         }
         with mock.patch.dict(os.environ, settings):
-            import ray
+            yield home
 
-            ray.init(
-                "local",
-                num_cpus=cpus,
-                num_gpus=0,
-                include_dashboard=False,
-                object_store_memory=2 << 30,
-                log_to_driver=False,
-                _node_ip_address="127.0.0.1",
-                _temp_dir=home,
-            )
-            try:
-                yield ray
-            finally:
-                ray.shutdown()
+
+@contextmanager
+def local_ray(cpus):
+    with _confined() as home:
+        import ray
+
+        ray.init(
+            "local",
+            num_cpus=cpus,
+            num_gpus=0,
+            include_dashboard=False,
+            object_store_memory=2 << 30,
+            log_to_driver=False,
+            _node_ip_address="127.0.0.1",
+            _temp_dir=home,
+        )
+        try:
+            yield ray
+        finally:
+            ray.shutdown()
+
+
+@contextmanager
+def two_nodes():
+    """Give the cluster, and the node that is not its head."""
+    with _confined() as home:
+        import ray
+        from ray.cluster_utils import Cluster
+
+        cluster, node = Cluster(), {"num_cpus": 1, "node_ip_address": "127.0.0.1"}
+        quick = {"health_check_initial_delay_ms": 0, "health_check_period_ms": 500, "health_check_failure_threshold": 4}
+        try:
+            cluster.add_node(**node, include_dashboard=False, temp_dir=home, _system_config=quick)
+            second = cluster.add_node(**node)
+            ray.init(cluster.address, log_to_driver=False, _node_ip_address="127.0.0.1")
+            yield cluster, second
+        finally:
+            ray.shutdown()
+            cluster.shutdown()

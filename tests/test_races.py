@@ -53,23 +53,23 @@ def test_requests_go_on_after_their_thread_was_refused():
 
 
 def test_a_new_loop_gets_a_worker_once_the_one_left_behind_stops_planning(monkeypatch):
-    planning, done, task = threading.Event(), threading.Event(), Failed(ValueError())
+    planning, done, job = threading.Event(), threading.Event(), Failed(ValueError())
 
     class Slow:
-        def next_task(self, ahead):
+        def next_job(self, ahead):
             planning.set()
             done.wait()
 
     class Quick:
-        def next_task(self, ahead):
-            return task
+        def next_job(self, ahead):
+            return job
 
     monkeypatch.setattr(threads, "_JOIN_SECONDS", 0)
     engine = threads.Threads(1, persistent=False)
     engine.start(Slow()), engine.nudge(), planning.wait(), engine.dismiss(False)
     engine.start(Quick())
     threading.Timer(0.1, done.set).start()
-    assert engine.take(20) is task
+    assert engine.take(20) is job
     engine.dismiss(True)
 
 
@@ -114,8 +114,7 @@ def meanwhile(function, other, monkeypatch, owner):
 
 def test_two_loaders_that_first_call_a_function_together_share_its_lock(monkeypatch):
     def call(turns):
-        with turns.take(call):
-            pass
+        turns.locks_for(call)
 
     first, second = request.Turns(), request.Turns()
     other = meanwhile("KeyedRef", lambda: call(second), monkeypatch, request.weakref)
@@ -136,18 +135,18 @@ def test_two_threads_of_a_forked_child_forget_the_parents_cursors_once(monkeypat
     assert seen[0] is seen[1]
 
 
-def test_a_node_is_copied_while_another_thread_caches_its_properties():
-    node, lines = view_of(stoker.from_arrays({"x": np.arange(9)}).resample(np.ones(9))), []
+def test_a_view_is_copied_while_another_thread_caches_its_properties():
+    view, lines = view_of(stoker.from_arrays({"x": np.arange(9)}).resample(np.ones(9))), []
 
     def each_line(frame, event, _):
         lines.append(event)
-        vars(node)[f"cached {len(lines)}"] = None
+        vars(view)[f"cached {len(lines)}"] = None
         return each_line
 
     before = sys.gettrace()
     sys.settrace(each_line)
     try:
-        copy, state = node.over(node.children), node.__getstate__()
+        copy, state = view.over(view.children), view.__getstate__()
     finally:
         sys.settrace(before)
     assert copy.count == state["count"] == 9

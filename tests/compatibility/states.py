@@ -102,6 +102,15 @@ def _of_files(sample):
     return made._replace(write=write)
 
 
+def _resumed(whole):
+    """A loader that is given no state now takes another order, so the first leg is not compared."""
+    return whole._replace(write=lambda: whole.write()[1:], read=lambda: whole.read()[1:])
+
+
+def _concat_after_mix():
+    return stoker.concat([_mix(), Rows(40, 5, 300)])
+
+
 def _arrays():
     return stoker.from_arrays({"id": np.arange(101), "name": [f"row {row}" for row in range(101)]})
 
@@ -150,6 +159,7 @@ CASES = {
     "blocks-views": case(loader(_views, shuffle=WINDOWS), RESIZED),
     "mix": case(loader(lambda: stoker.mix([Rows(9), Rows(80, first=100)], [1, 3]), shuffle=True), RESIZED),
     "mix-blocks": case(loader(_mix, shuffle=stoker.Shuffle(5000)), RESIZED),
+    "concat-after-mix": _resumed(case(loader(_concat_after_mix, shuffle=WINDOWS), RESIZED)),
     "mix-packed": case(loader(_mix, _GROUPINGS["packed"], shuffle=stoker.Shuffle(5000))),
     "resample": case(loader(_resample, shuffle=True), RESIZED),
     "resample-blocks": case(loader(partial(_resample, 7), shuffle=WINDOWS), RESIZED),

@@ -5,9 +5,11 @@ import signal
 import subprocess
 import sys
 import textwrap
+import threading
 import time
 import tracemalloc
 from collections import OrderedDict
+from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 
 import numpy as np
@@ -15,6 +17,7 @@ import pytest
 
 import stoker
 from stoker import Dataset, Loader, Shuffle
+from stoker.dataset.dataset import view_of
 from stoker.engine.buffers import Pool
 from tests.doubles import Blocks, Items, Numbers, eventually, ids
 from tests.support import ROOT, run_python
@@ -110,7 +113,7 @@ class Views:
 )
 def test_writing_to_a_batch_never_reaches_the_dataset(make):
     data = make()
-    loader = Loader(data, 8, shuffle=not isinstance(data._node.__dict__.get("source"), Views))
+    loader = Loader(data, 8, shuffle=not isinstance(vars(view_of(data)).get("source"), Views))
     before = repr(data[:])
     for column in (next(iter(loader))["x"], data[:]["x"]):
         for row in column if isinstance(column, list) else [getattr(column, "values", column)]:
@@ -164,17 +167,63 @@ def test_a_paused_loader_reads_nothing_and_loses_nothing():
         assert ids([*seen, *batches]) == list(range(400))
 
 
-def test_a_loop_goes_on_in_a_forked_child():
-    code = """
+@pytest.mark.parametrize("workers", [None, 0, 2])
+def test_a_running_loop_raises_in_a_forked_child_where_its_dataset_still_works(workers):
+    code = f"""
         import os, stoker
         from tests.doubles import Blocks, ids
-        batches = iter(stoker.Loader(Blocks([50] * 40), 4, prefetch=2))
+        data = stoker.Dataset(Blocks([50] * 40))
+        batches = iter(stoker.Loader(data, 4, prefetch=2, workers={workers}))
         next(batches)
         if child := os.fork():
             assert os.waitpid(child, 0)[1] == 0
-        print(ids(batches) == list(range(4, 2000)), flush=True)
+            print(ids(batches) == list(range(4, 2000)))
+        else:
+            try:
+                list(batches)
+            except RuntimeError as error:
+                print("forked process" in str(error), ids(stoker.Loader(data, 4)) == list(range(2000)), flush=True)
     """
-    assert run_python(code).split() == ["True", "True"]
+    assert run_python(code).split() == ["True"] * 3
+
+
+def test_a_second_thread_on_one_loop_is_refused_and_the_first_loses_nothing():
+    entered, go_on = threading.Event(), threading.Event()
+
+    def held(batch):
+        entered.set(), go_on.wait(30)
+        return batch
+
+    batches = iter(Loader(Dataset(Numbers(40)).map(held), 4))
+    with ThreadPoolExecutor(1) as pool:
+        seen = pool.submit(ids, batches)
+        entered.wait(30)
+        with pytest.raises(RuntimeError, match="two threads"):
+            next(batches)
+        go_on.set()
+    assert seen.result() == list(range(40))
+
+
+@pytest.mark.parametrize("workers", [None, 0, 2])
+def test_ctrl_c_at_any_moment_arrives_as_itself(workers):
+    code = f"""
+        import random, signal, numpy as np, stoker
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        data, caught = stoker.from_arrays({{"x": np.arange(4000)}}).map(dict), 0
+        next(iter(stoker.Loader(data, 8)))
+        random.seed(0)
+        for _ in range(100):
+            with stoker.Loader(data, 8, shuffle=True, workers={workers}, epochs=None) as loader:
+                batches = iter(loader)
+                try:
+                    signal.setitimer(signal.ITIMER_REAL, random.uniform(1e-5, 5e-3))
+                    for _ in zip(range(200_000), batches):
+                        pass
+                except KeyboardInterrupt:
+                    caught += 1
+        print(caught)
+    """
+    assert run_python(code).split() == ["100"]
 
 
 def test_the_interpreter_exits_with_a_stuck_reader_and_with_busy_kernels():

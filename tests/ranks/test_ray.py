@@ -7,7 +7,8 @@ from tests.support import ROOT
 
 
 @pytest.mark.timeout(500)
-def test_on_a_real_cluster(tmp_path):
+@pytest.mark.parametrize("checks", ["ray_checks.py", "ray_node_checks.py"])
+def test_on_a_real_cluster(tmp_path, checks):
     command = [
         sys.executable,
         "-m",
@@ -15,7 +16,7 @@ def test_on_a_real_cluster(tmp_path):
         "-q",
         "--tb=short",
         f"--basetemp={tmp_path}",
-        "tests/ranks/ray_checks.py",
+        f"tests/ranks/{checks}",
     ]
     done = subprocess.run(command, capture_output=True, text=True, cwd=ROOT)
     assert done.returncode == 0, done.stdout + done.stderr

@@ -135,7 +135,10 @@ KINDS = {
     "object": (lambda _: stoker.Dataset(_Object()), ROWS),
     "views": (_views, [row for row in ROWS if row % 9]),
     "repeats": (lambda at: _parquet(at).take(_REPEATS), _REPEATS),
-    "sliding": (lambda at: _opened("zarr", at).sliding(3).map(lambda batch: {"id": batch["id"][:, 2]}), ROWS[2:]),
+    "sliding": (
+        lambda at: _opened("zarr", at).sliding(3, across_files=True).map(lambda batch: {"id": batch["id"][:, 2]}),
+        ROWS[2:],
+    ),
     "cache": (lambda at: _parquet(at).cache(at / "cache"), ROWS),
     "concat": (lambda at: stoker.concat([_parquet(at), _in_memory([50, 51]), _opened("h5", at)]), ROWS * 2 + [50, 51]),
     "mix": (lambda at: _mix(at, [4, 1], 60), ROWS + [50, 51, 52, 53] * 3),
@@ -145,5 +148,5 @@ KINDS = {
         [row for row in ROWS for _ in range(row % 3)],
     ),
     "resample with rounding": (lambda at: _parquet(at).resample([row % 5 + 0.5 for row in ROWS], length=55), None),
-    "stream": (lambda _: stoker.from_iterable(lambda: map(record, ROWS), buffer=10), ROWS),
+    "stream": (lambda _: stoker.from_iterable(lambda: map(record, ROWS), buffer=10, sharded=False), ROWS),
 }

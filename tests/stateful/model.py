@@ -115,6 +115,9 @@ class Model:
     loop_from: int | None = None  # the first epoch of a `for` that has not run to its end
     loaded: bool = False  # and not iterated since
     empty_pass: bool = False
+    fresh: bool = True  # new or just loaded, so that its next `for` may be only a look
+    before_look: "Model | None" = None  # while the latest `for` may be one
+    steps: int = 0  # of the latest `for`
 
     def at(self, epoch):
         run, world = self.run, self.world
@@ -125,7 +128,7 @@ class Model:
         return replace(self, epoch=epoch, begun=False, owed=owed, ahead=tuple(steps))
 
     def loading(self, state, world):
-        model = replace(self, world=world, loaded=True, empty_pass=False)
+        model = replace(self, world=world, loaded=True, empty_pass=False, fresh=True, before_look=None)
         if world == self.world:
             return model
         if not self.begun:
@@ -145,7 +148,15 @@ class Model:
         fits = lanes % world.ranks == lanes % self.world.ranks == size % lanes == state["position"] % lanes == 0
         return fits and state["cuts"] == [[0, lanes]]
 
+    def _moving_on(self):
+        """A first `for` that was left after one batch has moved nothing."""
+        was_look = self.before_look is not None and self.steps <= 1
+        return replace(self.before_look, fresh=False) if was_look else replace(self, before_look=None)
+
     def setting(self, epoch):
+        return replace(self._moving_on()._setting(epoch), fresh=False)
+
+    def _setting(self, epoch):
         if self.loaded and epoch == self.epoch:
             return replace(self, empty_pass=False)
         if self.loaded and not self.begun and epoch == self.epoch - 1:
@@ -154,6 +165,12 @@ class Model:
 
     def looping(self):
         """At the start of a `for`. Gives the model, and the epoch before which the loop ends."""
+        before = self._moving_on()
+        model, end = before._looping()
+        may_look = before.fresh and self.run.options["epochs"] is not None
+        return replace(model, fresh=False, before_look=before if may_look else None, steps=0), end
+
+    def _looping(self):
         epochs = self.run.options["epochs"]
         if self.empty_pass:
             return replace(self, empty_pass=False), self.epoch
@@ -167,9 +184,10 @@ class Model:
         return replace(model if model.ahead else model.at(model.epoch + 1), loop_from=first, loaded=False), end
 
     def after_step(self):
+        model = replace(self, steps=self.steps + 1)
         if len(self.ahead) == 1:
-            return self.at(self.epoch + 1)
-        return replace(self, begun=True, owed=self.owed - self.ahead[0].units, ahead=self.ahead[1:])
+            return model.at(self.epoch + 1)
+        return replace(model, begun=True, owed=self.owed - self.ahead[0].units, ahead=self.ahead[1:])
 
     def after_loop(self):
-        return self if self.loaded else replace(self, loop_from=None)
+        return replace(self, before_look=None, loop_from=self.loop_from if self.loaded else None)

@@ -72,7 +72,7 @@ class RayExecutor(Executor):
         meter.enter("worker", "a window, in Ray")
         theirs = self._result(cost, bool)
         meter.rest()
-        meter.seconds = {}
+        meter.seconds.clear()
         meter.add(theirs)
         pieces.append(piece)
 

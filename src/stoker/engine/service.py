@@ -48,7 +48,7 @@ class Outcome(NamedTuple):
         """Yield the results as the loader delivers them, and then raise the failure."""
         meter.enter("deliver", "the framework")
         # The worker's clock ran while this one waited, and while this one worked for it.
-        meter.seconds = {}
+        meter.seconds.clear()
         meter.add(self.meter)
         meter.held = self.meter.held
         for batch, size, bad_rows in self.results:

@@ -111,7 +111,8 @@ def choose_order(root: View, shuffle: Shuffle | None) -> Order:
 def poor_mixing(order: Order, lanes: int, sharing: int = 1) -> str | None:
     """A warning, if the windows hold too few blocks to mix sorted data. So many parts of a mix share the memory."""
     if order.parts:
-        return next(filter(None, (poor_mixing(part, lanes, sharing * order.windows) for part in order.parts)), None)
+        sharing *= order.windows
+        return next(filter(None, (poor_mixing(part, lanes, sharing) for part in order.parts)), None)
     if order.mode != "blocks" or order.blocks is None:
         return None
     blocks = order.blocks

@@ -7,7 +7,7 @@ import pytest
 
 import stoker
 from stoker.runner import threads
-from stoker.runner.job import Task
+from stoker.runner.job import Job
 from tests.doubles import eventually
 
 
@@ -22,7 +22,7 @@ def test_only_threads_that_run_no_user_code_change_their_scheduling(users_code, 
         assert os.sched_getscheduler(0) == usual and len(list(batches)) == 999
 
 
-class Call(Task):
+class Call(Job):
     def __init__(self, call=int):
         super().__init__(1)
         self.call = call
@@ -32,7 +32,7 @@ class Call(Task):
 
 
 class Queue(deque):
-    def next_task(self, ahead):
+    def next_job(self, ahead):
         return self.popleft() if self else None
 
 
@@ -50,12 +50,12 @@ def test_while_a_quick_loops_next_result_is_late_low_priority_threads_run_no_fur
     engine.start(queue)
     try:
         engine.take(30), engine.take(30)
-        queue.extend(tasks := [Call(late.wait), *(Call() for _ in range(20))])
+        queue.extend(jobs := [Call(late.wait), *(Call() for _ in range(20))])
         engine.nudge()
         eventually(lambda: len(queue) <= left and engine._idle == 1)
         assert len(queue) == left
         late.set()
-        assert [engine.take(30) for _ in tasks] == tasks
+        assert [engine.take(30) for _ in jobs] == jobs
     finally:
         late.set()
         engine.dismiss(True)

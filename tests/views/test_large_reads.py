@@ -1,4 +1,4 @@
-"""A large gather is divided among the threads that have no task."""
+"""A large read is divided among the threads that have no job."""
 
 import itertools
 import os
@@ -12,7 +12,8 @@ from hypothesis import strategies as st
 import stoker
 from stoker import _kernels
 from stoker.runner import threads
-from stoker.support import sharing
+from stoker.views import large_reads
+from stoker.views.request import Context, Request
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -24,7 +25,7 @@ def four_cores():
 
 @pytest.fixture
 def small_parts(monkeypatch):
-    monkeypatch.setattr(sharing, "_PART_BYTES", 1000)
+    monkeypatch.setattr(large_reads, "_PART_BYTES", 1000)
 
 
 def stamped(count, width):
@@ -42,7 +43,7 @@ def assert_epoch(data, x, batch_size, **options):
 def test_batches_are_the_same_however_they_are_divided(count, width, batch_size, workers, prefetch):
     x = stamped(count, width)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(sharing, "_PART_BYTES", 1000)
+        patch.setattr(large_reads, "_PART_BYTES", 1000)
         assert_epoch({"x": x, "y": np.arange(count)}, x, batch_size, workers=workers, prefetch=prefetch)
 
 
@@ -71,10 +72,10 @@ def test_a_thread_for_each_core_copies_though_prefetch_holds_one_batch(monkeypat
     assert len(set(copiers[:4])) == cores
 
 
-def test_a_helpers_failure_is_raised_once_every_part_has_ended(monkeypatch, small_parts):
+def test_a_helpers_failure_is_raised_once_every_part_has_ended(small_parts):
     begun, failed, ended = threading.Barrier(3, timeout=30), threading.Event(), []
 
-    def gather(rows, out):
+    def read(request):
         begun.wait()
         if threading.current_thread() is helpers[0]:
             raise OSError("the disk failed")
@@ -87,9 +88,9 @@ def test_a_helpers_failure_is_raised_once_every_part_has_ended(monkeypatch, smal
             thread.start()
 
     helpers = []
-    monkeypatch.setattr(sharing._local, "offer", offer, raising=False)
+    schema = {"x": stoker.Field(np.dtype(np.uint8), (1000,))}
     with pytest.raises(OSError, match="the disk failed"):
-        sharing.in_parts(gather, np.arange(3), np.empty((3, 1000), np.uint8))
+        large_reads.read_in_parts(read, schema, Request.of(np.arange(3), Context(offer=offer)))
     failed.set()
     assert ended == [True]
 
