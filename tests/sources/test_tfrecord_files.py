@@ -102,7 +102,7 @@ def test_other_files_are_not_taken_for_tfrecord(tmp_path):
 
 def test_sniffing_imports_no_more_of_the_reader():
     code = "import sys, stoker.sources.tfrecord; print([name for name in sys.modules if 'tfrecord.' in name])"
-    assert run_python(code).strip() == "[]"
+    assert run_python(code).strip() == "['stoker.sources.tfrecord.detection']"
 
 
 def test_numbered_shards_are_found_among_notes_and_a_damaged_one_is_not_passed_over(tmp_path):

@@ -244,7 +244,7 @@ class Stack(ColumnView):
     def _refuse_lost(self, batch: Batch, matrix: Array, describe: Callable[[int], str]) -> None:
         """Compare only the features that have a large value, or a zero that may have been a tiny float."""
         sizes = np.abs(matrix)
-        large = (sizes >= WHOLE_IN_FLOAT32).any(axis=0)
+        large = np.asarray((sizes >= WHOLE_IN_FLOAT32).any(axis=0))
         for at in np.flatnonzero(large | (sizes == 0).any(axis=0)).tolist():
             column = batch[part := self._parts[at]]
             if not large[at] and _has_same_zeros(column, matrix[:, at]):

@@ -171,7 +171,7 @@ def _is_in_split_folder(folder: str) -> bool:
     if is_plain(name) or _other_split_beside(folder):
         return True
     other = _other_split_beside(parent(folder))
-    return other is not None and is_folder(child(other, name))
+    return other is not None and (name == os.path.basename(parent(folder)) or is_folder(child(other, name)))
 
 
 def _other_split_beside(folder: str) -> str | None:
