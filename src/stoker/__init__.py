@@ -25,7 +25,7 @@ from stoker.sources.protocol import Source
 if TYPE_CHECKING:
     from stoker.views.plugins.reader import FormatReader
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 # `open` and `zip` are left out, so that `from stoker import *` cannot hide the built-ins.
 __all__ = [
