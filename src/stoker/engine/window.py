@@ -74,9 +74,9 @@ class Window:
         pieces = [(held, *cut) for view, held in rows.items() for cut in pairwise(load_cuts(view, held.spans))]
         loads: list[Load] = [partial(LoadedRows.load, *piece) for piece in pieces]
         if any(leaf.remote for view in rows for leaf in leaves(view)):
-            from stoker.storage.remote.ahead import Ahead
+            from stoker.storage.remote.ahead import Prefetcher
 
-            ahead = Ahead([partial(LoadedRows.extents, *piece) for piece in pieces], dropped)
+            ahead = Prefetcher([partial(LoadedRows.extents, *piece) for piece in pieces], dropped)
             loads = [partial(ahead.run, step, load) for step, load in enumerate(loads)]
         return Window(rows, loads)
 

@@ -11,7 +11,7 @@ from stoker.columns.arrays import Array, Indices, native, offsets_of
 from stoker.columns.schema import Batch, Field
 from stoker.sources.protocol import Builtin, Chain, Opened, Place
 from stoker.storage.files import Extent, File
-from stoker.storage.records import Records, Stretch
+from stoker.storage.records import Records, Segment
 
 
 class Stored(NamedTuple):
@@ -47,9 +47,9 @@ class FlatArrays(Builtin):
         self._by_column = _is_by_column(first)
         if self._by_column:
             size = self._dtype.itemsize
-            self._records = Records([Stretch(first.file, first.offset, math.prod(first.shape))], size, size)
+            self._records = Records([Segment(first.file, first.offset, math.prod(first.shape))], size, size)
         else:
-            stretches = [Stretch(array.file, array.offset, array.shape[0]) for array in arrays]
+            stretches = [Segment(array.file, array.offset, array.shape[0]) for array in arrays]
             self._records = Records(stretches, self.mapped_bytes, self.mapped_bytes)
         dtypes = {name: self._dtype if field is None else self._dtype[field] for name, field in self._fields.items()}
         self.schema = {key: Field(native(dtype.base), self._shape + dtype.shape) for key, dtype in dtypes.items()}

@@ -18,7 +18,7 @@ from stoker.sources.token_files import find_tokens, select_token_files
 from stoker.storage.files import Extent, File
 from stoker.storage.heads import remembered
 from stoker.storage.paths import Paths
-from stoker.storage.records import Records, Stretch
+from stoker.storage.records import Records, Segment
 
 _INT64 = np.dtype(np.int64)
 # Losses skip these labels, so they are no token and no mistake.
@@ -36,7 +36,7 @@ class Tokens(Builtin):
         self._dtype, self._seq_len, self._stride, self._vocab_size = arrays[0].dtype, seq_len, stride, vocab_size
         self.overlaps = stride < seq_len
         size = self._dtype.itemsize
-        stretches = [Stretch(a.file, a.offset, (a.shape[0] - seq_len - 1) // stride + 1) for a in arrays]
+        stretches = [Segment(a.file, a.offset, (a.shape[0] - seq_len - 1) // stride + 1) for a in arrays]
         self._file_starts = offsets_of(np.array([stretch.length for stretch in stretches]))
         self._records = Records(stretches, stride * size, (seq_len + 1) * size)
 

@@ -66,7 +66,7 @@ def scratch_name(path: str) -> str:
 
 
 def leftovers(path: str) -> list[str]:
-    """The scratch names of `path` that are in use. Under its lock, their makers have died."""
+    """Return the scratch folders of `path` that exist. If the caller holds its lock, their makers have died."""
     return glob.glob(f"{glob.escape(path)}.unfinished-*")
 
 
@@ -80,7 +80,7 @@ def flush(path: str | os.PathLike[str]) -> None:
 
 @contextmanager
 def _locked(path: str) -> Iterator[bool]:
-    """Gives False on a file system that has no locks."""
+    """Hold the lock of a path. Give False on a file system that has no locks."""
     with open(f"{path}.lock", "ab") as lock:
         if (held := locks.take(lock.fileno())) is False:
             log.warning("waiting for another process to finish %s", path)

@@ -1,4 +1,4 @@
-"""A file as it was when it was opened."""
+"""Local and remote files, each of which notices if it changes after it was opened."""
 
 import errno
 import io
@@ -28,17 +28,17 @@ _SAMPLE_BYTES = 4096
 # The checksum of a file up to this size covers all of it.
 _WHOLE_BYTES = 64 << 10
 _MOST_RECALLED_BYTES = 64 << 10
-# What `File.recalled` is asked for, if not the bytes at an offset.
+# These stand in for an offset when `File.recalled` is asked for something other than a range of bytes.
 ENDS, FOOTER, RANGES = -1, -2, -3
 
-# Set by `heads.remembered`, while many files are opened.
+# `heads.remembered` sets this while many files are opened.
 recall: ContextVar[Callable[["File", tuple[int, int], Callable[[], bytes]], bytes] | None] = ContextVar(
     "recall", default=None
 )
 
 
 class State(NamedTuple):
-    """What the system tells of a file without reading it. The times are in nanoseconds."""
+    """What `stat` says of a file. The times are in nanoseconds."""
 
     inode: int
     size: int
@@ -52,7 +52,7 @@ def _state(status: os.stat_result) -> State:
 
 @dataclass(frozen=True)
 class File:
-    """Its path may be a URL. Then it is `remote`, and only these methods reach its bytes."""
+    """A file as it was when it was opened. If its path is a URL it is `remote`, and only these methods can read it."""
 
     remote: ClassVar[bool] = False
     path: str
@@ -66,7 +66,7 @@ class File:
 
     @staticmethod
     def opened(path: str) -> "File":
-        """As `at`, for a file that may not change at all while it is in use. Each read confirms that it has not."""
+        """Return a file that may not change at all while it is in use. Each read confirms that it has not."""
         file = File.at(path)
         if file.remote:
             return file
@@ -80,6 +80,7 @@ class File:
 
     @staticmethod
     def at(path: str) -> "File":
+        """Return the file as it is now. Its bytes may change later, but `check` refuses another size or inode."""
         if is_url(path):
             return RemoteFile.of(located(path))
         status = os.stat(path)
@@ -88,13 +89,13 @@ class File:
         return File(path, status.st_size, (status.st_ino, status.st_mtime_ns), seen=_state(status))
 
     def read(self, offset: int, count: int) -> bytes:
-        """Up to `count` bytes."""
+        """Return up to `count` bytes from `offset`."""
         if 0 <= count <= _MOST_RECALLED_BYTES and 0 <= offset < self.size:
             return self.recalled((offset, count), lambda: self._read(offset, count))
         return self._read(offset, count)
 
     def recalled(self, read: tuple[int, int], fetch: Callable[[], bytes]) -> bytes:
-        """What `fetch` gives, perhaps from a record. It may depend only on the file and on the numbers in `read`."""
+        """Return what `fetch` gives, perhaps from a record. It may depend only on the file and on `read`."""
         if (record := recall.get()) is None:
             return fetch()
         token = recall.set(None)  # the reads that it is made of need no record
@@ -111,14 +112,14 @@ class File:
             return data
 
     def hint(self, offset: int, count: int) -> None:
-        """A few bytes will be read soon."""
+        """Note that a few bytes will be read soon."""
 
     def stream(self) -> BinaryIO:
-        """A buffered stream that can seek, for one thread. The caller closes it, and then calls `check`."""
+        """Return a buffered, seekable stream for one thread. The caller closes it, and then calls `check`."""
         return open(self.path, "rb")
 
     def read_ranges(self, offsets: NDArray[np.int64], sizes: NDArray[np.int64], out: NDArray[Any]) -> None:
-        """Lays ranges of bytes end to end in `out`, which they fill. They may be in any order, and may overlap."""
+        """Lay ranges of bytes end to end in `out`, which they fill. They may be in any order, and may overlap."""
         descriptor = os.open(self.path, os.O_RDONLY)
         try:
             whole = _kernels.read_ranges(descriptor, offsets, sizes, out)
@@ -145,7 +146,7 @@ class File:
             self.examine()
 
     def examine(self) -> None:
-        """As `check`, for a local file under suspicion. Opening it makes a network file system ask its server."""
+        """Check a local file that may have changed. Opening it makes a network file system ask its server."""
         seen = self.seen
         with open(self.path, "rb", buffering=0) as stream:
             now = _state(os.fstat(stream.fileno()))
@@ -179,7 +180,7 @@ class File:
 
 
 def _unpickled(path: str, size: int, ends: int | None, machine: str, stamp: Any, seen: Any) -> File:
-    """Another machine may have its own copy under the same path, which only the size and the checksum can vouch for."""
+    """Restore a file. Another machine may have its own copy, so only the size and the checksum are kept there."""
     if machine != _machine():
         return File(path, size, None, ends)
     return File(path, size, stamp, ends, seen=seen and State(*seen))
@@ -256,7 +257,7 @@ class Extent(NamedTuple):
 
 
 def expecting(extents: Iterable[Extent]) -> AbstractContextManager[None]:
-    """Those that are remote are asked for all at once, and reads within it find them on their way."""
+    """Request all the remote extents at once. Reads inside the context use those requests."""
     if not (remote := [extent for extent in extents if extent.file.remote]):
         return nullcontext()
     from stoker.storage.remote import ahead
@@ -277,7 +278,7 @@ def names_in(folder: str) -> list[str]:
 
 
 def version(paths: Iterable[str]) -> str:
-    """Changes when a file is written, even if its size and its time of modification are put back."""
+    """Return a digest that changes when a file is written, even if its size and its time are put back."""
     summary = blake2b(digest_size=16)
     for path in paths:
         if is_url(path):
@@ -291,7 +292,7 @@ def version(paths: Iterable[str]) -> str:
 
 
 def fingerprint(files: Sequence[File]) -> str:
-    """Tells files apart by their sizes and a sample of their bytes, wherever they are kept."""
+    """Return a digest of the files' sizes and a sample of their bytes, which is the same wherever they are kept."""
     summary = blake2b(repr([file.size for file in files]).encode(), digest_size=8)
     samples = [
         (file, offset)

@@ -26,9 +26,9 @@ from stoker.storage.remote.urls import is_url, located
 
 _VERSION = 2
 _LEAST_FILES = 64
-# File systems keep coarse times, so a file that was written so lately could change again and not show it.
+# File systems keep coarse times, so a file that was written this recently could change again and not show it.
 _SETTLED_SECONDS = 2.0
-# A process that waits for the record reads the files itself once its maker has read nothing for so long.
+# A process that waits for the record reads the files itself once its maker has read nothing for this long.
 _STALLED_SECONDS = 30.0
 # A row of the table: the file's number, two numbers that name the read, and its bytes' start, length and checksum.
 _WIDTH = 6
@@ -38,19 +38,19 @@ _TRAILER = struct.Struct("<16sQI?")
 
 @contextmanager
 def remembered(paths: Sequence[str], recipe: object) -> Iterator[None]:
-    """Within it, this thread's small reads of these files come from a record, which the first process to ask makes.
+    """Serve this thread's small reads of these files from a record, which the first process to ask makes.
 
     `recipe` is whatever decides which reads are made. Any trouble with the record leaves the files to be read.
     """
     with ExitStack() as stack:
         if len(paths) >= _LEAST_FILES and (known := _identify(paths, recipe)):
             with suppress(OSError):
-                stack.callback(recall.reset, recall.set(_join(*known, stack).recalled))
+                stack.callback(recall.reset, recall.set(_open_record(*known, stack).recalled))
         yield
 
 
 def _identify(paths: Sequence[str], recipe: object) -> tuple[bytes, dict[File, int]] | None:
-    """A name that changes when any file does, and each file's number. None if a change might not show."""
+    """Return a name that changes when any file does, and each file's number, or None if a change might not show."""
     summary, numbers = blake2b(ascii((_VERSION, recipe)).encode(), digest_size=16), dict[File, int]()
     settled = time.time() - _SETTLED_SECONDS
     for number, path in enumerate(paths):
@@ -73,19 +73,19 @@ def _identify(paths: Sequence[str], recipe: object) -> tuple[bytes, dict[File, i
     return summary.digest(), numbers
 
 
-def _join(name: bytes, numbers: dict[File, int], stack: ExitStack) -> "_Reader | _Writer":
-    """The record if it is there or comes while this process waits, and else the job of making it."""
+def _open_record(name: bytes, numbers: dict[File, int], stack: ExitStack) -> "_Reader | _Writer":
+    """Return a reader of the record if it exists or appears while this process waits, and otherwise a writer."""
     path = os.path.join(private_folder("heads"), name.hex())
     if reader := _Reader.at(path, name, numbers):
         return stack.enter_context(reader)
     lock = os.open(f"{path}.lock", os.O_WRONLY | os.O_CREAT, 0o600)
     stack.callback(os.close, lock)
-    beat, since, pause = 0, time.monotonic(), 0.01
+    heartbeat, since, pause = 0, time.monotonic(), 0.01
     while (held := locks.take(lock)) is False:
         time.sleep(pause := min(pause * 1.5, 0.5))
         if reader := _Reader.at(path, name, numbers):
             return stack.enter_context(reader)
-        if beat != (beat := os.fstat(lock).st_mtime_ns):
+        if heartbeat != (heartbeat := os.fstat(lock).st_mtime_ns):
             since = time.monotonic()
         elif time.monotonic() - since > _STALLED_SECONDS:
             break
@@ -103,7 +103,7 @@ class _Reader:
     def __init__(self, path: str, descriptor: int, name: bytes, numbers: dict[File, int]) -> None:
         self._path, self._descriptor, self._numbers = path, descriptor, numbers
         end = os.fstat(descriptor).st_size - _TRAILER.size
-        found, start, checksum, self._whole = _TRAILER.unpack(os.pread(descriptor, _TRAILER.size, end))
+        found, start, checksum, self._complete = _TRAILER.unpack(os.pread(descriptor, _TRAILER.size, end))
         if found != name or start > end or crc32(table := os.pread(descriptor, end - start, start)) != checksum:
             raise DataError(f"{path} is damaged")
         self._table = np.frombuffer(table, "<i8").reshape(-1, _WIDTH)
@@ -126,7 +126,7 @@ class _Reader:
                 with suppress(OSError):
                     if crc32(data := os.pread(self._descriptor, length, start)) == checksum:
                         return data
-                self._whole = False
+                self._complete = False
         return fetch()
 
     def __enter__(self) -> "_Reader":
@@ -134,7 +134,7 @@ class _Reader:
 
     def __exit__(self, failure: object, *_: object) -> None:
         os.close(self._descriptor)
-        if not (self._whole or failure):  # the next start makes a better one
+        if not (self._complete or failure):  # the next start makes a better one
             with suppress(OSError):
                 os.unlink(self._path)
 
@@ -144,20 +144,20 @@ class _Writer:
         self._path, self._name, self._numbers, self._lock = path, name, numbers, lock
         self._scratch = scratch_name(path)
         self._stream = open(self._scratch, "xb", opener=partial(os.open, mode=0o600))  # noqa: SIM115
-        self._table, self._sound, self._beat, self._turn = array("q"), True, 0.0, threading.Lock()
+        self._table, self._writable, self._next_heartbeat, self._thread_lock = array("q"), True, 0.0, threading.Lock()
 
     def recalled(self, file: File, read: tuple[int, int], fetch: Callable[[], bytes]) -> bytes:
         data = fetch()
-        with self._turn:
-            if self._sound and (number := self._numbers.get(file)) is not None:
+        with self._thread_lock:
+            if self._writable and (number := self._numbers.get(file)) is not None:
                 try:
                     self._table.extend((number, *read, self._stream.tell(), len(data), crc32(data)))
                     self._stream.write(data)
                 except OSError:
-                    self._sound = False
+                    self._writable = False
                     locks.release(self._lock)
-            if (now := time.monotonic()) > self._beat:
-                self._beat = now + 1
+            if (now := time.monotonic()) > self._next_heartbeat:
+                self._next_heartbeat = now + 1
                 with suppress(OSError):
                     os.utime(self._lock)
         return data
@@ -166,9 +166,9 @@ class _Writer:
         return self
 
     def __exit__(self, failure: object, *_: object) -> None:
-        """What was read before an error is kept too, or those who wait would each read up to it in turn."""
-        with suppress(OSError), self._turn, self._stream as stream:
-            if self._sound:
+        """Keep the record even after an error, or those who wait would each read up to that error in turn."""
+        with suppress(OSError), self._thread_lock, self._stream as stream:
+            if self._writable:
                 rows = np.array(self._table, "<i8").reshape(-1, _WIDTH)
                 table = rows[np.argsort(rows[:, 0], kind="stable")].tobytes()
                 stream.write(table + _TRAILER.pack(self._name, stream.tell(), crc32(table), not failure))

@@ -5,7 +5,7 @@ from contextlib import suppress
 
 
 def take(descriptor: int, wait: bool = False) -> bool | None:
-    """False if another process has it, and None on a file system that has no locks."""
+    """Take the lock. Return False if another process has it, and None on a file system that has no locks."""
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
     except OSError as error:
@@ -14,6 +14,6 @@ def take(descriptor: int, wait: bool = False) -> bool | None:
 
 
 def release(descriptor: int) -> None:
-    """Closing would not do it while a forked child has the descriptor."""
+    """Release the lock. Closing the descriptor would not do so while a forked child has a copy of it."""
     with suppress(OSError):
         fcntl.flock(descriptor, fcntl.LOCK_UN)

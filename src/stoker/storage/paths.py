@@ -1,4 +1,4 @@
-"""From what the user typed to a list of files, in an order that no file system can change."""
+"""Turning what the user typed into a list of files, in an order that no file system can change."""
 
 import errno
 import glob
@@ -16,7 +16,7 @@ from stoker.storage.remote.urls import Url, is_url, parsed
 PathLike: TypeAlias = str | os.PathLike[str]
 Paths: TypeAlias = PathLike | Iterable[PathLike]
 
-# Is given the files that are shown and a way to list those hidden by a leading `_`, and returns any to keep.
+# This is given the visible files and a way to list those that a leading `_` hides. It returns any of those to keep.
 Rescue: TypeAlias = Callable[[list[str], Callable[[], list[str]]], list[str]]
 
 _NUMBERS = re.compile(r"([0-9]+)")
@@ -36,7 +36,7 @@ class Found(NamedTuple):
 
 
 def natural(path: str) -> tuple[str, str]:
-    """A sort key that puts `part-2` before `part-10`.
+    """Return a sort key that puts `part-2` before `part-10`.
 
     Paths compare name by name, and names by their runs of text and of digits. One string compares far faster than
     lists do, so the end of a name is written as the least character, and the start of a number as the next.
@@ -78,7 +78,7 @@ def find(
                 continue
             if not (below := sorted(_files_in(path, is_store, rescue), key=key)):
                 raise FileNotFoundError(errno.ENOENT, "The folder holds no files; check the path", str(path))
-            files += choose(path, listing.in_turn(below))
+            files += choose(path, listing.note_series(below))
             folders.append(path)
         if root is not None:
             found.append(Found("pattern", root, sorted(files, key=key), folders))
@@ -91,7 +91,7 @@ def find(
 
 def in_natural_order(files: Iterable[str]) -> list[str]:
     """Return the files sorted, and tell their store that they are about to be opened one after another."""
-    return listing.in_turn(sorted(files, key=natural))
+    return listing.note_series(sorted(files, key=natural))
 
 
 def expand(paths: Paths, choose: Callable[[str, list[str]], list[str]]) -> list[str]:

@@ -14,14 +14,14 @@ from stoker.storage.files import Extent, File, expecting
 
 # Files that total no more than this are taken to fit the page cache.
 SMALL_BYTES = 1 << 30
-# A read is made again after a harmless change to a file, such as `chmod`, up to so many times in all.
+# A read is made again after a harmless change to a file, such as `chmod`, up to this many times in all.
 _MOST_TRIES = 4
 
 T = TypeVar("T")
 
 
-class Stretch(NamedTuple):
-    """`length` records of a file, the first of which is at `offset`."""
+class Segment(NamedTuple):
+    """A run of `length` records in a file, the first of which is at `offset`."""
 
     file: File
     offset: int
@@ -34,10 +34,10 @@ class Records:
     Every read raises if it finds that one of its files has changed.
     """
 
-    def __init__(self, stretches: Sequence[Stretch], stride: int, width: int) -> None:
-        self._arguments = stretches, stride, width
-        self.files = [stretch.file for stretch in stretches]
-        sizes, offsets, counts = np.array([(s.file.size, s.offset, s.length) for s in stretches], np.int64).T.copy()
+    def __init__(self, segments: Sequence[Segment], stride: int, width: int) -> None:
+        self._arguments = segments, stride, width
+        self.files = [segment.file for segment in segments]
+        sizes, offsets, counts = np.array([(s.file.size, s.offset, s.length) for s in segments], np.int64).T.copy()
         self._starts = np.append(0, np.cumsum(counts))
         self._offsets, self._remote = offsets, any(file.remote for file in self.files)
         paths = [os.fsencode(file.path) for file in self.files]
@@ -52,7 +52,7 @@ class Records:
         return Records, self._arguments
 
     def gather(self, records: NDArray[np.int64], out: NDArray[Any], check: Callable[[], None] | None = None) -> None:
-        """`check` is called if a file has changed in a way that `File.check` allows, and may refuse that too."""
+        """Copy records to `out`. After a change to a file that `File.check` allows, `check` may still refuse it."""
         if self._remote:
             return self._gather_ranges(records, out)
         try:
@@ -70,7 +70,7 @@ class Records:
     def widen(
         self, records: NDArray[np.int64], dtype: np.dtype[Any], inputs: NDArray[np.int64], targets: NDArray[np.int64]
     ) -> tuple[int, int]:
-        """Reads records of tokens as inputs and targets. Returns the least and the greatest token."""
+        """Read records of tokens as inputs and targets. Return the least and the greatest token."""
         if self._remote:
             self._gather_ranges(records, tokens := np.empty((len(records), inputs.shape[1] + 1), dtype))
             inputs[...], targets[...] = tokens[:, :-1], tokens[:, 1:]
@@ -84,7 +84,7 @@ class Records:
             return self._retry(fault, records, lambda: _kernels.widen(*arguments))
 
     def extents(self, records: NDArray[np.int64]) -> Iterator[Extent]:
-        """Where some rising records lie: a range for each, file by file."""
+        """Yield the byte ranges of some rising records, file by file."""
         _, stride, width = self._arguments
         owners = self._starts.searchsorted(records, "right") - 1
         for low, high in pairwise([*np.flatnonzero(np.diff(owners, prepend=-1)).tolist(), len(records)]):
@@ -107,12 +107,12 @@ class Records:
             rows[order] = rising
 
     def locate(self, record: int) -> tuple[File, int]:
-        """The file that holds a record, and its number there."""
+        """Return the file that holds a record, and the record's number there."""
         index = int(self._starts.searchsorted(record, "right")) - 1
         return self.files[index], record - int(self._starts[index])
 
     def check(self) -> None:
-        """Files that have not been opened yet are checked when they are."""
+        """Raise if a file has changed. Files that have not been opened yet are checked when they are."""
         for index in self._kernel.touched():
             self.files[index].check()
 
@@ -135,7 +135,7 @@ class Records:
             index, errno = fault.args
             if errno:
                 raise OSError(errno, os.strerror(errno), self.files[index].path) from None
-            # What befell one file has often befallen all, and a try for each would be slow.
+            # A change to one file has often been made to all, and a try for each would be slow.
             owners = np.unique(self._starts.searchsorted(records, "right") - 1).tolist()
             indices = [index, *(owner for owner in owners if 0 <= owner < len(self.files))]
             try:
@@ -157,4 +157,4 @@ class Records:
 
 def watch(files: Sequence[File], counts: Sequence[int]) -> Records:
     """Return empty records, so many in each file, whose `confirm` tells if the files of some rows have changed."""
-    return Records([Stretch(file, file.size // 2, count) for file, count in zip(files, counts, strict=True)], 0, 0)
+    return Records([Segment(file, file.size // 2, count) for file, count in zip(files, counts, strict=True)], 0, 0)

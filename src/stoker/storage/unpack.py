@@ -28,12 +28,12 @@ _SPARE_BYTES = 256 << 20
 
 
 def packing_of(head: bytes) -> str | None:
-    """How a file that starts so is compressed. "zlib" has too short a mark to be told this way."""
+    """Return the compression of a file that starts with `head`. zlib's mark is too short to be recognized."""
     return next((name for name, magics in _MAGICS.items() if head.startswith(magics)), None)
 
 
 def pieces(file: File, packing: str) -> Iterator[bytes]:
-    """The unpacked bytes, a little at a time. Streams that follow one another are read as one."""
+    """Yield the unpacked bytes, a little at a time. Streams that follow one another are read as one."""
     with file.stream() as stream:
         try:
             yield from (_through_arrow if packing in ("zstd", "lz4") else _members)(stream, packing)
@@ -42,7 +42,7 @@ def pieces(file: File, packing: str) -> Iterator[bytes]:
 
 
 class _Damage(Exception):
-    """Tells the decoder's failures from those of the disk or the network."""
+    """A failure of the decoder, as opposed to one of the disk or the network."""
 
 
 def _through_arrow(stream: BinaryIO, packing: str) -> Iterator[bytes]:
@@ -56,7 +56,7 @@ def _through_arrow(stream: BinaryIO, packing: str) -> Iterator[bytes]:
 
 
 def _members(stream: BinaryIO, packing: str) -> Iterator[bytes]:
-    """Python's own readers of bz2 and xz take a damaged second stream for the end of the file."""
+    """Decode each stream in turn. Python's readers of bz2 and xz take a damaged second stream for the end."""
     given = stream.read(_READ_BYTES)
     while given:
         decoder = _decoder(packing)
@@ -85,12 +85,12 @@ def _decoder(packing: str) -> Any:
 
 
 def unpacked(file: File, packing: str) -> File:
-    """A plain copy in the cache folder, which one process makes once."""
+    """Return an uncompressed copy in the cache folder, which one process makes once."""
     return rewritten(file, packing, pieces(file, packing))
 
 
 def rewritten(file: File, recipe: object, contents: Iterator[bytes]) -> File:
-    """A file in the cache folder with these contents, which are read only if it is not there yet."""
+    """Return a file in the cache folder with these contents, which are read only if it is not there yet."""
     tried: list[str] = []
 
     def fill(folder: str) -> None:

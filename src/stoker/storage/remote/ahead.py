@@ -1,4 +1,4 @@
-"""Asking for bytes before they are read."""
+"""Requesting bytes before they are read."""
 
 import threading
 import weakref
@@ -41,7 +41,7 @@ Ranges: TypeAlias = tuple[FileLike, Indices, Indices]
 
 
 def merged(offsets: Indices, sizes: Indices) -> tuple[Indices, Indices]:
-    """The starts and the stops of rising ranges that cover these."""
+    """Return the starts and the stops of rising ranges that cover these, with small gaps closed."""
     offsets, sizes = offsets[sizes > 0], sizes[sizes > 0]
     if not len(offsets):
         return offsets, offsets
@@ -56,14 +56,14 @@ def ask_for(url: Url, start: int, stop: int) -> Request:
 
 
 def requested(url: Url, start: int, stop: int) -> list[Request]:
-    """The requests of this task that have some of a range."""
+    """Return the requests in this read's context that overlap a range."""
     made = current().requests.get((url.store, url.key), [])
     first = bisect_right(made, start, key=lambda request: request.stop)
     return made[first : bisect_right(made, stop - 1, key=lambda request: request.start)]
 
 
 def cover(url: Url, start: int, stop: int) -> list[Request]:
-    """Rising requests that have all of a range. Those that this task has not made yet are made now."""
+    """Return rising requests that cover a range. Those that this read's context lacks are made now."""
     if failure := current().failure:
         raise failure
     requests = []
@@ -78,6 +78,7 @@ def cover(url: Url, start: int, stop: int) -> list[Request]:
 
 
 def part_of(request: Request, start: int, stop: int) -> memoryview:
+    """Wait for a request, and return those of its bytes that lie in a range of the object."""
     data: memoryview = loop.wait(request.future, lambda: ask_for(request.url, request.start, request.stop).future)
     return data[max(start - request.start, 0) : stop - request.start]
 
@@ -122,7 +123,7 @@ def _futures(requests: dict[object, list[Request]]) -> list[Any]:
 
 @contextmanager
 def expecting(extents: Iterable[Ranges]) -> Iterator[None]:
-    """Reads within it find these bytes on their way, all at once."""
+    """Request these bytes all at once. Reads inside the context use those requests."""
     with reading() as context:
         context.requests |= _ask(extents)
         try:
@@ -133,8 +134,8 @@ def expecting(extents: Iterable[Ranges]) -> Iterator[None]:
             raise
 
 
-class Ahead:
-    """Asks for what some steps will read, in their order and a bounded way ahead of them. Thread-safe.
+class Prefetcher:
+    """Requests what some steps will read, in their order and a bounded way ahead of them. Thread-safe.
 
     Requests are made only as a step starts, so they cease when the steps do.
     """

@@ -67,7 +67,7 @@ def _session(profile: str | None) -> Any:
 
 
 def _credentials(session: Any) -> dict[str, Any]:
-    """obstore calls this from a thread of its own, so a slow source of credentials holds up no other store."""
+    """Return credentials. obstore calls this off the shared thread, so a slow source holds up no other store."""
     if (found := session().get_credentials()) is None:
         raise need("botocore.exceptions", "cloud", "boto3").NoCredentialsError
     frozen = found.get_frozen_credentials()

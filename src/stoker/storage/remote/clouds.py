@@ -13,7 +13,7 @@ _ENDPOINTS = {"s3": (), "gs": ("GOOGLE_BASE_URL",), "az": ("AZURE_STORAGE_ENDPOI
 
 
 def settings_for(root: str, options: Options) -> dict[str, Any]:
-    """Read afresh each time, since credentials are renewed where they are kept."""
+    """Return obstore's settings. They are read afresh each time, since credentials are renewed where they are kept."""
     scheme, settings = root[:2], dict(options.rest)
     if scheme == "s3":
         settings = aws.with_credentials(settings)
@@ -25,7 +25,7 @@ def settings_for(root: str, options: Options) -> dict[str, Any]:
 
 
 def client_for(root: str, options: Options, retries: int = 0) -> Any:
-    """`retries` are obstore's own, for each request."""
+    """Return a new client. `retries` are obstore's own, for each request."""
     scheme, settings = root[:2], settings_for(root, options)
     plain_http = str(settings.get("endpoint")).startswith("http://") or bool(settings.get("use_emulator"))
     if "endpoint" in settings and scheme == "gs":

@@ -50,7 +50,7 @@ async def read_range(answer: Any, start: int, stop: int) -> tuple[Entry, bytes |
 
 
 async def _body(answer: Any, most: int) -> bytes | None:
-    """Return None as soon as it proves longer, for it may be all of a huge file."""
+    """Return the body, or None as soon as it proves longer than `most`, for it may be all of a huge file."""
     parts, size = [], 0
     async with aclosing(answer.aiter_raw()) as stream:
         async for part in stream:
@@ -67,7 +67,7 @@ def retry_after(headers: Mapping[str, str]) -> float:
 
 
 def fault_of(error: Exception) -> Fault:
-    """httpx's errors say little beyond their class."""
+    """Return the fault of one of httpx's errors, which say little beyond their class."""
     return Fault.of(Exception(f"{type(error).__name__} {error}"))
 
 

@@ -63,7 +63,7 @@ class DiskCache:
 
 
 def _load(path: str, size: int) -> memoryview:
-    """Empty if it is missing or damaged."""
+    """Return a page, which is empty if it is missing or damaged."""
     with suppress(OSError), open(path, "rb", buffering=0) as stream:
         stored = memoryview(stream.read())
         if stored[size:] == crc32(stored[:size]).to_bytes(_CHECKSUM_BYTES):
@@ -73,7 +73,7 @@ def _load(path: str, size: int) -> memoryview:
 
 
 def _make_private(folder: str) -> None:
-    """No temporary folder stands in for it, as that may have no room for so much, and reading needs no cache."""
+    """Make the folder or raise. No temporary folder stands in, as it may lack room and reading needs no cache."""
     os.makedirs(folder, 0o700, exist_ok=True)
     os.chmod(folder, 0o700)
     if os.stat(folder).st_mode & 0o077:

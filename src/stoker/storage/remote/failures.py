@@ -10,7 +10,7 @@ from stoker.errors import DataError
 from stoker.messages import counted
 
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.1, 15.0
-# The first that a client's message matches: the cause, and whether to try again.
+# The first pattern that a client's message matches gives the cause, and says whether to try again.
 _CAUSES = (
     (r"OfflineMode", "HF_HUB_OFFLINE is set; unset it, or open a local copy", False),
     (r"(?i)certificate", "the server's certificate is not trusted", False),
@@ -29,6 +29,8 @@ _CREDENTIAL_SERVICES = (
 
 
 class Fault(NamedTuple):
+    """Why one attempt failed. A fault is `transient` if another attempt may succeed."""
+
     cause: str
     status: int = 0
     transient: bool = False
@@ -89,7 +91,7 @@ NO_RANGES = Fault("the server does not serve ranges of a file", unusual=True)
 
 
 class Failed(Exception):
-    """Ends one attempt at a request, whose fault is already known."""
+    """Raised to end one attempt at a request, when its fault is already known."""
 
     def __init__(self, fault: Fault) -> None:
         super().__init__(fault.cause)
@@ -101,7 +103,7 @@ def replaced(url: str) -> DataError:
 
 
 def pause(tries: int) -> float:
-    """Seconds before the next attempt. The ranks of a job must not all come back at once."""
+    """Return the seconds before the next attempt. They vary, so that a job's ranks do not all come back at once."""
     return min(_FIRST_PAUSE_SECONDS * 2.0 ** min(tries - 1, 20), _LONGEST_PAUSE_SECONDS) * _jitter.uniform(0.5, 1)
 
 

@@ -60,7 +60,7 @@ class Hub(Server):
         return limit.reset_in_seconds + 1 if limit and not limit.remaining else super()._wait(headers)
 
     def _is_same(self, then: Entry, now: Entry) -> bool:
-        """A commit never changes, and the servers that it is fetched from have tags of their own."""
+        """Compare only sizes. A commit never changes, and the servers that hold it have tags of their own."""
         return then.size == now.size
 
     def look_up(self, keys: Iterable[str]) -> None:

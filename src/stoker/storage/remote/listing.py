@@ -15,7 +15,7 @@ _WILDCARD = re.compile(r"[*?]")
 
 
 def _unless_denied(test: Callable[[Url], bool], url: Url) -> bool:
-    """Without the right to list a bucket, what is missing from it is denied too."""
+    """Return the test's result, or False if it is denied, as missing objects are to one who may not list."""
     context = current()
     if (before := context.failure) is not None:
         raise before
@@ -53,7 +53,7 @@ def names_in(url: Url) -> list[str]:
 
 
 def look_up(urls: Sequence[Url]) -> None:
-    """Many at once."""
+    """Look up many objects at once, so that later questions about them need no request."""
     for store in {url.store for url in urls} if len(urls) > 1 else ():
         with suppress(PermissionError):
             store.look_up(url.key for url in urls if url.store is store and not _WILDCARD.search(url.key))
@@ -112,8 +112,8 @@ def below(top: Url, is_store: Callable[[str], bool], is_shown: Callable[[str], b
         yield from [inner] if is_store(inner) else below(inner, is_store, is_shown)
 
 
-def in_turn(paths: list[str]) -> list[str]:
-    """Notes that these are about to be opened one after another, so that their headers can be fetched together."""
+def note_series(paths: list[str]) -> list[str]:
+    """Note that these are about to be opened one after another, so that their headers can be fetched together."""
     if len(paths) > 1 and isinstance(paths[-1], Url):
         context = current()
         context.series, context.places = paths, {path: place for place, path in enumerate(paths)}

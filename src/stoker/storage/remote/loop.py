@@ -10,7 +10,6 @@ from contextlib import AbstractAsyncContextManager, nullcontext, suppress
 from typing import Any, TypeVar
 
 from stoker.storage.remote.reading import Abandoned, current
-from stoker.storage.remote.runtime import require_usable
 from stoker.support.forks import PerProcess
 
 T = TypeVar("T")
@@ -79,7 +78,6 @@ _exiting = False
 
 
 def _require_running() -> None:
-    require_usable()
     if _exiting and threading.current_thread().daemon:
         raise Abandoned
 

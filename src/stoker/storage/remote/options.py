@@ -1,4 +1,4 @@
-"""`storage_options`. No message here repeats a value that may be secret."""
+"""The checking of `storage_options`. No message here repeats a value that may be secret."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -7,7 +7,7 @@ from typing import Any
 
 from stoker import arguments, messages
 
-# What fsspec calls them, and what obstore does.
+# This maps fsspec's names to obstore's.
 _SYNONYMS = {
     "anon": "anonymous",
     "skip_signature": "anonymous",
@@ -28,7 +28,7 @@ class Options:
     anonymous: bool = False
     headers: dict[str, str] = field(default_factory=dict)
     client: dict[str, Any] = field(default_factory=dict)
-    # Those of one kind of store.
+    # These are the options that only one kind of store has.
     rest: dict[str, Any] = field(default_factory=dict)
 
     @staticmethod
@@ -58,9 +58,9 @@ class Options:
             raise ValueError(f"{root} has no storage option {unknown[0]!r}; it has {known}")
 
     def for_client(self, headers: Mapping[str, str], plain_http: bool, retries: int = 0) -> dict[str, Any]:
-        """A large read may take any time, so long as bytes keep coming. Retries are ours, to renew credentials."""
-        patience = timedelta(seconds=self.timeout)
-        client = {"timeout": timedelta(days=1), "read_timeout": patience, "connect_timeout": patience}
+        """Return obstore's settings. A read may last while bytes come. Stoker retries, to renew credentials."""
+        stall = timedelta(seconds=self.timeout)
+        client = {"timeout": timedelta(days=1), "read_timeout": stall, "connect_timeout": stall}
         extras = {"allow_http": plain_http, "default_headers": {**headers, **self.headers}}
-        again = {"max_retries": retries, "retry_timeout": patience}
+        again = {"max_retries": retries, "retry_timeout": stall}
         return {"client_options": client | extras | self.client, "retry_config": again}

@@ -1,4 +1,4 @@
-"""What the reads of one task share: the bytes that were asked for ahead, and what went wrong."""
+"""What the requests of one read share: its stores, the bytes that were requested ahead, and its failure."""
 
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 
 class Abandoned(BaseException):
-    """Ends a read whose bytes nobody wants."""
+    """Raised to end a read whose bytes nobody wants any more."""
 
 
 class Request(NamedTuple):
@@ -22,12 +22,12 @@ class Request(NamedTuple):
 
 @dataclass(eq=False)
 class ReadContext:
-    # By bucket or site: the store for an address that has become a plain string.
+    # The stores by bucket or site, which are needed for an address that has become a plain string.
     stores: dict[str, Any] = field(default_factory=dict)
     # The user's `storage_options`, while files are opened.
     options: Any = None
     stopped: Callable[[], bool] = bool
-    # By object. They rise, and do not overlap.
+    # Each object's requests rise, and do not overlap.
     requests: dict[object, list[Request]] = field(default_factory=dict)
     # Files that are being opened in this order, and the place of each.
     series: Sequence[str] = ()
@@ -47,12 +47,13 @@ _current = _Current()
 
 
 def current() -> ReadContext:
+    """Return this thread's context, or an empty one if it is in none."""
     return _current.reading or ReadContext()
 
 
 @contextmanager
 def reading(stores: Iterable[Any] = (), stopped: Callable[[], bool] | None = None) -> Iterator[ReadContext]:
-    """Ends with the store's own error if a read failed, which a decoder may have taken for damage, or passed over."""
+    """Enter a new context. If a request fails, raise that error, which a decoder may have hidden or misread."""
     outer = _current.reading
     this = _current.reading = ReadContext() if outer is None else ReadContext(**vars(outer))
     this.stores, this.requests = this.stores | {store.root: store for store in stores}, dict(this.requests)

@@ -41,7 +41,7 @@ class Server(Store):
         return direct.retry_after(headers)
 
     def _route(self, key: str) -> tuple[str, str]:
-        """obstore sends a client's own address as it is, so that holds all that it would spell in another way."""
+        """Put in the client's own address, which obstore sends as it is, all that it would spell in another way."""
         target = self._target(key)
         if re.search(r"\?|%2[fF]|//|/\.\.?/", target):
             return target, ""

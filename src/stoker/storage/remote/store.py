@@ -15,7 +15,7 @@ from stoker.storage.remote import aws, clouds, loop
 from stoker.storage.remote.disk import DiskCache
 from stoker.storage.remote.failures import NO_RANGES, Failed, Fault, pause, replaced
 from stoker.storage.remote.options import Options
-from stoker.storage.remote.runtime import obstore
+from stoker.storage.remote.runtime import obstore, require_usable
 from stoker.support.forks import PerProcess, abandon, after_fork
 from stoker.support.lru import LRU
 
@@ -25,12 +25,14 @@ T = TypeVar("T")
 _MOST_RENEWALS = 2
 _AT_ONCE = 1024
 _PAGE_RETRIES = 3
+# A blocking read of more than this is fetched in pieces, of which obstore has ten in flight.
+_SPLIT_BYTES, _PIECES = 8 << 20, 20
 # The Hub's rate limits last five minutes.
 _LONGEST_WAIT_SECONDS = 600
 
 
 class Entry(NamedTuple):
-    """`tag` changes when the object does. It is empty if the server gives nothing that would."""
+    """An object's size and version. `tag` changes when the object does, or is empty if the server shows no change."""
 
     size: int
     tag: str
@@ -65,7 +67,7 @@ def _new_clients() -> LRU[str, _Client]:
 
 
 class Store:
-    """An object is looked at once. Every later answer must be of that version. Thread-safe."""
+    """A bucket. Each object is looked up once, and every later answer must be of that version. Thread-safe."""
 
     lists = True
 
@@ -76,7 +78,7 @@ class Store:
         # Blocking requests have their own clients, so that they never wait for another thread to find credentials.
         self._shared_clients, self._blocking_clients = PerProcess(_new_clients), PerProcess(_new_clients)
         self._disk = DiskCache(self.options.disk_cache) if self.options.disk_cache else None
-        # Tells this look at the objects from any other.
+        # This tells what this store has seen of the objects from what any other has.
         self.nonce = os.urandom(8).hex()
         # When the last wait that was logged ends.
         self._announced = 0.0
@@ -92,7 +94,7 @@ class Store:
         return f"{self.root}/{key}" if key else self.root
 
     def _prepare(self) -> str:
-        """Checks the options. Gives what, beside its name, tells this bucket from others."""
+        """Check the options, and return what, beside its name, tells this bucket from others."""
         if self.root.startswith("s3"):
             self.options.rest = aws.place(self.options.rest, self.options.anonymous) | self.options.rest
         self._client("")
@@ -103,11 +105,11 @@ class Store:
         return clouds.client_for(self.root, self.options)
 
     def _route(self, key: str) -> tuple[str, str]:
-        """Which client has an object, and under what path."""
+        """Return the name of the client that serves an object, and the object's path there."""
         return "", key
 
     def identity(self, key: str) -> str:
-        """Of an object's contents, in any process."""
+        """Return a name for an object's contents, which is the same in any process."""
         entry = self.known[key]
         assert entry is not None
         return ascii((self._place, self.root, key, entry.size, entry.tag or self.nonce))
@@ -116,12 +118,13 @@ class Store:
         return (self._blocking_clients if loop.is_blocking() else self._shared_clients).get()
 
     def _client(self, name: str) -> _Client:
+        require_usable(self.root)
         return self._clients().get_or_make(name, lambda: _Client(self._connect(name)))
 
     async def _request(
         self, key: str, ask: Callable[[Any, str], Awaitable[T]], *accepted: int, route: tuple[str, str] | None = None
     ) -> T | int:
-        """The answer, or a status that is `accepted`."""
+        """Return the answer, or a status that is `accepted`. A transient failure is tried again."""
         (name, path), renewals = route or self._route(key), 0
         for tries in count(1):
             async with loop.slot():
@@ -157,7 +160,7 @@ class Store:
         return seconds
 
     def _gives_up(self, fault: Fault, tries: int, key: str) -> bool:
-        """A store that has never answered is more likely misnamed than down, so it gets less patience."""
+        """Say whether to stop trying. A store that has never answered is probably misnamed, so it gets fewer tries."""
         reached = self.known or (fault.status and not fault.denied)
         most = self.options.retries if reached else min(self.options.retries, 2)
         if fault.transient and tries <= most:
@@ -210,6 +213,11 @@ class Store:
         return now, await _body(answer) if (start, stop) == (0, now.size) else None
 
     async def _range_as_asked(self, start: int, stop: int, client: Any, path: str) -> tuple[Entry, Any]:
+        if stop - start > _SPLIT_BYTES and loop.is_blocking():
+            # The pieces do not show the object's version, so its last byte is fetched after them.
+            pieces = _get_pieces(client, path, start, stop - 1)
+            entry, last = await self._range_as_asked(stop - 1, stop, client, path)
+            return entry, b"".join([*pieces, last])
         answer = await _send(client, path, options={"range": (start, stop)})
         return Entry.of(answer.meta), await _body(answer)
 
@@ -217,7 +225,7 @@ class Store:
         return then == now
 
     def entry(self, key: str) -> Entry | None:
-        """None if there is no such object."""
+        """Return an object's size and version, or None if there is no such object."""
         if key not in self.known:
             self.look_up([key])
         return self.known.get(key)
@@ -244,7 +252,7 @@ class Store:
         return self._folders.get(key)
 
     def folder(self, key: str, deep: bool = False) -> Folder:
-        """What lies directly under a prefix. With `deep`, all below it is listed in the same pass."""
+        """Return what lies directly under a prefix. With `deep`, all below it is listed in the same pass."""
         if (found := self._folders.get(key)) is not None and (found.deep or not deep):
             return found
         objects, prefixes = self._list(key, deep)
@@ -290,6 +298,16 @@ async def _send(client: Any, path: str, **options: Any) -> Any:
     if loop.is_blocking():
         return obstore().get(client, path, **options)
     return await obstore().get_async(client, path, **options)
+
+
+def _get_pieces(client: Any, path: str, start: int, stop: int) -> list[Any]:
+    """Fetch a range over several connections. obstore joins pieces that touch, so alternate ones go together."""
+    edges = [start + (stop - start) * at // _PIECES for at in range(_PIECES + 1)]
+    pieces: list[Any] = [None] * _PIECES
+    for first in (0, 1):
+        starts, ends = edges[first:-1:2], edges[first + 1 :: 2]
+        pieces[first::2] = obstore().get_ranges(client, path, starts=starts, ends=ends, coalesce=0)
+    return pieces
 
 
 async def _body(answer: Any) -> Any:

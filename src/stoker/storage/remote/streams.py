@@ -17,7 +17,7 @@ _SKIP_BYTES = 1 << 20
 
 
 class RangeStream(io.RawIOBase):
-    """Fetches what is read, and no more."""
+    """A seekable stream that fetches what is read, and no more."""
 
     def __init__(self, file: FileLike) -> None:
         self._file, self._at, self.name = file, 0, str(file.path)
@@ -38,7 +38,7 @@ class RangeStream(io.RawIOBase):
         return at
 
     def read_buffer(self, count: int) -> bytes | memoryview:
-        """pyarrow takes this with no copy."""
+        """Return the next bytes as a buffer, which pyarrow takes with no copy."""
         stop = min(self._at + count, self._file.size)
         data = self._bytes(self._at, stop) if stop > self._at else b""
         self._at += len(data)
@@ -62,7 +62,7 @@ class RangeStream(io.RawIOBase):
 
 
 class BlockingStream(RangeStream):
-    """Fetches on the caller's thread, for a library that holds a lock while it reads. `pages` explains why."""
+    """A stream that fetches on the caller's thread, for a library that holds a lock while it reads. See `pages`."""
 
     def _bytes(self, start: int, stop: int) -> bytes | memoryview:
         with reading() as context:
@@ -70,7 +70,7 @@ class BlockingStream(RangeStream):
             return super()._bytes(start, stop)
 
 
-class _Run:
+class _Prefetch:
     """Requests for a range that is read from its start towards its end."""
 
     def __init__(self, file: FileLike, start: int, stop: int) -> None:
@@ -102,35 +102,35 @@ class _Run:
 
 
 class ReadAheadStream(RangeStream):
-    """Fetches further ahead the longer it has been read in order."""
+    """A stream that fetches further ahead the longer it has been read in order."""
 
-    _run: _Run | None = None
+    _prefetch: _Prefetch | None = None
     _began = _last = -1 - _SKIP_BYTES
 
     def _bytes(self, start: int, stop: int) -> bytes | memoryview:
         if not self._last - _LEAST_REQUEST_BYTES <= start <= self._last + _SKIP_BYTES:
-            self._forget()
+            self._stop_prefetching()
             self._began = start
         self._last, passed = stop, start - self._began
-        if passed < _LEAST_REQUEST_BYTES or (self._run and start < self._run.start):
+        if passed < _LEAST_REQUEST_BYTES or (self._prefetch and start < self._prefetch.start):
             return super()._bytes(start, stop)
-        run = self._run = self._run or _Run(self._file, start, self._file.size)
-        run.drop(start)
-        run.ask(stop + min(2 * passed, _MOST_AHEAD_BYTES), min(passed, REQUEST_BYTES))
-        return run.read(start, stop)
+        prefetch = self._prefetch = self._prefetch or _Prefetch(self._file, start, self._file.size)
+        prefetch.drop(start)
+        prefetch.ask(stop + min(2 * passed, _MOST_AHEAD_BYTES), min(passed, REQUEST_BYTES))
+        return prefetch.read(start, stop)
 
-    def _forget(self) -> None:
-        if self._run:
-            self._run.close()
-        self._run = None
+    def _stop_prefetching(self) -> None:
+        if self._prefetch:
+            self._prefetch.close()
+        self._prefetch = None
 
     def close(self) -> None:
-        self._forget()
+        self._stop_prefetching()
         super().close()
 
 
 class InterleavedStream(RangeStream):
-    """For ranges that do not overlap, and are each read in order but all at once, as the columns of a table are."""
+    """A stream over separate ranges that are each read in order, but in turns, as the columns of a table are."""
 
     def __init__(self, extent: Ranges) -> None:
         file, offsets, sizes = extent
@@ -138,22 +138,28 @@ class InterleavedStream(RangeStream):
         self._whole = int(sizes.sum()) <= _MOST_AHEAD_BYTES
         starts, stops = merged(offsets, sizes) if self._whole else (offsets, offsets + sizes)
         spans = sorted(zip(starts.tolist(), stops.tolist(), strict=True))
-        self._starts, self._runs = [start for start, _ in spans], [_Run(file, *span) for span in spans]
+        self._starts, self._prefetches = [start for start, _ in spans], [_Prefetch(file, *span) for span in spans]
         share = _MOST_AHEAD_BYTES / max(int(sizes.sum()), 1)
         self._leads = [max(int((stop - start) * share), 2 * _LEAST_REQUEST_BYTES) for start, stop in spans]
-        for run, lead in zip(self._runs, self._leads, strict=True):
-            run.ask(*((run.stop, run.stop) if self._whole else (run.start + lead, min(lead // 2, REQUEST_BYTES))))
+        for prefetch, lead in zip(self._prefetches, self._leads, strict=True):
+            prefetch.ask(
+                *(
+                    (prefetch.stop, prefetch.stop)
+                    if self._whole
+                    else (prefetch.start + lead, min(lead // 2, REQUEST_BYTES))
+                )
+            )
 
     def _bytes(self, start: int, stop: int) -> bytes | memoryview:
         at = bisect_right(self._starts, start) - 1
-        if at < 0 or start < (run := self._runs[at]).start or stop > run.stop:
+        if at < 0 or start < (prefetch := self._prefetches[at]).start or stop > prefetch.stop:
             return super()._bytes(start, stop)
         if not self._whole:
-            run.drop(start)
-            run.ask(stop + self._leads[at], min(self._leads[at] // 2, REQUEST_BYTES))
-        return run.read(start, stop)
+            prefetch.drop(start)
+            prefetch.ask(stop + self._leads[at], min(self._leads[at] // 2, REQUEST_BYTES))
+        return prefetch.read(start, stop)
 
     def close(self) -> None:
-        for run in getattr(self, "_runs", ()):
-            run.close()
+        for prefetch in getattr(self, "_prefetches", ()):
+            prefetch.close()
         super().close()

@@ -1,4 +1,4 @@
-"""Addresses. What stands for one is safe to show, and still leads to its store."""
+"""Addresses that are safe to show, and still lead to their stores."""
 
 import re
 import weakref
@@ -50,14 +50,14 @@ def is_url(path: str) -> bool:
 
 
 def shown(path: object) -> str:
-    """What the user typed, less anything that may be secret."""
+    """Return what the user typed, less anything that may be secret."""
     if not isinstance(path, str) or not is_url(path):
         return str(path)
     return re.sub(r"://[^/]*@", "://", re.split(r"\?(?=[\w-]+[=&])" if path[:4] != "http" else r"\?", path)[0])
 
 
 def _split(text: str) -> tuple[str, str]:
-    """The bucket, site or repository, and what follows it."""
+    """Return the bucket, site or repository of an address, and what follows it."""
     scheme, rest = text.split("://", 1)
     if (scheme := scheme.lower()) not in _SCHEMES:
         raise ValueError(
@@ -74,7 +74,7 @@ def _split(text: str) -> tuple[str, str]:
 
 
 def located(path: str) -> Url:
-    """For a `Url`, or a plain string that was made from one."""
+    """Return the `Url` of a path that is one, or is a plain string that was made from one."""
     if isinstance(path, Url):
         return path
     (root, key), context = _split(path), current()
@@ -84,7 +84,7 @@ def located(path: str) -> Url:
 
 @contextmanager
 def opening(options: Mapping[str, Any] | None) -> Iterator[Mapping[str, "Store"]]:
-    """Each call of `open` has stores of its own, and so sees the objects as they are now."""
+    """Give one call of `open` stores of its own, so that it sees the objects as they are now."""
     if not isinstance(options, Mapping | None):
         raise TypeError(f"storage_options must be a dict, not {type(options).__name__}")
     with reading() as context:
@@ -93,7 +93,7 @@ def opening(options: Mapping[str, Any] | None) -> Iterator[Mapping[str, "Store"]
 
 
 def parsed(text: str) -> Url:
-    """For what the user typed."""
+    """Return the `Url` of what the user typed, and make its store if this context has none."""
     from stoker.storage.remote.hub import Hub
     from stoker.storage.remote.store import Store
     from stoker.storage.remote.web import Site

@@ -22,11 +22,11 @@ class Site(Server):
         encoded = base64.b64encode(unquote(login if ":" in login else f"{login}:").encode()).decode()
         self._login = {"Authorization": f"Basic {encoded}"} if login else {}
         self._origin = f"{scheme}://{host}"
-        # By key: what follows the host in an address that the user typed.
+        # This maps a key to what follows the host in the address that the user typed.
         self._targets: dict[str, str] = {}
         # The reserved characters that the user has never escaped. Other addresses are spelled in the same way.
         self._bare = RESERVED
-        # By folder: the first file that was found there without being typed, such as an array's metadata.
+        # This maps a folder to the first file that was found there without being typed, such as an array's metadata.
         self._first: dict[str, str] = {}
         super().__init__(self._origin, options)
 
@@ -37,7 +37,7 @@ class Site(Server):
         return ""
 
     def key_for(self, key: str, text: str) -> str:
-        """Files that differ only in their queries or their escapes are told apart by a number."""
+        """Return the key of a typed address. Files that differ only in query or escapes are told apart by a number."""
         path, mark, query = re.sub(r"^\w+://[^/?]*", "", text).partition("?")
         path = quote(path if mark else path.rstrip("/"), f"/%{RESERVED}")
         if "%" in path:
@@ -56,11 +56,11 @@ class Site(Server):
         return self._login
 
     def identity(self, key: str) -> str:
-        """A key tells neither its query nor its escapes."""
+        """Add a digest of the address as it is sent, since a key shows neither its query nor its escapes."""
         return super().identity(key) + blake2b(self._route(key)[0].encode(), digest_size=16).hexdigest()
 
     def look_up(self, keys: Iterable[str]) -> None:
-        """The chunks of a Zarr store are first seen during a run, and could by then be those of its successor.
+        """Look up files. A Zarr store's chunks are first seen during a run, when the store may have been replaced.
 
         So a file that was found earlier, beside them or above, must still be as it was.
         """
@@ -85,7 +85,7 @@ class Site(Server):
         return ""
 
     async def _stat(self, key: str) -> Entry | None:
-        """A signed address is good for GET alone."""
+        """Ask for the first byte, since a signed address is good for GET alone."""
 
         async def ask(client: Any, path: str) -> Entry:
             entry, data = await self._range(key, 0, 1, client, path)
