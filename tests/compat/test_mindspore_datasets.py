@@ -135,6 +135,14 @@ def test_each_epoch_has_a_new_order_and_a_seed_replays_them(data):
     assert column(data.batch(50).repeat(2)) == [first, second]
 
 
+def test_a_random_map_is_called_on_each_pass_of_a_repeat_apart():
+    def tagged(batch, rng):
+        return {"a": np.full(len(batch["a"]), len(batch["a"]))}
+
+    data = ds.StokerDataset(stoker.from_arrays({"a": np.arange(3)}).map(tagged, random=True), shuffle=False)
+    assert column(data.repeat(3).batch(5)) == [[3, 3, 3, 2, 2], [1, 3, 3, 3]]
+
+
 def test_a_buffer_brings_no_row_forward_by_more_than_its_size():
     (rows,) = np.array(column(numbers(300_000).shuffle(8).batch(300_000)))
     assert np.array_equal(np.sort(rows), np.arange(len(rows))) and (rows - np.arange(len(rows))).max() == 7

@@ -120,6 +120,22 @@ def test_a_callback_can_save_a_loaders_state(name, sink):
     assert fed(resumed, 2, dataset_sink_mode=sink) == whole[3:]
 
 
+def test_a_loader_is_left_as_its_own_loop_would_leave_it():
+    def order(loader):
+        return [x.tolist() for x, _ in loader.tuples()]
+
+    resumed, plain = SOURCES["loader"](), SOURCES["loader"]()
+    next(iter(plain))
+    resumed.load_state_dict(plain.state_dict())
+    assert fed(resumed, 1, sink_size=2) == order(SOURCES["loader"]())[1:3]
+    plain.set_epoch(1)
+    assert order(resumed) == order(plain)
+    assert isinstance(next(resumed.tuples())[0], np.ndarray)
+    resumed.close()
+    with pytest.raises(RuntimeError, match="closed"):
+        fed(resumed, 1)
+
+
 def test_hooks_come_in_order_and_a_stop_follows_the_step():
     events = []
 

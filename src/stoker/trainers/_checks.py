@@ -1,5 +1,6 @@
 """What is refused before the first step, on every rank alike, so that none is left waiting."""
 
+from dataclasses import replace
 from typing import Any, NoReturn
 
 from stoker.dataset.dataset import view_of
@@ -26,7 +27,7 @@ def refuse_indexing() -> NoReturn:
 
 
 def length_of(loader: Loader) -> int | None:
-    """None for a stream."""
+    """Return the number of batches in an epoch, or None for a stream."""
     return None if stream_in(view_of(loader.dataset)) else len(loader)
 
 
@@ -35,8 +36,19 @@ def torch_ranks() -> tuple[int, int]:
     return (module.get_rank(), module.get_world_size()) if module else (0, 1)
 
 
+def set_ranks(loader: Loader, rank: int, world_size: int) -> None:
+    """Make a loader that was given no ranks the share of this data-parallel rank.
+
+    It is changed in place, as the program goes on using it for `len`, `set_epoch` and its state.
+    """
+    if loader._options.ranks is None and (loader.rank, loader.world_size) != (rank, world_size):
+        loader.close()
+        loader._options = replace(loader._options, ranks=(rank, world_size))
+        loader._open()
+
+
 def check_share(loader: Loader, rank: int, world_size: int) -> None:
-    """Raises unless every process's loader is the share that the trainer takes it for. Every process must call it."""
+    """Raise unless every process's loader is the share that the trainer takes it for. Every process must call it."""
     stream = stream_in(view_of(loader.dataset))
     problem = None
     if (loader.rank, loader.world_size) != (rank, world_size):

@@ -22,7 +22,7 @@ def _processes() -> tuple[int, int]:
 
 
 class Follower(keras.callbacks.Callback):  # type: ignore[misc]
-    """The first of the callbacks."""
+    """Comes first among the callbacks, and keeps the loader in step with Keras."""
 
     def __init__(self, data: Training) -> None:
         super().__init__()
@@ -73,12 +73,12 @@ class Bar(keras.callbacks.ProgbarLogger):  # type: ignore[misc]
 
 
 def adopted(callback: Any, data: Training) -> Any:
-    """A `BackupAndRestore` gives way to a twin that also keeps the loader's place."""
+    """Return the callback, or for a `BackupAndRestore` a copy that also saves the loader's place."""
     if not isinstance(callback, keras.callbacks.BackupAndRestore):
         return callback
-    twin: Any = object.__new__(type(type(callback).__name__, (Backup, type(callback)), {}))
-    vars(twin).update(vars(callback), _data=data)
-    return twin
+    copy: Any = object.__new__(type(type(callback).__name__, (Backup, type(callback)), {}))
+    vars(copy).update(vars(callback), _data=data)
+    return copy
 
 
 class Backup(keras.callbacks.BackupAndRestore):  # type: ignore[misc]

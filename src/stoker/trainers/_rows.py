@@ -18,7 +18,7 @@ def present(batch: Any) -> Any:
 
 
 def filling_of(batch: Any, loader: Loader) -> tuple[int, int] | None:
-    """The real rows and all rows of a batch of `Pad(fill_batch=True)`. The user's data may have a `valid` too."""
+    """Return the numbers of real rows and of all rows, if the batch is from `Pad(fill_batch=True)`."""
     valid = batch.get(VALID) if isinstance(batch, Mapping) and _may_fill(loader) else None
     if valid is None or getattr(valid, "ndim", 0) != 1 or not str(valid.dtype).endswith("bool"):
         return None
@@ -27,13 +27,13 @@ def filling_of(batch: Any, loader: Loader) -> tuple[int, int] | None:
 
 
 def _may_fill(loader: Loader) -> bool:
-    """A `collate_fn` of the user's may call such a `Pad`, and then only the column's form tells."""
-    collator = loader._options.collator
-    return VALID not in (collator.root.schema or ()) if collator.padding is None else bool(collator.padding.fill_batch)
+    """Return whether `valid` may mark filling. It may be the user's own column, or their `collate_fn` may pad."""
+    padding, schema = loader._options.collator.padding, loader._options.builder.root.schema
+    return VALID not in (schema or ()) if padding is None else bool(padding.fill_batch)
 
 
 def cut(values: Any, real: int, height: int) -> Any:
-    """Keeps the first `real` rows of whatever has `height`."""
+    """Return the values with each array of `height` rows cut to its first `real`."""
 
     def part(value: Any) -> Any:
         return value[:real] if getattr(value, "ndim", 0) and len(value) == height else value
@@ -42,5 +42,5 @@ def cut(values: Any, real: int, height: int) -> Any:
 
 
 def made_up_row(value: Any) -> Any:
-    """One row like a tensor's. With no rows a padded column has no width, and a language model needs two tokens."""
+    """Return one row of ones like a tensor's. An empty axis gets two, as a language model needs two tokens."""
     return value.new_ones((1, *(size or 2 for size in value.shape[1:]))) if hasattr(value, "new_ones") else value

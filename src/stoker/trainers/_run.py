@@ -14,7 +14,7 @@ END = object()
 
 
 def saved(loader_state: Mapping[str, Any], **counts: int | None) -> dict[str, Any]:
-    """What goes into a trainer's checkpoint."""
+    """Return what goes into a trainer's checkpoint."""
     return {"version": VERSION, "loader": loader_state, **counts}
 
 
@@ -59,7 +59,7 @@ class Run:
         _rewind(self.loader)
 
     def state(self, ahead: int = 0) -> dict[str, Any]:
-        """As it was before the last `ahead` batches."""
+        """Return the state as it was before the last `ahead` batches."""
         ahead = min(ahead, len(self._before))
         return saved(self._before[-ahead] if ahead else self.loader.state_dict(), length=self.length)
 
@@ -76,7 +76,7 @@ class Run:
             )
 
     def give_back(self, ahead: int) -> None:
-        """Makes the last `ahead` batches come again."""
+        """Make the last `ahead` batches come again."""
         if ahead and self._before:
             self.load(self.state(ahead))
 
@@ -86,7 +86,7 @@ class Run:
         self._before.clear()
 
     def take(self) -> Any:
-        """The next batch, or END once at the end of each of the loader's loops."""
+        """Return the next batch, or END once at the end of each of the loader's loops."""
         before = self.loader.state_dict()
         self._loop = self._loop or iter(self.loader)
         if (batch := next(self._loop, END)) is END:
@@ -110,7 +110,7 @@ def _rewind(loader: Loader) -> None:
 
 
 def first_epoch(loader: Loader) -> Iterator[Any]:
-    """For evaluation: the same batches each time, however the last pass ended."""
+    """Yield the first epoch's batches for an evaluation, however the last pass ended."""
     _rewind(loader)
     for batch in loader:
         # A stream may learn of its end only by starting again.

@@ -18,14 +18,13 @@ from stoker.delivery.base import Delivery
 from stoker.engine.builder import BatchBuilder
 from stoker.loader.loader import Loader
 from stoker.messages import name_of
-from stoker.trainers._copies import copy_with
 
 IDS, MASK = "input_ids", "attention_mask"
 LABEL_ALIASES = ("label", "label_ids")
 _PADDED_BY_TOKENIZERS = (MASK, "special_tokens_mask")
 
 
-class Wishes(NamedTuple):
+class TrainerNeeds(NamedTuple):
     """What the Trainer and its model ask of a batch."""
 
     collator: Any
@@ -42,16 +41,16 @@ class Collation(NamedTuple):
     collate: Callable[[list[Any]], Any] | None = None
 
 
-def collation_for(loader: Loader, wishes: Wishes) -> Collation:
-    builder, own, collator = loader._options.builder, loader._options.collator, wishes.collator
+def collation_for(loader: Loader, needs: TrainerNeeds) -> Collation:
+    builder, own, collator = loader._options.builder, loader._options.collator, needs.collator
     stacks = collator is transformers.default_data_collator or type(collator) is transformers.DefaultDataCollator
     if collator is own.function:
         return Collation(loader)
     finished = isinstance(loader.batch_size, Packed) or builder.root.form == "finished"
     if not stacks and not finished and own.padding == Padding():
         rows = BatchBuilder(builder.root, LoaderCollator(builder.root, loader.batch_size, list), Delivery())
-        collate = _Collator(wishes, stored=builder.root.form == "columns")
-        return Collation(copy_with(loader, builder=rows, output="numpy", device=None), collate)
+        collate = _Collator(needs, stored=builder.root.form == "columns")
+        return Collation(loader._copy(builder=rows, output="numpy", device=None), collate)
     # The Trainer makes this collator of its processing_class, which is often given only to be saved with the model.
     tokenizer = getattr(collator, "tokenizer", None)
     if not stacks and collator != transformers.DataCollatorWithPadding(tokenizer):
@@ -62,12 +61,12 @@ def collation_for(loader: Loader, wishes: Wishes) -> Collation:
     if finished or own.padding is None:
         return Collation(loader)
     # Where the user's code makes the columns, it is run on a few rows, but only for a model that takes tokens.
-    schema = loader.dataset.schema if IDS in wishes.arguments else builder.root.schema or {}
-    padding = _for_labels(schema, _for_tokens(loader, schema, wishes, tokenizer))
+    schema = loader.dataset.schema if IDS in needs.arguments else builder.root.schema or {}
+    padding = _for_labels(schema, _for_tokens(loader, schema, needs, tokenizer))
     if padding == own.padding:
         return Collation(loader)
     (padder := copy(own)).padding = padding
-    return Collation(copy_with(loader, builder=BatchBuilder(builder.root, padder, builder.delivery)))
+    return Collation(loader._copy(builder=BatchBuilder(builder.root, padder, builder.delivery)))
 
 
 def _with_value(padding: Padding, name: str, value: int) -> Padding:
@@ -77,7 +76,7 @@ def _with_value(padding: Padding, name: str, value: int) -> Padding:
     return padding if padding.value else replace(padding, value={name: value})
 
 
-def _for_tokens(loader: Loader, schema: Schema, wishes: Wishes, tokenizer: Any) -> Padding:
+def _for_tokens(loader: Loader, schema: Schema, needs: TrainerNeeds, tokenizer: Any) -> Padding:
     """Return the padding with the model's padding token, and with a mask that hides it."""
     padding = loader._options.collator.padding or Padding()
     if IDS not in schema or not padding.covers(IDS):
@@ -86,7 +85,7 @@ def _for_tokens(loader: Loader, schema: Schema, wishes: Wishes, tokenizer: Any) 
     if stored_even and not padding.changes_even_rows:
         return padding
     theirs = getattr(tokenizer, "pad_token_id", None)
-    if (token := wishes.pad_token_id if theirs is None else theirs) is not None and token > 0:
+    if (token := needs.pad_token_id if theirs is None else theirs) is not None and token > 0:
         padding = _with_value(padding, IDS, token)
     ours = int(padding.filler(IDS, np.dtype(np.int64))), padding.side
     if theirs is not None and ours != (theirs, tokenizer.padding_side):
@@ -95,7 +94,7 @@ def _for_tokens(loader: Loader, schema: Schema, wishes: Wishes, tokenizer: Any) 
             f"{tokenizer.padding_side}; leave out the loader's collate_fn, or give Pad the same value and side"
         )
     # With position_ids and no mask, a model looks for several documents in a row.
-    if MASK in wishes.arguments and schema.keys().isdisjoint((MASK, "position_ids")) and not padding.extras(IDS)[0]:
+    if MASK in needs.arguments and schema.keys().isdisjoint((MASK, "position_ids")) and not padding.extras(IDS)[0]:
         padding = replace(padding, mask={IDS: MASK} | (padding.mask if isinstance(padding.mask, dict) else {}))
     return padding
 
@@ -114,9 +113,9 @@ def _for_labels(schema: Schema, padding: Padding) -> Padding:
 class _Collator:
     """Calls the Trainer's collator as the original does: in the loop's thread, on rows without unused columns."""
 
-    def __init__(self, wishes: Wishes, stored: bool) -> None:
-        self._collator, self._shifts_labels = wishes.collator, wishes.shifts_labels
-        self._wanted = wishes.arguments if wishes.removes_unused else None
+    def __init__(self, needs: TrainerNeeds, stored: bool) -> None:
+        self._collator, self._shifts_labels = needs.collator, needs.shifts_labels
+        self._wanted = needs.arguments if needs.removes_unused else None
         # Collators are written for the rows of `datasets`, and some join a sequence to a list with `+`.
         self._wants_lists = stored or type(self._collator).__module__.startswith("transformers.")
 

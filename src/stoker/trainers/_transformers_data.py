@@ -27,7 +27,7 @@ UNNAMED = _BOUNDARIES | {"position_ids", "use_cache", "shift_labels"}
 
 
 class StandIn(dict[str, Any]):
-    """One made-up row for a rank that has none: models fail on no rows, and the other ranks wait for its step."""
+    """Return a made-up row for a rank that has none: models fail on no rows, and other ranks wait for its step."""
 
     @classmethod
     def like(cls, batch: Mapping[str, Any]) -> "StandIn":
@@ -124,7 +124,7 @@ class Evaluation(_Batches):
 
 
 class Scores:
-    """One evaluation: the loss as a mean over all labels, and a gather that leaves out a stand-in."""
+    """Averages one evaluation's loss over all labels, and gathers its outputs without any made-up row."""
 
     def __init__(self, shifts_labels: bool, repeats: bool) -> None:
         self._shifts_labels, self._repeats = shifts_labels, repeats

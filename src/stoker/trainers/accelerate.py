@@ -9,8 +9,7 @@ from accelerate.utils import send_to_device
 from stoker.dataset.dataset import Dataset
 from stoker.delivery.tensors import to_torch
 from stoker.loader.loader import Loader
-from stoker.trainers._checks import check_share, checked_loader, length_of, refuse_indexing
-from stoker.trainers._copies import set_ranks
+from stoker.trainers._checks import check_share, checked_loader, length_of, refuse_indexing, set_ranks
 from stoker.trainers._gather import gather_rows
 from stoker.trainers._rows import filling_of
 from stoker.trainers._run import END, loader_state_in, saved
@@ -19,7 +18,7 @@ __all__ = ["prepare"]
 
 
 def prepare(accelerator: Any, loader: Loader, *, checkpoint: bool = True) -> "_Batches":
-    """In place of `accelerator.prepare(loader)`. Every process must call it.
+    """Use this in place of `accelerator.prepare(loader)`. Every process must call it.
 
     With `checkpoint`, the loader's place is in `save_state` and `load_state`. Inside a loop over the result,
     `accelerator.gather_for_metrics` takes any number of rows from each rank, and leaves out those that are filling.
@@ -38,14 +37,14 @@ def prepare(accelerator: Any, loader: Loader, *, checkpoint: bool = True) -> "_B
 
 
 def _tensor_parallel_size(accelerator: Any) -> int:
-    """DeepSpeed's is only in its configuration, until the model has been prepared."""
+    """Return how many processes split the model's tensors. Before a model is prepared, only configurations say."""
     plugin, config = accelerator.state.deepspeed_plugin, getattr(accelerator, "parallelism_config", None)
     deepspeeds = plugin.deepspeed_config.get("tensor_parallel", {}).get("autotp_size", 0) if plugin else 0
     return int(max(deepspeeds, config.tp_size if config else 1))
 
 
 def _check(accelerator: Any, loader: Loader, tensor_parallel: int) -> None:
-    """Neighbouring processes that split a model's tensors, or a sequence, take the same batch."""
+    """Raise unless the loader is this rank's share. Processes that split tensors or a sequence have the same."""
     for option in ("split_batches", "dispatch_batches"):
         if getattr(accelerator, option):
             raise ValueError(
@@ -117,7 +116,7 @@ class _Batches:
             self._gradients._remove_dataloader(self)
 
     def _undo_look(self) -> None:
-        """The loader cannot do it alone, as `step` goes back too, and a look takes two batches from a stream."""
+        """Go back before a loop that was left after one batch. It moved `step`, and took two from a stream."""
         look, self._look = self._look, None
         if look and look[1] == self._loader.state_dict():
             self.load_state_dict(look[0])
@@ -128,7 +127,7 @@ class _Batches:
         return batch if self._device is None else send_to_device(batch, self._device, self._non_blocking)
 
     def _count(self, epoch: int) -> int:
-        """After a `break`, the loader moves on to the next epoch too, but is then past its start."""
+        """Return the new `step`. After a `break` the loader is in the next epoch too, but past its start."""
         if self.epoch == epoch:
             return self.step + 1
         return int((self._place or self._loader.state_dict())["position"] > 0)
@@ -137,7 +136,7 @@ class _Batches:
         return iter(self._loader)
 
     def _looking_ahead(self) -> Iterator[Any]:
-        """A stream's last batch is known only by asking for the next."""
+        """Yield a stream's batches one late, as its last is known only by asking for the next."""
         source = self._source()
         batch = next(source, END)
         while batch is not END:

@@ -17,7 +17,7 @@ __all__ = ["evaluate", "fit", "predict"]
 
 
 def fit(model: Any, loader: Loader, *, x: Any = None, y: Any = None, sample_weight: Any = None, **options: Any) -> Any:
-    """`model.fit`, with its options. `validation_data` may be a loader too.
+    """Call `model.fit`, with its options. `validation_data` may be a loader too.
 
     `x`, `y` and `sample_weight` each name a column, or are a list or dict of names. Without them, batches must be
     what Keras takes. A `BackupAndRestore` among the callbacks keeps the loader's place.
@@ -49,14 +49,14 @@ def fit(model: Any, loader: Loader, *, x: Any = None, y: Any = None, sample_weig
 def evaluate(
     model: Any, loader: Loader, *, x: Any = None, y: Any = None, sample_weight: Any = None, **options: Any
 ) -> Any:
-    """`model.evaluate`, over the rows of all ranks."""
+    """Call `model.evaluate` over the rows of all ranks."""
     _check(loader, options)
     data = Evaluation(loader, Columns(x, y, sample_weight), options.pop("steps", None))
     return model.evaluate(data, callbacks=_callbacks(options.pop("callbacks", None)), **options)
 
 
 def predict(model: Any, loader: Loader, *, x: Any = None, **options: Any) -> Any:
-    """`model.predict`, for this rank's rows, in the dataset's order."""
+    """Return `model.predict` of this rank's rows, in the dataset's order."""
     _check(loader, options)
     check_predictable(loader)
     data, steps = Evaluation(loader, Columns(x, None, None), options.pop("steps", None)), rows_by_step(loader)

@@ -7,8 +7,7 @@ from typing import Any, TypeAlias
 
 from stoker.delivery.tensors import to_torch
 from stoker.loader.loader import Loader
-from stoker.trainers._checks import check_share, checked_loader, length_of, refuse_indexing, torch_ranks
-from stoker.trainers._copies import set_ranks
+from stoker.trainers._checks import check_share, checked_loader, length_of, refuse_indexing, set_ranks, torch_ranks
 from stoker.trainers._rows import present
 from stoker.trainers._run import END, Run, first_epoch
 
@@ -139,7 +138,7 @@ class _Training:
             self._placed_for, self._read_ahead = trainer, False
 
     def place(self) -> dict[str, Any]:
-        """Just after the last batch that was trained on."""
+        """Return the state just after the last batch that was trained on."""
         if (trainer := self._module.trainer) is None:
             return self.run.state()
         progress = _progress(trainer)

@@ -12,7 +12,7 @@ from stoker.loader.loader import Loader
 from stoker.support.lazy import cached_property
 from stoker.trainers._order import check_predictable, in_order
 from stoker.trainers._run import Run
-from stoker.trainers._transformers_collate import Collation, Wishes, collation_for
+from stoker.trainers._transformers_collate import Collation, TrainerNeeds, collation_for
 from stoker.trainers._transformers_data import UNNAMED, Evaluation, Inputs, Scores, StandIn, Training
 from stoker.trainers.accelerate import _check, _tensor_parallel_size
 
@@ -67,8 +67,8 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
     # Collating
 
     @cached_property
-    def _collations(self) -> "WeakKeyDictionary[Loader, tuple[Wishes, Collation]]":
-        """A copy of a loader is kept, as it has its own workers and has measured its rows."""
+    def _collations(self) -> "WeakKeyDictionary[Loader, tuple[TrainerNeeds, Collation]]":
+        """Return how a loader's batches are made. A copy is kept, as it has workers and has measured its rows."""
         return WeakKeyDictionary()
 
     def _inputs_of(self, loader: Loader) -> "Inputs":
@@ -77,12 +77,12 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         config = getattr(self.model, "config", None)
         token = getattr(getattr(config, "text_config", config), "pad_token_id", None)
         names, removes = frozenset(self._signature_columns), self.args.remove_unused_columns
-        wishes = Wishes(self.data_collator, names, removes, token, self._is_causal())
+        needs = TrainerNeeds(self.data_collator, names, removes, token, self._is_causal())
         known, collation = self._collations.get(loader, (None, None))
-        if collation is None or known != wishes:
-            collation = collation_for(loader, wishes)
+        if collation is None or known != needs:
+            collation = collation_for(loader, needs)
             if collation.loader is not loader:
-                self._collations[loader] = wishes, collation
+                self._collations[loader] = needs, collation
         return Inputs(collation, UNNAMED | names if removes else None)
 
     def _is_causal(self) -> bool:

@@ -10,13 +10,13 @@ from stoker import arguments, messages
 from stoker.collate.pad import Pad
 from stoker.columns.schema import is_ragged
 from stoker.compat.mindspore._functions import Replacement
-from stoker.compat.mindspore._plan import Epochs, Gather, Op, Run
+from stoker.compat.mindspore._plan import Epochs, Op, Run, ViewRows
 from stoker.compat.mindspore._values import PadRule, Row, as_value, called, evened, stacked
 
 
 @dataclass(frozen=True)
 class BatchInfo:
-    """Both numbers count from 0."""
+    """Tells a function which batch it is called for. Both numbers count from 0."""
 
     _epoch: int
     _batch: int
@@ -46,27 +46,27 @@ class Batch(Op):
         self.rows, self._drop, self._rules, self._mapper = rows, bool(drop), rules, mapper
 
     @property
-    def _source(self) -> Gather | None:
-        """If a loader can make the batches."""
-        source = self.children[0].gather
+    def _source(self) -> ViewRows | None:
+        """The rows as a view, if a loader can make the batches from that."""
+        source = self.children[0].as_view
         if source is None or callable(self.rows) or self._mapper:
             return None
         # A string's padding may be wider than the column's dtype.
-        schema = source.node.schema or {}
+        schema = source.view.schema or {}
         return source if all(name in schema and schema[name].dtype.kind not in "SU" for name in self._rules) else None
 
     @property
-    def native(self) -> bool:
+    def from_loaders(self) -> bool:
         return self._source is not None and self._source.dense and not self._rules
 
     def _open(self, run: Run) -> Epochs:
         source, rules = self._source, self._rules
         if source is None or callable(self.rows):
             return self._row_by_row(run)
-        schema = source.node.schema or {}
+        schema = source.view.schema or {}
         values = {name: rule.value or 0 for name, rule in rules.items() if is_ragged(schema[name])}
         batches = source.batches(run, self.rows, self._drop, Pad(values, columns=list(values)) if values else None)
-        if self.native:
+        if self.from_loaders:
             return lambda epoch: map(list, map(dict.values, batches(epoch)))
         return lambda epoch: (
             [evened(name, column, rules.get(name)) for name, column in batch.items()] for batch in batches(epoch)

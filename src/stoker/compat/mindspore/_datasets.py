@@ -12,11 +12,11 @@ import numpy as np
 from stoker import arguments, messages
 from stoker.compat.mindspore import config
 from stoker.compat.mindspore._batching import Batch, BatchInfo, Buckets
-from stoker.compat.mindspore._flow import Flow, flow_of
 from stoker.compat.mindspore._functions import Filter, Map, Replacement
 from stoker.compat.mindspore._iterators import DictIterator, TupleIterator
 from stoker.compat.mindspore._ordering import Concat, Part, Project, Rename, Repeat, Shuffle, Slice, Zip
 from stoker.compat.mindspore._plan import Op
+from stoker.compat.mindspore._reading import RowReader, reader_for
 from stoker.compat.mindspore._values import Row, pad_rules
 from stoker.support.lazy import cached_property
 
@@ -30,7 +30,7 @@ def some_names(argument: str, value: Any) -> tuple[str, ...]:
 
 
 class Dataset:
-    """Lazy and immutable. After `batch`, a row is a batch.
+    """A pipeline, which is lazy and immutable. After `batch`, a row is a batch.
 
     `num_parallel_workers`, `python_multiprocessing` and `max_rowsize` are accepted, and change nothing here.
     """
@@ -141,7 +141,7 @@ class Dataset:
         return self._reordered(Slice, arguments.integer("count", count, 0), None)
 
     def split(self, sizes: Sequence[float], randomize: bool = True) -> tuple["Dataset", ...]:
-        """Parts that never overlap, from counts or fractions. Each has the same rows in every epoch."""
+        """Return parts that never overlap, from counts or fractions. Each has the same rows in every epoch."""
         if self._op.sharded or self._op.endless:
             raise RuntimeError("a dataset that is sharded or endless cannot be split; split it first")
         spans = pairwise(accumulate(_split_counts(sizes, len(self)), initial=0))
@@ -149,7 +149,7 @@ class Dataset:
         return tuple(self._reordered(Part, range(*span), len(self), seed, randomize) for span in spans)
 
     def zip(self, datasets: "Dataset | Sequence[Dataset]") -> "Dataset":
-        """Columns side by side, to the end of the shortest."""
+        """Put the columns side by side, to the end of the shortest."""
         return Dataset(Zip([self._op, *_ops("zip", datasets)]))
 
     def concat(self, datasets: "Dataset | Sequence[Dataset]") -> "Dataset":
@@ -171,7 +171,7 @@ class Dataset:
         return apply_func(self)
 
     def get_dataset_size(self) -> int:
-        """The rows in an epoch, or in one pass of an endless repeat. Where need be, they are counted once."""
+        """Return the rows in an epoch, or in one pass of an endless repeat. If need be, they are counted once."""
         return self._size
 
     def __len__(self) -> int:
@@ -184,14 +184,14 @@ class Dataset:
         return list(self._op.names)
 
     def output_shapes(self) -> list[list[int]]:
-        """Those of the first row."""
+        """Return the shapes in the first row."""
         return [list(shape) for shape, _ in self._first]
 
     def output_types(self) -> list[np.dtype[Any]]:
         return [dtype for _, dtype in self._first]
 
     def get_batch_size(self) -> int:
-        """Of the latest `batch`: 1 if there is none, and -1 if it is a function."""
+        """Return the size of the latest `batch`: 1 if there is none, and -1 if it is a function."""
         rows = next((op.rows for op in self._steps() if isinstance(op, Batch)), 1)
         return -1 if callable(rows) else rows
 
@@ -199,7 +199,7 @@ class Dataset:
         return next((op.times or -1 for op in self._steps() if isinstance(op, Repeat)), 1)
 
     def reset(self) -> None:
-        """Does nothing. To start again, make a new iterator."""
+        """Do nothing. To start again, make a new iterator."""
 
     def __repr__(self) -> str:
         rows = "uncounted rows" if self._op.size is None else messages.counted(self._op.size, "row")
@@ -209,13 +209,13 @@ class Dataset:
     def _size(self) -> int:
         if self._op.size is not None:
             return self._op.size
-        with closing(_inline(self._op.once())) as flow:
-            return sum(1 for _ in iter(flow.next, None))
+        with closing(_inline(self._op.once())) as reader:
+            return sum(1 for _ in iter(reader.next, None))
 
     @cached_property
     def _first(self) -> list[tuple[tuple[int, ...], np.dtype[Any]]]:
-        with closing(_inline(self._op)) as flow:
-            row: Row = flow.next() or []
+        with closing(_inline(self._op)) as reader:
+            row: Row = reader.next() or []
         return [(array.shape, array.dtype) for array in map(np.asarray, row)]
 
     def _steps(self) -> Iterator[Op]:
@@ -233,12 +233,12 @@ class Dataset:
 
 
 def zip_datasets(datasets: Sequence[Dataset]) -> Dataset:
-    """The columns of the datasets side by side, to the end of the shortest."""
+    """Put the columns of the datasets side by side, to the end of the shortest."""
     return Dataset(Zip(_ops("zip", datasets)))
 
 
-def _inline(op: Op) -> Flow:
-    return flow_of(op, config.get_seed(), range(1), ahead=False)
+def _inline(op: Op) -> RowReader:
+    return reader_for(op, config.get_seed(), range(1), ahead=False)
 
 
 def _ops(call: str, datasets: Any) -> list[Op]:

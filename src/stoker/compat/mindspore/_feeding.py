@@ -8,8 +8,8 @@ from typing import Any
 
 from stoker import messages
 from stoker.compat.mindspore._datasets import Dataset
-from stoker.compat.mindspore._flow import flow_of
-from stoker.compat.mindspore._twin import loader_flow
+from stoker.compat.mindspore._loaders import reader_for_loader
+from stoker.compat.mindspore._reading import reader_for
 from stoker.compat.mindspore._values import Row
 from stoker.dataset.dataset import view_of
 from stoker.loader.loader import Loader
@@ -48,7 +48,7 @@ def check_in_order(data: Dataset | Loader) -> None:
 
 
 def known_size(data: Dataset | Loader) -> int | None:
-    """The steps in a pass, if nothing has to be read to tell."""
+    """Return the number of steps in a pass, if nothing has to be read to tell."""
     if isinstance(data, Dataset):
         size: int | None = vars(data).get("_size", data._op.size)
         return size
@@ -72,10 +72,10 @@ class Feeder:
             first, skip = (0, first * steps) if data._op.endless else divmod(first * steps, len(data) or 1)
         passes = len(epochs) if not steps else sys.maxsize // 2
         if isinstance(data, Loader):
-            self._flow = loader_flow(data, None if steps else passes, sink, target.output, target.device)
+            self._reader = reader_for_loader(data, None if steps else passes, sink, target.output, target.device)
         else:
             where = {"output": target.output, "device": target.device}
-            self._flow = flow_of(data._op, seed, range(first, first + passes), ahead=sink, skip=skip, **where)
+            self._reader = reader_for(data._op, seed, range(first, first + passes), ahead=sink, skip=skip, **where)
         self._rows_in_pass = skip
 
     def epoch(self) -> Iterator[Row]:
@@ -84,7 +84,7 @@ class Feeder:
 
     def _rows(self) -> Iterator[Row]:
         while True:
-            if (row := self._flow.next()) is not None:
+            if (row := self._reader.next()) is not None:
                 self._rows_in_pass += 1
                 yield row
                 continue
@@ -96,4 +96,4 @@ class Feeder:
                 return
 
     def close(self) -> None:
-        self._flow.close()
+        self._reader.close()

@@ -10,13 +10,13 @@ import numpy as np
 from stoker import arguments
 from stoker.columns.nested import changed
 from stoker.compat.mindspore import config
-from stoker.compat.mindspore._flow import flow_of
 from stoker.compat.mindspore._plan import Op
+from stoker.compat.mindspore._reading import reader_for
 from stoker.compat.mindspore._values import Row
 
 
 def mindspore_tensors(copy: bool = False) -> Callable[[Any], Any] | None:
-    """What turns arrays into MindSpore's tensors, if the program has imported it."""
+    """Return the function that turns arrays into MindSpore's tensors, if the program has imported it."""
     tensor = getattr(sys.modules.get("mindspore"), "Tensor", None)
     if tensor is None:
         return None
@@ -39,23 +39,31 @@ class _Iterator:
         output = "numpy" if output_numpy or self._convert else "torch"
         epochs = range(sys.maxsize if num_epochs == -1 else num_epochs)
         try:
-            self._flow = flow_of(op, config._seed_of_run(), epochs, ahead=True, output=output, rests=True)
+            self._reader = reader_for(op, config._seed_of_run(), epochs, ahead=True, output=output, pauses=True)
         except ModuleNotFoundError as error:
             error.add_note("or pass output_numpy=True, to get NumPy arrays")
             raise
-        self._over: str | None = None
+        self._why_ended: str | None = None
+        self._callers = 0
 
     def __iter__(self) -> Self:
         return self
 
     def _row(self) -> Row:
-        if self._over is not None:
-            raise RuntimeError(self._over)
+        if self._why_ended is not None:
+            raise RuntimeError(self._why_ended)
+        # No other thread can run between these two lines, and Ctrl-C cannot come before the `try`.
+        others, self._callers = self._callers, self._callers + 1
         try:
-            row = self._flow.next()
+            if others:
+                raise RuntimeError("two threads are taking rows from one iterator at once; take turns, with a lock")
+            row = self._reader.next()
         except BaseException as error:
-            self._over = f"this iterator was ended by {type(error).__name__}; make a new one"
+            if not others:
+                self._why_ended = f"this iterator was ended by {type(error).__name__}; make a new one"
             raise
+        finally:
+            self._callers -= 1
         if row is not None:
             return row if self._convert is None else list(self._convert(row))
         self._left -= 1
@@ -70,14 +78,14 @@ class _Iterator:
         return list(self._names)
 
     def stop(self) -> None:
-        """Ends the threads. Repeatable, and dropping the last reference does the same."""
+        """End the threads. Repeatable, and dropping the last reference does the same."""
         self._end("this iterator has been stopped; make a new one")
 
     release = stop
 
     def _end(self, reason: str) -> None:
-        self._over = self._over or reason
-        self._flow.close()
+        self._why_ended = self._why_ended or reason
+        self._reader.close()
 
 
 class TupleIterator(_Iterator):

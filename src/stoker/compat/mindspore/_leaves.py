@@ -1,6 +1,5 @@
 """The steps that rows come from."""
 
-import os
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from copy import copy
@@ -10,12 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from stoker.compat.mindspore._nodes import Drawn, Fetched, Numbers
-from stoker.compat.mindspore._plan import Epochs, Gather, Op, Run
-from stoker.compat.mindspore._samplers import DistributedSampler, Order
+from stoker.compat.mindspore._plan import Epochs, Op, Run, ViewRows
+from stoker.compat.mindspore._samplers import DistributedSampler, Sampler
 from stoker.compat.mindspore._values import Row, as_row, called, failure, stacked
+from stoker.compat.mindspore._views import FetchedRows, RowNumbers, Sampled
 from stoker.engine.options import Processes
 from stoker.messages import name_of
+from stoker.support.forks import PerProcess
 from stoker.views.stream import stream_in
 from stoker.views.view import View
 
@@ -24,31 +24,31 @@ _ROWS_A_JOB = 4
 
 
 class Stored(Op):
-    """A Stoker dataset."""
+    """Gives the rows of a Stoker dataset."""
 
-    def __init__(self, names: Sequence[str], rows: Gather, sharded: bool = False) -> None:
-        super().__init__(names, None if stream_in(rows.node) else rows.node.count)
+    def __init__(self, names: Sequence[str], rows: ViewRows, sharded: bool = False) -> None:
+        super().__init__(names, None if stream_in(rows.view) else rows.view.count)
         self._rows, self.sharded = rows, sharded
 
-    def _gathered(self, *parts: Gather) -> Gather:
+    def _as_view(self, *parts: ViewRows) -> ViewRows:
         return self._rows
 
     def _open(self, run: Run) -> Epochs:
         return self._rows.open(run)
 
 
-def in_order(names: Sequence[str], node: View, order: Order) -> Op:
-    return Stored(names, Gather(Drawn(node, order), mixed=order._mixes), isinstance(order, DistributedSampler))
+def in_sampler_order(names: Sequence[str], view: View, order: Sampler) -> Op:
+    return Stored(names, ViewRows(Sampled(view, order), mixed=order._mixes), isinstance(order, DistributedSampler))
 
 
-def row_numbers(total: int, order: Order | Iterable[Any]) -> Op:
-    if isinstance(order, Order):
-        return in_order(["row"], Numbers(total), order)
-    return Iterated(order, Shape(("row",), f"the sampler {name_of(order)}"))
+def row_numbers(total: int, order: Sampler | Iterable[Any]) -> Op:
+    if isinstance(order, Sampler):
+        return in_sampler_order(["row"], RowNumbers(total), order)
+    return Iterated(order, RowSpec(("row",), f"the sampler {name_of(order)}"))
 
 
 @dataclass(frozen=True)
-class Shape:
+class RowSpec:
     """Turns what the user's source gives into a row."""
 
     names: tuple[str, ...]
@@ -70,16 +70,16 @@ class Shape:
 @dataclass(frozen=True)
 class Getter:
     source: Any
-    shape: Shape
+    spec: RowSpec
 
     def given(self, number: int) -> Any:
         try:
             return self.source[number]
         except Exception as error:
-            raise failure(f"row {number} of {self.shape.source}", error) from error
+            raise failure(f"row {number} of {self.spec.source}", error) from error
 
     def __call__(self, number: int) -> Row:
-        return self.shape.row(self.given(number), number)
+        return self.spec.row(self.given(number), number)
 
 
 class Indexed(Op):
@@ -95,9 +95,9 @@ class Indexed(Op):
         return Indexed(self.names, step(self.children[0]), self._fetch, self._workers)
 
     def _open(self, run: Run) -> Epochs:
-        if run.ahead and self._workers and (gather := self.children[0].gather):
-            node = Fetched(gather.node, self._fetch)
-            jobs = run.batches(node, _ROWS_A_JOB, collate_fn=list, workers=self._workers, prefetch=32)
+        if run.ahead and self._workers and (known := self.children[0].as_view):
+            view = FetchedRows(known.view, self._fetch)
+            jobs = run.batches(view, _ROWS_A_JOB, collate_fn=list, workers=self._workers, prefetch=32)
             return lambda epoch: chain.from_iterable(jobs(epoch))
         numbers = self.children[0].open(replace(run, ahead=False))
 
@@ -109,11 +109,11 @@ class Indexed(Op):
         return rows
 
 
-class Sampled(Op):
-    """A batch for each list of numbers that a batch sampler gives."""
+class BatchSampled(Op):
+    """Gives a batch for each list of numbers that a batch sampler gives."""
 
     def __init__(self, getter: Getter, sampler: Iterable[Any], collate: Callable[[list[Any]], Any] | None) -> None:
-        super().__init__(getter.shape.names, len(sampler) if isinstance(sampler, Sized) else None)
+        super().__init__(getter.spec.names, len(sampler) if isinstance(sampler, Sized) else None)
         self._getter, self._lists, self._collate = getter, Passes(sampler, "batch_sampler"), collate
 
     def _open(self, run: Run) -> Epochs:
@@ -123,36 +123,36 @@ class Sampled(Op):
         getter = self._getter
         if self._collate is None:
             return list(map(stacked, self.names, zip(*map(getter, numbers), strict=True)))
-        return getter.shape.row(called("collate_fn", self._collate, list(map(getter.given, numbers))), numbers[0])
+        return getter.spec.row(called("collate_fn", self._collate, list(map(getter.given, numbers))), numbers[0])
 
 
 class Iterated(Op):
-    """An iterable, or a function that returns one for each epoch."""
+    """Gives the rows of an iterable, or of the one that a function returns for each epoch."""
 
-    def __init__(self, source: Any, shape: Shape) -> None:
-        super().__init__(shape.names, len(source) if isinstance(source, Sized) else None)
-        self._passes, self._shape = Passes(source, shape.source), shape
+    def __init__(self, source: Any, spec: RowSpec) -> None:
+        super().__init__(spec.names, len(source) if isinstance(source, Sized) else None)
+        self._passes, self._spec = Passes(source, spec.source), spec
 
     def _open(self, run: Run) -> Epochs:
-        return lambda epoch: map(self._shape.row, self._passes.rows(run), count())
+        return lambda epoch: map(self._spec.row, self._passes.rows(run), count())
 
 
 class Passes:
-    """Any number of passes over an iterable, even at the same time, and even if it can be read only once."""
+    """Makes any number of passes over an iterable, even at the same time, and even if it can be read only once."""
 
     def __init__(self, source: Any, name: str) -> None:
         self._source, self._name = source, name
         once = isinstance(source, Iterator) and type(source).__module__ in ("builtins", "itertools")
         self._kept: list[Any] | None = [] if once else None
         self._error: Exception | None = None
-        self._locks: dict[int, threading.RLock] = {}  # by process, as a fork may copy one that is held
+        self._lock = PerProcess(threading.RLock)
         self._reader: object = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Passes, (self._source, self._name)
 
     def rows(self, run: Run) -> Iterator[Any]:
-        me, rows, lock = object(), None, self._locks.setdefault(os.getpid(), threading.RLock())
+        me, rows, lock = object(), None, self._lock.get()
         for number in count():
             run.check()
             try:
@@ -188,7 +188,7 @@ class Passes:
 
 
 def _snapshot(row: Any) -> Any:
-    """A generator may fill the same array again."""
+    """Return a copy of a row, as a generator may fill the same array again."""
     if isinstance(row, tuple | list):
         return [copy(item) for item in row]
     return row if row is _ENDED else copy(row)

@@ -127,7 +127,7 @@ class _Function(_Mean):
 
 
 class _Computed(Metric):
-    """One with the methods of torchmetrics."""
+    """Wraps a metric that has the methods of torchmetrics."""
 
     def __init__(self, metric: Any) -> None:
         self._metric = metric

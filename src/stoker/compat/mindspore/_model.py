@@ -72,9 +72,9 @@ class Model:
         *,
         device: Any = None,
     ) -> None:
-        """Runs the epochs after `initial_epoch`, up to number `epoch`.
+        """Run the epochs after `initial_epoch`, up to number `epoch`.
 
-        In sink mode batches flow ahead to the device, across the ends of epochs, and `sink_size` makes an epoch so
+        In sink mode batches are sent ahead to the device, across the ends of epochs, and `sink_size` makes an epoch so
         many steps. Otherwise each batch is fetched when it is needed.
         """
         self.fit(
@@ -95,7 +95,7 @@ class Model:
         *,
         device: Any = None,
     ) -> None:
-        """As `train`, and evaluates after every `valid_frequency` epochs, or after those in a list."""
+        """Train, and evaluate after every `valid_frequency` epochs, or after those in a list."""
         epochs = range(arguments.integer("initial_epoch", initial_epoch, 0), arguments.integer("epoch", epoch, 1))
         if not epochs:
             raise ValueError(f"epoch={epoch} is the number of the last epoch, so it must be above {initial_epoch=}")
@@ -131,13 +131,13 @@ class Model:
     def eval(
         self, valid_dataset: Data, callbacks: Any = None, dataset_sink_mode: bool = True, *, device: Any = None
     ) -> dict[str, Any]:
-        """The value of each metric over one pass."""
+        """Return the value of each metric over one pass."""
         self._check_eval(valid_dataset)
         with self._hooks(callbacks, "eval") as hooks:
             return self._evaluate(valid_dataset, hooks, dataset_sink_mode, device)
 
     def predict(self, *predict_data: Any, device: Any = None) -> Any:
-        """The network's output for these arguments, or for all the batches of a dataset or a loader, joined.
+        """Return the network's output for these arguments, or for all the batches of a dataset or a loader, joined.
 
         If the model has a `loss_fn`, only a batch's first column is given to the network.
         """
@@ -235,7 +235,7 @@ class _Loop:
             getattr(hook, f"on_{self.run['mode']}_{event}")(self.context)
 
     def epoch(self, step: Callable[[Row], Any]) -> None:
-        """All but the hooks for its end."""
+        """Run one epoch, with all its hooks but those for its end."""
         run = self.run
         run.update(cur_step_in_epoch=0, data_seconds=0.0)
         self.call("epoch_begin")

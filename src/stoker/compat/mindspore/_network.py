@@ -100,7 +100,7 @@ class Network:
         return changed(outputs, lambda value: value.detach() if is_tensor(value) else value)
 
     def eval_step(self, row: Row) -> tuple[Any, ...]:
-        """The loss, the predictions and the labels, or what `eval_network` returns."""
+        """Return the loss, the predictions and the labels, or what `eval_network` returns."""
         with self._precision():
             if self.eval_network is None:
                 return self._with_loss(row)
@@ -122,7 +122,7 @@ class Network:
 
 
 def joined(outputs: list[Any]) -> Any:
-    """The outputs of several batches as those of one."""
+    """Return the outputs of several batches as those of one."""
     first = outputs[0]
     if isinstance(first, dict):
         return {name: joined([output[name] for output in outputs]) for name in first}

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from stoker import arguments, messages
-from stoker.compat.mindspore._nodes import Drawn, Frozen, Repeated
-from stoker.compat.mindspore._plan import Epochs, Gather, Op, Run
+from stoker.compat.mindspore._plan import Epochs, Op, Run, ViewRows
 from stoker.compat.mindspore._samplers import BufferShuffle, shuffled
 from stoker.compat.mindspore._values import Row, require_columns
+from stoker.compat.mindspore._views import FixedEpoch, Repeated, Sampled
 from stoker.dataset import build
 from stoker.dataset.dataset import Dataset, view_of
 from stoker.order.keys import key
@@ -26,7 +26,7 @@ class Project(Op):
         require_columns(call, names, child.names)
         super().__init__(names, child.size, [child])
 
-    def _gathered(self, *parts: Gather) -> Gather:
+    def _as_view(self, *parts: ViewRows) -> ViewRows:
         return parts[0].changed(lambda data: data.select(self.names))
 
     def _open(self, run: Run) -> Epochs:
@@ -42,7 +42,7 @@ class Rename(Op):
         super().__init__(distinct("rename", [mapping.get(name, name) for name in child.names]), child.size, [child])
         self._mapping = mapping
 
-    def _gathered(self, *parts: Gather) -> Gather:
+    def _as_view(self, *parts: ViewRows) -> ViewRows:
         return parts[0].changed(lambda data: data.rename(self._mapping))
 
     def _open(self, run: Run) -> Epochs:
@@ -68,8 +68,8 @@ class Slice(Op):
         elif child.endless:
             self.size = size or child.size  # skipping the whole first pass leaves the others
 
-    def _gathered(self, *parts: Gather) -> Gather | None:
-        return parts[0].changed(lambda data: data.take(slice(self._start, self._stop))) if parts[0].numbered else None
+    def _as_view(self, *parts: ViewRows) -> ViewRows | None:
+        return parts[0].changed(lambda data: data.take(slice(self._start, self._stop))) if parts[0].in_order else None
 
     def _open(self, run: Run) -> Epochs:
         rows = self.children[0].open(run)
@@ -83,10 +83,10 @@ class Repeat(Op):
         super().__init__(child.names, child.size and child.size * (times or 1), [child])
         self.times, self.endless = times, child.endless or times is None
 
-    def _gathered(self, *parts: Gather) -> Gather | None:
+    def _as_view(self, *parts: ViewRows) -> ViewRows | None:
         if self.children[0].endless:
             return parts[0]
-        return Gather(Repeated(parts[0].node, self.times)) if parts[0].free else None
+        return ViewRows(Repeated(parts[0].view, self.times)) if parts[0].random_access else None
 
     def _open(self, run: Run) -> Epochs:
         child = self.children[0].open(replace(run, many=True))
@@ -110,13 +110,13 @@ class Shuffle(Op):
         super().__init__(child.names, child.size, [child])
         self._buffer, self.shuffled = buffer, True
 
-    def _gathered(self, *parts: Gather) -> Gather | None:
+    def _as_view(self, *parts: ViewRows) -> ViewRows | None:
         (part,) = parts
         if part.mixed:
             return part
-        if part.free:
-            return Gather(Drawn(part.node, BufferShuffle(self._buffer, self.depth)))
-        return None if stream_in(part.node) else replace(part, shuffle=True, mixed=True)
+        if part.random_access:
+            return ViewRows(Sampled(part.view, BufferShuffle(self._buffer, self.depth)))
+        return None if stream_in(part.view) else replace(part, shuffle=True, mixed=True)
 
     def _open(self, run: Run) -> Epochs:
         child = self.children[0].open(run)
@@ -135,7 +135,7 @@ class Shuffle(Op):
 
 
 class Part(Op):
-    """Of a split. Every part sees the same epoch of the child, whose `total` rows they then deal among them."""
+    """One part of a split. Every part sees the same epoch of the child, and they share out its `total` rows."""
 
     transparent = True
 
@@ -148,11 +148,11 @@ class Part(Op):
             return self._span
         return shuffled(np.arange(self._span.start, self._span.stop), self._total, "split", self._seed)
 
-    def _gathered(self, *parts: Gather) -> Gather | None:
+    def _as_view(self, *parts: ViewRows) -> ViewRows | None:
         (part,) = parts
-        if part.free:
-            return Gather(view_of(Dataset(Frozen(part.node, self._seed)).take(self._rows())))
-        if stream_in(part.node) or part.node.varies or (part.shuffle and not self._randomize):
+        if part.random_access:
+            return ViewRows(view_of(Dataset(FixedEpoch(part.view, self._seed)).take(self._rows())))
+        if stream_in(part.view) or part.view.varies or (part.shuffle and not self._randomize):
             return None
         return part.changed(lambda data: data.take(np.sort(self._rows())))
 
@@ -171,11 +171,11 @@ class Zip(Op):
         super().__init__(names, None if None in sizes else min(size or 0 for size in sizes), children)
         self.endless = all(child.endless for child in children)
 
-    def _gathered(self, *parts: Gather) -> Gather | None:
-        if not all(part.numbered for part in parts) or len({part.free for part in parts}) > 1:
+    def _as_view(self, *parts: ViewRows) -> ViewRows | None:
+        if not all(part.in_order for part in parts) or len({part.random_access for part in parts}) > 1:
             return None
-        rows = slice(min(part.node.count for part in parts))
-        return Gather(view_of(build.zip(Dataset(part.node).take(rows) for part in parts)), parts[0].free)
+        rows = slice(min(part.view.count for part in parts))
+        return ViewRows(view_of(build.zip(Dataset(part.view).take(rows) for part in parts)), parts[0].random_access)
 
     def _open(self, run: Run) -> Epochs:
         sides = [child.open(run) for child in self.children]
@@ -193,14 +193,15 @@ class Concat(Op):
                 )
         super().__init__(names, None if None in sizes else sum(size or 0 for size in sizes), children)
 
-    def _gathered(self, *parts: Gather) -> Gather | None:
+    def _as_view(self, *parts: ViewRows) -> ViewRows | None:
         first = parts[0]
         alike = all(
-            part.numbered and (part.free, part.node.schema) == (first.free, first.node.schema) for part in parts
+            part.in_order and (part.random_access, part.view.schema) == (first.random_access, first.view.schema)
+            for part in parts
         )
-        if not alike or first.node.schema is None:
+        if not alike or first.view.schema is None:
             return None
-        return Gather(view_of(build.concat(part.node for part in parts)), first.free)
+        return ViewRows(view_of(build.concat(part.view for part in parts)), first.random_access)
 
     def _open(self, run: Run) -> Epochs:
         parts = [child.open(run) for child in self.children]

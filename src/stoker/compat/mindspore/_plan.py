@@ -40,54 +40,55 @@ class Run:
         if self.stopped:
             raise Stopped
 
-    def batches(self, node: View, size: int, **options: Any) -> Callable[[int], Iterator[Any]]:
-        """An epoch's batches by its number. They run on into the next one, since that is usually what comes."""
-        flows = self.many and not runs_user_code(node)
+    def batches(self, view: View, size: int, **options: Any) -> Callable[[int], Iterator[Any]]:
+        """Return a function from an epoch's number to its batches, from a loader that lasts as long as the run."""
+        # It reads on into the next epoch, which is usually what comes, unless that would run the user's code.
+        runs_on = self.many and not runs_user_code(view)
         options = ({} if self.ahead else {"workers": 0, "prefetch": 1}) | options
         # MindSpore's datasets are sharded only by their own arguments.
-        loader = Loader(node, size, seed=self.seed, epochs=None if flows else 1, rank=0, world_size=1, **options)
+        loader = Loader(view, size, seed=self.seed, epochs=None if runs_on else 1, rank=0, world_size=1, **options)
         self.loaders.append(loader)
-        endless, steps = iter(loader), len(loader) if flows else 0
+        endless, steps = iter(loader), len(loader) if runs_on else 0
 
         def epoch(number: int) -> Iterator[Any]:
             loader.set_epoch(number)
-            return islice(endless, steps) if flows else iter(loader)
+            return islice(endless, steps) if runs_on else iter(loader)
 
         return epoch
 
 
 @dataclass(frozen=True)
-class Gather:
-    """A step's rows as a Stoker dataset, so that no Python runs for each."""
+class ViewRows:
+    """A step's rows as one of Stoker's views, which a loader reads with no Python for each row."""
 
-    node: View
+    view: View
     # Whether any row is as cheap to read as the next. If not, only the loader can `shuffle` them.
-    free: bool = True
+    random_access: bool = True
     shuffle: bool | Shuffle = False
     # Whether shuffling them again would add nothing.
     mixed: bool = False
 
     @property
     def dense(self) -> bool:
-        schema = self.node.schema
+        schema = self.view.schema
         return schema is not None and all(dense_shape(field) is not None for field in schema.values())
 
     @property
-    def numbered(self) -> bool:
-        """Whether an epoch has the node's rows in their order."""
-        return not self.shuffle and stream_in(self.node) is None
+    def in_order(self) -> bool:
+        """Whether an epoch has the view's rows in their order."""
+        return not self.shuffle and stream_in(self.view) is None
 
-    def changed(self, change: Callable[[Dataset], Dataset]) -> "Gather":
-        return replace(self, node=view_of(change(Dataset(self.node))))
+    def changed(self, change: Callable[[Dataset], Dataset]) -> "ViewRows":
+        return replace(self, view=view_of(change(Dataset(self.view))))
 
     def batches(self, run: Run, size: int, drop_last: bool, pad: Pad | None = None) -> Callable[[int], Iterator[Any]]:
         pad = pad or (None if self.dense else Pad(columns=()))
         options = {"output": run.output, "device": run.device, "collate_fn": pad}
-        return run.batches(self.node, size, shuffle=self.shuffle, drop_last=drop_last, **options)
+        return run.batches(self.view, size, shuffle=self.shuffle, drop_last=drop_last, **options)
 
     def open(self, run: Run) -> Epochs:
-        size = min(_PIECE_BYTES // (dense_bytes(self.node.schema or {}) + 1) + 1, _PIECE_ROWS if self.dense else 32)
-        pieces = self.batches(run, size if run.ahead or not runs_user_code(self.node) else 1, False)
+        size = min(_PIECE_BYTES // (dense_bytes(self.view.schema or {}) + 1) + 1, _PIECE_ROWS if self.dense else 32)
+        pieces = self.batches(run, size if run.ahead or not runs_user_code(self.view) else 1, False)
 
         def rows(epoch: int) -> Iterator[Row]:
             for piece in pieces(epoch):
@@ -98,7 +99,10 @@ class Gather:
 
 
 class Op(ABC):
-    """Immutable. `size` is the rows in an epoch, or in one pass if it is `endless`; None if they must be counted."""
+    """One immutable step of a pipeline.
+
+    `size` is the number of rows in an epoch, or in one pass if it is `endless`. It is None if they must be counted.
+    """
 
     # Whether it passes its children's values on without looking at them or holding them.
     transparent = False
@@ -112,36 +116,37 @@ class Op(ABC):
         self.depth: int = max((child.depth + 1 for child in children), default=0)
 
     @cached_property
-    def gather(self) -> Gather | None:
-        parts = [part for child in self.children if (part := child.gather) is not None]
-        return self._gathered(*parts) if len(parts) == len(self.children) else None
+    def as_view(self) -> ViewRows | None:
+        """The step as a view, or None if it or one before it can only run row by row."""
+        parts = [part for child in self.children if (part := child.as_view) is not None]
+        return self._as_view(*parts) if len(parts) == len(self.children) else None
 
-    def _gathered(self, *parts: Any) -> Gather | None:
+    def _as_view(self, *parts: Any) -> ViewRows | None:
         return None
 
     @property
-    def native(self) -> bool:
+    def from_loaders(self) -> bool:
         """Whether its values come straight from loaders, which can then run ahead and deliver them."""
-        if self.gather is not None:
-            return self.gather.dense
-        return self.transparent and all(child.native for child in self.children)
+        if self.as_view is not None:
+            return self.as_view.dense
+        return self.transparent and all(child.from_loaders for child in self.children)
 
     def open(self, run: Run) -> Epochs:
-        return self._open(run) if self.gather is None else self.gather.open(run)
+        return self._open(run) if self.as_view is None else self.as_view.open(run)
 
     @abstractmethod
     def _open(self, run: Run) -> Epochs:
-        """Row by row."""
+        """Run the step row by row, for want of a view."""
 
     def reordered(self, step: Callable[["Op"], "Op"]) -> "Op":
-        """Adds a step that only chooses and orders rows, as early as it can go."""
+        """Add a step that only chooses and orders rows, as early as it can go."""
         return step(self)
 
     def once(self) -> "Op":
-        """The same pipeline with one pass for each endless repeat."""
+        """Return the same pipeline with one pass for each endless repeat."""
         if not self.endless:
             return self
         op = object.__new__(type(self))
         vars(op).update(vars(self), children=tuple(child.once() for child in self.children), endless=False)
-        vars(op).pop("gather", None)
+        vars(op).pop("as_view", None)
         return op

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
-from functools import lru_cache
+from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -11,6 +11,7 @@ from stoker import _kernels, arguments, messages
 from stoker.columns.arrays import Indices, as_rows
 from stoker.compat.mindspore import config
 from stoker.order.keys import key
+from stoker.support.lru import LRU
 from stoker.views.resample import checked_weights
 
 # From positions to rows. It leaves its argument alone.
@@ -18,7 +19,9 @@ Picker: TypeAlias = Callable[[Indices], Indices]
 _LEAST_STRETCH = 1 << 18
 
 
-class Order(ABC):
+class Sampler(ABC):
+    """The base of MindSpore's samplers, and of the order that `shuffle` gives."""
+
     # Whether any arrangement of the rows that it picks is as likely as another.
     _mixes = False
 
@@ -26,7 +29,7 @@ class Order(ABC):
         self._most = None if num_samples is None else arguments.integer("num_samples", num_samples, 0) or None
 
     def _size(self, count: int) -> int:
-        """The positions in an epoch over `count` rows."""
+        """Return the number of positions in an epoch over `count` rows."""
         whole = self._whole(count)
         return min(whole, self._most or whole)
 
@@ -34,7 +37,8 @@ class Order(ABC):
         return count
 
     @abstractmethod
-    def _picker(self, count: int, seed: int, epoch: int) -> Picker: ...
+    def _picker(self, count: int, seed: int, epoch: int) -> Picker:
+        """Return the function that gives the rows at some positions of one epoch."""
 
 
 def shuffled(positions: Indices, count: int, *parts: int | str) -> Indices:
@@ -43,7 +47,7 @@ def shuffled(positions: Indices, count: int, *parts: int | str) -> Indices:
     return rows
 
 
-class SequentialSampler(Order):
+class SequentialSampler(Sampler):
     def __init__(self, start_index: int | None = None, num_samples: int | None = None) -> None:
         super().__init__(num_samples)
         self._start = arguments.integer("start_index", start_index or 0, 0)
@@ -57,7 +61,7 @@ class SequentialSampler(Order):
         return lambda positions: positions + self._start
 
 
-class RandomSampler(Order):
+class RandomSampler(Sampler):
     _mixes = True
 
     def __init__(self, replacement: bool = False, num_samples: int | None = None) -> None:
@@ -70,8 +74,8 @@ class RandomSampler(Order):
         return lambda positions: shuffled(positions, count, seed, epoch)
 
 
-class DistributedSampler(Order):
-    """Every `num_shards`-th row of one order that all shards share. A short shard is filled from its start."""
+class DistributedSampler(Sampler):
+    """Takes every `num_shards`-th row of one order that all shards share. A short shard is filled from its start."""
 
     def __init__(self, num_shards: int, shard_id: int, shuffle: bool = True, num_samples: int | None = None) -> None:
         super().__init__(num_samples)
@@ -91,7 +95,7 @@ class DistributedSampler(Order):
         return pick
 
 
-class SubsetSampler(Order):
+class SubsetSampler(Sampler):
     def __init__(self, indices: Iterable[int], num_samples: int | None = None) -> None:
         super().__init__(num_samples)
         self._indices = np.array(indices if isinstance(indices, np.ndarray) else list(indices))
@@ -108,7 +112,7 @@ class SubsetRandomSampler(SubsetSampler):
     _mixes = True
 
 
-class WeightedRandomSampler(Order):
+class WeightedRandomSampler(Sampler):
     def __init__(self, weights: Any, num_samples: int | None = None, replacement: bool = True) -> None:
         super().__init__(num_samples)
         self._weights, self._replacement = np.array(checked_weights(weights, len(weights), "row"), float), replacement
@@ -123,8 +127,8 @@ class WeightedRandomSampler(Order):
         return draws.choice(len(shares), self._size(count), self._replacement, shares).take
 
 
-class BufferShuffle(Order):
-    """What a buffer would make of the rows. It is emptied after each long stretch, which bounds the memory."""
+class BufferShuffle(Sampler):
+    """Orders rows as a shuffle buffer would. The buffer is emptied after each long stretch, to bound the memory."""
 
     def __init__(self, buffer: int, salt: int) -> None:
         super().__init__()
@@ -135,7 +139,8 @@ class BufferShuffle(Order):
             return lambda positions: shuffled(positions, count, seed, epoch, self._salt)
         length = max(8 * self._buffer, _LEAST_STRETCH)
 
-        @lru_cache(2)
+        tables = LRU[int, Indices](2)
+
         def table(start: int) -> Indices:
             draws = np.random.default_rng(key(seed, epoch, self._salt, start))
             return _through_buffer(min(length, count - start), self._buffer, draws) + start
@@ -144,14 +149,14 @@ class BufferShuffle(Order):
             rows, stretches = np.empty_like(positions), positions // length
             for stretch in np.unique(stretches).tolist():
                 within = stretches == stretch
-                rows[within] = table(stretch * length)[positions[within] % length]
+                rows[within] = tables.get_or_make(stretch, partial(table, stretch * length))[positions[within] % length]
             return rows
 
         return pick
 
 
 def _through_buffer(count: int, buffer: int, draws: "np.random.Generator") -> Indices:
-    """Each row goes into a slot, and pushes out the one that went there last."""
+    """Return the order in which rows leave a buffer, where each pushes out the one in a random slot."""
     buffer = min(buffer, count)
     slots = np.concatenate([np.arange(buffer), draws.integers(buffer, size=count - buffer), draws.permutation(buffer)])
     by_slot = np.argsort(slots.astype(np.min_scalar_type(buffer)), kind="stable")
@@ -160,13 +165,15 @@ def _through_buffer(count: int, buffer: int, draws: "np.random.Generator") -> In
     return pushed[buffer:]
 
 
-def is_random(order: Order | Iterable[Any]) -> bool:
+def is_random(order: Sampler | Iterable[Any]) -> bool:
     """Return whether it is one of these samplers, and draws another order in each epoch."""
-    return isinstance(order, WeightedRandomSampler) or (isinstance(order, Order) and order._mixes)
+    return isinstance(order, WeightedRandomSampler) or (isinstance(order, Sampler) and order._mixes)
 
 
-def chosen_order(sampler: Any, shuffle: Any, num_samples: Any, num_shards: Any, shard_id: Any) -> Order | Iterable[Any]:
-    """From a source's arguments. A sampler of the user's is returned itself."""
+def chosen_sampler(
+    sampler: Any, shuffle: Any, num_samples: Any, num_shards: Any, shard_id: Any
+) -> Sampler | Iterable[Any]:
+    """Return the sampler that a source's arguments ask for. One of the user's is returned as it is."""
     if shuffle not in (True, False, None):
         raise TypeError(f"shuffle must be True, False or None, not {shuffle!r}")
     if (num_shards is None) != (shard_id is None):
@@ -180,7 +187,7 @@ def chosen_order(sampler: Any, shuffle: Any, num_samples: Any, num_shards: Any, 
         raise RuntimeError("a sampler decides the order by itself; leave out shuffle, num_samples and num_shards")
     if isinstance(sampler, list | tuple | range | np.ndarray):
         return SubsetSampler(sampler)
-    if isinstance(sampler, str) or not isinstance(sampler, Order | Iterable):
+    if isinstance(sampler, str) or not isinstance(sampler, Sampler | Iterable):
         raise TypeError(
             f"sampler must be a list of rows, an iterable of them, or one of the samplers in {__package__}, "
             f"not {messages.name_of(sampler)}"

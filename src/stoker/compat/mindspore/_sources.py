@@ -13,10 +13,19 @@ from stoker import arguments, messages
 from stoker.columns.arrays import is_tensor
 from stoker.columns.convert import as_column
 from stoker.compat.mindspore._datasets import Dataset, some_names
-from stoker.compat.mindspore._leaves import Getter, Indexed, Iterated, Sampled, Shape, Stored, in_order, row_numbers
+from stoker.compat.mindspore._leaves import (
+    BatchSampled,
+    Getter,
+    Indexed,
+    Iterated,
+    RowSpec,
+    Stored,
+    in_sampler_order,
+    row_numbers,
+)
 from stoker.compat.mindspore._ordering import Slice
-from stoker.compat.mindspore._plan import Gather, Op
-from stoker.compat.mindspore._samplers import Order, chosen_order, is_random
+from stoker.compat.mindspore._plan import Op, ViewRows
+from stoker.compat.mindspore._samplers import Sampler, chosen_sampler, is_random
 from stoker.compat.mindspore._values import Row, as_value, require_columns, rows_of
 from stoker.dataset import build, dataset
 from stoker.engine.options import Processes
@@ -42,7 +51,7 @@ class NumpySlicesDataset(Dataset):
         num_shards: int | None = None,
         shard_id: int | None = None,
     ) -> None:
-        order = chosen_order(sampler, shuffle, num_samples, num_shards, shard_id)
+        order = chosen_sampler(sampler, shuffle, num_samples, num_shards, shard_id)
         super().__init__(_sampled(build.from_arrays(_columns(data, column_names)), order))
 
 
@@ -60,24 +69,24 @@ class StokerDataset(Dataset):
         num_shards: int | None = None,
         shard_id: int | None = None,
     ) -> None:
-        order = chosen_order(sampler, isinstance(shuffle, Shuffle) or shuffle, num_samples, num_shards, shard_id)
+        order = chosen_sampler(sampler, isinstance(shuffle, Shuffle) or shuffle, num_samples, num_shards, shard_id)
         data = dataset.Dataset(data)
         present = data.columns
         names = present if column_names is None else some_names("column_names", column_names)
         require_columns("column_names", names, present)
         data = data.select(names)
-        node = dataset.view_of(data)
-        if stream_in(node):
+        view = dataset.view_of(data)
+        if stream_in(view):
             _refuse_order("a stream", sampler, num_shards)
-            op: Op = Stored(names, Gather(node, False, shuffle or False))
+            op: Op = Stored(names, ViewRows(view, False, shuffle or False))
             op.shuffled = bool(shuffle)
-        elif sampler is not None or (_is_free(data) and not isinstance(shuffle, Shuffle)):
+        elif sampler is not None or (_has_random_access(data) and not isinstance(shuffle, Shuffle)):
             op = _sampled(data, order)
         else:
             if num_shards is not None and shard_id is not None:
                 data = _shard(data, num_shards, shard_id)
             mixes = True if shuffle is None else shuffle
-            op = Stored(names, Gather(dataset.view_of(data), False, mixes, bool(mixes)), num_shards is not None)
+            op = Stored(names, ViewRows(dataset.view_of(data), False, mixes, bool(mixes)), num_shards is not None)
             op.shuffled = bool(mixes)
         super().__init__(Slice(op, 0, num_samples) if num_samples else op)
 
@@ -105,8 +114,8 @@ class GeneratorDataset(Dataset):
         batch_sampler: Iterable[Sequence[int]] | None = None,
         collate_fn: Callable[[list[Any]], Any] | None = None,
     ) -> None:
-        shape = _shape(messages.name_of(source), column_names, column_types, schema)
-        order = chosen_order(sampler, shuffle, num_samples, num_shards, shard_id)
+        spec = _row_spec(messages.name_of(source), column_names, column_types, schema)
+        order = chosen_sampler(sampler, shuffle, num_samples, num_shards, shard_id)
         count = (
             1 if num_parallel_workers is None else arguments.integer("num_parallel_workers", num_parallel_workers, 1)
         )
@@ -116,31 +125,31 @@ class GeneratorDataset(Dataset):
             raise ValueError("a batch_sampler decides the order; leave out sampler, shuffle, num_samples and shards")
         op: Op
         if isinstance(source, Sized) and hasattr(source, "__getitem__") and not is_iterable_dataset(source):
-            getter = Getter(source, shape)
+            getter = Getter(source, spec)
             if batch_sampler is not None:
-                op = Sampled(getter, batch_sampler, collate_fn)
+                op = BatchSampled(getter, batch_sampler, collate_fn)
             else:
                 workers = None if count == 1 else _processes(source, count) if python_multiprocessing else count
-                op = Indexed(shape.names, row_numbers(len(source), order), getter, workers)
+                op = Indexed(spec.names, row_numbers(len(source), order), getter, workers)
                 op.shuffled = is_random(order)
         elif isinstance(source, Iterable) or callable(source):
-            _refuse_order(shape.source, sampler if batch_sampler is None else batch_sampler, num_shards)
+            _refuse_order(spec.source, sampler if batch_sampler is None else batch_sampler, num_shards)
             if shuffle:
                 raise ValueError(
-                    f"{shape.source} can only be iterated, so shuffle=True cannot shuffle it; "
+                    f"{spec.source} can only be iterated, so shuffle=True cannot shuffle it; "
                     "leave that out, and add .shuffle(1000)"
                 )
-            op = Iterated(source, shape)
+            op = Iterated(source, spec)
             op = Slice(op, 0, num_samples) if num_samples else op
         else:
             raise TypeError(
-                f"source must have __getitem__ and __len__, be iterable or return an iterable; {shape.source} does not"
+                f"source must have __getitem__ and __len__, be iterable or return an iterable; {spec.source} does not"
             )
         super().__init__(op)
 
 
 def _shard(data: dataset.Dataset, shards: int, shard: int) -> dataset.Dataset:
-    """The row that fills a short one is a part by itself, so that the others stay in their blocks."""
+    """Return one shard. The row that fills a short one is a part by itself, so the others stay in their blocks."""
     mine = data.take(slice(shard, None, shards))
     if len(mine) * shards >= len(data):
         return mine
@@ -167,16 +176,16 @@ def _refuse_order(source: str, sampler: Any, num_shards: Any) -> None:
         raise ValueError(f"samplers and shards need a source with __getitem__ and __len__, and {source} is not one")
 
 
-def _is_free(data: dataset.Dataset, mode: Literal["full"] | None = None) -> bool:
-    """With the mode "full", files that are too large for the page cache count too."""
-    node = dataset.view_of(data)
-    order = choose_order(node, Shuffle(1, mode=mode))
-    return order.mode == "full" and order.blocks is None and not node.varies
+def _has_random_access(data: dataset.Dataset, mode: Literal["full"] | None = None) -> bool:
+    """Return whether any row is as cheap to read as the next. With "full", files beyond the page cache count too."""
+    view = dataset.view_of(data)
+    order = choose_order(view, Shuffle(1, mode=mode))
+    return order.mode == "full" and order.blocks is None and not view.varies
 
 
-def _sampled(data: dataset.Dataset, order: Order | Iterable[Any]) -> Op:
-    if isinstance(order, Order) and _is_free(data, "full"):
-        op = in_order(data.columns, dataset.view_of(data), order)
+def _sampled(data: dataset.Dataset, order: Sampler | Iterable[Any]) -> Op:
+    if isinstance(order, Sampler) and _has_random_access(data, "full"):
+        op = in_sampler_order(data.columns, dataset.view_of(data), order)
     else:
         op = Indexed(data.columns, row_numbers(len(data), order), partial(_row, data))
     op.shuffled = is_random(order)
@@ -211,7 +220,7 @@ def _columns(data: Any, column_names: Any) -> dict[str, Any]:
 
 
 def _column(name: str, part: Any) -> Any:
-    """Python's numbers keep their 64 bits, and arrays are not copied."""
+    """Return data as a column. Python's numbers keep their 64 bits, and arrays are not copied."""
     if isinstance(part, str | bytes) or not isinstance(part, Sized) or getattr(part, "ndim", 1) == 0:
         raise TypeError(f"column {name!r} must be a list or an array of rows, not {part!r:.80}")
     if is_tensor(part) or (isinstance(part, np.ndarray) and not part.dtype.hasobject):
@@ -226,7 +235,7 @@ def _column(name: str, part: Any) -> Any:
     return as_column(name, given, np.float64) if rounded else array
 
 
-def _shape(source: str, names: Any, types: Any, schema: Any) -> Shape:
+def _row_spec(source: str, names: Any, types: Any, schema: Any) -> RowSpec:
     if schema is not None:
         columns = json.loads(Path(schema).read_text())["columns"] if isinstance(schema, str) else schema.columns
         if isinstance(columns, Mapping):
@@ -237,11 +246,11 @@ def _shape(source: str, names: Any, types: Any, schema: Any) -> Shape:
     names = some_names("column_names", names)
     if types is not None and len(types) != len(names):
         raise ValueError(f"there are {len(types)} column_types for {len(names)} column_names; give one for each")
-    return Shape(names, source, tuple(map(_dtype, types or ())))
+    return RowSpec(names, source, tuple(map(_dtype, types or ())))
 
 
 def _dtype(given: Any) -> np.dtype[Any]:
-    """From a NumPy dtype, or by its name from MindSpore's or torch's."""
+    """Return the NumPy dtype for one of NumPy's, MindSpore's or torch's."""
     name = str(given).lower().removeprefix("torch.")
     dtype: np.dtype[Any] = np.dtype(given if isinstance(given, type | np.dtype) else {"string": "str"}.get(name, name))
     return dtype

@@ -27,7 +27,7 @@ def require_columns(call: str, wanted: Iterable[str], present: Collection[str]) 
 
 
 def failure(where: str, error: Exception) -> RuntimeError:
-    """MindSpore reports whatever the user's code raises as a RuntimeError."""
+    """Return the RuntimeError with which MindSpore reports whatever the user's code raises."""
     return RuntimeError(f"{where} raised {type(error).__name__}: {error}")
 
 
@@ -39,7 +39,7 @@ def called(operation: str, function: Callable[..., Any], *values: Any) -> Any:
 
 
 def as_value(item: Any, name: str) -> Any:
-    """A copy, as the user's code may use its array again and later steps may write to it."""
+    """Return an item as a new array, as the user's code may use its array again and later steps may write to it."""
     if isinstance(item, dict):
         return item
     if type(item) is not np.ndarray:
@@ -66,7 +66,7 @@ def as_row(items: Sequence[Any], names: Sequence[str], builder: str, argument: s
 
 
 def pad_rules(pad_info: Any, names: Sequence[str]) -> dict[str, PadRule]:
-    """None pads nothing, and an empty dict everything."""
+    """Return the rule for each column that is padded. None pads none, and an empty dict all."""
     if pad_info is None:
         return {}
     if not isinstance(pad_info, Mapping):
@@ -88,7 +88,7 @@ def pad_rules(pad_info: Any, names: Sequence[str]) -> dict[str, PadRule]:
 
 
 def stacked(name: str, items: Sequence[Any], rule: PadRule | None = None) -> Any:
-    """One column of a batch, from that of each row."""
+    """Return one column of a batch, from that of each row."""
     first = items[0]
     if isinstance(first, dict):
         if not all(isinstance(item, dict) and item.keys() == first.keys() for item in items):
@@ -119,7 +119,7 @@ def _stacked_part(name: str, items: list[Any]) -> Any:
 
 
 def evened(name: str, column: Any, rule: PadRule | None) -> Any:
-    """One column of a batch, from a Stoker column."""
+    """Return one column of a batch, from a Stoker column."""
     if isinstance(column, list):
         return np.array(column) if set(map(type, column)) == {str} else stacked(name, column, rule)
     if isinstance(column, Ragged):
@@ -135,7 +135,7 @@ def evened(name: str, column: Any, rule: PadRule | None) -> Any:
 
 
 def rows_of(column: Any) -> Sequence[Any]:
-    """A column's rows. Those of a flat array are arrays too, with no axes."""
+    """Return a column's rows. Those of a flat array are arrays too, with no axes."""
     if isinstance(column, list):
         return [np.array(item) if isinstance(item, str) else item for item in column]
     if isinstance(column, np.ndarray) and column.ndim == 1:

@@ -32,7 +32,7 @@ def get_seed() -> int:
 
 
 def set_prefetch_size(size: int) -> None:
-    """How many rows, or batches, to hold ahead."""
+    """Set how many rows, or batches, to hold ahead."""
     global _prefetch_size
     _prefetch_size = arguments.integer("size", size, 1)
 
@@ -42,7 +42,7 @@ def get_prefetch_size() -> int:
 
 
 def set_num_parallel_workers(num: int) -> None:
-    """Only recorded: Stoker sizes its own threads."""
+    """Record the number, which changes nothing: Stoker sizes its own threads."""
     global _workers
     _workers = arguments.integer("num", num, 1)
 
@@ -52,12 +52,12 @@ def get_num_parallel_workers() -> int:
 
 
 def _seed_of_run(number: int | None = None) -> int:
-    """Until a seed is set, each run has another, which differs in its high bits."""
+    """Return a run's seed. Until one is set, each run has another, which differs in its high bits."""
     if _seed is not None:
         return _seed
     return get_seed() + _SEEDS * (next(_unseeded_runs) if number is None else number)
 
 
 def _shared(seed: int) -> int:
-    """The part of a run's seed that is the same in every process, however many runs each has made."""
+    """Return the part of a run's seed that is the same in every process, however many runs each has made."""
     return seed % _SEEDS

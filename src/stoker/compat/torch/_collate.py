@@ -31,7 +31,7 @@ def stack_into(allocate: Allocate, batch: Sequence[Any], *, collate_fn_map: Any 
 
 
 def share_stacks(allocate: Allocate) -> None:
-    """For a worker, also where the user's `collate_fn` calls `default_collate`."""
+    """Make a worker stack into shared memory, also where the user's `collate_fn` calls `default_collate`."""
     if theirs.default_collate_fn_map[torch.Tensor] is theirs.collate_tensor_fn:
         theirs.default_collate_fn_map[torch.Tensor] = partial(stack_into, allocate)
 

@@ -23,7 +23,7 @@ from stoker.messages import listing, name_of
 from stoker.views.draws import drawing
 
 
-class Recipe(NamedTuple):
+class FetchOptions(NamedTuple):
     dataset: Any
     batches: bool  # whether the sampler gives lists
     collate_fn: Callable[[Any], Any]
@@ -31,10 +31,10 @@ class Recipe(NamedTuple):
 
 
 class Fetcher:
-    """For one epoch. After each call, `read` and `collated` are its seconds, and `rows` what it has delivered."""
+    """Fetches one epoch's batches. After each call, `read` and `collated` are its seconds, and `rows` its rows."""
 
-    def __init__(self, recipe: Recipe, allocate: Allocate = np.empty) -> None:
-        self._dataset, self._batches, self._collate_fn, self._drop_last = recipe
+    def __init__(self, options: FetchOptions, allocate: Allocate = np.empty) -> None:
+        self._dataset, self._batches, self._collate_fn, self._drop_last = options
         self.read = self.collated = 0.0
         self.rows = 1
         self._stream = iter(self._dataset) if isinstance(self._dataset, IterableDataset) else None
@@ -64,7 +64,7 @@ class Fetcher:
         return batch
 
     def _gathered(self, index: Any) -> Any:
-        """None for indices that are not plain rows. The dataset's own answer to those is the right one."""
+        """Return the batch from one gather, or None if the indices are not plain rows, which the dataset must judge."""
         assert self._gather is not None
         with suppress(TypeError, ValueError, IndexError, OverflowError):
             rows = np.array(index)
@@ -103,7 +103,7 @@ class Fetcher:
 
 
 def _behaves_as(dataset: Any, kind: type) -> bool:
-    """A subclass that reads in its own way is never bypassed."""
+    """Return whether the dataset is of this class and reads as it does. A subclass may read in its own way."""
     same = (getattr(type(dataset), name, None) is getattr(kind, name, None) for name in ("__getitem__", "__getitems__"))
     return isinstance(dataset, kind) and all(same) and "__getitems__" not in vars(dataset)
 
@@ -116,7 +116,7 @@ def _may_draw(dataset: Any) -> bool:
 
 
 def _gatherer(dataset: Any, allocate: Allocate, collate: Collate) -> Callable[[Indices], Any] | None:
-    """A function that gives what collating the rows one by one would, if there is one."""
+    """Return a function that gives what collating the rows one by one would, if there is one."""
     if _behaves_as(dataset, Subset):
         inner = _gatherer(dataset.dataset, allocate, collate)
         if inner is None or (indices := np.asarray(dataset.indices)).dtype.kind != "i" or indices.ndim != 1:

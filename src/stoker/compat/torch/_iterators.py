@@ -14,14 +14,14 @@ from torch.utils.data import IterableDataset, IterDataPipe, MapDataPipe, _utils,
 
 from stoker.columns.batch import size_of
 from stoker.compat.torch import _progress
-from stoker.compat.torch._fetch import Fetcher, Recipe
+from stoker.compat.torch._fetch import Fetcher, FetchOptions
 from stoker.compat.torch._progress import Draws, Epoch, Progress, RngState
 from stoker.compat.torch._workers import FETCH, RESTART, Setup, start_pool
 from stoker.errors import StateError, WorkerError
 from stoker.messages import name_of
 from stoker.runner.job import Job
 from stoker.runner.processes.pool import Worker
-from stoker.runner.threads import Threads
+from stoker.runner.runner import FORKED, Runner
 
 # The size of a batch is measured now and then, as that can cost more than making it.
 _SIZED_EVERY = 16
@@ -34,9 +34,10 @@ _current_device, _set_device = (
 
 
 class _Iterator(dataloader._BaseDataLoaderIter):  # type: ignore[misc]
-    """`_numbered` gives each batch's number and index."""
+    """Keeps the loader's place and statistics. A subclass fetches the batch for each index of the sampler."""
 
     closed = False
+    _callers = 0
 
     def __init__(self, loader: Any, progress: Progress) -> None:
         self._progress, self._streams = progress, isinstance(loader.dataset, IterableDataset)
@@ -56,7 +57,7 @@ class _Iterator(dataloader._BaseDataLoaderIter):  # type: ignore[misc]
             before.restore(loader)
             self._base_seed: Any = self._base_seed if progress.seeded_apart else progress.base_seed
         progress.base_seed = self._base_seed
-        self._recipe = Recipe(self._dataset, self._auto_collation, self._collate_fn, self._drop_last)
+        self._fetching = FetchOptions(self._dataset, self._auto_collation, self._collate_fn, self._drop_last)
         with nullcontext() if resumed is None else _progress.shared_rng_state_kept(loader):
             self._start(before, resumed)
 
@@ -64,7 +65,7 @@ class _Iterator(dataloader._BaseDataLoaderIter):  # type: ignore[misc]
         raise NotImplementedError
 
     def _has_finished(self, epoch: Epoch) -> bool:
-        """If the state is from just after an epoch's last batch, runs its sampler out, as that loop then did."""
+        """Return whether the state is from just after an epoch's last batch. If so, run the sampler to its end."""
         loader = self._loader
         if self._streams or not hasattr(loader.sampler, "__len__") or not hasattr(loader._index_sampler, "__len__"):
             return False
@@ -77,7 +78,7 @@ class _Iterator(dataloader._BaseDataLoaderIter):  # type: ignore[misc]
         return True
 
     def _replayed(self, epoch: Epoch) -> Iterator[tuple[int, Any]]:
-        """What the sampler has left. Its draws up to there are made now."""
+        """Run the sampler up to the saved place now, and return the numbered indices that it has left."""
         loader, (latest, expected) = self._loader, epoch.latest
         assert epoch.before_next is not None
         _progress.set_sampler_epochs(loader, epoch.sampler_epochs)
@@ -116,14 +117,14 @@ class _Iterator(dataloader._BaseDataLoaderIter):  # type: ignore[misc]
         return drew and self._progress.seeded_apart
 
     def _begin(self, before: RngState, resumed: Epoch | None) -> None:
-        """Starts an epoch whose sampler has just been asked for its iterator."""
+        """Start an epoch whose sampler has just been asked for its iterator."""
         self._epoch = resumed or Epoch(before)
         self._progress.epoch, self._clock = self._epoch, perf_counter()
         self._numbered = enumerate(self._sampler_iter) if resumed is None else self._replayed(resumed)
         self._num_yielded = self._epoch.done
 
     def _skip_replayed(self) -> None:
-        """A stream can be resumed only by reading it again."""
+        """Read a stream up to the saved place, which is the only way to resume one."""
         for _ in range(self._epoch.done if self._streams else 0):
             try:
                 self._fetched()
@@ -139,7 +140,7 @@ class _Iterator(dataloader._BaseDataLoaderIter):  # type: ignore[misc]
         return next(self._numbered)
 
     def _fetched(self) -> tuple[int, Any, Any, int, float, float]:
-        """The next batch's number and index, then itself, its rows, and its seconds of reading and collating."""
+        """Return the next batch's number and index, the batch, its rows, and its seconds of reading and collating."""
         raise NotImplementedError
 
     def _next_data(self) -> Any:
@@ -167,14 +168,23 @@ class _Iterator(dataloader._BaseDataLoaderIter):  # type: ignore[misc]
         return batch
 
     def __next__(self) -> Any:
-        # The base class's marks for the profiler cost more than a small batch does.
-        if self._IterableDataset_len_called is not None or torch.autograd._profiler_enabled():
-            return super().__next__()
-        self._num_yielded += 1
-        return self._next_data()
+        # No other thread can run between these two lines, and Ctrl-C cannot come before the `try`.
+        others, self._callers = self._callers, self._callers + 1
+        try:
+            if others:
+                raise RuntimeError("two threads are taking batches from one iterator at once; take turns, with a lock")
+            # The base class's marks for the profiler cost more than a small batch does.
+            if self._IterableDataset_len_called is not None or torch.autograd._profiler_enabled():
+                return super().__next__()
+            self._num_yielded += 1
+            return self._next_data()
+        finally:
+            self._callers -= 1
 
 
 class InProcess(_Iterator):
+    """Fetches each batch in the caller's thread when it is asked for, so it has nothing to wait for."""
+
     def _start(self, before: RngState, resumed: Epoch | None) -> None:
         if self._timeout:
             raise AssertionError("timeout needs num_workers above 0; give it workers, or leave timeout at 0")
@@ -182,7 +192,7 @@ class InProcess(_Iterator):
             torch.utils.data.graph_settings.apply_sharding(self._dataset, self._world_size, self._rank)
         if resumed is not None:
             resumed.before_iter.restore(self._loader)
-        self._fetch = Fetcher(self._recipe)
+        self._fetch = Fetcher(self._fetching)
         self._begin(before, resumed)
         self._skip_replayed()
 
@@ -221,28 +231,34 @@ class _Fetch(Job):
             self.outcome = error
 
 
-class _Given(deque[Job]):
-    """The sampler runs in the caller, so the engine's producer only passes its tasks on."""
+class _JobQueue(deque[Job]):
+    """Passes jobs on to the runner. They are made in the caller's thread, where PyTorch runs the sampler too."""
 
     def next_job(self, ahead: int) -> Job | None:
         return self.popleft() if self else None
 
 
 class InWorkers(_Iterator):
+    """Gives the sampler's indices to worker processes in PyTorch's turns. A runner waits for their batches."""
+
     def _start(self, before: RngState, resumed: Epoch | None) -> None:
         loader, init_fn = self._loader, self._loader.worker_init_fn
         if loader.prefetch_factor <= 0:
             raise AssertionError("prefetch_factor must be greater than 0")
         if isinstance(self._dataset, IterDataPipe | MapDataPipe):
             init_fn = partial(dataloader._sharding_worker_init_fn, init_fn, self._world_size, self._rank)
-        self._in_order, self._most = getattr(loader, "in_order", True), loader.prefetch_factor * self._num_workers
+        self._in_order, self._most_pending = (
+            getattr(loader, "in_order", True),
+            loader.prefetch_factor * self._num_workers,
+        )
         self._pin_device = _current_device() if self._pin_memory else None
-        setup = Setup(self._recipe, self._num_workers, self._base_seed, self._shared_seed, init_fn)
+        setup = Setup(self._fetching, self._num_workers, self._base_seed, self._shared_seed, init_fn)
         pool = start_pool(loader.multiprocessing_context or torch.multiprocessing, setup)
-        self._workers, self._given = list(pool.workers), _Given()
-        self._engine = Threads(self._num_workers if self._in_order else self._most, False, self._in_order)
-        self.close = weakref.finalize(self, pool.close, partial(self._engine.dismiss, True))
-        self._engine.start(self._given)
+        self._workers, self._queue = list(pool.workers), _JobQueue()
+        threads = self._num_workers if self._in_order else self._most_pending
+        self._runner = Runner(threads, timeout=self._timeout or None, in_order=self._in_order)
+        self.close = weakref.finalize(self, pool.close, self._runner.close)
+        self._runner.start(self._queue)
         try:
             self._reset(loader, True, resumed)
         except BaseException:
@@ -251,83 +267,88 @@ class InWorkers(_Iterator):
 
     @property
     def closed(self) -> bool:  # type: ignore[override]
-        return not self.close.alive
+        """Whether the next `for` needs new workers. Those that a forked child inherits are its parent's."""
+        return not self.close.alive or self._runner.forked
 
     def _reset(self, loader: Any, first_iter: bool = False, resumed: Epoch | None = None) -> None:
         if not first_iter and self._progress.loaded is not None:
             # No batch has come since the state was loaded, so the loop that is under way is the right one.
             return
-        for _ in range(0 if first_iter else sum(self._jobs.values())):
+        for _ in range(0 if first_iter else sum(self._pending.values())):
             self._take()
         before = RngState.now(loader)
         super()._reset(loader, first_iter)
         for worker in () if first_iter else self._workers:
             worker.give((RESTART, self._shared_seed))
         self._begin(before, resumed)
-        self._jobs: dict[Worker, int] = dict.fromkeys(self._workers, 0)
+        self._pending: dict[Worker, int] = dict.fromkeys(self._workers, 0)
         self._active = set(self._workers)
         self._turns = islice(cycle(self._workers), 0 if self._streams else self._epoch.done % self._num_workers, None)
         # After loading a checkpoint, Lightning makes the iterator first, and then tells the sampler its epoch.
-        self._idle = resumed is None and self._progress.loaded is not None
-        if not self._idle:
+        self._starts_late = resumed is None and self._progress.loaded is not None
+        if not self._starts_late:
             self._fill()
         self._skip_replayed()
 
     def _fill(self) -> None:
-        self._idle = False
-        for _ in range(self._most):
-            self._give()
+        if self._runner.forked:
+            raise RuntimeError(FORKED)
+        self._starts_late = False
+        for _ in range(self._most_pending):
+            self._submit()
 
-    def _give(self) -> None:
+    def _submit(self) -> None:
         try:
             numbered = self._next_numbered()
         except StopIteration:
             return
-        fair = self._most // max(len(self._active), 1)
+        fair = self._most_pending // max(len(self._active), 1)
         for worker in islice(self._turns, self._num_workers):
-            if worker in self._active and (self._in_order or self._jobs[worker] < fair or self._jobs[worker] == 0):
+            if worker in self._active and (
+                self._in_order or self._pending[worker] < fair or self._pending[worker] == 0
+            ):
                 break
         else:
             if not self._active:
                 return
-            worker = min((worker for worker in self._workers if worker in self._active), key=self._jobs.__getitem__)
-        self._given.append(_Fetch(worker, numbered, self._epoch.draws, self._pin_device, name_of(self._dataset)))
-        self._jobs[worker] += 1
-        self._engine.nudge()
+            worker = min((worker for worker in self._workers if worker in self._active), key=self._pending.__getitem__)
+        self._queue.append(_Fetch(worker, numbered, self._epoch.draws, self._pin_device, name_of(self._dataset)))
+        self._pending[worker] += 1
+        self._runner.nudge()
 
     def _take(self) -> _Fetch:
         try:
-            task = self._engine.take(self._timeout or None)
+            job = self._runner.take()
         except TimeoutError as error:
             raise RuntimeError(
                 f"DataLoader timed out after {self._timeout} seconds: {str(error).partition(': ')[2]}"
             ) from None
-        assert isinstance(task, _Fetch)
-        self._jobs[task.worker] -= 1
-        if failure := task.error or (isinstance(task.outcome, WorkerError) and task.outcome):
-            self._jobs = {}
+        assert isinstance(job, _Fetch)
+        self._pending[job.worker] -= 1
+        if failure := job.error or (isinstance(job.outcome, WorkerError) and job.outcome):
+            self._pending = {}
             self.close()
             raise failure
-        return task
+        return job
 
     def _fetched(self) -> tuple[int, Any, Any, int, float, float]:
-        if self._idle:
+        if self._starts_late:
             self._fill()
-        while any(self._jobs.values()):
-            task = self._take()
-            outcome, task.outcome = task.outcome, None
+        while any(self._pending.values()):
+            job = self._take()
+            outcome, job.outcome = job.outcome, None
             if outcome is None:
-                self._active.discard(task.worker)
-            self._give()
+                self._active.discard(job.worker)
+            self._submit()
             if isinstance(outcome, Exception):
-                self._epoch.beyond.update(() if self._streams else [task.number])
+                self._epoch.beyond.update(() if self._streams else [job.number])
                 try:
                     raise outcome
                 finally:
                     del outcome  # a cycle through its traceback would keep the workers alive
             if outcome is not None:
                 batch, rows, read, collated = outcome
-                return task.number, task.index, batch, rows, read, collated
+                return job.number, job.index, batch, rows, read, collated
         if not self._persistent_workers:
             self.close()
         raise StopIteration

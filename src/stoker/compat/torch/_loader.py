@@ -45,11 +45,11 @@ class DataLoader(torch.utils.data.DataLoader[T]):  # type: ignore[misc]
         return super().__iter__()
 
     def state_dict(self) -> dict[str, Any]:
-        """The place just after the last batch that was delivered, as JSON."""
+        """Return the place just after the last batch that was delivered, as JSON."""
         return self._prepared.state_dict() if self._prepared else self._progress.encode(self)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Makes the next `for` go on from a state. Raises `StateError` if it is from another kind of loader."""
+        """Make the next `for` go on from a state. Raise `StateError` if it is from another kind of loader."""
         if self._prepared:
             self._prepared.load_state_dict(state)
         else:

@@ -125,7 +125,7 @@ def _array(text: str, dtype: str) -> Any:
 
 
 def checksum(index: Any) -> int | None:
-    """Of what a sampler gave, if that is numbers or strings."""
+    """Return a checksum of what a sampler gave, if that is numbers or strings."""
     try:
         values = np.asarray(index)
     except (TypeError, ValueError):
@@ -184,7 +184,7 @@ def shared_rng_state_kept(loader: Any) -> Iterator[None]:
 
 
 class Progress:
-    """Outlives the loader's iterators, and holds none of them."""
+    """Keeps a loader's place and statistics. It outlives the loader's iterators, and holds none of them."""
 
     def __init__(self) -> None:
         self.epoch: Epoch | None = None  # that is under way
@@ -216,7 +216,7 @@ class Progress:
         return other
 
     def encode(self, loader: Any, iteration: int = 0) -> dict[str, Any]:
-        """`iteration` is Accelerate's count of the epochs."""
+        """Return the state as JSON. `iteration` is Accelerate's count of the epochs."""
         return pack(self.loaded or self._place(loader) | {"iteration": iteration})
 
     def _place(self, loader: Any) -> dict[str, Any]:
@@ -293,7 +293,7 @@ def _check_generators(rank: int, rng_state: RngState, loader: Any) -> None:
 
 
 def decode(state: Mapping[str, Any]) -> Epoch | None:
-    """The epoch that a state is inside, if it is."""
+    """Return the epoch that a state is in the middle of, or None."""
     if len(state["dice"]) < 2:
         return None
     before_iter, before_next = map(RngState.decode, state["dice"])

@@ -1,20 +1,21 @@
-"""The views that a pipeline adds to a Stoker dataset's tree. They change only the numbers of rows."""
+"""The views that MindSpore's operations need and Stoker lacks. They choose rows, and never change them."""
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
-from stoker.columns.arrays import runs_of
+from stoker.columns.arrays import Indices, runs_of
 from stoker.columns.batch import interleave
 from stoker.columns.schema import Batch, Field
-from stoker.compat.mindspore._samplers import Order, Picker
+from stoker.compat.mindspore._samplers import Picker, Sampler
 from stoker.order.schedule import Drawing
 from stoker.support.functions import Portable
 from stoker.support.lazy import cached_property
+from stoker.support.lru import LRU
 from stoker.views.request import Request
+from stoker.views.subsets import Take
 from stoker.views.user_code import UserObject
 from stoker.views.view import View
 
@@ -22,8 +23,8 @@ from stoker.views.view import View
 _ENDLESS_ROWS = 1 << 50
 
 
-class Numbers(View):
-    """Its one column is each row's number."""
+class RowNumbers(View):
+    """Has one column, which holds each row's number."""
 
     def __init__(self, count: int) -> None:
         super().__init__(count)
@@ -36,8 +37,33 @@ class Numbers(View):
         return f"row {row}"
 
 
-class _View(View):
-    """Only for children that need no windows."""
+class Sampled(Take):
+    """A `take` whose rows are worked out from their positions and the epoch. It uses no windows."""
+
+    varies, holdable, recipe = True, False, "sampled"
+    _drawn = ("_pick",)
+
+    def __init__(self, child: View, sampler: Sampler) -> None:
+        View.__init__(self, sampler._size(child.count), [child])
+        self.child, self.schema, self._sampler = child, child.schema, sampler
+
+    @cached_property
+    def _pick(self) -> Picker:
+        return self._sampler._picker(self.child.count, self.drawing.seed, self.drawing.epoch)
+
+    def source_rows(self, rows: Indices) -> Indices:
+        return self._pick(rows)
+
+    @property
+    def _index(self) -> Indices:  # type: ignore[override]
+        return self._pick(np.arange(self.count))
+
+    def pruned(self, wanted: frozenset[str]) -> View:
+        return Sampled(self.child.pruned(wanted), self._sampler)
+
+
+class _OtherEpochs(View):
+    """A view of other epochs of its child, which must be one that is read without windows."""
 
     holdable = False
 
@@ -46,35 +72,14 @@ class _View(View):
         self.child, self.schema = child, child.schema
 
     def pruned(self, wanted: frozenset[str]) -> View:
-        node = self.over([self.child.pruned(wanted)])
-        node.schema = node.child.schema
-        del vars(node)["original"]
-        return node
+        view = self.over([self.child.pruned(wanted)])
+        view.schema = view.child.schema
+        del vars(view)["original"]
+        return view
 
 
-class Drawn(_View):
-    """The child's rows in a sampler's order."""
-
-    varies = True
-    _drawn = ("_pick",)
-
-    def __init__(self, child: View, order: Order) -> None:
-        super().__init__(child, order._size(child.count))
-        self._order = order
-
-    @cached_property
-    def _pick(self) -> Picker:
-        return self._order._picker(self.child.count, self.drawing.seed, self.drawing.epoch)
-
-    def _read(self, request: Request) -> Batch:
-        return self.child.read(request.moved(self._pick(request.rows)))
-
-    def locate(self, row: int) -> str:
-        return self.child.locate(int(self._pick(np.array([row], np.int64))[0]))
-
-
-class Repeated(_View):
-    """Passes over the child, each of which is another of its epochs."""
+class Repeated(_OtherEpochs):
+    """Makes several passes over the child, each of which is another of its epochs."""
 
     varies = True
     _drawn = ("_pass",)
@@ -89,7 +94,8 @@ class Repeated(_View):
     @cached_property
     def _pass(self) -> Callable[[int], View]:
         child, drawing, first = self.child, self.drawing, self.drawing.epoch * self._times
-        return lru_cache(4)(lambda number: child.in_epoch(replace(drawing, epoch=first + number)))
+        kept = LRU[int, View](4)
+        return lambda number: kept.get_or_make(number, lambda: child.in_epoch(replace(drawing, epoch=first + number)))
 
     def _read(self, request: Request) -> Batch:
         passes, rows = np.divmod(request.rows, self.child.count)
@@ -104,8 +110,8 @@ class Repeated(_View):
         return self._pass(row // self.child.count).locate(row % self.child.count)
 
 
-class Frozen(_View):
-    """The same epoch of the child, always."""
+class FixedEpoch(_OtherEpochs):
+    """Has the same epoch of the child in every epoch."""
 
     varies = False
     _drawn = ("_fixed",)
@@ -125,8 +131,8 @@ class Frozen(_View):
         return self._fixed.locate(row)
 
 
-class Fetched(UserObject):
-    """What `fetch` gives for each number in the child's column."""
+class FetchedRows(UserObject):
+    """Has what `fetch` gives for each number in the child's column."""
 
     form = "rows"
 
