@@ -132,7 +132,7 @@ class LoaderCollator:
         bounds: Sequence[int],
         delivery: Delivery,
     ) -> Results:
-        """`reads` gives what the view has for each batch that has rows."""
+        """Finish each batch as it is asked for. `reads` gives what the view has for each batch that has rows."""
         enter, deliver_arrays = request.context.meter.enter, delivery.arrays
         takes_arrays = self.padding == _PLAIN and self.fitting is None and self._form == "columns"
         for low, high in pairwise(bounds):
@@ -165,7 +165,10 @@ class LoaderCollator:
         return read if self.fitting is None else self.fitting.fitted(read, pieces, describe, request.stacked)
 
     def _as_documents(self, read: Batch, view: View, request: Request) -> Batch:
-        """Beside uneven documents, a vector of one size is never a sequence, though this batch's may be as long."""
+        """Settle which columns are sequences.
+
+        Beside uneven documents, a vector of one size is never a sequence, though this batch's may be as long.
+        """
         assert self._packed is not None
         if self._packed.column in request.stacked and isinstance(read.get(self._packed.column), np.ndarray):
             read = view.with_usual_kinds(read, request)

@@ -79,7 +79,10 @@ class Fitting:
         )
 
     def fitted(self, read: Any, pieces: Array, describe: Callable[[int], str], stacked: Collection[str]) -> Any:
-        """Columns or rows, which `ByLength` may cut. Whatever is as long as a sequence that is cut is cut with it."""
+        """Return columns or rows, which `ByLength` may cut.
+
+        Whatever is as long as a sequence that is cut is cut with it.
+        """
         if not len(pieces):
             return read
         columns = read if isinstance(read, Mapping) else transpose(read)

@@ -25,7 +25,7 @@ _PER_TOKEN = (LABELS, ATTENTION_MASK, *LOSS_MASKS)
 def pack_columns(
     packed: Packed, padding: Padding, batch: Batch, pieces: Array, bounds: Sequence[int], setting: Setting
 ) -> dict[str, Sequence[Any]]:
-    """Each column, as it is in the batch that the pieces between each pair of bounds make."""
+    """Return each column, as it is in the batch that the pieces between each pair of bounds make."""
     if taken := batch.keys() & {POSITIONS, SEGMENTS}:
         raise ValueError(f"Packed adds the column {min(taken)!r}, and there already is one; leave that out with select")
     sizes, starts = np.minimum(pieces["size"], packed.seq_len), pieces["start"]
@@ -65,7 +65,7 @@ def pack_columns(
 
 
 def packed_rows(batch: dict[str, Any]) -> list[dict[str, Any]]:
-    """For a `collate_fn`: each packed row, without the columns that have a value for each document."""
+    """Return each packed row for a `collate_fn`, without the columns that have a value for each document."""
     shape = batch[POSITIONS].shape
     return to_rows({name: column for name, column in batch.items() if getattr(column, "shape", ())[:2] == shape})
 
@@ -96,7 +96,7 @@ def _sequences(packed: Packed, batch: Batch, lengths: Indices, setting: Setting)
 
 
 def even_sequences(name: str, batch: Batch, lengths: Indices, stacked: Collection[str]) -> dict[str, Array]:
-    """The plain arrays that go with a column token by token."""
+    """Return the plain arrays that go with a column token by token."""
     # Beside uneven sequences, a stored column of one size is something else, whatever this batch holds.
     uneven = not isinstance(batch[name], np.ndarray) or name in stacked
     return {
@@ -154,13 +154,19 @@ def _for_causal_model(
 
 
 def _boundaries(segments: Array) -> Array:
-    """In the batch laid flat. A row's padding counts as a sequence, so that they cover all of it."""
+    """Return the sequences' boundaries in the batch laid flat.
+
+    A row's padding counts as a sequence, so that they cover all of it.
+    """
     begins = np.diff(segments, axis=1, prepend=-1) != 0
     return np.append(np.flatnonzero(begins), segments.size).astype(np.int32)
 
 
 def _for_hugging_face(name: str, columns: dict[str, Sequence[Any]]) -> dict[str, Sequence[Column | bool]]:
-    """The model finds the documents from their positions, but only if it is given no mask and keeps no cache."""
+    """Lay a packed batch out for Hugging Face.
+
+    The model finds the documents from their positions, but only if it is given no mask and keeps no cache.
+    """
     positions = columns[POSITIONS]
     pairs = zip(positions, columns[LABELS], strict=True)
     result: dict[str, Sequence[Any]] = {

@@ -58,7 +58,7 @@ class Pad:
             raise ValueError(f"{min(left_out)!r} has a mask or lengths but is not padded; add it to columns")
 
     def __call__(self, rows: Sequence[Any]) -> Any:
-        """One batch, of tensors if torch has been imported."""
+        """Return one batch, of tensors if torch has been imported."""
         if self._padding.fill_batch is True:
             raise ValueError("outside a Loader, Pad cannot know the batch size; pass it, as in fill_batch=256")
         if not len(rows):

@@ -62,7 +62,7 @@ class Padding:
         return self.changes_even_rows or self.fixed or name in self.encoded or not self.covers(name)
 
     def extras(self, name: str) -> tuple[str | None, str | None]:
-        """What a column's mask and lengths are called, if it has them."""
+        """Return what a column's mask and lengths are called, if it has them."""
         mask, lengths = (
             option.get(name) if isinstance(option, dict) else f"{name}_{suffix}" if option else None
             for option, suffix in ((self.mask, "mask"), (self.lengths, "length"))
@@ -97,7 +97,7 @@ class Padding:
         require_columns([*sorted(self.named), *(self.value if isinstance(self.value, dict) else ())], present)
 
     def check(self, schema: Schema) -> None:
-        """Finds now what would fail on the first batch."""
+        """Find now what would fail on the first batch."""
         self.check_names(schema)
         for name, kind in schema.items():
             if is_ragged(kind) and self.covers(name):
@@ -129,7 +129,7 @@ def pad_batch(padding: Padding, batch: Batch, count: int, setting: Setting) -> B
 
 
 def pad_columns(padding: Padding, batch: Batch, bounds: Sequence[int], setting: Setting) -> dict[str, Sequence[Column]]:
-    """Each column, as it is in the batch between each pair of bounds."""
+    """Return each column, as it is in the batch between each pair of bounds."""
     padding.check_names(batch)
     height = setting.batch_size if padding.fill_batch is True else int(padding.fill_batch)
     batch = with_usual_kinds(batch, list(filter(padding.shows_kind, setting.stacked)), setting.probed)
@@ -157,7 +157,7 @@ def pad_columns(padding: Padding, batch: Batch, bounds: Sequence[int], setting: 
 
 
 def _uneven(padding: Padding, batch: Batch, setting: Setting) -> dict[str, Ragged]:
-    """The columns to pad, with the even ones among them made ragged."""
+    """Return the columns to pad, with the even ones among them made ragged."""
     uneven = {name: column for name, column in batch.items() if isinstance(column, Ragged) and padding.covers(name)}
     if not padding.named and not padding.changes_even_rows:
         return uneven
@@ -174,7 +174,7 @@ def _uneven(padding: Padding, batch: Batch, setting: Setting) -> dict[str, Ragge
 def _pad_ragged(
     padding: Padding, name: str, column: Ragged, bounds: Sequence[int], height: int, setting: Setting
 ) -> Iterator[tuple[str, Sequence[Column]]]:
-    """The padded column of each batch, then its mask and its lengths if they are wanted."""
+    """Return the padded column of each batch, then its mask and its lengths if they are wanted."""
     padding.require_fixed(name)
     lengths, edges = column.lengths, np.array(bounds, np.int64)
     counts = edges[1:] - edges[:-1]

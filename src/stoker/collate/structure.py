@@ -27,7 +27,10 @@ class _Branch:
 
 
 def pad_rows(padding: Padding, rows: Sequence[Any], setting: Setting, keep: int | None = None) -> Any:
-    """With `keep=0`, the rows only show what an empty batch looks like."""
+    """Pad the user's rows, keeping their structure.
+
+    With `keep=0`, the rows only show what an empty batch looks like.
+    """
     columns: Batch = {}
     if isinstance(rows, np.ndarray):
         tree: _Branch | str = "data"
@@ -46,7 +49,7 @@ def pad_rows(padding: Padding, rows: Sequence[Any], setting: Setting, keep: int 
 
 
 def is_nested(column: Column | None) -> bool:
-    """Whether a column is a part of the user's rows that has parts of its own."""
+    """Say whether a column is a part of the user's rows that has parts of its own."""
     return isinstance(column, list) and bool(column) and isinstance(column[0], Mapping)
 
 
@@ -71,7 +74,10 @@ def _flatten(rows: Sequence[Any], name: str | None, columns: Batch, depth: int, 
 
 
 def _rebuild(branch: _Branch, padded: Batch, padding: Padding, given: Batch) -> Any:
-    """A mask or lengths goes at the end of the dict or tuple that holds its column."""
+    """Put padded columns back into the rows' structure.
+
+    A mask or lengths goes at the end of the dict or tuple that holds its column.
+    """
     parts = [padded[part] if isinstance(part, str) else _rebuild(part, padded, padding, given) for part in branch.parts]
     names = [name for part in branch.parts if isinstance(part, str) for name in padding.extras(part)]
     names += [] if branch.prefix else [VALID]

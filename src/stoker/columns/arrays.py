@@ -34,7 +34,7 @@ def is_tensor(value: object) -> bool:
 
 
 def tensor_to_array(tensor: Any) -> Array:
-    """Shares the tensor's memory if it is on the CPU."""
+    """Return a tensor as an array, which shares its memory if it is on the CPU."""
     torch = sys.modules["torch"]
     if tensor.dtype == torch.bfloat16:
         return tensor_to_array(tensor.detach().view(torch.int16)).view(BFLOAT16)
@@ -43,7 +43,7 @@ def tensor_to_array(tensor: Any) -> Array:
 
 
 def computable(array: Array) -> Array:
-    """The array in a dtype that NumPy can do arithmetic on."""
+    """Return the array in a dtype that NumPy can do arithmetic on."""
     if array.dtype != BFLOAT16:
         return array
     floats: Array = (array.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
@@ -51,7 +51,7 @@ def computable(array: Array) -> Array:
 
 
 def to_bfloat16(array: Array) -> Array:
-    """Rounds to the nearest, and to even on a tie."""
+    """Round to the nearest, and to even on a tie."""
     single = array.astype(np.float32)
     bits = single.view(np.uint32).astype(np.uint64)
     rounded = np.where(np.isnan(single), 0x7FC0, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16)
@@ -65,14 +65,14 @@ class Lent:
 
 
 def owner_of(value: Any) -> Any:
-    """The object whose memory an array looks into, or None if that is NumPy's own."""
+    """Return the object whose memory an array looks into, or None if that is NumPy's own."""
     while isinstance(value, np.ndarray):
         value = value.base
     return value
 
 
 def gather(array: Array, rows: Indices, out: Array) -> Array:
-    """`out[:] = array[rows]`, for rows that are not negative."""
+    """Do `out[:] = array[rows]`, for rows that are not negative."""
     if array.dtype == out.dtype and array[:1].flags.c_contiguous:
         _kernels.gather(array, rows, out)
     else:
@@ -81,7 +81,7 @@ def gather(array: Array, rows: Indices, out: Array) -> Array:
 
 
 def store(source: Array, out: Array) -> None:
-    """`out[...] = source`, for memory that will not be read soon, such as a window's."""
+    """Do `out[...] = source`, for memory that will not be read soon, such as a window's."""
     alike = source.dtype == out.dtype and source.shape == out.shape and not out.dtype.hasobject
     if alike and out.nbytes >= _LEAST_STREAMED and source.flags.c_contiguous and out.flags.c_contiguous:
         _kernels.copy(source, out)
@@ -90,7 +90,7 @@ def store(source: Array, out: Array) -> None:
 
 
 def as_rows(key: object, count: int) -> Indices:
-    """A slice, a mask or some indices as a new array of row numbers. Negative ones count from the end."""
+    """Return a slice, a mask or some indices as a new array of row numbers. Negative ones count from the end."""
     if isinstance(key, slice):
         return np.arange(*key.indices(count), dtype=np.int64)
     rows = tensor_to_array(key) if is_tensor(key) else np.asarray(key)
@@ -127,18 +127,21 @@ def offsets_of(lengths: Array) -> Indices:
 
 
 def part_at(starts: Indices, row: int) -> tuple[int, int]:
-    """Which of the parts that begin at `starts` holds a row, and the row's number there."""
+    """Return which of the parts that begin at `starts` holds a row, and the row's number there."""
     part = int(starts.searchsorted(row, "right")) - 1
     return part, row - int(starts[part])
 
 
 def runs_of(values: Array) -> Iterator[tuple[int, int]]:
-    """The start and the stop of each run of equal values."""
+    """Return the start and the stop of each run of equal values."""
     changes = np.flatnonzero(values[1:] != values[:-1]) + 1
     return pairwise([0, *changes.tolist(), len(values)] if len(values) else [])
 
 
 def spread_rows(count: int, most: int) -> Indices:
-    """Up to `most` rows, evenly from the first to the last. Fingerprints, and so saved states, depend on which."""
+    """Return up to `most` rows, evenly from the first to the last.
+
+    Fingerprints, and so saved states, depend on which.
+    """
     most = min(most, count)
     return np.arange(most, dtype=np.int64) * (count - 1) // max(most - 1, 1)

@@ -22,7 +22,7 @@ _MUTABLE = (list, dict, set, tuple, bytearray, np.ndarray)
 
 
 def take(column: Column, rows: Indices, allocate: Allocate = np.empty, later: bool = False) -> Column:
-    """The rows in the order asked, sharing nothing that can be written to. `later` allows a `Scattered`."""
+    """Return the rows in the order asked, sharing nothing that can be written to. `later` allows a `Scattered`."""
     if isinstance(column, Ragged):
         return ragged.take(column, rows, allocate, later)
     if isinstance(column, list):
@@ -50,7 +50,7 @@ def slices(run: Mapping[str, Column], bounds: Sequence[int]) -> Iterator[Batch]:
 
 
 def conform(column: Column, field: Field) -> Column:
-    """Widens a column to a field that `common_field` found for it."""
+    """Widen a column to a field that `common_field` found for it."""
     if isinstance(column, list) or field_of(column) == field:
         return column
     if field.dtype.hasobject:
@@ -76,7 +76,7 @@ def join_arrays(parts: Sequence[Array], allocate: Allocate = np.empty) -> Array:
 
 
 def join(parts: Sequence[Column], allocate: Allocate = np.empty) -> Column:
-    """The columns one after another."""
+    """Return the columns one after another."""
     typed = [part for part in parts if not isinstance(part, list)]
     if len(typed) < len(parts):
         texts = (part.tolist() if isinstance(part, np.ndarray) and part.ndim == 1 else part for part in parts)
@@ -95,7 +95,7 @@ def join(parts: Sequence[Column], allocate: Allocate = np.empty) -> Column:
 
 
 def interleave(pieces: Sequence[tuple[Indices, Batch]], allocate: Allocate = np.empty) -> Batch:
-    """One batch from pieces, each with the places that its rows take. Together they fill every place."""
+    """Return one batch from pieces, each with the places that its rows take. Together they fill every place."""
     first = pieces[0][1]
     if len(pieces) == 1:
         return first
@@ -137,7 +137,7 @@ def to_rows(batch: Mapping[str, Column]) -> list[dict[str, Any]]:
 
 
 def contents(column: Column) -> Iterator[bytes]:
-    """Bytes that differ if any value does."""
+    """Return bytes that differ if any value does."""
     if isinstance(column, list):
         pickler = pickle.Pickler(stream := io.BytesIO(), 5)
         pickler.fast = True  # so that it does not matter which values are the same object
@@ -152,7 +152,7 @@ def contents(column: Column) -> Iterator[bytes]:
 
 
 def size_of(value: Any, depth: int = 4) -> int:
-    """About how many bytes a batch, of any structure, holds. Long lists are sampled."""
+    """Return about how many bytes a batch, of any structure, holds. Long lists are sampled."""
     if type(value) is dict and depth:
         return sum([size_of(item, depth - 1) for item in value.values()])
     size = getattr(value, "nbytes", None) if not hasattr(value, "is_sparse") or not value.is_sparse else None

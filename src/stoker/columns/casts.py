@@ -14,7 +14,7 @@ from stoker.errors import DataError
 
 
 def as_dtype(value: Any) -> np.dtype[Any]:
-    """A NumPy or torch dtype, or the name of one."""
+    """Return a NumPy or torch dtype, or the name of one."""
     if type(value).__module__ == "torch":
         value = str(value).removeprefix("torch.")
     if isinstance(value, str) and value == "bfloat16":
@@ -29,7 +29,10 @@ def as_dtype(value: Any) -> np.dtype[Any]:
 
 
 def cast(name: str, column: Column, dtype: np.dtype[Any], describe: Callable[[int], str]) -> Column:
-    """Floats are rounded, or cut to integers. A value outside the new dtype's range is an error."""
+    """Return a column in another dtype.
+
+    Floats are rounded, or cut to integers. A value outside the new dtype's range is an error.
+    """
     if isinstance(column, Ragged):
         offsets = column.offsets
         values = cast(name, column.values, dtype, lambda at: describe(int(offsets.searchsorted(at, "right")) - 1))
@@ -59,7 +62,7 @@ def _refuse(name: str, values: Array, wrong: Array, dtype: np.dtype[Any], descri
 
 
 def _no_times(source: Array, dtype: np.dtype[Any]) -> Array:
-    """Marks what `dtype` cannot hold. A number counts the unit, and NaN becomes NaT."""
+    """Mark what `dtype` cannot hold. A number counts the unit, and NaN becomes NaT."""
     if source.dtype.kind in "mM":
         return times.beyond(source, dtype)
     wrong: Array = _out_of_range(source, source.astype(np.int64)) & (source == source)
@@ -85,7 +88,7 @@ def _out_of_range(source: Array, result: Array) -> Array:
 
 
 def _parse(name: str, items: list[Any], dtype: np.dtype[Any], describe: Callable[[int], str]) -> Array:
-    """Strings, decimals and other objects as the widest dtype of the wanted kind."""
+    """Parse strings, decimals and other objects as the widest dtype of the wanted kind."""
     wide = {"i": np.int64, "u": np.uint64, "b": np.int64, "f": np.float64, "V": np.float64}.get(dtype.kind, dtype)
     values = np.zeros(len(items), wide)
     for place, item in enumerate(items):

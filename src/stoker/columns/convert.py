@@ -45,7 +45,7 @@ def as_column(name: str, value: Any, floats: type = np.float32) -> Column:
 
 
 def settle_mask(array: Array) -> Array:
-    """Keeps a mask only where something is missing and the dtype has no value that says so."""
+    """Keep a mask only where something is missing and the dtype has no value that says so."""
     if not is_masked(array):
         return array
     settled: Array = np.ma.getdata(array)
@@ -56,7 +56,7 @@ def settle_mask(array: Array) -> Array:
 
 
 def from_values(name: str, items: Sequence[Any], floats: type = np.float32, depth: int = 0) -> Column:
-    """A column from one value a row: an array if they are even, a `Ragged` if only their lengths differ."""
+    """Return a column from one value a row: an array if they are even, a `Ragged` if only their lengths differ."""
     kinds = set(map(type, items))
     if any(issubclass(kind, np.ndarray) or hasattr(kind, "__torch_function__") for kind in kinds):
         items = [_plain(item) for item in items]
@@ -134,7 +134,10 @@ def _numbers(name: str, items: Sequence[Any], kinds: set[type], floats: type) ->
 
 
 def _narrowed(name: str, exact: Array, dtype: np.dtype[Any]) -> Array:
-    """Rounding is expected of float32, but not that times and counts collapse, or that a value vanishes."""
+    """Return Python floats as float32, or raise.
+
+    Rounding is expected of float32, but not that times and counts collapse, or that a value vanishes.
+    """
     with np.errstate(all="ignore"):
         narrow = exact.astype(dtype)
     if (lost := lost_values(exact, narrow)).any():
@@ -171,7 +174,7 @@ def position_name(position: int) -> str:
 
 
 def name_parts(value: Any) -> dict[str, Any]:
-    """The named parts of a row or of a batch: a mapping's, a tuple's, or the value alone as `data`."""
+    """Return the named parts of a row or of a batch: a mapping's, a tuple's, or the value alone as `data`."""
     if isinstance(value, Mapping):
         return {str(key): part for key, part in value.items()}
     if isinstance(value, tuple):
@@ -181,7 +184,7 @@ def name_parts(value: Any) -> dict[str, Any]:
 
 
 def is_record(rows: Sequence[Any], nested: bool = False) -> bool:
-    """Whether tuples or lists hold the fields of a row, and not a sequence of like values."""
+    """Say whether tuples or lists hold the fields of a row, and not a sequence of like values."""
     first = rows[0]
     if not isinstance(first, tuple | list) or not first:
         return False
@@ -196,7 +199,7 @@ def is_record(rows: Sequence[Any], nested: bool = False) -> bool:
 
 
 def transpose(rows: Sequence[Any]) -> dict[str, Sequence[Any]]:
-    """Each named part of the rows, with its value in every row."""
+    """Return each named part of the rows, with its value in every row."""
     first = rows[0]
     if isinstance(first, Mapping):
         for row in rows:

@@ -12,7 +12,7 @@ _SCALARS = frozenset({str, bytes, int, float, bool, type(None)})
 
 
 def changed(value: Any, change: Callable[[Any], Any], whole: Callable[[Any], bool] = lambda value: False) -> Any:
-    """The same structure, with each of its leaves changed. It is not copied if none of them is.
+    """Return the same structure, with each of its leaves changed. It is not copied if none of them is.
 
     A container is a leaf too if `whole` says so.
     """

@@ -19,7 +19,7 @@ from stoker.errors import DataError
 
 
 def first_null(column: Column) -> int | None:
-    """The first row with a null that cannot be delivered."""
+    """Return the first row with a null that cannot be delivered."""
     if not isinstance(column, Ragged):
         if isinstance(column, list) or not is_masked(column) or not np.ma.is_masked(column):
             return None
@@ -38,7 +38,7 @@ def unmasked(column: Column) -> Column:
 
 
 def refuse(batch: Mapping[str, Column], describe: Callable[[int], str], to_pad: bool = False) -> Batch:
-    """The batch as users may see it, or as padding may. `describe` names a row from its place in the batch."""
+    """Return the batch as users may see it, or as padding may. `describe` names a row from its place in the batch."""
     clean = dict(batch)
     for name, column in batch.items():
         if type(column) is np.ndarray or isinstance(column, list) or (to_pad and type(column) is Scattered):
@@ -54,7 +54,7 @@ def refuse(batch: Mapping[str, Column], describe: Callable[[int], str], to_pad: 
 
 
 def exactly(value: Any, dtype: np.dtype[Any]) -> Array | None:
-    """One value as a scalar array of `dtype`, unless that would change it. A float may be rounded."""
+    """Return one value as a scalar array of `dtype`, unless that would change it. A float may be rounded."""
     given = np.asarray(value)
     if given.ndim:
         return None
@@ -76,7 +76,7 @@ def exactly(value: Any, dtype: np.dtype[Any]) -> Array | None:
 
 
 def filler(name: str, value: Any, dtype: np.dtype[Any]) -> Array:
-    """A value, or a list of them, that the user chose for a column."""
+    """Return a value, or a list of them, that the user chose for a column."""
     items = [exactly(item, dtype) for item in np.ravel(value)]
     if any(item is None for item in items):
         raise ValueError(f"column {name!r} is {dtype}, which cannot hold {value!r}; choose another value, or cast it")
@@ -98,7 +98,7 @@ def refuse_lossy(name: str, value: Any, dtype: np.dtype[Any]) -> None:
 
 
 def fill(name: str, column: Column, value: Any, named: bool) -> Column:
-    """Replaces nulls. A value given for all columns, not `named` for this one, applies only if it suits it."""
+    """Replace nulls. A value given for all columns, not `named` for this one, applies only if it suits it."""
     if isinstance(column, list):
         if not named and not isinstance(value, str | bytes):
             return column
@@ -119,7 +119,10 @@ def fill(name: str, column: Column, value: Any, named: bool) -> Column:
 
 
 def _fill_ragged(name: str, column: Ragged, value: Any, named: bool) -> Column:
-    """A number replaces the nulls inside rows, and leaves a null row empty. A list replaces null rows."""
+    """Replace the nulls of a ragged column.
+
+    A number replaces the nulls inside rows, and leaves a null row empty. A list replaces null rows.
+    """
     absent = ragged.absent_rows(column)
     if np.ndim(value) == 0:
         values = fill(name, column.values, value, named)

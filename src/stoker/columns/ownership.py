@@ -61,7 +61,10 @@ def owned(box: list[Any], depth: int = 0) -> Any:
 
 
 def finished(box: list[Any]) -> Any:
-    """As `owned`, for a finished batch. A container that the user's code has kept is delivered as that very object."""
+    """Do as `owned` does, for a finished batch.
+
+    A container that the user's code has kept is delivered as that very object.
+    """
     is_kept = _holders(box) > _ALONE and not (isinstance(box[0], np.ndarray) or is_tensor(box[0]))
     return box.pop() if is_kept else owned(box)
 
@@ -89,7 +92,10 @@ def _is_lent(base: Any) -> bool:
 
 
 def _has_own_storage(tensor: Any) -> bool:
-    """Storage that NumPy lent cannot be resized, and that of a lone tensor is counted for it and for this call."""
+    """Say whether nothing else shares a tensor's memory.
+
+    Storage that NumPy lent cannot be resized, and that of a lone tensor is counted for it and for this call.
+    """
     torch = sys.modules["torch"]
     if tensor.layout != torch.strided or tensor.is_nested:
         return True

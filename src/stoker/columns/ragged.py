@@ -141,7 +141,7 @@ def _wide_integers(rows: list[Any]) -> Array:
 
 
 def unchecked(values: Array, offsets: Indices, absent: Array | None = None) -> Ragged:
-    """For offsets that are known to rise from 0 to `len(values)`."""
+    """Return a `Ragged` over offsets that are known to rise from 0 to `len(values)`."""
     ragged = object.__new__(Ragged)
     ragged.values, ragged.offsets, ragged._absent = values, offsets, absent
     return ragged
@@ -152,13 +152,13 @@ def absent_rows(ragged: Ragged) -> Array | None:
 
 
 def from_even(array: Array) -> Ragged:
-    """The same rows, sharing memory where they can."""
+    """Return the same rows, sharing memory where they can."""
     rows, length, *item = array.shape
     return unchecked(array.reshape(rows * length, *item), np.arange(rows + 1, dtype=np.int64) * length)
 
 
 def take(ragged: Ragged, rows: Indices, allocate: Allocate, later: bool = False) -> Ragged:
-    """With `later`, the copy may be put off, so the values must not change meanwhile."""
+    """Return some rows. With `later`, the copy may be put off, so the values must not change meanwhile."""
     offsets, values = np.asarray(ragged.offsets), ragged.values
     starts = offsets.take(rows)
     lengths = offsets[1:].take(rows) - starts

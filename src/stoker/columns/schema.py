@@ -51,19 +51,19 @@ def is_ragged(field: Field) -> bool:
 
 
 def dense_shape(field: Field) -> tuple[int, ...] | None:
-    """The shape of a row, if the column is a plain array."""
+    """Return the shape of a row, if the column is a plain array."""
     shape = tuple(axis for axis in field.shape if axis is not None)
     return None if shape != field.shape or field.dtype.hasobject else shape
 
 
 def dense_bytes(schema: Schema) -> int:
-    """The bytes that a row has in those columns that are plain arrays."""
+    """Return the bytes that a row has in those columns that are plain arrays."""
     shapes = ((field, dense_shape(field)) for field in schema.values())
     return sum(field.dtype.itemsize * math.prod(shape) for field, shape in shapes if shape is not None)
 
 
 def common_field(first: Field, second: Field) -> Field | None:
-    """The field that holds rows of both without changing a value, if there is one."""
+    """Return the field that holds rows of both without changing a value, if there is one."""
     dtype = first.dtype
     if dtype.kind == second.dtype.kind and dtype.kind in "SU":
         dtype = np.promote_types(dtype, second.dtype)

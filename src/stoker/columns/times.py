@@ -12,7 +12,7 @@ _SPELLINGS = {"M": (str, bytes, date, np.datetime64), "m": (timedelta, np.timede
 
 
 def beyond(times: Array, dtype: np.dtype[Any]) -> Array:
-    """Marks those that lie outside the range of `dtype`."""
+    """Mark those that lie outside the range of `dtype`."""
     if times.dtype.kind != dtype.kind or not np.can_cast(times.dtype, dtype):
         return np.zeros(times.shape, bool)
     most = np.array(np.iinfo(np.int64).max).astype(dtype).astype(times.dtype).astype(np.int64)
@@ -20,12 +20,12 @@ def beyond(times: Array, dtype: np.dtype[Any]) -> Array:
 
 
 def values_beyond(values: Iterable[Any], dtype: np.dtype[Any]) -> Array:
-    """The same for single values, each of which NumPy takes for a `dtype`. In seconds, any date has room."""
+    """Mark the single values that lie outside the range of `dtype`. In seconds, any date has room."""
     spellings = _SPELLINGS[dtype.kind]
     return beyond(np.array([one if isinstance(one, spellings) else None for one in values], f"{dtype.kind}8[s]"), dtype)
 
 
 def lack_a_unit(values: Sequence[Any]) -> bool:
-    """Whether NumPy's scalars of one kind have several units, of which the finest does not hold them all."""
+    """Say whether NumPy's scalars of one kind have several units, of which the finest does not hold them all."""
     dtypes = {value.dtype for value in values}
     return len(dtypes) > 1 and bool(values_beyond(values, np.result_type(*dtypes)).any())

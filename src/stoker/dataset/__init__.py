@@ -1,1 +1,1 @@
-"""`Dataset`, and the tree of lazy views behind it."""
+"""`Dataset`, its constructors, and its scans."""

@@ -39,7 +39,7 @@ def open(
     storage_options: Mapping[str, Any] | None = None,
     **options: Any,
 ) -> Dataset:
-    """A file, folder, pattern, URL or list of them as one dataset.
+    """Open a file, folder, pattern, URL or list of them as one dataset.
 
     A list keeps its order, and what a folder or a pattern finds is in natural sort order. If that is several splits,
     `split` must name one, or be "all". A dict puts files side by side, under its keys. Content decides the format, then
@@ -95,7 +95,7 @@ def _opened(
 
 
 def from_arrays(data: Any, column_names: str | Sequence[str] | None = None) -> Dataset:
-    """A dict or a tuple of columns, one array, a list of rows, or a table. Nothing is copied that need not be.
+    """Return a dict or a tuple of columns, one array, a list of rows, or a table. Nothing is copied that need not be.
 
     `column_names` names the columns, or chooses among those that have names.
     """
@@ -118,7 +118,7 @@ def sql(
     key: str | Sequence[str] | None = None,
     columns: str | Iterable[str] | None = None,
 ) -> Dataset:
-    """A table, a view or a query in `sqlite:///file`, `duckdb:///file` or `postgresql://...`, read-only.
+    """Return a table, a view or a query in `sqlite:///file`, `duckdb:///file` or `postgresql://...`, read-only.
 
     Rows are in the order of `key`: a column, or several, that is unique and never null. A table has its own.
     """
@@ -139,7 +139,7 @@ def tokens(
     split: str | None = None,
     storage_options: Mapping[str, Any] | None = None,
 ) -> Dataset:
-    """Token files as the int64 columns `inputs` and `targets`, the second shifted by one.
+    """Return token files as the int64 columns `inputs` and `targets`, the second shifted by one.
 
     Row i starts at token `i * stride` of its file. A file with no header needs `dtype`, and is refused if its
     first tokens look to be of another width, unless `check_width` is false. `split` is as in `open`.
@@ -152,21 +152,21 @@ def tokens(
 
 
 def concat(datasets: Iterable[Any]) -> Dataset:
-    """The rows of each dataset in turn. They must have the same columns."""
+    """Return the rows of each dataset in turn. They must have the same columns."""
     views, labels = _parts("concat", datasets)
     require_same_vocabularies(views, labels)
     return Dataset(Concat(views, labels, "make them agree with select, rename or cast"))
 
 
 def zip(datasets: Iterable[Any]) -> Dataset:
-    """The columns of every dataset, side by side. They must have the same number of rows."""
+    """Return the columns of every dataset, side by side. They must have the same number of rows."""
     views, labels = _parts("zip", datasets)
     require_same_split(views)
     return Dataset(Zip(views, labels, "cut them to one length with take"))
 
 
 def mix(datasets: Iterable[Any], weights: Sequence[float], *, length: int | None = None) -> Dataset:
-    """`length` rows an epoch, by default as many as the parts have, drawn from them in exact proportion.
+    """Draw `length` rows an epoch from the parts in exact proportion, by default as many as they have.
 
     Each part has its own shuffle, and starts a new pass whenever it runs out. They must have the same columns.
     """
@@ -182,7 +182,7 @@ def mix(datasets: Iterable[Any], weights: Sequence[float], *, length: int | None
 
 
 def from_iterable(factory: Any, *, buffer: int = BUFFER_ROWS, sharded: bool | None = None) -> Dataset:
-    """A stream of rows. `factory()` gives them afresh for each epoch.
+    """Return a stream of rows. `factory()` gives them afresh for each epoch.
 
     On several ranks `sharded` must be given. False says that every rank gets the same rows. With True,
     `factory(index, count)` gives one share of them, for one rank or one of its processes. A loader that shuffles does

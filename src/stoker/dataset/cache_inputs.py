@@ -206,7 +206,10 @@ class _Walk:
                     self.add(item, place)
 
     def _member_digest(self, member: object, place: _Place) -> bytes:
-        """A set's order differs between processes, so each member is digested alone, and objects are not followed."""
+        """Digest a member of a set.
+
+        A set's order differs between processes, so each member is digested alone, and objects are not followed.
+        """
         if type(member) in _SCALARS:
             return marshal.dumps(member, 2)  # type: ignore[arg-type]
         walk = _Walk(set())

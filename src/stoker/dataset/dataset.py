@@ -82,7 +82,7 @@ class Dataset:
         return f"Dataset({rows}; {columns or 'columns known once it is read'})"
 
     def __getitem__(self, key: Any) -> Any:
-        """One row for an integer. For a slice, a mask or indices, a dict of columns in the order asked."""
+        """Return one row for an integer. A slice, a mask or indices give a dict of columns in the order asked."""
         if isinstance(key, str):
             raise TypeError(f"a dataset is indexed by row; for a column use select({key!r})[:][{key!r}]")
         if is_index(key):
@@ -93,7 +93,7 @@ class Dataset:
         return view.read_whole(request)
 
     def __getitems__(self, rows: Sequence[int]) -> list[Any]:
-        """Lets PyTorch's DataLoader fetch a batch of rows in one read."""
+        """Let PyTorch's DataLoader fetch a batch of rows in one read."""
         view, request = self._indexed(as_rows(rows, len(self)))
         return list(view.read_rows(request))
 
@@ -121,11 +121,11 @@ class Dataset:
         return chain.from_iterable(scan(self._view, row_batches))
 
     def batches(self, size: int | None = None) -> Iterator[Batch]:
-        """Every row in order, unpadded, whatever the rank."""
+        """Yield every row in order, in unpadded batches, whatever the rank."""
         return scan(self._view, size=None if size is None else arguments.integer("size", size, 1))
 
     def select(self, *names: str | Iterable[str]) -> "Dataset":
-        """These columns, in this order. The others are never read."""
+        """Return these columns, in this order. The others are never read."""
         chosen = arguments.column_names("select", names[0] if len(names) == 1 else names)
         if not chosen:
             raise ValueError("select needs at least one column name")
@@ -137,7 +137,7 @@ class Dataset:
         return Dataset(column_views.Rename(self._view, mapping))
 
     def cast(self, mapping: Mapping[str, Any]) -> "Dataset":
-        """Changes dtypes. A value that is out of the new one's range is a `DataError`."""
+        """Change dtypes. A value that is out of the new one's range is a `DataError`."""
         _check_by_column("cast", mapping)
         view, dtypes = self._view, {name: as_dtype(dtype) for name, dtype in mapping.items()}
         for dtype in set(dtypes.values()):
@@ -145,24 +145,24 @@ class Dataset:
         return Dataset(column_views.Cast(view, dtypes))
 
     def fill_null(self, value: Any) -> "Dataset":
-        """Replaces nulls and NaN: by column if given a mapping, and else in each column that `value` suits."""
+        """Replace nulls and NaN: by column if given a mapping, and else in each column that `value` suits."""
         if value is None:
             raise ValueError("fill_null needs a value other than None, or a mapping from columns to values")
         return Dataset(column_views.FillNull(self._view, value))
 
     def with_index(self, name: str = "index") -> "Dataset":
-        """Adds each row's number in this dataset."""
+        """Add each row's number in this dataset."""
         return Dataset(column_views.WithIndex(self._view, arguments.column_names("name", [name])[0]))
 
     def distinct(self, column: str, *, workers: Workers = None) -> list[Any]:
-        """The different values of a column, sorted, without nulls. It scans the column now, as `where` does."""
+        """Return the different values of a column, sorted, without nulls. It scans the column now, as `where` does."""
         arguments.column_names("column", [column])
         return scans.distinct(self._fixed("distinct"), column, checked_workers(workers))
 
     def encode(
         self, column: str, values: Iterable[Any] | None = None, *, unknown: int | str | None = None
     ) -> "Dataset":
-        """Turns categories into int64 codes: their positions in `values`, which are by default `distinct(column)`.
+        """Turn categories into int64 codes: their positions in `values`, which are by default `distinct(column)`.
 
         A part from `split` takes the values of the dataset that was split, so that all parts share their codes. A value
         that is not among them is a `DataError`, and a null stays null, unless `unknown` is a code for both.
@@ -181,7 +181,7 @@ class Dataset:
         return values_of(found[column])
 
     def stack(self, name: str, columns: Iterable[str], dtype: Any = None) -> "Dataset":
-        """Replaces scalar columns by one matrix, with a feature for each in the order given.
+        """Replace scalar columns by one matrix, with a feature for each in the order given.
 
         Without `dtype` it is float32, and a value that would be lost in that, such as a Unix time, is a `DataError`.
         """
@@ -192,7 +192,7 @@ class Dataset:
         return Dataset(column_views.Stack(as_given(self._view, parts, wanted), name, parts, wanted, dtype is not None))
 
     def take(self, rows: slice | Sequence[int] | Array) -> "Dataset":
-        """These rows, in this order."""
+        """Return these rows, in this order."""
         if is_index(rows):
             raise TypeError(f"take needs rows or a slice; for the first {rows} use take(slice({rows}))")
         if isinstance(rows, range) and (not rows or 0 <= min(rows[0], rows[-1]) <= max(rows[0], rows[-1]) < len(self)):
@@ -201,7 +201,7 @@ class Dataset:
         return Dataset(subsets.take(self._view, index))
 
     def split(self, sizes: Sequence[float], *, seed: int = 0, shuffle: bool = True) -> list["Dataset"]:
-        """Disjoint parts, given as fractions or as counts. Each keeps its rows in their stored order."""
+        """Return disjoint parts, given as fractions or as counts. Each keeps its rows in their stored order."""
         view = self._fixed("split")
         counts, seed = subsets.split_counts(sizes, len(self)), arguments.integer("seed", seed)
         return list(map(Dataset, splitting.split(view, counts, seed if shuffle else None)))
@@ -209,7 +209,7 @@ class Dataset:
     def where(
         self, predicate: Callable[[Batch], Any], columns: str | Iterable[str], *, workers: Workers = None
     ) -> "Dataset":
-        """The rows for which `predicate`, given a batch of just `columns`, is true. It scans them now, once.
+        """Return the rows for which `predicate`, given a batch of just `columns`, is true. It scans them now, once.
 
         `workers` is as in a `Loader`. By default threads read, and the caller's thread calls the predicate in order.
         """
@@ -219,7 +219,9 @@ class Dataset:
         return Dataset(subsets.take(view, rows))
 
     def sliding(self, size: int, *, stride: int = 1, across_files: bool | None = None) -> "Dataset":
-        """Row i is the `size` consecutive rows from `i * stride`. No row spans a gap in a subset.
+        """Return sliding windows of rows.
+
+        Row i is the `size` consecutive rows from `i * stride`. No row spans a gap in a subset.
 
         Over several files, or the parts of a `concat`, `across_files` must say whether they are one series.
         """
@@ -240,25 +242,28 @@ class Dataset:
         return Dataset(view)
 
     def resample(self, weights: Sequence[float] | Array, *, length: int | None = None) -> "Dataset":
-        """Each epoch draws `length` rows, by default as many as there are, in proportion to their weights."""
+        """Draw rows by their weights.
+
+        Each epoch draws `length` rows, by default as many as there are, in proportion to their weights.
+        """
         checked = checked_weights(weights, len(self), "row")
         length = len(self) if length is None else arguments.integer("length", length, 1)
         return Dataset(Resample(self._fixed("resample"), checked, length))
 
     def map(self, fn: Callable[..., Mapping[str, Any]] | Step, *, random: bool = False) -> "Dataset":
-        """`fn` turns each batch into the new one. With `random=True` it also gets a `numpy.random.Generator`."""
+        """Call `fn` on each batch for the new one. With `random=True` it also gets a `numpy.random.Generator`."""
         if isinstance(fn, Step):
             return Dataset(fn.after(self._view))
         arguments.function("fn", fn)
         return Dataset(Map(self._view, fn, random))
 
     def map_rows(self, fn: Callable[..., Any], *, random: bool = False) -> "Dataset":
-        """`fn` turns each row into the new one. With `random=True` it also gets a `numpy.random.Generator`."""
+        """Call `fn` on each row for the new one. With `random=True` it also gets a `numpy.random.Generator`."""
         arguments.function("fn", fn)
         return Dataset(MapRows(self._view, fn, random))
 
     def cache(self, folder: str | os.PathLike[str], *, key: str | None = None, workers: Workers = None) -> "Dataset":
-        """Decodes every row into `folder` now, unless that has been done, and then serves them from there.
+        """Decode every row into `folder` now, unless that has been done, and then serve them from there.
 
         `key` names the version of whatever Stoker cannot see change: a map's code, an object, a database server.
         `workers` is as in `where`.
@@ -271,14 +276,14 @@ class Dataset:
         return Dataset(reordered(cached(view, folder, key, checked_workers(workers)), order))
 
     def close(self) -> None:
-        """Closes the sources, which every view of them shares. Repeatable."""
+        """Close the sources, which every view of them shares. Repeatable."""
         vars(self).pop("_last_block", None)
         for source in {id(leaf.source): leaf.source for leaf in leaves(self._view)}.values():
             if hasattr(source, "close"):
                 source.close()
 
     def _fixed(self, method: str) -> View:
-        """For what needs each row to be the same in every epoch."""
+        """Return the view, for a use that needs each row to be the same in every epoch."""
         require_length(self._view, method)
         if self._view.varies:
             raise ValueError(f"mix and resample draw other rows in each epoch, so {method} must come before them")

@@ -33,14 +33,14 @@ class Delivery:
         """Fix what depends on the loop's thread, before any worker starts."""
 
     def allocator(self, allocate: Allocate) -> Allocate:
-        """Where batches had best be built."""
+        """Return where batches had best be built."""
         return allocate
 
     def batch(self, batch: Any) -> Any:
         return batch
 
     def arrays(self, batch: dict[str, Any]) -> Any:
-        """As `batch`, for a dict of nothing but NumPy arrays."""
+        """Deliver a dict of nothing but NumPy arrays."""
         return self.batch(batch)
 
     def batches(self, columns: Mapping[str, Sequence[Column]]) -> Iterable[Any]:
@@ -51,7 +51,7 @@ class Delivery:
         return sent
 
     def close(self) -> None:
-        """Lets go of what it holds for batches that are on their way."""
+        """Let go of what it holds for batches that are on their way."""
 
 
 def as_dicts(columns: Mapping[str, Iterable[Any]]) -> Iterator[dict[str, Any]]:

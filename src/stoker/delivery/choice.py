@@ -11,7 +11,7 @@ log = logging.getLogger("stoker")
 
 
 def delivery_for(output: str, device: Any) -> Delivery:
-    """Raises if the device does not exist."""
+    """Return the delivery for these options, or raise if the device does not exist."""
     arguments.one_of("output", output, ("numpy", "torch", "jax"))
     if output == "jax":
         from stoker.delivery.jax import JaxDelivery

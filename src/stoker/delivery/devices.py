@@ -111,7 +111,10 @@ class DeviceDelivery(Delivery):
         return _Sent(moved, copies, event, bool(lagging))
 
     def batches(self, columns: Mapping[str, Sequence[Column]]) -> list[Any]:
-        """A column crosses in one copy, and is divided on the device into tensors that share nothing."""
+        """Send several batches.
+
+        A column crosses in one copy, and is divided on the device into tensors that share nothing.
+        """
         joined = {name: self._pins and self._pins.joined(parts) for name, parts in columns.items()}
         if not (flats := {name: flat for name, flat in joined.items() if flat is not None}):
             return list(super().batches(columns))
@@ -129,7 +132,7 @@ class DeviceDelivery(Delivery):
         ]
 
     def _on_stream(self, send: Callable[[], T], sources: list[Any]) -> tuple[T, Any]:
-        """What `send` gives, and the event that follows its copies from `sources`."""
+        """Return what `send` gives, and the event that follows its copies from `sources`."""
         if self._module is None:
             return send(), None
         with self._lock:
@@ -151,7 +154,7 @@ class DeviceDelivery(Delivery):
         return the_torch().split_with_sizes_copy(tensor, sizes)
 
     def _keep_until(self, event: Any, sources: list[Any]) -> None:
-        """Their memory cannot be used again while they are held."""
+        """Hold the sources of a copy until it has ended. Their memory cannot be used again while they are held."""
         with self._lock:
             self._in_flight.append((event, sources))
             while len(self._in_flight) > _MOST_IN_FLIGHT or (self._in_flight and self._in_flight[0][0].query()):
@@ -171,7 +174,10 @@ class DeviceDelivery(Delivery):
         return changed(sent.batch, self._catch_up, moves_itself) if sent.lags else sent.batch
 
     def _hold_back(self, stream: Any) -> None:
-        """A dropped batch keeps its memory until its kernels have run, and a loop may queue hundreds of steps."""
+        """Keep the loop from running far ahead of the device.
+
+        A dropped batch keeps its memory until its kernels have run, and a loop may queue hundreds of steps.
+        """
         self._marks.append(stream.record_event())
         self._unmarked = 0
         if len(self._marks) > _MOST_MARKS:

@@ -101,7 +101,10 @@ def _existing(device: Any) -> Any:
 
 
 def _as_jax_holds(name: str, array: Array) -> Array:
-    """JAX makes 32 bits of 64 unless it is told not to, and lets what does not fit wrap round."""
+    """Return an array in the dtype that JAX gives it.
+
+    JAX makes 32 bits of 64 unless it is told not to, and lets what does not fit wrap round.
+    """
     jax = _jax()
     if array.dtype == BFLOAT16:
         return np.asarray(array.view(jax.numpy.bfloat16))

@@ -38,7 +38,7 @@ class Pins:
         return np.ndarray(shape, dtype, np.asarray(_Block(self.empty(size))))
 
     def pinned(self, value: Any) -> Any:
-        """An array or a tensor as a pinned tensor. An array from `allocate` is not copied."""
+        """Return an array or a tensor as a pinned tensor. An array from `allocate` is not copied."""
         tensor = tensor_of(value)
         if not is_tensor(tensor) or not tensor.is_cpu or tensor.layout != the_torch().strided or not tensor.numel():
             return tensor
@@ -50,7 +50,7 @@ class Pins:
         return self.empty(size).view(tensor.dtype).view(tensor.shape).copy_(tensor)
 
     def joined(self, parts: Sequence[Any]) -> Any:
-        """The values of some arrays, end to end in one flat pinned tensor, or None if they make none."""
+        """Return the values of some arrays, end to end in one flat pinned tensor, or None if they make none."""
         first = parts[0]
         alike = (type(part) is np.ndarray and part.dtype == first.dtype and part.ndim and part.size for part in parts)
         if not (all(alike) and is_tensor(tensor_of(first[:0]))):
@@ -73,7 +73,7 @@ def _adjoin(parts: Sequence[Array]) -> bool:
 
 
 def cut_like(flat: Any, parts: Sequence[Any], split: Any) -> Sequence[Any]:
-    """Undoes `Pins.joined`. `split` is one of torch's functions that take a tensor and some sizes."""
+    """Undo `Pins.joined`. `split` is one of torch's functions that take a tensor and some sizes."""
     shapes = [part.shape for part in parts]
     if len({shape[1:] for shape in shapes}) == 1:
         return list(split(flat.view(-1, *shapes[0][1:]), [shape[0] for shape in shapes]))

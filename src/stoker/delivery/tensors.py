@@ -58,17 +58,17 @@ def _is_ready(array: Array) -> bool:
 
 
 def moves_itself(value: Any) -> bool:
-    """A `PackedSequence`, for one, keeps a part on the CPU."""
+    """Say whether an object has its own way to a device. A `PackedSequence`, for one, keeps a part on the CPU."""
     return hasattr(value, "to") and hasattr(value, "pin_memory")
 
 
 def to_torch(value: Any) -> Any:
-    """Goes through dicts, tuples and lists, and leaves the user's own classes alone."""
+    """Convert the arrays in dicts, tuples and lists, and leave the user's own classes alone."""
     return changed(value, tensor_of, lambda value: not isinstance(value, tuple | dict | Ragged))
 
 
 def tensor_of(array: Any) -> Any:
-    """What is not an array that torch can hold is returned itself."""
+    """Return an array as a tensor. What is not an array that torch can hold is returned itself."""
     if not isinstance(array, np.ndarray):
         return array
     torch = the_torch()

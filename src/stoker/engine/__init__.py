@@ -1,1 +1,1 @@
-"""Running jobs ahead of the training loop, and returning their results in order."""
+"""From a plan to batches: jobs, executors, windows and buffers."""

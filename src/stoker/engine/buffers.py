@@ -18,7 +18,7 @@ _HUGE_PAGE = 2 << 20
 _FEW = 4
 # A buffer that has lain idle this long, while so many others came back, is left from a peak or an ended thread.
 _STALE_SECONDS, _STALE_RETURNS = 2.0, 16
-# Tasks vary in size. A large buffer has addresses to grow into, so that the pages it has are used again.
+# Jobs vary in size. A large buffer has addresses to grow into, so that the pages it has are used again.
 _ROOMY = 16 << 20
 
 
@@ -106,7 +106,7 @@ class Pool:
         return _Buffer(size)
 
     def _fitting(self, size: int, writer: int | None) -> _Buffer | None:
-        """The latest of this size, or else the largest roomy one that is at most twice as large."""
+        """Return the latest buffer of this size, or else the largest roomy one that is at most twice as large."""
         for buffer in reversed(self._idle):
             if buffer.size == size and writer in (None, buffer.writer):
                 return buffer
@@ -138,7 +138,7 @@ class Pool:
         return self._most_idle is not None and self._idle_bytes > self._most_idle and len(self._idle) > _FEW
 
     def close(self) -> None:
-        """Frees the idle buffers now, and the others as their leases end."""
+        """Free the idle buffers now, and the others as their leases end."""
         self._closed = True
         if self._lock.acquire(timeout=0.01):
             self._idle.clear()

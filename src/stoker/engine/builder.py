@@ -178,5 +178,5 @@ def _raising(error: Exception) -> Iterator[Result]:
 
 
 def _raise_from(box: list[Exception]) -> Result:
-    """The error's traceback leads to this frame, so nothing here may still hold the error."""
+    """Raise the error in a box. The error's traceback leads to this frame, so nothing here may still hold the error."""
     raise box.pop()

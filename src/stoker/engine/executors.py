@@ -23,7 +23,7 @@ class Executor:
         return Window.in_memory(root, spans, *memory, dropped, finds_damage=self._skip_errors > 0)
 
     def run(self, builder: BatchBuilder, pieces: Array, bounds: Sequence[int], context: Context) -> Iterator[Result]:
-        """As `BatchBuilder.run`."""
+        """Return the batches between the bounds, as `BatchBuilder.run` does."""
         return builder.run(pieces, bounds, context)
 
     def close(self, then: Callable[[], None]) -> None:

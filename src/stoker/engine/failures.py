@@ -7,7 +7,7 @@ from types import FrameType
 
 
 def release(error: BaseException) -> None:
-    """Empties Stoker's own finished frames behind an error. Its traceback stays, and so do the user's variables.
+    """Empty Stoker's own finished frames behind an error. Its traceback stays, and so do the user's variables.
 
     Those frames hold windows and often the error itself. That cycle would keep the windows, and a dropped loader's
     workers, until the collector's next full pass.

@@ -97,7 +97,7 @@ class Lengths:
         return _joined(found)
 
     def _stored(self, view: View) -> Indices | None:
-        """The lengths, where a schema or an index has them."""
+        """Return the lengths, where a schema or an index has them."""
         if view.schema is not None and (shape := dense_shape(view.schema[self._column])):
             return self._noted(np.broadcast_to(np.array(shape), (view.count, len(shape))))
         if isinstance(view, Leaf) and view.schema and view.schema[self._column].shape:
@@ -127,7 +127,10 @@ def _shapes(name: str, view: View, request: Request, bounds: Sequence[int]) -> I
 def _shapes_or_faults(
     name: str, view: View, request: Request, bounds: Sequence[int]
 ) -> Iterator[tuple[Indices, list[Fault]]]:
-    """As `_shapes`, with a row that cannot be read counted as one item. It reads now, as it needs the windows."""
+    """Return what `_shapes` does, with a row that cannot be read counted as one item.
+
+    It reads now, as it needs the windows.
+    """
 
     def measured(own: Request) -> tuple[Indices, list[Fault]]:
         parts: dict[int, Indices] = {}
@@ -143,13 +146,19 @@ def _shapes_or_faults(
 
 
 def _fails_on_every_rank(error: Exception) -> bool:
-    """Another rank might read a row that the system or the network refused here, and would then plan other batches."""
+    """Say whether an error is the data's own.
+
+    Another rank might read a row that the system or the network refused here, and would then plan other batches.
+    """
     is_passing = isinstance(error, ConnectionError | TimeoutError) or getattr(error, "errno", None)
     return is_skippable(error) and not is_passing
 
 
 def _joined(parts: Sequence[Array]) -> Array:
-    """A part that has fewer axes than another, such as a bad row, counts as 1 on the rest."""
+    """Join the shapes of several parts.
+
+    A part that has fewer axes than another, such as a bad row, counts as 1 on the rest.
+    """
     axes = max(part.shape[1] for part in parts)
     return np.concatenate([np.pad(part, ((0, 0), (0, axes - part.shape[1])), constant_values=1) for part in parts])
 

@@ -103,7 +103,7 @@ class Options:
         return countable and builder.root.count % (self.collator.positions * self.ranks[1]) == 0
 
     def advice(self) -> dict[str, str]:
-        """For each stage, the setting that would speed it up."""
+        """Return the setting that would speed up each stage."""
         serial = "If it is thread-safe and releases the GIL, workers=4 or more runs it in parallel."
         threads = "Remove workers=0 to do it in the background." if self.workers == 0 else "More workers may help."
         mine = self.workers is None

@@ -36,7 +36,7 @@ class Planner:
         return self._root.count
 
     def steps(self, schedule: Schedule, start: Position) -> int:
-        """That are left of an epoch."""
+        """Return the number of steps that are left of an epoch."""
         return schedule.steps(self.count(schedule, start), start.row).count
 
     def length(self, schedule: Schedule, epoch: int) -> int:

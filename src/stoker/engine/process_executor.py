@@ -100,7 +100,10 @@ class ProcessExecutor(Executor):
 
 
 def _choose_orders(view: View, shuffle: Shuffle | None) -> None:
-    """A mix keeps the orders that it has chosen, which a worker could not, as it has no sources."""
+    """Choose the orders of all mixes now.
+
+    A mix keeps the orders that it has chosen, which a worker could not, as it has no sources.
+    """
     shuffles = view.shuffles(shuffle) if isinstance(view, Mix) else [shuffle] * len(view.children)
     for child, inner in zip(view.children, shuffles, strict=True):
         _choose_orders(child, inner)

@@ -111,7 +111,10 @@ class RayExecutor(Executor):
 
 
 def _require_ray() -> None:
-    """Any call would start Ray again, and a loader reads ahead even after its loop has ended."""
+    """Raise if Ray has been shut down.
+
+    Any call would start Ray again, and a loader reads ahead even after its loop has ended.
+    """
     if not ray.is_initialized():
         raise WorkerError("Ray was shut down while the loader was using it; close the loader first")
 
@@ -134,7 +137,7 @@ class _Piece(NamedTuple):
         return {name: batch.take(column, positions) for name, column in self.columns.items()}
 
     def refuse_damaged(self, request: Request) -> None:
-        """A piece that could not be read is left out whole, so no row of one is known to be damaged."""
+        """Do nothing. A piece that could not be read is left out whole, so no row of one is known to be damaged."""
 
 
 class _InWorker:
@@ -146,7 +149,7 @@ class _InWorker:
         self._service = service
 
     def load(self, number: int, spans: Spans) -> tuple[_Piece | None, Meter]:
-        """Rows that cannot be read are left out, so that they fail in their turn."""
+        """Read a piece of a window. Rows that cannot be read are left out, so that they fail in their turn."""
         request, piece = Request.of(spans.rows(), context := Context(explains=False)), None
         try:
             columns = gathered(self._views[number].read(request))
@@ -167,7 +170,7 @@ class _InWorker:
         return self._service.make(work, context)
 
     def _joined(self, view: View, wanted: Spans, pieces: Sequence[_Piece]) -> list[_Piece]:
-        """The task's rows as one piece, so that each of its batches need not go through them all."""
+        """Return the task's rows as one piece, so that each of its batches need not go through them all."""
         rows, parts = wanted.rows(), list[tuple[Indices, Batch]]()
         own, left = [piece for piece in pieces if self._views[piece.number] is view], np.ones(len(rows), bool)
         for piece in own:
@@ -185,7 +188,7 @@ class _InWorker:
 
 
 def _arrays(buffers: Sequence[pickle.PickleBuffer]) -> list[Array]:
-    """Ray stores these without a copy on either side."""
+    """Return buffers as arrays. Ray stores these without a copy on either side."""
     return [np.frombuffer(buffer.raw(), np.uint8) for buffer in buffers]
 
 

@@ -14,7 +14,7 @@ from stoker.views.request import Request
 
 class Store(Protocol):
     def put(self, first: int, piece: Column) -> bool:
-        """False if the piece is not of this store's kind."""
+        """Store a piece. Return False if it is not of this store's kind."""
 
     def take(self, name: str, positions: Indices, request: Request) -> Column: ...
 

@@ -43,7 +43,7 @@ def _stream_of(options: Options) -> Stream:
 
 
 def _strands(options: Options) -> int:
-    """On each rank."""
+    """Return the number of strands on each rank."""
     return options.processes if options.processes and _stream_of(options).splits_among_workers else 1
 
 
@@ -67,7 +67,9 @@ class StreamPlanner(Planner):
         return [schedule.rank, schedule.world_size] if _stream_of(self._options).sharded else None
 
     def encode(self, state: State, schedule: Schedule) -> dict[str, Any]:
-        """torch.distributed.checkpoint loads only the keys that a new loader's state has, with one rank's values.
+        """Return the state as JSON.
+
+        torch.distributed.checkpoint loads only the keys that a new loader's state has, with one rank's values.
 
         So the keys never change, and all that differs between ranks lies under this rank's name.
         """
@@ -106,7 +108,10 @@ class StreamPlanner(Planner):
 
 
 def _saved_mark(mark: StreamMark) -> Sequence[Any]:
-    """A checkpoint makes keys of a dict in a list, so the stream's own state is JSON text, or else lies in a tuple."""
+    """Return a mark as a state holds it.
+
+    A checkpoint makes keys of a dict in a list, so the stream's own state is JSON text, or else lies in a tuple.
+    """
     with suppress(TypeError, ValueError):
         if json.loads(text := json.dumps(mark.state)) == mark.state:
             return [mark.rows, mark.anchor, None if mark.state is None else text, mark.ended, "json"]
@@ -195,7 +200,7 @@ class StreamJobs:
         context: Context,
         results: list[Result],
     ) -> tuple[int, StreamMark] | None:
-        """Jobs pull their rows in turn, and then make their batches at once."""
+        """Pull this job's rows. Jobs pull their rows in turn, and then make their batches at once."""
         try:
             context.meter.enter("queue", self._stream)
             before.wait()

@@ -44,7 +44,10 @@ class Pulled(NamedTuple):
 
 
 def _same(row: Any) -> Any:
-    """Some iterators start again whenever `iter` is called on them, as `islice` does. A `map` over one does not."""
+    """Return an iterator over the same items.
+
+    Some iterators start again whenever `iter` is called on them, as `islice` does. A `map` over one does not.
+    """
     return row
 
 
@@ -70,7 +73,7 @@ class StreamReader:
             yield pulled
 
     def pull(self) -> Pulled | None:
-        """The next step, if there is one. It looks far enough ahead to know the last."""
+        """Return the next step, if there is one. It looks far enough ahead to know the last."""
         schedule, pending = self._share.schedule, self._pending
         while len(pending) < self._step + (self._step if schedule.drop_last else schedule.world_size):
             if self._dry or self._error:

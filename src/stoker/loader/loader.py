@@ -135,7 +135,7 @@ class Loader:
         return self._cursor.epoch
 
     def __len__(self) -> int:
-        """The batches that each rank gets in a whole epoch."""
+        """Return the number of batches that each rank gets in a whole epoch."""
         return self._pipeline.planner.length(self._schedule(), self.epoch)
 
     def __iter__(self) -> Iterator[Any]:
@@ -163,13 +163,13 @@ class Loader:
             self._pipeline.leave(keep=not moved)
 
     def tuples(self, *columns: str) -> Iterator[tuple[Any, ...]]:
-        """The same loop, with each batch as a tuple of these columns, or of all."""
+        """Return the same loop, with each batch as a tuple of these columns, or of all."""
         names = arguments.column_names("tuples", columns)
         self._options.collator.check_columns(self._options.builder.root, names)
         return Tuples(self.__iter__, self.__len__, names)
 
     def together(self, agree: Callable[[bool], bool] | None = None) -> Iterator[Any]:
-        """The same loop, ended on every rank as soon as one has no batch: for a stream that splits itself.
+        """Return the same loop, ended on every rank as soon as one has no batch: for a stream that splits itself.
 
         Before each step, `agree` is told whether this rank has a batch, and says whether all have. By default it
         asks through `torch.distributed` or JAX.
@@ -184,7 +184,7 @@ class Loader:
         agree(False)
 
     def check_ranks(self, timeout: float = 300) -> None:
-        """Raises `StateError` on every rank if they differ in data, seed, batching or position. All must call it."""
+        """Raise `StateError` on every rank if they differ in data, seed, batching or position. All must call it."""
         if self.world_size > 1:
             options, state = self._options, self.state_dict()
             # The ranks of a stream that splits itself are each in a place of their own.
@@ -194,7 +194,7 @@ class Loader:
             require_agreement(self.rank, facts, self.world_size, gatherer(self._group, checked_timeout(timeout)))
 
     def set_epoch(self, epoch: int) -> None:
-        """Makes the next `for` run this epoch. A loaded state that is in it keeps its position."""
+        """Make the next `for` run this epoch. A loaded state that is in it keeps its position."""
         before, epoch = self._cursor.position, arguments.integer("epoch", epoch, 0)
         looked = self._cursor.settle_look()
         self._cursor.set_epoch(epoch)
@@ -202,13 +202,13 @@ class Loader:
             self._jumped()
 
     def state_dict(self) -> dict[str, Any]:
-        """The place just after the last batch that was delivered, as JSON. It is the same on every rank."""
+        """Return the place just after the last batch that was delivered, as JSON. It is the same on every rank."""
         schedule = self._schedule()
         lanes = schedule.lanes if self._options.order.mode == "blocks" else None
         return self._pipeline.planner.encode(self._cursor.state(lanes), schedule)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Goes on from a state, on any number of ranks. Raises `StateError` if it is from another order."""
+        """Go on from a state, on any number of ranks. Raise `StateError` if it is from another order."""
         self._migrate_for(state)
         loaded = self._pipeline.planner.decode(state, self._schedule())
         self._cursor.load(loaded)
@@ -226,7 +226,7 @@ class Loader:
                 self._open()
 
     def pause(self) -> None:
-        """Stops background work. Finished batches can still be taken."""
+        """Stop background work. Finished batches can still be taken."""
         self._pipeline.pause()
 
     def resume(self) -> None:
@@ -236,7 +236,10 @@ class Loader:
         return self._pipeline.stats()
 
     def close(self) -> None:
-        """Ends the threads and frees the buffers. Repeatable. Batches stay valid, and the state can be read."""
+        """End the threads and free the buffers.
+
+        It can be called again. Batches stay valid, and the state can be read.
+        """
         self._end_loop()
         self._finalizer()
 

@@ -54,7 +54,7 @@ def agreed_ranks(given: tuple[int, int] | None, of_sharding: Place | None) -> tu
 
 
 def checked_group(group: Any) -> Any:
-    """A process group, from one or from a `DeviceMesh` of one dimension."""
+    """Return a process group, from one or from a `DeviceMesh` of one dimension."""
     if hasattr(group, "get_group"):
         if group.ndim != 1:
             raise ValueError('group= is a mesh of several dimensions; give the data-parallel one, as in mesh["dp"]')
@@ -65,7 +65,7 @@ def checked_group(group: Any) -> Any:
 
 
 def gatherer(group: Any, timeout: float | None = None) -> Gather:
-    """Through the framework that joins the ranks."""
+    """Return a function that gathers a value from every rank, through the framework that joins them."""
     if jax_distributed() and not torch_distributed():
         from jax.experimental.multihost_utils import process_allgather
 
@@ -90,7 +90,7 @@ def gatherer(group: Any, timeout: float | None = None) -> Gather:
 
 
 def require_agreement(rank: int, facts: Mapping[str, Any], world_size: int, gather: Gather) -> None:
-    """Raises the same error on every rank."""
+    """Raise the same error on every rank."""
     facts = {**facts, "world_size": world_size}
     ranks, *columns = zip(*gather([rank, *(key(repr(fact)) >> 33 for fact in facts.values())]), strict=True)
     for (name, own), column in zip(facts.items(), columns, strict=True):

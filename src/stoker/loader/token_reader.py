@@ -65,7 +65,7 @@ class TokenReader(Loader):
         self._elsewhere: dict[Any, Delivery] = {}
 
     def next_batch(self, device: Any = None) -> tuple[Any, Any]:
-        """The next inputs and targets, on the reader's device, or for this call on "cpu", "pinned" or another."""
+        """Return the next inputs and targets, on the reader's device or on the given one, such as "cpu" or "pinned"."""
         delivery = None if device is None or device == self._options.device else self._delivery_to(device)
         if self._running is None or (self._ranks is None and framework_place()):
             self._begin()

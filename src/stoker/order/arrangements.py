@@ -35,11 +35,11 @@ class Arrangement(ABC):
 
     @abstractmethod
     def rows(self, places: Indices) -> Indices:
-        """The places never fall, and may be overwritten."""
+        """Return the row at each place. The places never fall, and may be overwritten."""
 
     @abstractmethod
     def windows_for(self, start: int, stop: int) -> Iterator[WindowSpec]:
-        """Each window that these places need, with its share of them."""
+        """Yield each window that these places need, with its share of them."""
 
 
 class InOrder(Arrangement):

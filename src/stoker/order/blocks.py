@@ -34,7 +34,7 @@ class Blocks:
 
     @staticmethod
     def virtual(count: int, row_bytes: int) -> "Blocks":
-        """Blocks for data that can be read from any row."""
+        """Return blocks for data that can be read from any row."""
         step = max(VIRTUAL_BYTES // max(row_bytes, 1), -(-count // _MOST_VIRTUAL), 1)
         edges = np.append(np.arange(0, count, step, dtype=np.int64), count)
         return Blocks(edges, np.diff(edges) * row_bytes, np.zeros(len(edges) - 1, np.int64))
@@ -64,11 +64,11 @@ class Blocks:
         return before
 
     def grown(self, row_bytes: int) -> "Blocks":
-        """With so many more bytes in each row, or fewer."""
+        """Return the same blocks with so many more bytes in each row, or fewer."""
         return replace(self, sizes=np.maximum(self.sizes + np.diff(self.edges) * row_bytes, 0))
 
     def subset(self, index: range | NDArray[Any]) -> "Blocks":
-        """The blocks of the dataset whose row i is this one's row `index[i]`."""
+        """Return the blocks of the dataset whose row i is this one's row `index[i]`."""
         rows = None
         if isinstance(index, range) and index.step > 0 and self.rows is None:
             edges = np.clip(-((index.start - self.edges) // index.step), 0, len(index))
@@ -102,7 +102,7 @@ def one_after_another(parts: Sequence[Blocks]) -> Blocks:
 
 
 def side_by_side(parts: Sequence[Blocks]) -> Blocks:
-    """The smallest blocks that cut through few of the parts' own."""
+    """Return the smallest blocks that cut through few of the parts' own."""
     leader = max(parts, key=lambda part: (int(part.costs.sum()), part.total))
     if not leader.count:
         return leader

@@ -64,7 +64,7 @@ class Cursor:
         self.epoch, self.row, self.cuts, self.strands = epoch, 0, (), None
 
     def begin_loop(self) -> int | None:
-        """Moves to where a new `for` starts, and returns the epoch before which it ends."""
+        """Move to where a new `for` starts, and return the epoch before which it ends."""
         self._before_look, self._may_look = copy(self) if self._may_look else None, False
         self.taken = 0
         if self._owes_empty_pass:

@@ -29,7 +29,10 @@ class GroupPlan(Plan):
         self.windows, self.most_windows = self._places.windows, self._places.most_windows
 
     def _last_edges(self, steps: Steps) -> list[int]:
-        """Where the steps begin that have fewer batches than ranks. Each takes enough to give every rank a row."""
+        """Return where the steps begin that have fewer batches than ranks.
+
+        Each takes enough to give every rank a row.
+        """
         ranks, edges = steps.world_size, [steps.stop]
         lacking = (steps.start - steps.stop) % ranks
         while lacking and len(edges) <= min(steps.count, _MOST_UNEVEN):
@@ -52,7 +55,7 @@ class GroupPlan(Plan):
         return np.concatenate(parts), bounds
 
     def _share(self, start: int, stop: int) -> NDArray[Any]:
-        """A batch's first part stays with the rank whose windows hold it."""
+        """Divide batches among the ranks. A batch's first part stays with the rank whose windows hold it."""
         pieces, starts = self._order.pieces(self._places.places(start, stop))
         owners, ranks = self._places.owners(start, stop), self.steps.world_size
         bounds = divided(starts, ranks - len(owners))

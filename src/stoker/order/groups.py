@@ -64,7 +64,7 @@ def _groups_in(pools: Sequence[_Pool]) -> int:
 
 
 def even_cuts(costs: NDArray[Any], lanes: int) -> list[int]:
-    """The places that cut these costs into lanes of equal work."""
+    """Return the places that cut these costs into lanes of equal work."""
     ends = np.cumsum(costs, dtype=np.float64)
     cuts: list[int] = ends.searchsorted(np.arange(1, lanes) * ends[-1] / lanes, "right").tolist()
     return cuts
@@ -105,7 +105,7 @@ class GroupOrder(Arrangement):
         yield from found.values()
 
     def pieces(self, places: Indices) -> tuple[NDArray[Any], Indices]:
-        """What the groups at these places hold, and where each begins among that."""
+        """Return what the groups at these places hold, and where each begins among that."""
         owners, parts = self._starts.searchsorted(places, "right") - 1, [np.empty(0, PIECE)]
         for at in np.unique(owners).tolist():
             chosen = np.flatnonzero(owners == at)

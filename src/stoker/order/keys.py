@@ -12,7 +12,7 @@ Indices: TypeAlias = NDArray[np.int64]
 
 
 def key(*parts: int | str) -> int:
-    """64 bits that are unrelated for any two lists of parts."""
+    """Return 64 bits that are unrelated for any two lists of parts."""
     text = "\0".join(map(str, parts)).encode(errors="surrogatepass")
     return int.from_bytes(blake2b(text, digest_size=8).digest(), "little")
 
@@ -26,7 +26,7 @@ def digest(*arrays: NDArray[np.integer]) -> int:
 
 
 def permuted(start: int, stop: int, count: int, permutation: int) -> Indices:
-    """Positions `start` to `stop` of the permutation of `count` that a key names."""
+    """Return positions `start` to `stop` of the permutation of `count` that a key names."""
     positions = np.arange(start, stop, dtype=np.int64)
     _kernels.permute(positions, count, permutation)
     return positions

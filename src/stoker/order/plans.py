@@ -27,7 +27,7 @@ class Plan(ABC):
 
     @abstractmethod
     def rows(self, first: int, last: int) -> tuple[NDArray[Any], list[int]]:
-        """The rows of the steps from `first` to `last`, and the bounds of each step among them."""
+        """Return the rows of the steps from `first` to `last`, and the bounds of each step among them."""
 
 
 class PlacePlan(Plan):
@@ -39,11 +39,11 @@ class PlacePlan(Plan):
 
     @abstractmethod
     def places(self, start: int, stop: int) -> Indices:
-        """Of these positions, whichever ranks they belong to."""
+        """Return the places of these positions, whichever ranks they belong to."""
 
     @abstractmethod
     def owners(self, start: int, stop: int) -> Indices:
-        """The rank of each position in a step that has at most one for each."""
+        """Return the rank of each position in a step that has at most one for each."""
 
     def _need(self, specs: Iterable[WindowSpec]) -> None:
         """Note the windows. One that is persistent is needed once, for all the steps."""

@@ -30,11 +30,11 @@ class Rule(ABC):
 
     @abstractmethod
     def classes(self, lengths: Indices) -> Indices:
-        """Sequences of one class can trade places, and leave the shape as it is."""
+        """Return sequences of one class can trade places, and leave the shape as it is."""
 
     @abstractmethod
     def costs(self, lengths: Indices) -> NDArray[Any]:
-        """About how much of a group each sequence takes, in any unit."""
+        """Return about how much of a group each sequence takes, in any unit."""
 
     @abstractmethod
     def shape(self, lengths: Indices) -> Shape: ...
@@ -114,7 +114,7 @@ class Flow(Rule):
 
 
 def narrowed(numbers: NDArray[Any]) -> NDArray[Any]:
-    """The same numbers, none of which is negative, in less memory. NumPy sorts 16 bits in linear time."""
+    """Return the same numbers, none of which is negative, in less memory. NumPy sorts 16 bits in linear time."""
     most = numbers.max(initial=0)
     return numbers.astype(np.uint16 if most < 1 << 16 else np.int32 if most < 1 << 31 else np.int64, copy=False)
 
@@ -124,7 +124,7 @@ def _falling(lengths: Indices) -> Indices:
 
 
 def divided(bounds: Indices, more: int) -> Indices:
-    """Halves the largest groups until there are so many more, or none can be halved."""
+    """Halve the largest groups until there are so many more, or none can be halved."""
     while more > 0:
         sizes = np.diff(bounds)
         chosen = np.argsort(-sizes, kind="stable")[:more]

@@ -97,7 +97,7 @@ class Order:
         return Deck(self.blocks, self.memory, drawing.lanes, drawing.cuts, drawing.key)
 
     def _in_order(self) -> InOrder:
-        """A part of a mix may have less `memory` than an unshuffled window takes."""
+        """Return the unshuffled arrangement. A part of a mix may have less `memory` than an unshuffled window takes."""
         if self.blocks is None:
             return InOrder(self.count)
         edges = unshuffled_windows(self.blocks)
@@ -121,7 +121,10 @@ class Schedule:
         return Steps(count, start, self.batch_size, self.world_size, self.drop_last)
 
     def fitted(self, order: Order, start: Position) -> Position:
-        """In block mode, cuts what is left again, one lane a rank, if the ranks cannot share the lanes."""
+        """Return a position that suits these ranks.
+
+        In block mode, what is left is cut again if they cannot share the lanes.
+        """
         if order.mode != "blocks":
             return start
         cuts = start.cuts or ((0, self.lanes),)
@@ -130,12 +133,12 @@ class Schedule:
         return replace(start, cuts=cuts)
 
     def plan(self, arrangement: Arrangement, start: Position, steps: Steps) -> PlacePlan:
-        """From a position that has been fitted."""
+        """Return the plan from a position that has been fitted."""
         return (BlockPlan if start.cuts else FullPlan)(arrangement, start, steps, self.rank)
 
 
 def unshuffled_windows(blocks: Blocks) -> list[int]:
-    """The rows at which to start a new window when reading in order."""
+    """Return the rows at which to start a new window when reading in order."""
     if blocks.rows is None:
         return window_edges(blocks, 0, blocks.count, _UNSHUFFLED_BYTES)
     # Reordered rows may touch every block in each window, so these are few and large.

@@ -41,7 +41,7 @@ class Spans:
         return int(self.offsets[-1])
 
     def merged(self) -> "Spans":
-        """The same rows once each, in rising order."""
+        """Return the same rows once each, in rising order."""
         if len(self.starts) < 2:
             return self
         order = np.argsort(self.starts)
@@ -50,14 +50,14 @@ class Spans:
         return Spans(starts[np.append(True, gap)], reach[np.append(gap, True)])
 
     def within(self, start: int, stop: int) -> "Spans":
-        """The rows from `start` to `stop`."""
+        """Return the rows from `start` to `stop`."""
         return Spans(np.maximum(self.starts, start), np.minimum(self.stops, stop))
 
     def shifted(self, by: int) -> "Spans":
         return Spans(self.starts + by, self.stops + by)
 
     def cut(self, first: int, last: int) -> "Spans":
-        """The positions from `first` to `last`."""
+        """Return the positions from `first` to `last`."""
         low, high = self._covering(first, last)
         offsets, starts = self.offsets[low:high], self.starts[low:high]
         return Spans(starts + np.maximum(first - offsets, 0), np.minimum(self.stops[low:high], starts + last - offsets))
@@ -76,19 +76,19 @@ class Spans:
         return Spans(self.offsets[:-1][rising], self.offsets[1:][rising])
 
     def rows_at(self, positions: Indices, first: int, last: int) -> Indices:
-        """Turns positions, all from `first` to `last`, into rows in place."""
+        """Turn positions, all from `first` to `last`, into rows in place."""
         low, high = self._covering(first, last)
         offsets = self.offsets
         _kernels.translate(positions, offsets[low:high], offsets[low + 1 : high + 1], self.starts[low:high], positions)
         return positions
 
     def find(self, rows: Indices) -> tuple[Indices, int]:
-        """The position of each row or -1, and how many are -1. The spans must be merged."""
+        """Return the position of each row or -1, and how many are -1. The spans must be merged."""
         positions = np.empty_like(rows)
         return positions, _kernels.translate(rows, self.starts, self.stops, self.offsets[:-1], positions)
 
     def count_below(self, rows: Indices) -> Indices:
-        """How many of these rows come before each of `rows`. The spans must be merged."""
+        """Return how many of these rows come before each of `rows`. The spans must be merged."""
         span = np.searchsorted(self.stops, rows, "right")
         inside = rows - np.append(self.starts, np.iinfo(np.int64).max)[span]
         below: Indices = self.offsets[span] + np.maximum(inside, 0)

@@ -32,7 +32,7 @@ class Steps:
         return steps
 
     def edges(self, first: int, last: int) -> list[int]:
-        """Where each of the steps from `first` to `last` begins, and where they end."""
+        """Return where each of the steps from `first` to `last` begins, and where they end."""
         edges = list(range(self.start + first * self._size, self.start + last * self._size + 1, self._size))
         for step, edge in enumerate([*self.tail, self.stop], self.count - len(self.tail)):
             if first <= step <= last:
@@ -45,7 +45,7 @@ class Steps:
         return self.count - len(self.tail) + bisect_right(self.tail, position) - 1
 
     def slices(self, first: int, last: int, rank: int) -> tuple[Spans, Indices]:
-        """A rank's positions when each step is cut into consecutive parts, and how many a step gives it."""
+        """Return a rank's positions when each step is cut into consecutive parts, and how many a step gives it."""
         edges = np.array(self.edges(first, last), np.int64)
         share, extra = np.divmod(np.diff(edges), self.world_size)
         starts = edges[:-1] + rank * share + np.minimum(rank, extra)

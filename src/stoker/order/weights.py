@@ -9,7 +9,7 @@ from stoker.order.keys import Indices, key, permuted
 
 
 def draw_counts(weights: NDArray[Any], length: int, drawing: int) -> Indices:
-    """How often each row appears: its share of `length`, rounded up or down at random so that they add up.
+    """Return how often each row appears: its share of `length`, rounded up or down at random so that they add up.
 
     The rows that are rounded up are picked at even steps along their remainders, laid end to end in a random order.
     """

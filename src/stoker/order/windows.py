@@ -15,7 +15,7 @@ from stoker.order.spans import Spans
 
 
 def lane_edge(count: int, lanes: int, lane: int) -> int:
-    """Where a lane begins, when `count` rows are cut into equal lanes. The first ones take the odd rows."""
+    """Return where a lane begins, when `count` rows are cut into equal lanes. The first ones take the odd rows."""
     return lane * (count // lanes) + min(lane, count % lanes)
 
 
@@ -25,7 +25,7 @@ def blocks_in_window(blocks: Blocks, memory: int, lanes: int) -> int:
 
 
 def window_edges(blocks: Blocks, start: int, stop: int, memory: int) -> list[int]:
-    """Cuts positions into near-equal windows, each of at most `memory` bytes or of one block that cannot stream."""
+    """Cut positions into near-equal windows, each of at most `memory` bytes or of one block that cannot stream."""
     inner = blocks.edges[blocks.edges.searchsorted(start, "right") : blocks.edges.searchsorted(stop, "left")]
     edges = np.concatenate([[start], inner, [stop]])
     before = blocks.bytes_before(edges)
@@ -51,7 +51,7 @@ def window_edges(blocks: Blocks, start: int, stop: int, memory: int) -> list[int
 
 
 def deal(count: int, strata: int, dealing: int) -> Indices:
-    """An order for blocks that goes round `strata` stretches of them, taking one of each at random."""
+    """Return an order for blocks that goes round `strata` stretches of them, taking one of each at random."""
     stretch = np.arange(count) * strata // count
     mixed = np.argsort(stretch * count + permuted(0, count, count, key(dealing, "blocks")))
     turn = np.arange(count) - np.searchsorted(stretch, stretch)
@@ -102,7 +102,7 @@ class Deck(Arrangement):
         return places if self._rows is None else self._rows[places]
 
     def dealt_rows(self) -> Indices:
-        """As they lie before any window is permuted, which does not depend on the cuts."""
+        """Return the rows as they lie before any window is permuted, which does not depend on the cuts."""
         return self._spans.rows() if self._rows is None else self._rows[self._spans.rows()]
 
     def _contents(self, window: range) -> Spans:
@@ -111,7 +111,7 @@ class Deck(Arrangement):
 
 
 def places_of_lanes(count: int, cuts: Sequence[tuple[int, int]], wanted: Sequence[int]) -> list[Spans]:
-    """The places in the deck that each wanted lane goes through.
+    """Return the places in the deck that each wanted lane goes through.
 
     A cut is a position in the epoch and a number of lanes: what was left there was joined and cut again.
     Position p, counted from the last cut, is taken from lane `p % lanes`.

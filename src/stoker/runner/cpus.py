@@ -6,12 +6,15 @@ from contextlib import suppress
 
 from stoker.support.launchers import ranks_on_host
 
-# The Python in each task holds the GIL, so more threads than this only queue for it.
+# The Python in each job holds the GIL, so more threads than this only queue for it.
 _MOST_USEFUL = 16
 
 
 def usable_cpus() -> int:
-    """The ranks on a host share what their launcher may use, and it may have bound each to a part of that."""
+    """Return how many CPUs this rank may keep busy.
+
+    The ranks on a host share what their launcher may use, and it may have bound each to a part of that.
+    """
     own = shared = os.cpu_count() or 1
     with suppress(AttributeError, OSError):
         own = shared = len(os.sched_getaffinity(0))
@@ -23,7 +26,7 @@ def usable_cpus() -> int:
 
 
 def never_preempt() -> None:
-    """On Linux, the calling thread keeps its share of the CPU, but waits for its turn when it wakes.
+    """Let the calling thread wait for its turn when it wakes, on Linux. It keeps its share of the CPU.
 
     Else it may stop the very thread that woke it, while that one holds the GIL, and then neither can run.
     """

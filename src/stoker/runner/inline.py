@@ -52,7 +52,7 @@ class Inline:
         self.stop(wait=False)
 
     def nudge(self) -> None:
-        """Nothing runs ahead."""
+        """Do nothing, since nothing runs ahead."""
 
     pause = resume = nudge
 

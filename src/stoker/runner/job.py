@@ -1,4 +1,4 @@
-"""What the engine runs, and where that comes from."""
+"""What the runner runs, and where that comes from."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -26,7 +26,7 @@ class Job(ABC):
     def work(self) -> None: ...
 
     def run(self) -> None:
-        """Keeps a failure for whoever wants the result."""
+        """Do the work, and keep a failure for whoever wants the result."""
         began = thread_time() if self.clocked else None
         try:
             self.work()
@@ -50,7 +50,7 @@ class Failed(Job):
 
 class Jobs(Protocol):
     def next_job(self, ahead: int) -> Job | None:
-        """The next job, or None for now. `ahead` batches have been asked for and not yet delivered.
+        """Return the next job, or None for now. `ahead` batches have been asked for and not yet delivered.
 
         One thread calls it at a time. It is asked again when a job ends and when one is delivered.
         """

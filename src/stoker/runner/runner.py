@@ -81,6 +81,9 @@ class Runner:
         self._here(self._workers.dismiss, True)
 
     def _here(self, method: Callable[..., None], *arguments: object) -> None:
-        """A forked child may have inherited a lock that will never be released."""
+        """Call a method, unless this is a forked child.
+
+        A forked child may have inherited a lock that will never be released.
+        """
         if not self.forked:
             method(*arguments)

@@ -12,7 +12,7 @@ BACKOFF = 3
 
 
 def describe(jobs: Iterable[Job | None]) -> str:
-    """None stands for a thread that is asking the producer for a job."""
+    """Say where a job is stuck. None stands for a thread that is asking for the next job."""
     places = (
         "planning the epoch" if job is None else f"in the {job.meter.stage} stage, on {job.meter.subject}"
         for job in jobs

@@ -1,4 +1,4 @@
-"""Worker threads that run a jobs ahead, and give them back in order."""
+"""Worker threads that run jobs ahead, and give them back in order."""
 
 import logging
 import threading
@@ -17,20 +17,20 @@ _IDLE_SECONDS = 2.0
 _JOIN_SECONDS = 1.0
 _PAUSE_SECONDS = 5.0
 # A consumer that takes under a millisecond a batch leaves results lying only for want of a core. Workers then step
-# aside for a moment, as running further ahead would just fault in more buffers. Polite ones do so too while the next
-# result is late, since its thread may be waiting for their core.
+# aside for a moment, as running further ahead would just fault in more buffers. Those of low priority do so too while
+# the next result is late, since its thread may be waiting for their core.
 _QUICK_SECONDS, _ASIDE_SECONDS = 0.001, 0.05
 
 
 class _Run:
-    """The jobs of one producer."""
+    """The jobs that have come from one `Jobs`, in order."""
 
     def __init__(self, jobs: Jobs) -> None:
         self.jobs = jobs
         self.ring: deque[Job] = deque()
         self.quick_until = 0.0
         self.ahead = self.lent = 0  # `lent` are with the consumer, and may not all be delivered yet
-        self.asked_at = -1  # the engine's `_events` when the producer last had nothing
+        self.asked_at = -1  # the value of `_events` when there was last no job
         self.failed = False
 
 
@@ -48,7 +48,7 @@ class Threads:
         self._lock = threading.RLock()
         self._work, self._finished = threading.Condition(self._lock), threading.Condition(self._lock)
         self._threads: set[threading.Thread] = set()
-        self._running: dict[threading.Thread, Job | None] = {}  # None while it asks the producer
+        self._running: dict[threading.Thread, Job | None] = {}  # None while it asks for a job
         self._run: _Run | None = None
         self._offers: deque[Callable[[], None]] = deque(maxlen=count)
         self._events = self._idle = 0
@@ -60,7 +60,7 @@ class Threads:
             self._run = _Run(jobs)
 
     def take(self, timeout: float | None) -> Job:
-        """The next job that makes batches, once it has ended. The one before it counts as delivered."""
+        """Return the next job that makes batches, once it has ended. The one before it counts as delivered."""
         began = monotonic()
         with self._lock:
             run = self._run
@@ -90,18 +90,18 @@ class Threads:
             return job
 
     def nudge(self) -> None:
-        """The producer has been given more to do."""
+        """Ask again for jobs, as there may be more now."""
         with self._lock:
             self._wake()
 
     def rest(self, delay: float = 0) -> None:
-        """Nobody is iterating. What has been made ahead is kept, and more is made after `delay` seconds."""
+        """Note that nobody is iterating. What has been made ahead is kept, and more is made after `delay` seconds."""
         with self._lock:
             self._attended, self._not_before = False, monotonic() + delay
             self._wake()
 
     def stop(self, wait: bool) -> None:
-        """Drops the producer and its results."""
+        """Drop the jobs and their results."""
         with self._lock:
             self._run, self._attended = None, False
             self._finished.notify_all()
@@ -120,7 +120,7 @@ class Threads:
             self._wake()
 
     def dismiss(self, for_good: bool) -> None:
-        """Stops, and ends the threads. One that is stuck is logged and left."""
+        """Stop, and end the threads. One that is stuck is logged and left."""
         with self._lock:
             self.stop(wait=False)
             if self._persistent and not for_good:
@@ -145,7 +145,7 @@ class Threads:
         return stalls.describe(awaited or self._running.values())
 
     def _wake(self) -> None:
-        """Something has changed, so the producer may have a job now."""
+        """Wake a thread. Something has changed, so there may be a job now."""
         self._events += 1
         if not (self._paused or self._producing):
             self._rouse()
@@ -186,14 +186,14 @@ class Threads:
                 self._wake()
 
     def _offer(self, work: Callable[[], None], threads: int) -> None:
-        """More threads than cores would copy more slowly."""
+        """Ask idle threads to call a function. More threads than cores would copy more slowly."""
         with self._lock:
             if (spare := self._cores - sum(job is not None for job in self._running.values())) > 0:
                 self._offers.extend([work] * min(threads, spare))
                 self._rouse()
 
     def _help(self) -> bool:
-        """Joins in a job that another thread runs. False if none has asked."""
+        """Join in a job that another thread runs. Return False if none has asked."""
         if not self._offers:
             return False
         work = self._offers.popleft()
@@ -214,7 +214,7 @@ class Threads:
         return not (run is None or run.failed or run.asked_at == self._events or self._paused or self._producing)
 
     def _step(self, me: threading.Thread) -> bool:
-        """Gets one job and runs it, with the lock released for both. False if there is nothing to ask for."""
+        """Get one job and run it, with the lock released for both. Return False if there is nothing to ask for."""
         run = self._run
         if run is None or not self._wanted():
             return False

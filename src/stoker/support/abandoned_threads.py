@@ -9,7 +9,7 @@ threads: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
 
 
 def at_exit(settle: Callable[[], object]) -> None:
-    """Calls it after every exit handler, if any such thread is still running.
+    """Call it after every exit handler, if any such thread is still running.
 
     Python then ends each wherever it next asks for the GIL, which some libraries do not survive.
     """

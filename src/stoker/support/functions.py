@@ -21,7 +21,7 @@ class Portable:
 
 
 def outline(value: Any) -> object:
-    """What can be seen of a function that is the same in every run: its own code, but not what that calls or reads."""
+    """Describe a function in a way that is the same in every run: by its own code, but not what that calls or reads."""
     if isinstance(value, str | bytes | int | float | None):
         return value
     if isinstance(value, tuple):

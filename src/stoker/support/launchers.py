@@ -30,7 +30,10 @@ def torch_distributed() -> Any:
 
 
 def jax_distributed() -> Any:
-    """Asking JAX for its processes would start it, and it cannot be made distributed after that."""
+    """Say whether JAX has been made distributed.
+
+    Asking JAX for its processes would start it, and it cannot be made distributed after that.
+    """
     module = sys.modules.get("jax.distributed")
     return sys.modules["jax"] if module is not None and module.is_initialized() else None
 
@@ -88,7 +91,10 @@ def _first_set(*names: str) -> str:
 
 
 def _is_slurm_task() -> bool:
-    """A batch script has its job's number of tasks in its environment too, though it runs alone."""
+    """Say whether `srun` started this process.
+
+    A batch script has its job's number of tasks in its environment too, though it runs alone.
+    """
     step = os.environ.get("SLURM_STEP_ID") or os.environ.get("SLURM_STEPID") or ""
     if step:
         return step.isdecimal() and int(step) < _SLURMS_OWN_STEPS
@@ -119,7 +125,7 @@ def ranks_on_host() -> int:
 
 
 def _slurm_tasks_here() -> str | None:
-    """From a list with a number for each node, such as "4(x2),3"."""
+    """Return this host's number of tasks, from a list with a number for each node, such as "4(x2),3"."""
     node = os.environ.get("SLURM_NODEID", "")
     at = int(node) if node.isdecimal() else 0
     listed = os.environ.get(_first_set("SLURM_STEP_TASKS_PER_NODE", "SLURM_TASKS_PER_NODE"), "")

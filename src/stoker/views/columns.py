@@ -83,7 +83,7 @@ class Select(ColumnView):
         return Select(self.child.pruned(frozenset(names)), names)
 
     def vocabularies(self, inherited: Vocabularies) -> Vocabularies:
-        """Those of the features in a `stack` stay, though they are no columns now."""
+        """Return the codes of its columns. Those of the features in a `stack` stay, though they are no columns now."""
         columns = self.child.schema or inherited
         return {name: codes for name, codes in inherited.items() if name in self._names or name not in columns}
 
@@ -171,7 +171,10 @@ class FillNull(ColumnView):
         return batch | {name: nulls.fill(name, batch[name], value, named=True) for name, value in self._value.items()}
 
     def _typed(self, name: str, column: Column) -> Column:
-        """Nothing but None, from the user's code, has no type except that of the value that fills it."""
+        """Give a column of nulls a type.
+
+        Nothing but None, from the user's code, has no type except that of the value that fills it.
+        """
         value = self._value.get(name) if isinstance(self._value, dict) else self._value
         blank = isinstance(column, list) and column and all(item is None for item in column)
         return from_values(name, [value] * len(column)) if blank else column
@@ -271,7 +274,7 @@ def _has_same_zeros(column: Column, narrow: Array) -> bool:
 
 
 def _spelt_out(value: Any) -> Any:
-    """The repr of a long array leaves out its middle."""
+    """Return a complete description of a value. The repr of a long array leaves out its middle."""
     if isinstance(value, dict):
         return {name: _spelt_out(item) for name, item in value.items()}
     return value.tolist() if isinstance(value, np.ndarray) else value

@@ -65,7 +65,7 @@ class Concat(View):
         return common
 
     def _shares(self, request: Request) -> Iterator[tuple[View, Indices, Request]]:
-        """Each part that has some of the rows, their places, and the request for them."""
+        """Yield each part that has some of the rows, their places, and the request for them."""
         owners = self._starts[1:-1].searchsorted(request.rows, "right")
         if not len(owners) or (owners == owners[0]).all():
             owner = owners[0] if len(owners) else 0

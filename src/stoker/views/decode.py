@@ -102,7 +102,7 @@ class Decoded(Transform):
         return given | {name: self._decode(given[name], request)}
 
     def _decode(self, encoded: Column, request: Request) -> Column:
-        """A list, if the images keep their own sizes and those differ."""
+        """Return the pixels, as a list if the images keep their own sizes and those differ."""
         decoder, count, images = self._decoder, len(encoded), list[Array]()
         out = None if decoder.size is None else request.place(decoder.column, (count, *decoder.size, 3), _UINT8)
         for at, (value, row_id) in enumerate(zip(encoded, request.ids.tolist(), strict=True)):

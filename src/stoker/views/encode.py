@@ -22,7 +22,7 @@ _PROBED_ROWS = 64
 
 
 def items_of(column: Column) -> list[Any]:
-    """Every value, with None for a null. A row that is a list counts as its items."""
+    """Return every value, with None for a null. A row that is a list counts as its items."""
     if not isinstance(column, list):
         values = column.values if isinstance(column, Ragged) else column
         items: list[Any] = (np.ma.masked_invalid(values) if values.dtype.kind == "f" else values).ravel().tolist()
@@ -37,7 +37,7 @@ def _holds_lists(column: Column) -> bool:
 
 
 def checked_values(values: Any, unknown: Any) -> tuple[dict[Any, int], int | None]:
-    """The code of each value, and that of any other."""
+    """Return the code of each value, and that of any other."""
     if isinstance(values, str | bytes | set | frozenset) or not isinstance(values, Iterable):
         raise TypeError(f"values must be a list, whose order gives the codes, not {values!r:.80}")
     listed = list(values.tolist() if isinstance(values, np.ndarray) else values)
@@ -114,7 +114,10 @@ class Encode(ColumnView):
 
 
 def _other_spelling(value: Any) -> Any:
-    """Stores give text as str or as bytes, and a Python float may have become a float32."""
+    """Look a value up in another spelling.
+
+    Stores give text as str or as bytes, and a Python float may have become a float32.
+    """
     if isinstance(value, float):
         with np.errstate(over="ignore"):
             return float(np.float32(value))

@@ -64,7 +64,10 @@ def arrange(root: View, order: Order, drawing: Drawing) -> Arranged:
 
 
 def order_of_parts(count: int, parts: Sequence[View], shuffle: Shuffle | None) -> Order:
-    """The parts that need windows share the memory equally, but for what the small ones leave."""
+    """Choose an order for each part.
+
+    The parts that need windows share the memory equally, but for what the small ones leave.
+    """
     orders = [choose_order(part, shuffle) for part in parts]
     if shuffle is None:
         share = max(Shuffle().memory // max(sum(order.windows for order in orders), 1), 1)
@@ -109,7 +112,10 @@ def choose_order(root: View, shuffle: Shuffle | None) -> Order:
 
 
 def poor_mixing(order: Order, lanes: int, sharing: int = 1) -> str | None:
-    """A warning, if the windows hold too few blocks to mix sorted data. So many parts of a mix share the memory."""
+    """Return a warning, if the windows hold too few blocks to mix sorted data.
+
+    So many parts of a mix share the memory.
+    """
     if order.parts:
         sharing *= order.windows
         return next(filter(None, (poor_mixing(part, lanes, sharing) for part in order.parts)), None)

@@ -56,11 +56,11 @@ class Leaf(View):
 
     @abstractmethod
     def _from_source(self, request: Request) -> Batch:
-        """Unless the schema alone gives the result."""
+        """Read the rows, unless the schema alone gives the result."""
 
     @abstractmethod
     def version(self) -> str | None:
-        """Changes whenever any value may have. None if the source cannot tell."""
+        """Return a text that changes whenever any value may have, or None if the source cannot tell."""
 
     def _reaching(self, stopped: Callable[[], bool] | None = None) -> AbstractContextManager[object]:
         return self.source.reaching(stopped) if self.remote else nullcontext()
@@ -86,7 +86,7 @@ class Leaf(View):
         return columns
 
     def extents(self, rows: Indices) -> Iterable[Extent]:
-        """The remote bytes that some rising rows need."""
+        """Return the remote bytes that some rising rows need."""
         with self._reaching():
             return list(self.source.extents(rows, list(self.schema))) if self.remote and self.schema else ()
 
@@ -242,7 +242,7 @@ class BareArray(BuiltinLeaf):
 
 
 def _stable_size(column: Column) -> int:
-    """The order depends on it, so it may not depend on the interpreter."""
+    """Estimate a column's bytes. The order depends on it, so it may not depend on the interpreter."""
     if isinstance(column, list):
         return sum(OBJECT_BYTES + (len(item) if isinstance(item, str | bytes) else 0) for item in column)
     return column.nbytes

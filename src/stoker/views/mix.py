@@ -44,12 +44,12 @@ class Mix(Concat, SelfOrdered):
         return self._orders[shuffle]
 
     def shuffles(self, shuffle: Shuffle | None) -> list[Shuffle | None]:
-        """For each part. A mix within this one has only its share of the memory."""
+        """Return each part's shuffle. A mix within this one has only its share of the memory."""
         orders = self.order(shuffle).parts
         return [Shuffle(order.memory, mode=shuffle.mode) if shuffle and order.parts else shuffle for order in orders]
 
     def _children_in(self, drawing: Drawing) -> Sequence[View]:
-        """Their passes are not the mix's epochs."""
+        """Return the parts unchanged, since their passes are not the mix's epochs."""
         return self.children
 
     @cached_property

@@ -10,7 +10,10 @@ _ADVICE = 'choose columns that agree with columns=[...], or put files side by si
 
 
 def view_from(opened: Opened, names: tuple[str, ...] | None = None) -> View:
-    """With `names`, only those columns need agree from one part of a chain to the next."""
+    """Return what a format has opened as a view.
+
+    With `names`, only those columns need agree from one part of a chain to the next.
+    """
     if isinstance(opened, Chain):
         parts = []
         for part, path in zip(opened.parts, opened.paths, strict=True):

@@ -19,7 +19,7 @@ _FUNCTION_LOCKS = PerProcess(lambda: (weakref.WeakValueDictionary[int, Any](), t
 
 
 class Stopped(BaseException):
-    """Ends a task whose result nobody wants."""
+    """Ends a job whose result nobody wants."""
 
 
 class WindowRows(Protocol):
@@ -55,7 +55,7 @@ class Turns:
 
 @dataclass(slots=True)
 class Context:
-    """What all the requests of one task share."""
+    """What all the requests of one job share."""
 
     seed: int = 0
     epoch: int = 0

@@ -45,7 +45,7 @@ class Resample(Take):
 
 
 def checked_weights(weights: Any, count: int, what: str) -> Array:
-    """One float64 for each of so many things, of which the greatest is 1."""
+    """Return one float64 for each of so many things, of which the greatest is 1."""
     given = tensor_to_array(weights) if is_tensor(weights) else np.asarray(weights)
     if given.dtype.kind not in "biuf" or given.ndim != 1:
         raise TypeError(f"weights must be a list or an array with a number for each {what}, not {weights!r:.80}")

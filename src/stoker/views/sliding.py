@@ -58,7 +58,7 @@ class Sliding(View):
 
     @contextmanager
     def _counting_once(self, meter: Meter) -> Iterator[None]:
-        """A stored row counts as needed once, however many windows it is in."""
+        """Adjust the count of needed bytes. A stored row counts as needed once, however many windows it is in."""
         needed = meter.needed
         yield
         meter.needed = needed + (meter.needed - needed) * min(self.stride / self.size, 1)

@@ -64,7 +64,10 @@ def before_split(view: View) -> View:
 
 
 def require_same_split(views: Sequence[View]) -> None:
-    """A random split of a list goes by the files' names, so its rows do not line up with another dataset's."""
+    """Raise unless the datasets' rows line up.
+
+    A random split of a list goes by the files' names, so its rows do not line up with another dataset's.
+    """
     parts = [part for view in views if isinstance(part := view.numbering, Part)]
     if any(part.by_name for part in parts) and len({part.recipe for part in parts}) > 1:
         raise ValueError("these parts were split apart, and their rows do not match; zip first, and then split")

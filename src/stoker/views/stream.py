@@ -24,12 +24,15 @@ def _is_hugging_faces(thing: Any) -> bool:
 
 
 def _is_split(thing: Any) -> bool:
-    """By Hugging Face's `split_dataset_by_view`."""
+    """Say whether Hugging Face's `split_dataset_by_node` has split a stream."""
     return _is_hugging_faces(thing) and getattr(thing, "_distributed", None) is not None
 
 
 def keeps_its_place(thing: Any) -> bool:
-    """Hugging Face's state leaves out the rows in its shuffle buffer."""
+    """Say whether a stream's own state is enough to resume it.
+
+    Hugging Face's state leaves out the rows in its shuffle buffer.
+    """
     if _is_hugging_faces(thing) and _has_buffer(thing._ex_iterable):
         return False
     return hasattr(thing, "state_dict") and hasattr(thing, "load_state_dict")
@@ -79,7 +82,7 @@ class Stream(UserCode):
             )
 
     def iterable(self, epoch: int, index: int, count: int) -> Iterable[Any]:
-        """One share of an epoch's rows."""
+        """Return one share of an epoch's rows."""
         rows = self.thing
         if self._is_factory:
             rows = rows(index, count) if self.sharded else rows()
@@ -99,7 +102,7 @@ class Stream(UserCode):
         return rows
 
     def become_worker(self, number: int, count: int, seed: int) -> None:
-        """Tells PyTorch's `get_worker_info` which of a rank's workers this process is."""
+        """Tell PyTorch's `get_worker_info` which of a rank's workers this process is."""
         if not self._is_factory and (worker := sys.modules.get("torch.utils.data._utils.worker")):
             info = worker.WorkerInfo(id=number, num_workers=count, seed=seed, dataset=self.thing)
             vars(worker)["_worker_info"] = info

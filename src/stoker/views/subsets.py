@@ -133,7 +133,7 @@ def narrowest(count: int) -> type:
 
 
 def split_counts(sizes: Sequence[Any], count: int) -> list[int]:
-    """Whole numbers of rows from numbers of rows or from fractions. Odd rows go to the largest remainders."""
+    """Return whole numbers of rows from numbers of rows or from fractions. Odd rows go to the largest remainders."""
     if not isinstance(sizes, Sequence | np.ndarray) or not all(isinstance(size, Real) for size in sizes):
         raise TypeError(f"sizes must be a list of fractions or of row counts, such as [0.9, 0.1], not {sizes!r}")
     if not len(sizes) or not all(size >= 0 for size in sizes):
@@ -157,7 +157,7 @@ def split_counts(sizes: Sequence[Any], count: int) -> list[int]:
 
 
 def split(counts: Sequence[int], seed: int | None) -> list[range | Array]:
-    """Disjoint sets of rows, each in rising order so that it keeps to blocks. Consecutive without a seed."""
+    """Return disjoint sets of rows, each in rising order so that it keeps to blocks. Consecutive without a seed."""
     edges = np.cumsum([0, *counts]).tolist()
     if seed is None:
         return [range(low, high) for low, high in pairwise(edges)]

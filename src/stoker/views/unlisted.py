@@ -75,7 +75,10 @@ def _subset(view: Take, child: View, order: Spans) -> Unlisted:
 
 
 def _windows(view: Sliding, child: View, order: Spans) -> Unlisted:
-    """Windows that run from one file into the next depend on the order of the files."""
+    """Return the sliding windows over the files.
+
+    Windows that run from one file into the next depend on the order of the files.
+    """
     if view.across_files:
         return Unlisted(view)
     other = Sliding(child, view.size, view.stride, across_files=False)

@@ -51,14 +51,17 @@ class UserCode(View):
         return columns
 
     def _column(self, name: str, value: Any) -> Column:
-        """A stream cannot be probed for its uneven columns, so there a Python list of integers is always a sequence."""
+        """Return a value as a column.
+
+        A stream cannot be probed for its uneven columns, so there a Python list of integers is always a sequence.
+        """
         column = as_column(name, value, self.floats(name))
         if is_list_of_tokens(value, column) and not self.numbering.can_probe:
             return from_even(np.asanyarray(column))
         return column
 
     def _adopt(self, result: Any, request: Request, author: str) -> Batch:
-        """A batch that the user's code made, as columns."""
+        """Return a batch that the user's code made as columns."""
         if isinstance(result, list) and result and isinstance(result[0], Mapping):
             result = transpose(result)
         columns: Batch = {}
@@ -79,7 +82,7 @@ class UserCode(View):
 
 
 def _in_epoch(context: Context) -> AbstractContextManager[None]:
-    """The user's object may index a dataset that draws."""
+    """Set the seed and the epoch for draws. The user's object may index a dataset that draws."""
     return drawing(context.seed, context.epoch) if context.seed or context.epoch else nullcontext()
 
 

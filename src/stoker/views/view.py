@@ -64,12 +64,12 @@ class View(ABC):
     def _read(self, request: Request) -> Batch: ...
 
     def read(self, request: Request) -> Batch:
-        """The rows as columns, from the task's windows where they hold them. Nulls are left masked."""
+        """Return the rows as columns, from the job's windows where they hold them. Nulls are left masked."""
         windows = request.context.windows.get(self)
         return self._serve(windows, request) if windows and len(request.rows) else self._read(request)
 
     def read_whole(self, request: Request, to_pad: bool = False) -> Batch:
-        """As `read`, for columns that a user will see. Unless they are to be padded, each has its usual kind."""
+        """Return the rows as a user will see them. Unless they are to be padded, each column has its usual kind."""
         batch = self._without_nulls(request, to_pad)
         return batch if to_pad or not request.stacked else self.with_usual_kinds(batch, request)
 
@@ -92,7 +92,7 @@ class View(ABC):
         return schema_of(kinds.flattened(self.read(request)))
 
     def read_rows(self, request: Request) -> Any:
-        """A sequence of rows, which have the user's own structure if the form is "rows"."""
+        """Return a sequence of rows, which have the user's own structure if the form is "rows"."""
         return to_rows(self._without_nulls(request))
 
     def read_finished(self, request: Request) -> Any:
@@ -104,7 +104,7 @@ class View(ABC):
         return self.schema is not None and all(child.reads_runs for child in self.children)
 
     def read_run(self, request: Request) -> Batch:
-        """As `read`, for a view that `reads_runs`. Idle threads take parts of a large one."""
+        """Read the rows of a view that `reads_runs`. Idle threads take parts of a large read."""
         assert self.schema is not None
         return read_in_parts(self.read, self.schema, request)
 
@@ -127,7 +127,7 @@ class View(ABC):
         return iter(read)
 
     def whole_batches(self, request: Request, bounds: Sequence[int]) -> Iterator[Batch]:
-        """As `batches`, with what `read_whole` gives."""
+        """Return each batch as `read_whole` would, and read as `batches` does."""
         if self.reads_runs:
             return _sliced(nulls.refuse(self.read_run(request), partial(self.describe, request)), request, bounds)
         return map(self._whole, self.batches(request, bounds), repeat(request), bounds)
@@ -137,7 +137,7 @@ class View(ABC):
         return self.with_usual_kinds(batch, request) if request.stacked and usual_kinds else batch
 
     def row_batches(self, request: Request, bounds: Sequence[int]) -> Iterator[Any]:
-        """As `batches`, with what `read_rows` gives."""
+        """Return each batch as `read_rows` would, and read as `batches` does."""
         if self.form == "rows":
             return map(self.read_rows, request.split(bounds))
         if self.reads_runs:
@@ -166,7 +166,7 @@ class View(ABC):
         return interleave(pieces, request.context.allocate)
 
     def pruned(self, wanted: frozenset[str]) -> "View":
-        """A view that has those of `wanted` that this one has, and reads as little else as it can."""
+        """Return a view that has those of `wanted` that this one has, and reads as little else as it can."""
         return self
 
     def floats(self, name: str) -> type:
@@ -183,11 +183,11 @@ class View(ABC):
         return self.children[0].numbering if self.keeps_rows else self
 
     def locate(self, row: int) -> str:
-        """Where a row comes from, in words."""
+        """Say in words where a row comes from."""
         return self.children[0].locate(row)
 
     def below(self, spans: Spans) -> Iterator[tuple["View", Spans]]:
-        """The rows of each child that these rows are made from. Both are merged spans."""
+        """Yield the rows of each child that these rows are made from. Both are merged spans."""
         return ((child, spans) for child in self.children)
 
     @cached_property
@@ -196,7 +196,7 @@ class View(ABC):
         return any(child.varies for child in self.children)
 
     def in_epoch(self, drawing: Drawing) -> "View":
-        """The view that has one epoch's rows. What does not vary is shared with this one."""
+        """Return the view that has one epoch's rows. What does not vary is shared with this one."""
         if not self.varies:
             return self
         view = self.over(self._children_in(drawing))
@@ -207,7 +207,7 @@ class View(ABC):
         return [child.in_epoch(drawing) for child in self.children]
 
     def over(self, children: Sequence["View"]) -> Self:
-        """The same view of other children, which have the same columns, and as many rows unless it `keeps_rows`."""
+        """Return this view of other children. They have the same columns, and as many rows unless it `keeps_rows`."""
         view = object.__new__(type(self))
         state = self._state_without(*_FROM_CHILDREN, "_probed")
         state |= {"children": tuple(children), "original": self.original}
@@ -261,7 +261,7 @@ class View(ABC):
         return prints[0] if len(prints) == 1 else key(*prints)
 
     def stand_in(self, read: Callable[[Request], T], request: Request) -> T:
-        """Reads one row, where only that can show what no rows look like. Any that is not bad will do."""
+        """Read one row, where only that can show what no rows look like. Any that is not bad will do."""
         *others, last = dict.fromkeys((self.count - 1) * step // 7 for step in range(8))
 
         def attempt(row: int) -> T:
@@ -277,7 +277,7 @@ class View(ABC):
         return self._state_without("blocks", "original")
 
     def _state_without(self, *names: str) -> dict[str, Any]:
-        """From a copy, as another thread may be caching a property."""
+        """Return the attributes less these. They come from a copy, as another thread may be caching a property."""
         return {name: value for name, value in vars(self).copy().items() if name not in (*names, *self._drawn)}
 
 

@@ -35,7 +35,7 @@ def whole(image: Size) -> Box:
 
 
 def center_crop(image: Size, size: Size, shorter: int | None) -> Box:
-    """What is left by resizing and then cutting out `size`.
+    """Return what is left by resizing and then cutting out `size`.
 
     The image's shorter side is resized to `shorter`, or else the image is made just large enough.
     """
@@ -53,7 +53,7 @@ def center_crop(image: Size, size: Size, shorter: int | None) -> Box:
 
 
 def random_crop(image: Size, scale: tuple[float, float], ratio: tuple[float, float], draws: Sequence[float]) -> Box:
-    """A box with a share of the area within `scale`, and a width over height within `ratio`.
+    """Return a box with a share of the area within `scale`, and a width over height within `ratio`.
 
     `draws` are uniform from 0 to 1. If no try fits, it is the largest such box in the middle.
     """

@@ -19,7 +19,7 @@ class Turn(NamedTuple):
     swap: bool = False
 
     def flipped(self) -> "Turn":
-        """With the result's left and right exchanged too."""
+        """Return the same turn, with the result's left and right exchanged too."""
         return Turn(self.rows != self.swap, self.columns == self.swap, self.swap)
 
 
@@ -40,7 +40,7 @@ def turn_for(orientation: object) -> Turn:
 
 
 def jpeg_turn(data: bytes) -> Turn:
-    """From EXIF, or else from XMP. Metadata that cannot be read says nothing."""
+    """Return a JPEG's orientation, from EXIF or else from XMP. Metadata that cannot be read says nothing."""
     at, fallback = 2, None
     while at + 4 <= len(data) and data[at] == 0xFF and (marker := data[at + 1]) != _START_OF_SCAN:
         if marker == 0xFF:  # padding

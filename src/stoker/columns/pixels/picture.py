@@ -31,7 +31,7 @@ class BadImage(Exception):
 
 @cache
 def libraries() -> tuple[Any, Any, list[str]]:
-    """simplejpeg, Pillow's `Image`, and the formats that this build of it may open."""
+    """Return simplejpeg, Pillow's `Image`, and the formats that this build of it may open."""
     jpeg, pillow = (need(module, "images", "pillow simplejpeg") for module in ("simplejpeg", "PIL.Image"))
     pillow.init()
     return jpeg, pillow, [name for name in _FORMATS if name in pillow.OPEN]
@@ -65,7 +65,7 @@ class Picture:
         self.size: Size = stored[::-1] if self._turn.swap else stored
 
     def draw(self, box: Box, flip: bool, out: Array) -> None:
-        """Fills `out`, which is height × width × 3, with a box of the upright picture."""
+        """Fill `out`, which is height × width × 3, with a box of the upright picture."""
         turn, (height, width) = self._turn, self._stored
         rows, columns = box[::-1] if turn.swap else box
         rows = rows.mirrored(height) if turn.rows else rows
@@ -95,7 +95,7 @@ class Picture:
             return pillow.open(io.BytesIO(self._data), formats=formats)
 
     def _pixels(self, factor: int) -> tuple[Array, int]:
-        """The stored pixels as RGBX, and how many times smaller they are: `factor`, if the format can do that."""
+        """Return the stored pixels as RGBX, and how many times smaller they are: `factor`, if the format allows."""
         height, width = self._stored
         if self._image is None:
             least = {"min_height": -(-height // factor), "min_width": -(-width // factor)} if factor > 1 else {}
@@ -127,7 +127,7 @@ def _as_rgbx(image: Any) -> Array:
 
 @contextmanager
 def _explained() -> Iterator[None]:
-    """Decoders raise every kind of exception for a damaged file."""
+    """Turn a decoder's failure into a `DataError`. Decoders raise every kind of exception for a damaged file."""
     try:
         yield
     except (BadImage, MemoryError):

@@ -49,7 +49,10 @@ class _Arena:
             self.size, self.address = _ARENA_BYTES, np.frombuffer(self._map, np.uint8).ctypes.data
 
     def free(self, start: int, size: int) -> None:
-        """A forked child would take the memory from its parent."""
+        """Give a slot's memory back, unless this is a forked child.
+
+        A forked child would take the memory from its parent.
+        """
         if size and self._pid == os.getpid() and hasattr(mmap, "MADV_REMOVE"):
             with suppress(OSError):
                 self._map.madvise(mmap.MADV_REMOVE, start, size)
@@ -99,7 +102,7 @@ class Lender:
         self._lock = threading.Lock()
 
     def allocate(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
-        """In ordinary memory if it is small, or shared memory is full."""
+        """Return an array in shared memory, or in ordinary memory if it is small or that is full."""
         size = math.prod(shape) * dtype.itemsize
         slot = None if size < LEAST_SHARED or dtype.hasobject else self._reserve(size)
         if slot is None:
@@ -108,7 +111,10 @@ class Lender:
         return np.ndarray(shape, dtype, np.asarray(lease))
 
     def lend(self, data: Array) -> tuple[int, int, int] | None:
-        """If these bytes are in a slot: its start and size, and where they begin in it. The borrower must return it."""
+        """Return the start and size of the slot that holds these bytes, if any, and where they begin in it.
+
+        The borrower must return it.
+        """
         at = data.ctypes.data - self._arena.address
         if not 0 <= at < self._arena.size or not len(data):
             return None
@@ -167,7 +173,7 @@ def _note(returned: deque[tuple[int, int]], start: int, uses: int) -> None:
 
 
 def _back(descriptor: int, start: int, size: int) -> None:
-    """Takes the memory now, when failing is an error. Later it would be a bus error."""
+    """Take the memory now, when failing is an error. Later it would be a bus error."""
     if hasattr(os, "posix_fallocate"):
         os.posix_fallocate(descriptor, start, size)
     elif os.pwrite(descriptor, bytes(size), start) < size:
@@ -188,7 +194,10 @@ class Borrower:
         _BORROWERS.add(self)
 
     def keep_for(self, child: Callable[[], "_Child"]) -> None:
-        """A forked child sees the same memory, so what is borrowed now must not change until it has ended."""
+        """Hold what is borrowed until a forked child has ended.
+
+        A forked child sees the same memory, so what is borrowed now must not change until it has ended.
+        """
         if leases := [lease for reference in self._leases.valuerefs() if (lease := reference()) is not None]:
             self._kept.append((child(), leases))
 
@@ -201,13 +210,13 @@ class Borrower:
         return np.asarray(lease)
 
     def ended(self) -> Iterable[tuple[int, int]]:
-        """What the lender has not yet been told."""
+        """Return the ended loans of which the lender has not yet been told."""
         for entry in [entry for entry in self._kept if entry[0].has_ended()]:
             self._kept.remove(entry)
         return [self._ended.popleft() for _ in range(len(self._ended))]
 
     def outlive(self) -> None:
-        """The lender has gone. Frees all but the slots that are still seen, and those as their leases end."""
+        """Free the slots once the lender has gone. Those that are still seen are freed as their leases end."""
         self._alone.set()
         _BORROWERS.discard(self)
         at = 0

@@ -52,7 +52,7 @@ class Channel:
         self.send_pickled(kind, *self.values.dumps(value))
 
     def send_pickled(self, kind: str, pickled: bytes, buffers: list[pickle.PickleBuffer]) -> None:
-        """What is in this end's arena already is not copied."""
+        """Send a pickle and its buffers. What is in this end's arena already is not copied."""
         parts = [np.frombuffer(buffer.raw(), _BYTES) for buffer in buffers]
         loans = list(map(self._lender.lend, parts))
         starts, size = [], 0
@@ -72,7 +72,10 @@ class Channel:
                 self._socket.sendall(rest.data)
 
     def receive(self, waiting: Callable[[], None] = lambda: None) -> Message:
-        """`waiting` is called whenever nothing has come for a while. Raises `EOFError` if nothing more will."""
+        """Return the next message.
+
+        `waiting` is called whenever nothing has come for a while. Raises `EOFError` if nothing more will.
+        """
         head_size, size = _SIZES.unpack(self._read(_SIZES.size, waiting).data)
         kind, ended, has_room, shared, places, pickled = pickle.loads(self._read(head_size, waiting).data)
         self._lender.returned.extend(ended)
@@ -104,12 +107,12 @@ class Channel:
         return out
 
     def hang_up(self) -> None:
-        """Both ends see it, even if a forked process has the socket too."""
+        """End the connection. Both ends see it, even if a forked process has the socket too."""
         with suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
 
     def close(self) -> None:
-        """Once the other process has ended. What has been received stays valid."""
+        """Close this end, once the other process has ended. What has been received stays valid."""
         self._socket.close()
         self._borrower.outlive()
         del self._lender, self._borrower, self.allocate

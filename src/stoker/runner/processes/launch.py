@@ -42,7 +42,10 @@ class _Interpreter:
 def start_pool(
     count: int, prepare: Callable[[Server], Callable[[Any], Any]], suspects: Mapping[str, Any]
 ) -> ProcessPool:
-    """Each process gets a copy of `prepare`, and calls it for the function that does its jobs."""
+    """Start the worker processes.
+
+    Each process gets a copy of `prepare`, and calls it for the function that does its jobs.
+    """
     cargo = nameless_file()
     try:
         values = Values(pack(prepare, cargo, suspects), by_value=True)

@@ -32,7 +32,7 @@ class Process(Protocol):
     pid: int
 
     def ended(self, seconds: float) -> int | None:
-        """Its exit status, or minus a signal, if it ends within so long."""
+        """Return its exit status, or minus a signal, if it ends within so long."""
 
     def kill(self) -> None: ...
 
@@ -62,7 +62,7 @@ class Worker:
         return ticket
 
     def result(self, ticket: Ticket) -> Any:
-        """One of the threads that wait reads for all."""
+        """Wait for a job's result. One of the threads that wait reads for all."""
         while True:
             with self._turn:
                 self._turn.wait_for(lambda: ticket.outcome is not None or not self._reading)
@@ -130,13 +130,13 @@ class ProcessPool:
             raise
 
     def _look(self) -> None:
-        """A slow worker does not hide the death of another."""
+        """Look for results and for dead workers. A slow worker does not hide the death of another."""
         for worker in self.workers:
             if (status := worker.process.ended(0)) is not None:
                 raise worker.death(status)
 
     def close(self, then: Callable[[], None] = lambda: None) -> None:
-        """Ends the processes. `then` is to end the threads that wait on them. Repeatable."""
+        """End the processes. `then` is to end the threads that wait on them. Repeatable."""
         if self._pid != os.getpid():
             return
         workers, self.workers = self.workers, []

@@ -72,7 +72,7 @@ class Server:
 
 
 def _outlive_nobody(loader: int) -> None:
-    """The parent may be a fork server, and not the loader's process."""
+    """End this process when the loader's ends. The parent may be a fork server, and not the loader's process."""
     parent = os.getppid()
     with suppress(ProcessLookupError):
         while os.getppid() == parent:

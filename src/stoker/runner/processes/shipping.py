@@ -43,7 +43,7 @@ def _itself(value: Any) -> Any:
 
 
 def pickled_with_classes(value: Any, suspects: Mapping[str, Any]) -> tuple[bytes, list[Any], list[type]]:
-    """A pickle of the value and of the classes that it holds whole, its large buffers, and those classes.
+    """Return a pickle of the value and of the classes that it holds whole, its large buffers, and those classes.
 
     An error names a part of one of `suspects`.
     """
@@ -69,7 +69,7 @@ def pickled_with_classes(value: Any, suspects: Mapping[str, Any]) -> tuple[bytes
 
 
 def pack(value: Any, descriptor: int, suspects: Mapping[str, Any]) -> list[type]:
-    """Writes a value to a file, and returns the classes that `unpack` gives too."""
+    """Write a value to a file, and return the classes that `unpack` gives too."""
     pickled, large, known = pickled_with_classes(value, suspects)
     with open(descriptor, "wb", closefd=False) as file:
         places = []
@@ -81,7 +81,7 @@ def pack(value: Any, descriptor: int, suspects: Mapping[str, Any]) -> list[type]
 
 
 def unpack(descriptor: int) -> tuple[Any, list[type]]:
-    """A page is copied only by the process that writes to it."""
+    """Read a value back from its file. A page is copied only by the process that writes to it."""
     whole = memoryview(mmap.mmap(descriptor, 0, access=mmap.ACCESS_COPY))
     places = pickle.loads(whole[-8 - int.from_bytes(whole[-8:], "little") : -8])
     *large, pickled = (whole[start : start + size] for start, size in places)
@@ -94,7 +94,7 @@ def unpack(descriptor: int) -> tuple[Any, list[type]]:
 
 
 def fault_among(suspects: Mapping[str, Any], attempt: Callable[[Any], object], depth: int = 0) -> str | None:
-    """In words, the innermost part of them for which an attempt to pickle fails."""
+    """Name the innermost part of these values for which an attempt to pickle fails."""
     for name, value in suspects.items():
         try:
             attempt(value)

@@ -36,7 +36,7 @@ class Values:
         return unpickler.load()
 
     def portable(self, error: BaseException, where: str) -> BaseException:
-        """The error with its traceback as a note, and less whatever of it cannot be sent."""
+        """Return the error with its traceback as a note, and less whatever of it cannot be sent."""
         frames = "".join(traceback.format_tb(error.__traceback__))
         cause = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
         before = "".join(traceback.format_exception(cause)) if cause else ""
@@ -52,7 +52,7 @@ class Values:
 
 
 def reduced(value: Any) -> Any:
-    """How to pickle what Python and PyTorch would copy into the pickle, or fail to build again."""
+    """Return how to pickle what Python and PyTorch would copy into the pickle, or fail to build again."""
     if isinstance(value, BaseException):
         kind = type(value)
         if isinstance(kind.__init__, FunctionType) and not isinstance(kind.__reduce__, FunctionType):
@@ -81,7 +81,7 @@ def _tensor(data: Any, dtype: Any, shape: tuple[int, ...], axes: list[int] | Non
 
 
 def _error(kind: type[BaseException], args: tuple[Any, ...], attributes: dict[str, Any]) -> BaseException:
-    """Its own `__init__` may want other arguments than it keeps."""
+    """Rebuild an error. Its own `__init__` may want other arguments than it keeps."""
     error = kind.__new__(kind)
     error.args = args
     vars(error).update(attributes)
@@ -89,7 +89,7 @@ def _error(kind: type[BaseException], args: tuple[Any, ...], attributes: dict[st
 
 
 def _known_class(number: int) -> type:
-    """Only its name is used: the unpickler puts its own list in its place."""
+    """Stand for a class that both sides know. Only its name is used: the unpickler puts its own list in its place."""
     raise LookupError(number)
 
 
