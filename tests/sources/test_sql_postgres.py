@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 import stoker
+from stoker.dataset.dataset import view_of
 from stoker.sources.sql import pool
 from stoker.testing import check_source
 from tests.postgres import Server
@@ -196,7 +197,7 @@ def test_a_password_works_as_written_and_never_shows(server, password, caplog, c
         with stoker.Loader(data, 10, shuffle=True) as loader:
             assert loader.state_dict() == state
             next(iter(loader))
-            source = data._node.source
+            source = view_of(data).source
             shown = [data, loader, loader.stats(), source, vars(source._database), json.dumps(loader.state_dict())]
         shown += map(
             everything_shown,

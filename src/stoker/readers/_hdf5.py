@@ -59,7 +59,7 @@ class HDF5Reader(FormatReader):
             return common_length(filename, {key: dataset.shape or () for key, dataset in datasets.items()}, 0)
 
     def open(self, filename: str) -> Any:
-        """A dict of h5py's datasets, whose `close` closes the file."""
+        """Return a dict of h5py's datasets, whose `close` closes the file."""
         from stoker.sources.hdf5 import netcdf
         from stoker.sources.hdf5.layout import Layout
         from stoker.sources.hdf5.library import extra, h5py

@@ -34,7 +34,7 @@ class NPZReader(FormatReader):
         self.axis = integer("axis", self.axis if axis is None else axis)
 
     def count(self, filename: str) -> int:
-        """From the arrays' headers."""
+        """Count the samples from the arrays' headers."""
         file, shapes = File.at(filename), {}
         with file.stream() as stream, ZipFile(stream) as archive:
             members = {name.removesuffix(".npy"): name for name in archive.namelist()}
@@ -50,7 +50,7 @@ class NPZReader(FormatReader):
         return common_length(filename, shapes, self.axis)
 
     def open(self, filename: str) -> Any:
-        """A dict of arrays."""
+        """Return a dict of arrays."""
         with File.at(filename).stream() as stream, np.lib.npyio.NpzFile(stream) as archive:
             return {key: archive[key] for key in chosen(filename, archive.files, self.keys)}
 

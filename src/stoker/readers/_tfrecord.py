@@ -24,7 +24,7 @@ class TFRecordReader(FormatReader):
         return {name: value for name, value in self.options.items() if name not in ("schema", "raw")}
 
     def open(self, filename: str) -> Any:
-        """A `stoker.Dataset` of the file."""
+        """Return a `stoker.Dataset` of the file."""
         return build.open(filename, format="tfrecord", **self.options)
 
     def get_sample(self, filename: str, sample_index: int) -> Any:

@@ -34,12 +34,15 @@ def is_table(value: Any) -> bool:
 
 
 def is_indexed_by_column(value: Any) -> bool:
-    """Whether `value[0]` would not be a row. In a Hugging Face dataset it is, with the dataset's transform applied."""
+    """Return whether `value[0]` would not be a row.
+
+    In a Hugging Face dataset it is, with the dataset's transform applied.
+    """
     return not hasattr(type(value), "__getitems__") and is_table(value)
 
 
 def is_indexed_by_label(value: Any) -> bool:
-    """A pandas Series, in which `value[0]` may be any row."""
+    """Return whether it is a pandas Series, in which `value[0]` may be any row."""
     return _adapter(value) is not None and hasattr(value, "iloc")
 
 

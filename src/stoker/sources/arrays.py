@@ -96,7 +96,7 @@ def _single(value: Any) -> Any:
 
 
 def _sample(value: Any) -> bytes:
-    """Some bytes of a value, the same in any process. Other objects have nothing that is sure to be."""
+    """Return some bytes of a value, the same in any process. Other objects have nothing that is sure to be."""
     if isinstance(value, str | bytes):
         return ascii(value[:1024]).encode()
     if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufcmMSU":
@@ -113,7 +113,7 @@ def require_equal_lengths(lengths: Mapping[str, int], fix: str) -> None:
 
 
 def named_columns(data: Any, names: Sequence[str] | None) -> dict[str, Any]:
-    """The columns of whatever `from_arrays` was given."""
+    """Return the columns of whatever `from_arrays` was given."""
     if isinstance(data, str | bytes) or hasattr(data, "__fspath__"):
         raise TypeError(f"from_arrays takes data in memory; to read {data!r:.200} use stoker.open")
     if isinstance(data, np.ndarray) and data.dtype.names and data.ndim:

@@ -41,7 +41,7 @@ class Chunked(Builtin):
 
     @abstractmethod
     def read_ranges(self, ranges: Sequence[Range], columns: Sequence[str]) -> Iterator[Batch]:
-        """A batch for each range, which rise. Its columns fit the schema, and may be masked or read-only."""
+        """Yield a batch for each of some rising ranges. Its columns fit the schema, and may be masked or read-only."""
 
     @cached_property
     def block_edges(self) -> Indices:
@@ -111,7 +111,7 @@ class Chunked(Builtin):
         return {name: result[name] for name in columns}
 
     def _by_block(self, rising: Indices) -> list[tuple[int, int, int]]:
-        """Each block that holds some of the rows, and where they begin and end among them."""
+        """Return each block that holds some of the rows, and where they begin and end among them."""
         first, last = (self.block_edges.searchsorted(rising[[0, -1]], "right") - 1).tolist()
         if last - first < len(rising):
             counts = np.diff(rising.searchsorted(self.block_edges[first : last + 2]))
@@ -129,7 +129,7 @@ class Chunked(Builtin):
         return total
 
     def _sizes(self, columns: tuple[str, ...]) -> Indices:
-        """Of each block. The sum is kept, as the same columns are asked for again and again."""
+        """Return the size of each block. The sum is kept, as the same columns are asked for again and again."""
         last = self._summed
         if last is None or last[0] != columns:
             last = self._summed = columns, np.sum([self.block_bytes[name] for name in columns], axis=0)

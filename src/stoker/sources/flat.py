@@ -59,7 +59,7 @@ class FlatArrays(Builtin):
 
     @property
     def file_starts(self) -> Indices:
-        """The first row of each file, and then the number of rows."""
+        """Return the first row of each file, and then the number of rows."""
         return self._file_starts
 
     def fetch(self, rows: Indices, columns: Sequence[str], place: Place) -> Batch:
@@ -109,7 +109,7 @@ def _is_by_column(array: Stored) -> bool:
 
 
 def open_stored(arrays: Sequence[Stored], format: str) -> Opened:
-    """One source for each run of like arrays."""
+    """Return one source for each run of like arrays."""
 
     def likeness(numbered: tuple[int, Stored]) -> object:
         number, array = numbered

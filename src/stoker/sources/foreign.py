@@ -51,7 +51,7 @@ def fetch(
     stacked: set[str],
     floats: Callable[[str], type],
 ) -> Batch:
-    """Checks what the source returns, and copies it, since it may be a view of the source's own memory."""
+    """Check what the source returns, and copy it, since it may be a view of the source's own memory."""
     if schema and hasattr(source, "read_into"):
         shapes = {name: shape for name, field in schema.items() if (shape := dense_shape(field)) is not None}
         if len(shapes) == len(schema):

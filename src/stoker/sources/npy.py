@@ -48,7 +48,7 @@ def pickle_refusal(where: str) -> DataError:
 
 
 def read_header(file: File) -> Stored:
-    """Where the array lies, once it is known that the file holds all of it."""
+    """Return where the array lies, once it is known that the file holds all of it."""
     array = parse_header(file, file.path, file.read, file.size)
     if not array.shape:
         raise DataError(f"{file.path} holds a single value and no rows; save it with at least one axis")
@@ -56,7 +56,7 @@ def read_header(file: File) -> Stored:
 
 
 def require_whole(array: Stored, where: str, size: int) -> Stored:
-    """The array, if `size` bytes are its header and all of it, and no more."""
+    """Return the array, if `size` bytes are its header and all of it, and no more."""
     end = array.offset + array.nbytes
     if array.dtype.hasobject or end == size:
         return array
@@ -72,7 +72,7 @@ def require_whole(array: Stored, where: str, size: int) -> Stored:
 
 
 def retried(parse: Callable[[], Any]) -> Any:
-    """For whatever parses a header. Python 3.11's `ast` may raise SystemError if two threads are in it at once."""
+    """Retry whatever parses a header. Python 3.11's `ast` may raise SystemError if two threads are in it at once."""
     for _ in range(_PARSE_RETRIES):
         with suppress(SystemError):
             return parse()
@@ -80,7 +80,7 @@ def retried(parse: Callable[[], Any]) -> Any:
 
 
 def parse_header(file: File, where: str, read: Callable[[int, int], bytes], size: int) -> Stored:
-    """For `size` bytes of NPY, in a file or in part of one, that `read(offset, count)` gives."""
+    """Parse the header of `size` bytes of NPY, in a file or in part of one, that `read(offset, count)` gives."""
     head = read(0, 4096)
     if not head.startswith(MAGIC):
         if MAGIC.startswith(head):

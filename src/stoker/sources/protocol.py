@@ -39,7 +39,7 @@ class Source(Protocol):
     def __len__(self) -> int: ...
 
     def read(self, rows: Indices, columns: Sequence[str] | None) -> Mapping[str, Any]:
-        """These columns, or all, of the rows in the order asked. Rows may repeat. Thread-safe."""
+        """Return these columns, or all, of the rows in the order asked. Rows may repeat. Thread-safe."""
 
 
 class Builtin(ABC):
@@ -62,27 +62,27 @@ class Builtin(ABC):
 
     @abstractmethod
     def fetch(self, rows: Indices, columns: Sequence[str], place: Place) -> Batch:
-        """As `read`, for rows and columns that exist. Nulls are left masked."""
+        """Do what `read` does, for rows and columns that exist. Nulls are left masked."""
 
     @property
     def file_starts(self) -> Indices:
-        """The first row of each file that its rows come from, and then the number of rows."""
+        """Return the first row of each file that its rows come from, and then the number of rows."""
         return np.array([0, len(self)], np.int64)
 
     @property
     def file_paths(self) -> Sequence[str]:
-        """The files that `file_starts` counts."""
+        """Return the files that `file_starts` counts."""
         return [file.path for file in self.files]
 
     def extents(self, rows: Indices, columns: Sequence[str]) -> Iterable[Extent]:
-        """The bytes that `fetch` will read for some rising rows, so that remote ones can be asked for early.
+        """Return the bytes that `fetch` will read for some rising rows, so that remote ones can be asked for early.
 
         It is a hint, and may leave some out.
         """
         return ()
 
     def reaching(self, stopped: Callable[[], bool] | None = None) -> AbstractContextManager[object]:
-        """Surrounds whatever may read its files."""
+        """Surround whatever may read its files."""
         return reading([home.store for home in self.homes], stopped) if self.homes else nullcontext()
 
     @property
@@ -90,15 +90,18 @@ class Builtin(ABC):
         return files.fingerprint(self.files)
 
     def version(self, columns: Sequence[str]) -> str | None:
-        """Changes whenever any value of these columns may have, so that a cache is never stale. None if unknown."""
+        """Return a text that changes whenever any value of these columns may have, or None if that is unknown."""
         return None
 
     def files_version(self, *choices: object) -> str:
-        """A version for data in files. `choices` are whatever else decides which of their bytes are which rows."""
+        """Return a version for data in files.
+
+        `choices` are whatever else decides which of their bytes are which rows.
+        """
         return ascii((self.format, files.version(file.path for file in self.files), self.fingerprint, choices))
 
     def content_digest(self, columns: Sequence[str]) -> str:
-        """A version for data that is cheap to read in full."""
+        """Return a version for data that is cheap to read in full."""
         summary, step = blake2b(digest_size=16), max((4 << 20) // (dense_bytes(self.schema) + 256), 1)
         for start in range(0, len(self), step):
             rows = np.arange(start, min(start + step, len(self)))
@@ -108,7 +111,7 @@ class Builtin(ABC):
         return summary.hexdigest()
 
     def row_bytes(self, columns: Sequence[str]) -> int | None:
-        """For a source without blocks: an estimate that is the same on every machine, if the schema does not tell."""
+        """Estimate a row's size, alike on every machine, where there are no blocks and the schema does not tell."""
         return None
 
     def vocabularies(self) -> Mapping[str, Mapping[Any, int]]:
@@ -119,7 +122,7 @@ class Builtin(ABC):
         return f"row {row} of {self}"
 
     def check(self) -> None:
-        """Raises if the data has changed since it was opened."""
+        """Raise if the data has changed since it was opened."""
         for file in self.files:
             file.check()
 
@@ -127,7 +130,7 @@ class Builtin(ABC):
         return self._read(rows, columns, _fresh)
 
     def read_into(self, rows: Indices, out: Mapping[str, Array]) -> None:
-        """Fills a contiguous array for each wanted column."""
+        """Fill a contiguous array for each wanted column."""
         for name, column in self._read(rows, list(out), lambda name, *_: out[name]).items():
             if column is not out[name]:
                 out[name][...] = column
@@ -188,7 +191,7 @@ def file_rows(opened: Opened, first: str) -> Iterator[tuple[str, int]]:
 
 
 def at_home(opened: Opened, stores: Iterable[Any]) -> Opened:
-    """Tells each source the object stores that it came from, if any."""
+    """Tell each source the object stores that it came from, if any."""
     if homes := tuple(Url(store, "") for store in dict.fromkeys(stores)):
         for source in _sources(opened):
             if isinstance(source, Builtin) and not source.in_memory:

@@ -25,10 +25,10 @@ class Part(Protocol):
     shape: tuple[int, ...]
 
     def fill(self, wanted: Sequence[tuple[int, Array]]) -> Iterable[int]:
-        """Fills each contiguous array from its row on, which rise. Gives the rows that were decoded for each."""
+        """Fill each contiguous array from its row on, which rise. Return the rows that were decoded for each."""
 
     def extents(self, start: int, stop: int) -> Iterable[Extent]:
-        """As `Builtin.extents`, for consecutive rows of one block. It is called for many before any is iterated."""
+        """Return the bytes that consecutive rows of one block need. It is called for many before any is iterated."""
 
 
 P = TypeVar("P", bound=Part)
@@ -60,7 +60,7 @@ class Series(Chunked, Generic[P]):
 
     @property
     def file_starts(self) -> Indices:
-        """The first row of each file or store, and then the number of rows."""
+        """Return the first row of each file or store, and then the number of rows."""
         return self._starts
 
     @property
@@ -120,7 +120,7 @@ def open_runs(
     likeness: Callable[[T], Hashable],
     open_run: Callable[[Mapping[str, Sequence[T]], Mapping[str, Fields]], Sequence[Opened]],
 ) -> Opened:
-    """Files one after another. `open_run` gives a source for each name in a run of files with like arrays."""
+    """Join files one after another. `open_run` gives a source for each name in a run of files with like arrays."""
     parts, paths = [], []
     for _, alike in groupby(files, lambda file: {name: likeness(array) for name, array in file.arrays.items()}):
         run = list(alike)
@@ -132,7 +132,7 @@ def open_runs(
 
 
 def may_be_chosen(name: str, columns: Sequence[str] | None) -> bool:
-    """Whether an array need be looked at. One that is not asked for may be damaged, and does no harm."""
+    """Return whether an array need be looked at. One that is not asked for may be damaged, and does no harm."""
     return columns is None or any(
         column == name or f"{column.lstrip('/')}/".startswith(f"{name}/") or column.startswith(f"{name}/")
         for column in columns

@@ -45,7 +45,7 @@ class Entry(NamedTuple):
         return self.method == zipfile.ZIP_DEFLATED
 
     def start(self) -> int:
-        """Where its bytes begin in the file."""
+        """Return where its bytes begin in the file."""
         where = f"{self.name!r} in {self.file.path}"
         if self.encrypted or self.method not in _METHODS:
             why = "is encrypted" if self.encrypted else f"has the zip compression method {self.method}"
@@ -113,11 +113,11 @@ class Cursor:
 
     @property
     def offset(self) -> int:
-        """How far into the file it has read."""
+        """Return how far into the file it has read."""
         return self._next
 
     def copy(self) -> "Cursor":
-        """Only for a deflated entry. It takes about 40 kB."""
+        """Copy the cursor of a deflated entry, which takes about 40 kB."""
         twin = copy.copy(self)
         twin._decoder = self._decoder.copy()
         return twin
@@ -128,7 +128,7 @@ class Cursor:
         return bytes(out)
 
     def advance(self, stop: int, out: memoryview | None = None) -> None:
-        """Moves to `stop`, and puts the bytes on the way into `out`."""
+        """Move to `stop`, and put the bytes on the way into `out`."""
         if stop <= self.position:
             return
         began = self.position
@@ -145,7 +145,7 @@ class Cursor:
 
     @contextmanager
     def _reader(self, count: int) -> Iterator[Callable[[int, int], bytes]]:
-        """A function of a size and an offset, for unpacking about `count` bytes."""
+        """Give a function of a size and an offset, for unpacking about `count` bytes."""
         file = self._entry.file
         if file.remote:
             from stoker.storage.remote.streams import InterleavedStream

@@ -23,7 +23,7 @@ class Spot(NamedTuple):
     leaves: range
 
     def within(self, array: ArrowArray) -> ArrowArray:
-        """The column, from the array of its outermost field. It is null where a struct around it is."""
+        """Return the column, from the array of its outermost field. It is null where a struct around it is."""
         for name in self.names[1:]:
             array = array.flatten()[array.type.get_field_index(name)]
         return array
@@ -143,7 +143,7 @@ def _is_untyped(type: ArrowType) -> bool:
 
 
 def _alike(first: ArrowType, second: ArrowType) -> bool:
-    """Whether values of both read the same. A writer that saw only nulls gives a type that suits any other."""
+    """Return whether values of both read the same. A writer that saw only nulls gives a type that suits any other."""
     first, second = _plain(first), _plain(second)
     if pa.types.is_null(first) or pa.types.is_null(second):
         return True

@@ -77,7 +77,7 @@ def _by_address(arrays: list[ArrowArray], field: Field, trusted: bool) -> Gather
 
 
 def _numbers(array: ArrowArray, outermost: bool) -> Any:
-    """The buffer of an array's numbers, if they lie as NumPy would have them, with no nulls inside a row."""
+    """Return the buffer of an array's numbers, if they lie as NumPy would have them, with no nulls inside a row."""
     if array.null_count and not outermost:
         return None
     if isinstance(array.type, pa.FixedShapeTensorType):
@@ -109,7 +109,7 @@ class _Buffers:
             self._bytes = np.frombuffer(pa.foreign_buffer(low, span, base=list(buffers)), _BYTE)
 
     def read(self, owners: Indices, places: Indices, out: Array) -> Array:
-        """Fills each row of `out` from a place that is known to be inside its buffer."""
+        """Fill each row of `out` from a place that is known to be inside its buffer."""
         if out.size:
             offsets = np.arange(len(out) + 1) * (out.nbytes // len(out))
             _kernels.gather_ragged(self._bytes, self._starts[owners] + places, offsets, out.reshape(-1).view(_BYTE))
@@ -194,7 +194,7 @@ class _Uneven(_Nullable):
         self._values = _Buffers(values)
 
     def _extents(self, owners: Indices, rows: Indices) -> tuple[Indices, Indices, Array | None]:
-        """Where rows start and their lengths, in items, and which are null."""
+        """Return where rows start and their lengths, in items, and which are null."""
         edges = self._offsets.read(owners, rows * self._width, np.empty((len(rows), 2), f"i{self._width}"))
         starts = edges[:, 0].astype(np.int64)
         lengths, nulls = edges[:, 1] - starts, self._nulls(owners, rows)

@@ -24,7 +24,10 @@ _HUGGING_FACE_ARRAY = b"datasets.features.features.Array"
 
 
 def field_for(type: ArrowType | ArrowField) -> Field:
-    """What a column of this type holds. Only a `pa.Field` tells of an extension type that nothing has registered."""
+    """Return what a column of this type holds.
+
+    Only a `pa.Field` tells of an extension type that nothing has registered.
+    """
     type, name, details = _unwrapped(type)
     if name.startswith(_HUGGING_FACE_ARRAY):
         shape = tuple(json.loads(details)[0])
@@ -76,7 +79,7 @@ def is_list(type: ArrowType) -> bool:
 
 
 def is_text(type: ArrowType) -> bool:
-    """Whether its values are `str` or `bytes` of any length."""
+    """Return whether its values are `str` or `bytes` of any length."""
     return type.id in _TEXTS
 
 
@@ -86,7 +89,10 @@ _TEXTS = frozenset(
 
 
 def to_column(array: ArrowArray, field: Field) -> Column:
-    """An array or a chunked array as a column of the field that `field_for` gave. It may share the array's memory."""
+    """Return an array or a chunked array as a column of the field that `field_for` gave.
+
+    It may share the array's memory.
+    """
     if not len(array):
         return batch.empty({"": field})[""]
     if isinstance(array, pa.ChunkedArray):
@@ -102,7 +108,7 @@ def to_column(array: ArrowArray, field: Field) -> Column:
 
 
 def _decoded(array: ArrowArray) -> ArrowArray:
-    """Without extension types and encodings."""
+    """Return the array without extension types and encodings."""
     while True:
         if isinstance(array, pa.ExtensionArray):
             array = array.storage
@@ -117,7 +123,7 @@ def _decoded(array: ArrowArray) -> ArrowArray:
 
 
 def take(array: ArrowArray, rows: Array) -> ArrowArray:
-    """As `array.take`, for every type."""
+    """Do what `array.take` does, for every type."""
     # `pa.array` would import pandas.
     indices = pa.Array.from_buffers(pa.int64(), len(rows), [None, pa.py_buffer(np.ascontiguousarray(rows, np.int64))])
     try:
@@ -127,7 +133,7 @@ def take(array: ArrowArray, rows: Array) -> ArrowArray:
 
 
 def check_offsets(array: ArrowArray) -> None:
-    """Raises `ArrowInvalid` if reading an array whose sizes are valid would still stray outside its buffers."""
+    """Raise `ArrowInvalid` if reading an array whose sizes are valid would still stray outside its buffers."""
     if isinstance(array, pa.ExtensionArray):
         check_offsets(array.storage)
     elif isinstance(array, pa.FixedSizeListArray):
@@ -163,7 +169,7 @@ def _nulls(array: ArrowArray) -> Array | None:
 
 
 def _lists(array: ArrowArray) -> tuple[Indices, ArrowArray, Array | None]:
-    """Offsets from 0, the items, and which rows are null. Those are empty, whatever lies under them."""
+    """Return offsets from 0, the items, and which rows are null. Those are empty, whatever lies under them."""
     absent = _nulls(array)
     if not len(array) or pa.types.is_null(array.type):
         return np.zeros(len(array) + 1, np.int64), pa.nulls(0), absent

@@ -26,7 +26,7 @@ class Unmapped:
         return self._file.read(span.start, (len(self) if span.stop is None else span.stop) - span.start)
 
     def headers(self) -> list[Extent]:
-        """Those that a footer lists. In a stream, each tells where the next is."""
+        """Return those that a footer lists. In a stream, each tells where the next is."""
         if self._is_stream:
             return []
         start, *lists = file_footer(self._file.path, self)
@@ -34,11 +34,11 @@ class Unmapped:
         return [Extent(self._file, blocks["offset"].astype(np.int64), blocks["header"].astype(np.int64))]
 
     def opened(self) -> Any:
-        """What pyarrow can read the schema from."""
+        """Return what pyarrow can read the schema from."""
         return pa.PythonFile(RangeStream(self._file), "r") if self._is_stream else self.holding(())
 
     def holding(self, spans: Sequence[tuple[int, int]]) -> Any:
-        """A file with its footer and these messages. pyarrow may read it from threads of its own."""
+        """Return a file with its footer and these messages. pyarrow may read it from threads of its own."""
         parts = {len(self) - len(self._footer): self._footer}
         with expecting(Extent.between(self._file, *span) for span in spans):
             parts |= {start: self[start:stop] for start, stop in spans}

@@ -111,7 +111,7 @@ def first_page(chunk: Any) -> int:
 
 
 def contents(file: File, groups: list[Any], leaves: range) -> tuple[Indices, Indices]:
-    """For each row group: the values in some leaf columns, and the bytes of those that are strings."""
+    """Return, for each row group, the values in some leaf columns, and the bytes of those that are strings."""
     found = np.zeros((2, len(groups)), np.int64)
     chunks = [(at, group.column(leaf)) for at, group in enumerate(groups) if group.num_rows for leaf in leaves]
     offsets = np.array([_dictionary_offset(chunk) for _, chunk in chunks], np.int64)
@@ -133,7 +133,7 @@ def _headers(file: File, offsets: Indices, sizes: Indices) -> bytes:
 
 
 def _dictionary_offset(chunk: Any) -> int:
-    """-1 unless it holds strings in a dictionary."""
+    """Return -1 unless it holds strings in a dictionary."""
     coded = chunk.physical_type.endswith("BYTE_ARRAY") and not _DICTIONARIES.isdisjoint(chunk.encodings)
     return int(max(chunk.dictionary_page_offset or chunk.data_page_offset, 0)) if coded else -1
 
@@ -153,7 +153,7 @@ def _text_bytes(header: bytes, chunk: Any) -> int:
 
 
 def _mean_entry(header: bytes) -> float:
-    """The mean length of a value in a dictionary page, or 0 if this is the header of something else."""
+    """Return the mean length of a value in a dictionary page, or 0 if this is the header of something else."""
     if not (found := _DICTIONARY_HEADER.match(header)):
         return 0
     size, count = (sum((byte & 127) << 7 * at for at, byte in enumerate(number)) >> 1 for number in found.groups())

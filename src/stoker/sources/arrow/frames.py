@@ -51,7 +51,7 @@ def column_name(label: Any) -> str:
 
 
 def from_pandas(name: str, array: Any) -> Plain:
-    """From the `array` of a Series or an Index."""
+    """Convert the `array` of a Series or an Index."""
     if not isinstance(array.dtype, sys.modules["pandas"].CategoricalDtype):
         return Plain(_column(name, array))
     categories = _column(name, array.categories.array)

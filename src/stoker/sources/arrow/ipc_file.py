@@ -42,7 +42,7 @@ class IpcFile:
         self.counts = np.zeros(0, np.int64)
 
     def survey(self, choice: Choice, even_if_empty: bool) -> bool:
-        """Reads the headers. False if it has no rows, and so no say in the schema."""
+        """Read the headers. Return False if it has no rows, and so no say in the schema."""
         if self._unmapped is None:
             data = self._mapped()
             return self._survey(data, memoryview(data).cast("B"), choice, even_if_empty)
@@ -118,7 +118,7 @@ class IpcFile:
             return stream.read_buffer()
 
     def arrays(self, columns: Sequence[str]) -> dict[str, list[ArrowArray]]:
-        """Every batch of a file that is `in_place`."""
+        """Return every batch of a file that is `in_place`."""
         # Asked for some columns only, pyarrow would copy them out of the mapping.
         data, options = self._mapped(), pa.ipc.IpcReadOptions(use_threads=False)
         arrays: dict[str, list[ArrowArray]] = {name: [] for name in columns}
@@ -134,7 +134,7 @@ class IpcFile:
         return arrays
 
     def _spans(self, block: int) -> list[tuple[int, int]]:
-        """The messages that a batch needs, and then its own."""
+        """Return the messages that a batch needs, and then its own."""
         start, stop, _, dictionaries = self._batches[block].tolist()
         return [
             *[(0, self._schema_stop)] * self._is_stream,
@@ -195,7 +195,7 @@ class IpcFile:
 
 
 def _in_force(dictionaries: Sequence[tuple[int, int, int, bool]]) -> list[tuple[int, int]]:
-    """The last replacement of each dictionary, and what has been added to it since."""
+    """Return the last replacement of each dictionary, and what has been added to it since."""
     parts: dict[int, list[tuple[int, int]]] = {}
     for start, stop, number, adds in dictionaries:
         if not adds:

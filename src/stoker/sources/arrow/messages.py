@@ -60,7 +60,7 @@ def _number(format: str, data: Any, at: int) -> int:
 
 
 def _stored(format: str, data: Any, at: int) -> int:
-    """From a file's bytes, which can be sliced and may not be in memory."""
+    """Read a number from a file's bytes, which can be sliced and may not be in memory."""
     return _number(format, data[max(at, 0) : max(at, 0) + 8], min(at, 0))
 
 
@@ -85,11 +85,11 @@ class Message(NamedTuple):
 
     @property
     def dictionary(self) -> tuple[int, bool]:
-        """Which one it is, and whether it adds to the one before."""
+        """Return which one it is, and whether it adds to the one before."""
         return self.header.number(0, "<q"), bool(self.header.number(2, "<B"))
 
     def contents(self, data: Any, leaves: Sequence["Leaf"], wanted: Sequence[int]) -> Indices:
-        """For each wanted leaf: its number of values, and the bytes of its strings."""
+        """Return each wanted leaf's number of values, and the bytes of its strings."""
         lengths, buffers = self.header.vector(1, "<i8,<i8")["f0"], self.header.vector(2, "<i8,<i8")
         extra = [0, *np.cumsum(self.header.vector(4, "<i8")).tolist()]
         found, compressed = np.zeros((len(wanted), 2), np.int64), self.compressed
@@ -131,7 +131,7 @@ def leaves_of(types: Sequence[ArrowType]) -> list[Leaf]:
 
 
 def _message(path: str, data: Any, start: int) -> Message | None:
-    """None for the mark that ends a stream."""
+    """Return None for the mark that ends a stream."""
     at = start + 4
     length = _stored("<i", data, start) if at <= len(data) else _CONTINUATION
     if length == _CONTINUATION:  # which streams had none of before Arrow 0.15
@@ -147,7 +147,7 @@ def _message(path: str, data: Any, start: int) -> Message | None:
 
 
 def stream_messages(path: str, data: Any) -> Iterator[Message]:
-    """Up to the mark that ends the stream, or the end of the data."""
+    """Yield the messages up to the mark that ends the stream, or the end of the data."""
     at = 0
     while at < len(data) and (message := _message(path, data, at)):
         yield message
@@ -155,7 +155,7 @@ def stream_messages(path: str, data: Any) -> Iterator[Message]:
 
 
 def file_footer(path: str, data: Any) -> tuple[int, Any, Any]:
-    """Where the footer starts, and its lists of the dictionaries and of the batches."""
+    """Return where the footer starts, and its lists of the dictionaries and of the batches."""
     end = len(data) - len(MAGIC) - 4
     if end < len(MAGIC) or bytes(data[end + 4 :]) != MAGIC:
         raise DataError(
@@ -167,7 +167,7 @@ def file_footer(path: str, data: Any) -> tuple[int, Any, Any]:
 
 
 def file_messages(path: str, data: Any) -> Iterator[Message]:
-    """The dictionaries, and then the batches."""
+    """Yield the dictionaries, and then the batches."""
     for blocks, kind in zip(file_footer(path, data)[1:], (DICTIONARY, BATCH), strict=True):
         for start in blocks["offset"].tolist():
             if not (message := _message(path, data, start)) or message.kind != kind:

@@ -85,7 +85,10 @@ class Lists:
         return pa.Array.from_buffers(large, rows, [None, pa.py_buffer(offsets)], children=items)
 
     def fill(self, out: Array) -> bool:
-        """All the rows at once, in place of `take`. False if `out` is not of their very shape and type."""
+        """Fill `out` with all the rows, in place of `take`.
+
+        Return False if `out` is not of their very shape and type.
+        """
         width = getattr(self._type, "list_size", 0)
         if not width or out.shape != (self._left, width) or out.dtype != self._dtype:
             return False
@@ -121,7 +124,7 @@ class Lists:
 
 
 def _decoded(stream: Any, chunk: Any, dtype: np.dtype[Any], present: int) -> Iterator[tuple[Indices, Array]]:
-    """For each data page: where its rows start, and its values."""
+    """Yield, for each data page, where its rows start, and its values."""
     codec, left, dictionary = _CODECS[chunk.compression], chunk.num_values, None
     for header, body in _pages(stream, first_page(chunk), chunk.total_compressed_size):
         kind, size = header[1], header[2]
@@ -149,7 +152,7 @@ def _decoded(stream: Any, chunk: Any, dtype: np.dtype[Any], present: int) -> Ite
 
 
 def _pages(stream: Any, offset: int, size: int) -> Iterator[tuple[dict[int, Any], Array]]:
-    """Each page's header, by the numbers of its fields, and its stored bytes."""
+    """Yield each page's header, by the numbers of its fields, and its stored bytes."""
 
     def read(offset: int, count: int) -> Array:
         stream.seek(offset)
@@ -167,7 +170,9 @@ def _pages(stream: Any, offset: int, size: int) -> Iterator[tuple[dict[int, Any]
 
 
 def _split(header: dict[int, Any], body: Array, codec: str | None) -> tuple[int, int, Array, Array, Array]:
-    """The count and the encoding of a page's values, then its repetition levels, definition levels and values."""
+    """Return the count and the encoding of a page's values, then its repetition levels, definition
+    levels and values.
+    """
     page, data, levels = header[5], _unpacked(body, codec, header[2]), []
     _expect(page[3] == page[4] == _RLE)
     for _ in range(2):

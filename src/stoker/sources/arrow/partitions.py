@@ -14,7 +14,10 @@ _NULL = "__HIVE_DEFAULT_PARTITION__"
 
 
 def partition_values(paths: Sequence[str]) -> list[dict[str, str | None]]:
-    """For each file. Above the folder that holds them all, the first ordinary name ends the search."""
+    """Return each file's partition values.
+
+    Above the folder that holds them all, the first ordinary name ends the search.
+    """
     paths = ["/" + path.replace("://", "/", 1) if is_url(path) else path for path in paths]
     root = top = os.path.commonpath([os.path.dirname(path) for path in paths])
     while os.path.basename(top).find("=") > 0:

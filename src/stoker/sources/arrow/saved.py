@@ -46,7 +46,7 @@ def _saved_files(folder: str, split: str | None) -> list[Saved]:
 
 
 def _cached_files(folder: str, split: str) -> Saved:
-    """The library's own cache, where the files of all splits lie beside those that `map` has made."""
+    """Return the library's own cache, where the files of all splits lie beside those that `map` has made."""
     pattern = re.compile(rf"(?!cache-).*-{re.escape(split)}(?:-\d+-of-(\d+))?\.arrow")
     found = [match for name in sorted(names_in(folder), key=natural) if (match := pattern.fullmatch(name))]
     if found and len(found) != int(found[0][1] or 1):

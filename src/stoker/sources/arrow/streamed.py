@@ -24,7 +24,7 @@ _MOST_EXPECTED_BYTES = 32 << 20
 
 
 def decoded_bytes(field: Field, rows: Indices, values: Indices, text: Indices) -> Indices:
-    """The memory for some rows, which hold so many innermost values, and so many bytes of strings."""
+    """Return the memory for some rows, which hold so many innermost values, and so many bytes of strings."""
     if field.dtype.hasobject:
         objects: Indices = np.maximum(rows, values)
         return objects * OBJECT_BYTES + text
@@ -47,13 +47,13 @@ class Shard(Protocol):
     def sizes(self, name: str, field: Field) -> Indices: ...
 
     def fill(self, block: int, outs: Mapping[str, Array]) -> Batch:
-        """Those columns of a whole block that it has a quicker way to put in place."""
+        """Return those columns of a whole block that it has a quicker way to put in place."""
 
     def decode(self, block: int, columns: Sequence[str], size: int) -> Decoder:
         """`size` is the estimate for these columns of the block."""
 
     def extent(self, block: int, columns: Sequence[str]) -> Extent:
-        """What `decode` reads."""
+        """Return what `decode` reads."""
 
 
 class Streamed(Chunked):
@@ -78,7 +78,7 @@ class Streamed(Chunked):
 
     @property
     def file_starts(self) -> Indices:
-        """The first row of each file, and then the number of rows."""
+        """Return the first row of each file, and then the number of rows."""
         return self._file_starts
 
     def version(self, columns: Sequence[str]) -> str:
@@ -130,7 +130,7 @@ class Streamed(Chunked):
         return result
 
     def _read_block(self, asked: Range, rows: Indices | None, columns: Sequence[str]) -> Batch:
-        """These rows of a range, or all."""
+        """Return these rows of a range, or all."""
         owner, (base, end) = int(self._owners[asked.block]), self.block_edges[asked.block : asked.block + 2].tolist()
         shard, row, stop = self._shards[owner], asked.start - base, asked.stop - base
         size = sum(int(self.block_bytes[name][asked.block]) for name in columns)

@@ -154,7 +154,7 @@ def adapt_column(name: str, value: Any) -> Opened:
 
 
 def _matrix(name: str, frame: Any) -> Any:
-    """A frame in the place of a column, as in `(features, labels)`."""
+    """Convert a frame that stands in the place of a column, as in `(features, labels)`."""
     kinds = set(map(str, frame.dtypes))
     if len(kinds) == 1:
         values = frame.to_numpy()

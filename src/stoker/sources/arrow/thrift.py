@@ -7,7 +7,7 @@ _MOST_DEPTH = 4
 
 
 def read_varint(data: bytes, at: int) -> tuple[int, int]:
-    """A number, and where it ends."""
+    """Return a number, and where it ends."""
     value = shift = 0
     while (byte := data[at]) & 0x80:
         value, shift, at = value | (byte & 0x7F) << shift, shift + 7, at + 1
@@ -15,7 +15,7 @@ def read_varint(data: bytes, at: int) -> tuple[int, int]:
 
 
 def read_struct(data: bytes, at: int = 0, depth: int = 0) -> tuple[dict[int, Any], int]:
-    """Its fields by number, without the strings, and where it ends. Raises `IndexError` or `ValueError`."""
+    """Return its fields by number, without the strings, and where it ends. Raise `IndexError` or `ValueError`."""
     fields: dict[int, Any] = {}
     number = 0
     while byte := data[at]:

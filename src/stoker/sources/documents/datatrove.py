@@ -20,7 +20,7 @@ _METADATA_BYTES = 1 << 14
 
 
 def token_paths(paths: Sequence[str]) -> list[str]:
-    """The paths, with each side file replaced by its .ds if that is not there already."""
+    """Return the paths, with each side file replaced by its .ds if that is not there already."""
     found = [path for path in paths if not path.endswith(_SIDE_FILES)]
     given = set(found)
     for path in paths:
@@ -38,7 +38,7 @@ def token_paths(paths: Sequence[str]) -> list[str]:
 
 
 def find_tokens(file: File) -> Stored | None:
-    """By the metadata, or else by the end of the index. None if neither is there."""
+    """Find the tokens by the metadata, or else by the end of the index. Return None if neither is there."""
     if exists(path := f"{file.path}.metadata"):
         text = File.at(path).read(0, _METADATA_BYTES)
         if not (match := re.match(rb"[^\n]*?(?:\|([24]))?\s*\n(\d{1,18})\s", text + b"\n")):

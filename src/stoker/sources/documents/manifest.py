@@ -42,7 +42,7 @@ def read(path: str) -> dict[str, Any]:
 
 
 def shard_paths(path: str) -> list[str]:
-    """The .bin files of a finished run."""
+    """Return the .bin files of a finished run."""
     content, folder = read(path), os.path.dirname(path)
     if not content["finished"]:
         raise DataError(f"stoker tokenize has not finished {folder}; wait for it, or run the same command to go on")

@@ -50,7 +50,7 @@ def index_path(path: str) -> str:
 
 
 def token_paths(paths: Sequence[str]) -> list[str]:
-    """The paths, with each index and manifest replaced by those of its .bin files that are not there already."""
+    """Return the paths, with each index and manifest replaced by those of its .bin files that are not there already."""
     manifest.require_finished({os.path.dirname(path) for path in paths if manifest.may_list(path)})
     given, found = set(paths), []
     for path in paths:
@@ -70,7 +70,7 @@ def token_paths(paths: Sequence[str]) -> list[str]:
 
 
 def read_index(tokens: File) -> Index:
-    """Reads only the header and the last sequence, which must end where the tokens do."""
+    """Read only the header and the last sequence, which must end where the tokens do."""
     file = File.opened(index_path(tokens.path))
     _, version, code, sequences, boundaries = HEADER.unpack(file.read(0, HEADER.size).ljust(HEADER.size, b"\0"))
     size = HEADER.size + 12 * sequences + 8 * boundaries

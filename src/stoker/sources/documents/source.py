@@ -71,7 +71,7 @@ class Documents(Builtin):
         }
 
     def _gather(self, name: str, rows: Indices, owners: Indices, place: Place) -> ragged.Ragged:
-        """For rows that are grouped by their shard."""
+        """Read rows that are grouped by their shard."""
         dtype, starts = self.schema[name].dtype, self._edges[rows]
         lengths = self._edges[rows + 1] - starts
         offsets = offsets_of(lengths)
@@ -111,5 +111,5 @@ def read_array(file: File, offset: int, count: int, dtype: str) -> Array:
 
 
 def rises(edges: Indices, end: int) -> bool:
-    """Whether they go from 0 to `end` and never fall."""
+    """Return whether they go from 0 to `end` and never fall."""
     return bool(len(edges) and edges[0] == 0 and edges[-1] == end and (edges[1:] >= edges[:-1]).all())

@@ -147,12 +147,12 @@ def file_at(path: str) -> File:
 
 
 def inside(holder: Holder, path: str) -> bytes:
-    """What to open, from the identifier that the holder gives. An empty path is the base itself."""
+    """Return what to open, from the identifier that the holder gives. An empty path is the base itself."""
     return encoded(f"{holder.base.rstrip('/')}/{path}" if path else holder.base)
 
 
 def file_name(item: Any) -> str:
-    """The file that an object is in, which an external link may have led to."""
+    """Return the file that an object is in, which an external link may have led to."""
     return os.path.abspath(os.fsdecode(h5py.h5f.get_name(item)))
 
 
@@ -194,7 +194,7 @@ def _holds(file: Any, path: str) -> bool:
 
 
 def open_file(path: str) -> Any:
-    """Opens a file for reading, with no lock."""
+    """Open a file for reading, with no lock."""
     access = h5py.h5p.create(h5py.h5p.FILE_ACCESS)
     # HDF5 refuses to open a file twice with one driver unless the mode and the locking agree, so with the usual
     # driver this handle and the user's would shut each other out. With no flags the log driver logs nothing and

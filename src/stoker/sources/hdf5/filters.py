@@ -31,7 +31,7 @@ def can_undo(filters: Sequence[Filter]) -> bool:
 
 
 def unavailable(filters: Sequence[Filter]) -> list[int]:
-    """The filters that HDF5 cannot run, even once the plugins are loaded."""
+    """Return the filters that HDF5 cannot run, even once the plugins are loaded."""
     codes = [step.code for step in filters if not h5py.h5z.filter_avail(step.code)]
     if codes:
         extra("hdf5plugin")
@@ -39,7 +39,7 @@ def unavailable(filters: Sequence[Filter]) -> list[int]:
 
 
 def undo(data: Array, filters: Sequence[Filter], skipped: int, size: int) -> Array:
-    """The `size` bytes of a chunk. Bit i of `skipped` says that filter i was not applied to it."""
+    """Return the `size` bytes of a chunk. Bit i of `skipped` says that filter i was not applied to it."""
     for number in range(len(filters) - 1, -1, -1):
         if not skipped >> number & 1:
             data = _UNDO[filters[number].code](data, filters[number], size)
@@ -82,7 +82,7 @@ def _verify(data: Array, _: Filter, __: int) -> Array:
 
 
 def _fletcher32(data: Array) -> list[int]:
-    """The sum of the big-endian words, and the sum of their running sums, modulo 65,535.
+    """Return the sum of the big-endian words, and the sum of their running sums, modulo 65,535.
 
     The second weighs each word by its distance from the end. With the words in a grid, that takes only the sums
     of its rows and of its columns. Zeros in front, to fill the grid, change neither sum.

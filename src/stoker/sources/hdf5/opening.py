@@ -108,7 +108,7 @@ def _row_bytes(dataset: Any, layout: Layout, field: str | None, schema: Schema) 
 
 
 def open_pieces(files: Sequence[Sequence[Piece]], encoding: str | None) -> Opened:
-    """One source for each array in each run of like files."""
+    """Return one source for each array in each run of like files."""
 
     def likeness(pieces: Sequence[Piece]) -> object:
         return [(p.path, p.fields, p.schema, p.omitted, (stored := p.stored) and stored.dtype) for p in pieces]

@@ -43,7 +43,10 @@ class Outside(NamedTuple):
     complete: bool = True
 
     def sittings(self, ranges: list[Range], first: int) -> Iterator[list[Range]]:
-        """The ranges, in groups to read at one opening, once their files are checked. Row `first` is its row 0."""
+        """Yield the ranges, in groups to read at one opening, once their files are checked.
+
+        Row `first` is its row 0.
+        """
         begin = 0
         needed: set[File] = set()
         for at, asked in enumerate(ranges if self.spans else ()):
@@ -103,7 +106,7 @@ def _virtual(dataset: Any, options: Any, label: str, depth: int) -> Outside:
 
 
 def _source(dataset: Any, name: str, array: str, label: str, depth: int) -> tuple[Layout, Outside]:
-    """A virtual dataset's source, with its own file among those outside."""
+    """Return a virtual dataset's source, with its own file among those outside."""
     # A name with %b stands for as many files as there are, so only the first must exist.
     name, array = ("%".join(part.replace("%b", "0") for part in text.split("%%")) for text in (name, array))
     path = None if name == "." else _find(name, dataset, label)
@@ -121,7 +124,7 @@ def _source(dataset: Any, name: str, array: str, label: str, depth: int) -> tupl
 
 
 def _rows(space: Any) -> tuple[int, int]:
-    """The rows that a selection lies within. It may be endless."""
+    """Return the rows that a selection lies within. It may be endless."""
     if space.get_select_type() != h5py.h5s.SEL_HYPERSLABS:
         return 0, h5py.h5s.UNLIMITED
     if space.is_regular_hyperslab():
@@ -132,7 +135,7 @@ def _rows(space: Any) -> tuple[int, int]:
 
 
 def _find(name: str, dataset: Any, label: str) -> str:
-    """Looks where HDF5 will."""
+    """Look where HDF5 will."""
     relative = os.path.basename(name) if os.path.isabs(name) else name
     own = file_name(dataset)
     folders = [*_prefixes("HDF5_VDS_PREFIX", dataset), os.path.dirname(own), "", os.path.dirname(os.path.realpath(own))]

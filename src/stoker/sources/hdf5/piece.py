@@ -49,7 +49,7 @@ class Piece:
 
     @property
     def stored(self) -> Stored | None:
-        """Where it lies, if it can be read in place."""
+        """Return where it lies, if it can be read in place."""
         layout = self.layout
         if self.file is None or layout.offset is None or not layout.exact:
             return None
@@ -60,12 +60,12 @@ class Piece:
 
     @property
     def decodings(self) -> dict[str, Decoding]:
-        """By column, including those that keep their stored values."""
+        """Return the decoding of each column, including those that keep their stored values."""
         return {name: self.decoding or Decoding(field.dtype) for name, field in self.schema.items()}
 
     @property
     def unit(self) -> int:
-        """The rows that are decoded together."""
+        """Return the rows that are decoded together."""
         return self.layout.chunks[0] if self.layout.chunks and self.layout.filters else self.outside.unit
 
     def block_rows(self, all_bytes: int) -> int:

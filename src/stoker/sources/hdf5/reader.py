@@ -37,7 +37,7 @@ class Reader:
         self._scratch = np.empty(self._chunk_bytes * 9 // 8 + 64 if self._raw else 0, np.uint8)
 
     def read(self, start: int, stop: int, out: Array | None = None) -> Array:
-        """The rows, in `out` if that has their dtype."""
+        """Return the rows, in `out` if that has their dtype."""
         shape = (stop - start, *self._layout.shape[1:])
         if out is None or out.dtype != self.dtype.base:
             out = np.empty(shape, self.dtype)
@@ -66,7 +66,7 @@ class Reader:
         return out
 
     def _decode(self, corner: tuple[int, ...], chunks: tuple[int, ...]) -> Array | None:
-        """A whole chunk, or None if HDF5 must say what it holds, as for one that was never written."""
+        """Return a whole chunk, or None if HDF5 must say what it holds, as for one that was never written."""
         layout = self._layout
         try:
             with h5py._objects.phil:  # h5py 3.14 does not take its lock here

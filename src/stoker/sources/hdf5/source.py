@@ -74,7 +74,7 @@ class Decoded(Chunked):
 
     @property
     def file_starts(self) -> Indices:
-        """The first row of each file that was opened, and then the number of rows. Linked files do not count."""
+        """Return the first row of each file that was opened, and then the number of rows. Linked files do not count."""
         return self._starts
 
     @property

@@ -15,7 +15,7 @@ from stoker.sources.hdf5.library import h5py
 
 
 def plain(dtype: np.dtype[Any]) -> np.dtype[Any]:
-    """Without the notes that h5py attaches, which NumPy warns of when it saves an array."""
+    """Return the dtype without the notes that h5py attaches, which NumPy warns of when it saves an array."""
     if dtype.subdtype:
         return np.dtype((plain(dtype.base), dtype.shape))
     if not dtype.fields:
@@ -33,7 +33,7 @@ def holds_references(dtype: np.dtype[Any]) -> bool:
 
 
 def field_for(dtype: np.dtype[Any], shape: tuple[int, ...]) -> Field:
-    """What rows of this shape are delivered as."""
+    """Return what rows of this shape are delivered as."""
     dtype, shape = dtype.base, shape + dtype.shape
     inner = _sequence_of(dtype)
     if inner is not None and not inner.hasobject and not shape:
@@ -42,7 +42,7 @@ def field_for(dtype: np.dtype[Any], shape: tuple[int, ...]) -> Field:
 
 
 def to_column(values: Array, dtype: np.dtype[Any], field: Field, encoding: str | None, label: str) -> Column:
-    """For a field that is not a plain array. `label` names the column and the file in errors."""
+    """Convert the values of a field that is not a plain array. `label` names the column and the file in errors."""
     if field == OBJECTS:
         try:
             return _objects(values, dtype.base, encoding)
@@ -58,7 +58,7 @@ def to_column(values: Array, dtype: np.dtype[Any], field: Field, encoding: str |
 
 
 def size_of(value: Any) -> int:
-    """The bytes that something read by h5py will take. The order depends on it, so it asks no interpreter."""
+    """Return the bytes that something read by h5py will take. The order depends on it, so it asks no interpreter."""
     if isinstance(value, bytes):
         return len(value) + OBJECT_BYTES
     if not value.dtype.hasobject:
@@ -77,7 +77,7 @@ def _sequence_of(dtype: np.dtype[Any]) -> np.dtype[Any] | None:
 
 
 def _objects(values: Array, dtype: np.dtype[Any], encoding: str | None) -> list[Any]:
-    """An item a row, with lists for any further axes."""
+    """Return an item a row, with lists for any further axes."""
     flat = values.reshape(-1)
     items: list[Any]
     if _is_text(dtype):
@@ -110,7 +110,7 @@ def _numbers(values: Array, stored: np.dtype[Any]) -> Array:
 
 @cache
 def _mislabels_sequences() -> bool:
-    """Whether h5py gives variable-length rows of the other byte order unswapped, and calls them native."""
+    """Return whether h5py gives variable-length rows of the other byte order unswapped, and calls them native."""
     one = np.ones(1, np.dtype(np.int32).newbyteorder())
     with h5py.File(BytesIO(), "w") as file:
         dataset = file.create_dataset("probe", (2,), h5py.vlen_dtype(one.dtype))

@@ -45,7 +45,7 @@ class AdbcConnection(Connection):
         raise Refused(problem)
 
     def _words(self, error: Exception) -> str:
-        """Without the query, which the drivers append, and which may be megabytes long."""
+        """Return the error's text without the query, which the drivers append, and which may be megabytes long."""
         words = self._hide(str(error)).partition("\nQuery was:")[0].partition("\nquery:")[0].partition("\nLINE ")[0]
         return " ".join(words.split())[:500]
 

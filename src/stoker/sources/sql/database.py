@@ -81,11 +81,11 @@ class Database(ABC):
 
     @abstractmethod
     def connect(self, attempt: int) -> Connection:
-        """Raises `Lost` if another attempt may succeed."""
+        """Raise `Lost` if another attempt may succeed."""
 
     @abstractmethod
     def relations(self) -> dict[str, bool]:
-        """The names of the tables and views, each with whether it is a view."""
+        """Return the names of the tables and views, each with whether it is a view."""
 
     @abstractmethod
     def find(self, name: str) -> Relation | None: ...
@@ -95,23 +95,23 @@ class Database(ABC):
 
     @abstractmethod
     def find_key(self, relation: Relation, types: Types, names: Sequence[str] | None) -> Key | None:
-        """The key made of these columns, or else the relation's own, if it has one."""
+        """Return the key made of these columns, or else the relation's own, if it has one."""
 
     @abstractmethod
     def select(self, relation: Relation, types: Types) -> dict[str, Selected]: ...
 
     @abstractmethod
     def among(self, key: Key, literals: list[str]) -> str:
-        """The condition that a row has one of these keys, however many they are."""
+        """Return the condition that a row has one of these keys, however many they are."""
 
     def stable_order(self, relation: Relation, types: Types) -> str:
-        """For a relation without a key: an ORDER BY, if its rows would otherwise come in no fixed order."""
+        """Return an ORDER BY for a relation without a key, if its rows would otherwise come in no fixed order."""
         return ""
 
     def results(
         self, selects: Sequence[str], examples: Sequence[str], rows: int, use: Callable[[Iterator[Any]], Result]
     ) -> Callable[[Connection], Result]:
-        """The work of giving `use` the rows of all the SELECTs, from one query."""
+        """Return the work of giving `use` the rows of all the SELECTs, from one query."""
         return _work(" UNION ALL ".join(selects), rows, use)
 
     def scan(self, subject: object, sql: str, use: Callable[[Iterator[Any]], Result]) -> Result:
@@ -119,7 +119,7 @@ class Database(ABC):
         return self.run(subject, _work(sql, _BATCH_ROWS, use))
 
     def rows(self, subject: object, sql: str) -> list[tuple[Any, ...]]:
-        """A small result, as Python's values."""
+        """Return a small result, as Python's values."""
         columns = self.scan(subject, sql, as_table).columns
         return list(zip(*(column.to_pylist() for column in columns), strict=True))
 
@@ -163,7 +163,7 @@ def as_table(pieces: Iterator[Any]) -> Any:
 
 
 def at_least_one(reader: Any) -> Iterator[Any]:
-    """A reader's record batches. If it has none, an empty one tells the schema."""
+    """Yield a reader's record batches. If it has none, an empty one tells the schema."""
     empty = True
     for piece in reader:
         empty = False

@@ -84,7 +84,7 @@ class Keyed(Chunked):
         return (self._rising(np.arange(asked.start, asked.stop), columns) for asked in ranges)
 
     def fetch(self, rows: Indices, columns: Sequence[str], place: Place, meter: Meter | None = None) -> Batch:
-        """One query, for just these rows."""
+        """Read just these rows, with one query."""
         if not len(rows):
             return batch.empty({name: self.schema[name] for name in columns})
         rising, back = (rows, None) if (rows[1:] > rows[:-1]).all() else np.unique(rows, return_inverse=True)
@@ -96,7 +96,7 @@ class Keyed(Chunked):
     def _rising(
         self, rows: Indices, columns: Sequence[str], back: Indices | None = None, place: Place | None = None
     ) -> Batch:
-        """These distinct rows, or those at the places `back` among them."""
+        """Return these distinct rows, or those at the places `back` among them."""
         key, wanted = self._key, self._keys.at(rows)
         identity = Selected((key.literal or key.columns[0],), examples=("''" if key.literal else "0",))
         projection = Projection([identity, *(self._selected[name] for name in columns)])
@@ -142,7 +142,7 @@ class Keyed(Chunked):
         return self._database.run(self, self._database.results(selects, projection.examples, rows, as_table))
 
     def _places(self, rows: Indices, wanted: Array, column: Any) -> Indices | None:
-        """Where each wanted key is in the result, or None if they are the same. Newer rows are passed over."""
+        """Return where each wanted key is in the result, or None if they are the same. Newer rows are passed over."""
         if self._key.literal is None and not pa.types.is_integer(column.type):
             raise DataError(f"the key {self._key.name} of {self} holds other values than integers now; open it again")
         got = as_keys(self._key, column)

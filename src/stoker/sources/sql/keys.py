@@ -19,7 +19,7 @@ class Keys(Protocol):
     digest: bytes
 
     def at(self, rows: Indices) -> Array:
-        """The keys of rising rows: integers, or literals as objects."""
+        """Return the keys of rising rows: integers, or literals as objects."""
 
 
 class IntegerKeys:
@@ -84,7 +84,7 @@ class LiteralKeys:
 
 
 def as_keys(key: Key, column: Any) -> Array:
-    """An Arrow column with no nulls, in the form that `Keys.at` gives."""
+    """Return an Arrow column with no nulls, in the form that `Keys.at` gives."""
     if key.literal is not None:
         return np.array(column.to_pylist(), object)
     chunks = getattr(column, "chunks", [column])
@@ -138,7 +138,7 @@ def read_keys(database: Database, relation: Relation, key: Key) -> Keys:
 
 
 def _in_pages(pieces: Iterable[Array], page: int) -> Iterator[Array]:
-    """The same keys, in pieces of whole pages but for the last."""
+    """Yield the same keys, in pieces of whole pages but for the last."""
     rest = None
     for piece in pieces:
         keys = piece if rest is None else np.concatenate([rest, piece])

@@ -80,7 +80,7 @@ class Postgres(Database):
         return dict(self.rows(self, f"SELECT {name}, c.relkind = 'v' {_CATALOGUE} AND {users} {order}"))
 
     def find(self, name: str) -> Relation | None:
-        """The name as it is, then `schema.name`, then each as SQL would spell it: quoted, or in any case."""
+        """Try the name as it is, then `schema.name`, then each as SQL would spell it: quoted, or in any case."""
         visible, given = "CASE WHEN pg_table_is_visible(c.oid) THEN {} END", text.string(name)
         spellings = (
             visible.format("c.relname::text"),
@@ -120,7 +120,10 @@ class Postgres(Database):
         return key_of(names, types, None if integer else _literal, names in unique and relation.kind != "parent")
 
     def _place(self, relation: Relation) -> Key:
-        """A row's place, with the transaction that wrote it, as a place is used again. A rewrite moves every row."""
+        """Return a row's place, with the transaction that wrote it, as a place is used again.
+
+        A rewrite moves every row.
+        """
         storage = f"pg_relation_filenode({relation.name})::bigint"
         [(number,)] = self.rows(relation, f"SELECT {storage}")
         literal = "'''' || s.ctid::text || '''/*' || s.xmin::text || '*/'"

@@ -63,7 +63,10 @@ def _log_number(path: str) -> int | None:
 
 
 def _quiet_stamp(path: str) -> tuple[int, ...] | None:
-    """None unless the file alone holds the whole database. Every writer makes a journal before it changes the file."""
+    """Return None unless the file alone holds the whole database.
+
+    Every writer makes a journal before it changes the file.
+    """
     if os.path.exists(f"{path}-wal") or os.path.exists(f"{path}-journal") or not os.path.exists(path):
         return None
     status = os.stat(path)
@@ -146,7 +149,7 @@ class SQLite(Database):
         return sqlite_types.settle(types, kinds)
 
     def _is_still(self) -> bool:
-        """Whether the file alone holds the database, and is as it was before any connection was made."""
+        """Return whether the file alone holds the database, and is as it was before any connection was made."""
         return _quiet_stamp(self._path) is not None and version([self.files[0].path]) == self._opened_as
 
     def among(self, key: Key, literals: list[str]) -> str:

@@ -8,7 +8,6 @@ from itertools import pairwise
 from typing import Any, TypeAlias
 
 from stoker.errors import DataError
-from stoker.runner.cpus import usable_cpus
 from stoker.runner.ordered import map_in_order
 from stoker.sources.sql import text
 from stoker.sources.sql.database import Database, Relation, Selected, Types
@@ -26,7 +25,7 @@ _EXACT = 1 << 53
 
 
 def rowid(relation: Relation, types: Types) -> str | None:
-    """A name for the rowid that no column has taken."""
+    """Return a name for the rowid that no column has taken."""
     taken = {name.lower() for name in types}
     free = (f"s.{name}" for name in ("_rowid_", "rowid", "oid") if name not in taken)
     return next(free, None) if relation.kind in ("table", "virtual") else None
@@ -38,7 +37,7 @@ def holds_integers(database: Database, relation: Relation, name: str) -> bool:
 
 
 def kinds_in(database: Database, relation: Relation, types: Types) -> Kinds:
-    """Guesses from the first rows, and looks for a value that does not fit. Only then is a full census needed."""
+    """Guess from the first rows, and look for a value that does not fit. Only then is a full census needed."""
     chosen = ", ".join(f"{text.column(name)} AS {text.identifier(name)}" for name in types)
     kinds = _census(database, relation, f"(SELECT {chosen} FROM {relation.sql} AS s LIMIT {_GUESSED_FROM})", types)
     misfits = [_misfit(relation, name, types[name], kinds[name]) for name in types]
@@ -54,7 +53,10 @@ class _Changed(Exception):
 def remembered(
     file: File, relation: Relation, types: Types, find: Callable[[], Kinds], is_still: Callable[[], bool]
 ) -> Kinds:
-    """What `find` gives, kept until the file changes. Nothing is kept unless the file `is_still` after the scan."""
+    """Return what `find` gives, kept until the file changes.
+
+    Nothing is kept unless the file `is_still` after the scan.
+    """
 
     def load(folder: str) -> Kinds:
         with open(os.path.join(folder, "kinds.json")) as stream:
@@ -86,7 +88,7 @@ def settle(types: Types, kinds: Kinds) -> dict[str, Selected]:
 
 
 def _census(database: Database, relation: Relation, source: str, types: Types) -> Kinds:
-    """The kinds of value in each column. An integer that no float64 holds is of the kind `long`."""
+    """Return the kinds of value in each column. An integer that no float64 holds is of the kind `long`."""
     names = list(types)
     kinds: Kinds = {}
     for start in range(0, len(names), _COLUMNS_A_CENSUS):
@@ -120,7 +122,7 @@ def _any_row(database: Database, relation: Relation, condition: str) -> bool:
     if relation.kind == "table" and (key := rowid(relation, database.describe(relation))):
         ends = (f"(SELECT ifnull({end}({key}), 0) FROM {relation.sql} AS s)" for end in ("min", "max"))
         [(low, high)] = database.rows(relation, f"SELECT {', '.join(ends)}")
-        count = max(min((high - low) // _ROWS_A_THREAD, usable_cpus(), 8), 1)
+        count = max(min((high - low) // _ROWS_A_THREAD, os.cpu_count() or 1, 8), 1)
         edges = (low + (high + 1 - low) * part // count for part in range(count + 1))
         parts = [f"AND {key} BETWEEN {start} AND {stop - 1}" for start, stop in pairwise(edges)]
     queries = [f"{search} {part} LIMIT 1" for part in parts]
@@ -128,7 +130,7 @@ def _any_row(database: Database, relation: Relation, condition: str) -> bool:
 
 
 def _affinity(declared: str) -> str:
-    """By SQLite's rules, in their order."""
+    """Return a declared type's affinity, by SQLite's rules, in their order."""
     signs = {"integer": ("INT",), "text": ("CHAR", "CLOB", "TEXT"), "blob": ("BLOB",), "real": ("REAL", "FLOA", "DOUB")}
     return next((kind for kind, words in signs.items() if any(word in declared.upper() for word in words)), "")
 
@@ -144,7 +146,7 @@ def _selected(column: str, declared: str, kinds: set[str]) -> Selected:
 
 
 def _as_stored(*parts: Any) -> list[Any]:
-    """Each row's value, from the one part that has it."""
+    """Return each row's value, from the one part that has it."""
     values = parts[0].to_pylist()
     for part in parts[1:]:
         if part.null_count < len(part):

@@ -22,7 +22,7 @@ def string(value: str) -> str:
 
 
 def balanced(operator: str, terms: list[str]) -> str:
-    """Joins any number of terms without reaching a limit on depth."""
+    """Join any number of terms without reaching a limit on depth."""
     if len(terms) <= 16:
         return "(" + f" {operator} ".join(terms) + ")"
     middle = len(terms) // 2
@@ -30,7 +30,7 @@ def balanced(operator: str, terms: list[str]) -> str:
 
 
 def _code(query: str) -> str:
-    """The query with its comments blanked and what it quotes filled in. Every character keeps its place."""
+    """Return the query with its comments blanked and what it quotes filled in. Every character keeps its place."""
     return _NOT_CODE.sub(lambda found: (" " if found["comment"] else "?") * len(found[0]), query)
 
 
@@ -42,7 +42,7 @@ def subquery(query: str) -> str:
 
 
 def is_ordered(query: str) -> bool:
-    """Whether the query itself, and not just a part in brackets, has an ORDER BY."""
+    """Return whether the query itself, and not just a part in brackets, has an ORDER BY."""
     depth = 0
     for token in re.findall(r"[()]|\border\s+by\b", _code(query), re.IGNORECASE):
         if token in "()":

@@ -25,7 +25,10 @@ class Server:
 
 
 def split(url: str) -> tuple[str, str]:
-    """The kind of database, and what follows `://`. A driver's name, as in `postgresql+psycopg://`, is ignored."""
+    """Return the kind of database, and what follows `://`.
+
+    A driver's name, as in `postgresql+psycopg://`, is ignored.
+    """
     if not isinstance(url, str):
         raise TypeError(f"url must be a string, not {type(url).__name__}: {_FORMS}; for a path use stoker.open")
     found = re.match(r"\s*([A-Za-z]\w*)(?:\+\w+)?://", url)
@@ -51,7 +54,7 @@ def path(scheme: str, rest: str) -> str:
 
 
 def server(rest: str) -> Server:
-    """Escapes the password afresh. libpq would take part of one with a bare `@` or `/` for the host, and print it."""
+    """Escape the password afresh. libpq would take part of one with a bare `@` or `/` for the host, and print it."""
     head, *tail = re.split(r"\?(?=\w+=|$)", rest, maxsplit=1)
     login, _, place = head.rpartition("@")
     user, _, password = login.partition(":")

@@ -53,7 +53,7 @@ class Reading(NamedTuple):
 
 
 def describe(cells: ArrowArray, missing: list[str]) -> tuple[Kinds, Indices, Indices]:
-    """The kinds of a column's cells, and for each cell its weight and its bytes."""
+    """Return the kinds of a column's cells, and for each cell its weight and its bytes."""
     kinds: Kinds = {}
     lengths, first, last = _ends(cells)
     if (((first <= _SPACE) | (last <= _SPACE)) & (lengths > 0)).any():
@@ -70,7 +70,7 @@ def describe(cells: ArrowArray, missing: list[str]) -> tuple[Kinds, Indices, Ind
 
 
 def _ends(cells: ArrowArray) -> tuple[Array, Array, Array]:
-    """Each cell's length, first byte and last byte. Those of an empty cell mean nothing."""
+    """Return each cell's length, first byte and last byte. Those of an empty cell mean nothing."""
     edges, codes = offsets(cells), _codes(cells)
     return np.diff(edges), codes.take(edges[:-1], mode="clip"), codes.take(edges[1:] - 1, mode="clip")
 
@@ -85,7 +85,9 @@ def trimmed(cells: ArrowArray, missing: list[str]) -> ArrowArray:
 
 
 def _plain_kinds(cells: ArrowArray) -> Kinds | None:
-    """The usual columns, of integers or of decimals with a point, for which a cast is quicker than a pattern."""
+    """Return the kinds of the usual columns, of integers or of decimals with a point, for which a cast is quicker than
+    a pattern.
+    """
     probe = "".join(cells[:_PROBED].to_pylist())
     if probe.strip("0123456789-.eE"):
         return None

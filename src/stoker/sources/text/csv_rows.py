@@ -48,7 +48,7 @@ class Dialect:
         return re.compile(f"(?:[ \t{re.escape(self.delimiter)}]{pair})*+".encode())
 
     def split(self, data: bytes, final: bool) -> Split:
-        """Leaves out empty rows, and repeats of the header."""
+        """Leave out empty rows, and repeats of the header."""
         breaks = self._outside(line_breaks(data), self._quotes(data, final))
         starts, ends, used = split_at(breaks, len(data), final)
         starts, ends, codes = starts[ends > starts], ends[ends > starts], np.frombuffer(data, np.uint8)
@@ -68,7 +68,7 @@ class Dialect:
         return [row for row in suspects.tolist() if data[starts[row] : ends[row]] in lines]
 
     def _quotes(self, data: bytes, final: bool) -> Indices:
-        """Places that open and close quoted text in turn."""
+        """Return places that open and close quoted text in turn."""
         if self.quote is None or self.quote.encode() not in data:
             return np.zeros(0, np.int64)
         codes, edge = np.frombuffer(b"\n%s\n" % data, np.uint8), _among(f"\r\n{self.delimiter}{self.quote}")
@@ -106,7 +106,7 @@ class Dialect:
         return self._outside(np.flatnonzero(np.frombuffer(data, np.uint8) == ord(self.delimiter)), quotes)
 
     def tidy(self, data: bytes, starts: Indices, ends: Indices) -> bytes:
-        """Only these rows, and with `fill_rows` all at full width."""
+        """Return only these rows, and with `fill_rows` all at full width."""
         lacking = self.width - self.widths(data, starts, ends) if self.fill_rows else np.zeros(len(starts), np.int64)
         rows, delimiter = zip(starts.tolist(), ends.tolist(), lacking.tolist(), strict=True), self.delimiter.encode()
         return b"\n".join([data[start:end] + delimiter * more for start, end, more in rows])

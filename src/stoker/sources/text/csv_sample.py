@@ -17,7 +17,7 @@ _FIGURES = re.compile(r"[^\w]*+\d(?:[\d\W]|(?<=\d)[eE](?=[+-]?\d))*+", re.ASCII)
 
 
 def is_value(cell: str) -> bool:
-    """Whether it is a number, a truth value, a date or a time."""
+    """Return whether it is a number, a truth value, a date or a time."""
     return bool(_VALUE.fullmatch(cell))
 
 
@@ -42,7 +42,7 @@ class Row(NamedTuple):
 
 
 def sample(text: str, start: int, whole: bool, delimiter: str, quote: str | None) -> list[Row]:
-    """Leaves out empty rows. `text` has a character for each byte, so places in it are places in the file."""
+    """Leave out empty rows. `text` has a character for each byte, so places in it are places in the file."""
     mark, pair = re.escape(delimiter), re.escape(quote or "")
     closing = pair if whole else f"(?:{pair}|\\Z)"
     quoted = f"{' *+' * (delimiter != ' ')}{pair}((?:[^{pair}]++|{pair}{pair})*+){closing}" if quote else "(?!)()"
@@ -73,7 +73,7 @@ def sample(text: str, start: int, whole: bool, delimiter: str, quote: str | None
 
 
 def _typed(width: int, body: Sequence[Row], missing: Collection[str]) -> list[int]:
-    """The columns that hold values and not text."""
+    """Return the columns that hold values and not text."""
     absent, rows = {*MISSING, *missing, "?", "-", "."}, [row.cells for row in body[:_JUDGED_ROWS]]
     columns = ([row[at] for row in rows if at < len(row) and row[at] not in absent] for at in range(width))
     return [at for at, cells in enumerate(columns) if 2 * sum(map(is_value, cells)) > len(cells)]
@@ -84,14 +84,14 @@ def _is_name(cell: str, missing: Collection[str]) -> bool:
 
 
 def names_values(row: Row, body: Sequence[Row], missing: Collection[str]) -> int:
-    """How many different names a row has above columns of values, if it has no value itself."""
+    """Return how many different names a row has above columns of values, if it has no value itself."""
     if row.values:
         return 0
     return len({row.cells[at] for at in _typed(len(row.cells), body, missing) if _is_name(row.cells[at], missing)})
 
 
 def is_second_header(row: Row, body: Sequence[Row], missing: Collection[str]) -> bool:
-    """Whether a row below the header holds units or more names."""
+    """Return whether a row below the header holds units or more names."""
     if not names_values(row, body, missing):
         return False
     first, *others = _typed(len(row.cells), body, missing)
@@ -100,7 +100,7 @@ def is_second_header(row: Row, body: Sequence[Row], missing: Collection[str]) ->
 
 
 def is_header(row: Row, body: Sequence[Row], missing: Collection[str], usual: bool) -> bool | None:
-    """None if it cannot be told. `usual` is the answer for a row of text above text."""
+    """Return None if it cannot be told. `usual` is the answer for a row of text above text."""
     if not body:
         return usual and not row.values
     cells, typed = row.cells, _typed(len(row.cells), body, missing)
@@ -125,7 +125,7 @@ def _are_figures(cells: Sequence[str]) -> bool:
 
 
 def _numbers_name(heads: Sequence[str], body: Sequence[Sequence[str]]) -> bool | None:
-    """Whether numbers above numbers are names, such as years, wavelengths or pandas' 0, 1, 2."""
+    """Return whether numbers above numbers are names, such as years, wavelengths or pandas' 0, 1, 2."""
     given = [cell for row in body for cell in row if cell not in MISSING]
     if all(map(_is_year, heads)) and not any(map(_is_year, given)):
         return True if len(heads) > 1 else None

@@ -49,7 +49,7 @@ def begin(options: Options, plain: Plain) -> Scan:
 
 
 def _stop(plain: Plain, footer: int) -> int:
-    """Where the rows end: before the footer, and before the Ctrl-Z that DOS programs end a file with."""
+    """Return where the rows end: before the footer, and before the Ctrl-Z that DOS programs end a file with."""
     start = max(plain.size - (_TAIL_BYTES if footer else 16), 0)
     tail = re.sub(rb"\x1a[\r\n]*\Z", b"", plain.read(start, _TAIL_BYTES))
     if not footer:

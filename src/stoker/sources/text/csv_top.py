@@ -26,7 +26,7 @@ class Top(NamedTuple):
 
 
 def read_top(path: str, head: bytes, whole: bool, options: Options) -> Top | None:
-    """None if more than `head` is needed, which is the `whole` file or its start."""
+    """Return None if more than `head` is needed, which is the `whole` file or its start."""
     text, start, delimiter = head.decode("latin-1"), 0, options.delimiter
     if stated := _STATED.match(text):
         start, delimiter = stated.end(), delimiter or stated[1]
@@ -90,7 +90,9 @@ class _Table:
         return all(len(row.cells) == 1 for row in self.rows)
 
     def is_cut_text(self) -> bool:
-        """Whether it is a lone name above rows of uneven width, as text is that only happens to hold the delimiter."""
+        """Return whether it is a lone name above rows of uneven width, as text is that only happens to hold the
+        delimiter.
+        """
         head, *body = self.rows
         if len(head.cells) > 1 or head.is_comment or len({len(row.cells) for row in body}) < 2 or body[0].after_gap:
             return False
@@ -127,7 +129,7 @@ class _Table:
             )
 
     def _padded(self, row: Row, body: Sequence[Row]) -> list[str]:
-        """The first row's cells, and empty ones if the rows below it end in delimiters."""
+        """Return the first row's cells, and empty ones if the rows below it end in delimiters."""
         width = len(row.cells)
         if width >= self.width or self._options.header is False:
             return row.cells
@@ -157,7 +159,10 @@ class _Table:
         return verdict
 
     def _below_title(self) -> int:
-        """The first row that is neither a comment nor a title. In doubt it is the first of all, so none is lost."""
+        """Return the first row that is neither a comment nor a title.
+
+        In doubt it is the first of all, so none is lost.
+        """
         rows, last = self.rows, len(self.rows) - 1
         at = next((at for at, row in enumerate(rows) if not row.is_comment or self._is_commented_row(at)), 0)
         if self._options.header is False:

@@ -38,7 +38,7 @@ class Types:
         return {mark for mark in ".," for kinds in numeric if kinds & _SHOWS[mark] and not kinds & _NEEDS[_other(mark)]}
 
     def readings(self, name: str) -> list[Reading]:
-        """One for each file."""
+        """Return a reading for each file."""
         found = [index.kinds.get(name, {}) for index in self._indexes]
         kinds, asked = set().union(*found), self._dtypes.get(name)
         if asked is not None and asked.kind not in "iuf":
@@ -83,7 +83,7 @@ class Types:
         return _FLOAT
 
     def _mark(self, name: str, number: int, kinds: Kinds, numeric: bool) -> str | None:
-        """A column's decimal mark in one file. None if under neither are all its cells numbers."""
+        """Return a column's decimal mark in one file. Return None if under neither are all its cells numbers."""
         index = self._indexes[number]
         possible = [mark for mark in self._decimal or ".," if not kinds.keys() & _NEEDS[_other(mark)]]
         shown = self._shown[number] or set().union(*self._shown)

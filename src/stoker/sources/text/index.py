@@ -14,7 +14,6 @@ import numpy as np
 from stoker.columns.arrays import Indices
 from stoker.errors import DataError
 from stoker.messages import size_text
-from stoker.runner.cpus import usable_cpus
 from stoker.runner.ordered import map_in_order
 from stoker.sources.text.plain import Misread, Plain
 from stoker.storage.derived import derived
@@ -100,8 +99,8 @@ def _load(plain: Plain, folder: str) -> Index:
 
 
 def index_threads() -> int:
-    """Return how many threads build an index. Each holds a chunk of the text."""
-    return min(usable_cpus(), 8)
+    """Return how many threads build an index. One rank builds it for all, so it may use the whole host."""
+    return min(os.cpu_count() or 1, 8)
 
 
 def _scanned(scan: Scan) -> bytes:
@@ -190,7 +189,7 @@ class _Tally:
 
 
 def split_at(breaks: Indices, size: int, final: bool) -> Split:
-    """The rows between line breaks, empty ones too."""
+    """Return the rows between line breaks, empty ones too."""
     if final and (not len(breaks) or breaks[-1] < size - 1):
         breaks = np.append(breaks, size)
     starts = np.append(0, breaks + 1)
@@ -198,6 +197,6 @@ def split_at(breaks: Indices, size: int, final: bool) -> Split:
 
 
 def line_breaks(data: bytes) -> Indices:
-    """Every LF and every CR, for formats in which an empty line means nothing."""
+    """Return every LF and every CR, for formats in which an empty line means nothing."""
     codes = np.frombuffer(data, np.uint8)
     return np.flatnonzero((codes == 10) | (codes == 13) if b"\r" in data else codes == 10)

@@ -22,7 +22,7 @@ def integer_kinds(value: int) -> list[str]:
 
 
 def kinds_of_integers(values: Indices) -> list[str]:
-    """As `integer_kinds`, for all of some int64."""
+    """Return what `integer_kinds` does, for a whole array of int64."""
     least, most = int(values.min()), int(values.max())
     kinds = ["int", "negative"] if least < 0 else ["int"]
     if max(-least, most) > EXACT:

@@ -42,7 +42,7 @@ def marks_of(data: bytes, depth: int = 0, quoted: bool = False) -> Marks:
 
 
 def layout_of(path: str, head: bytes, field: str | None, may_wrap: bool) -> tuple[int, str | None] | None:
-    """The arguments for `as_lines`, or None if the file has a row a line. `head` is its start."""
+    """Return the arguments for `as_lines`, or None if the file has a row a line. `head` is its start."""
     head = head.lstrip()
     if field is not None:
         if not head.startswith(b"{"):
@@ -66,7 +66,7 @@ def layout_of(path: str, head: bytes, field: str | None, may_wrap: bool) -> tupl
 
 
 def _wrapped(path: str, text: bytes, marks: Marks, whole: bool) -> str | None:
-    """The field that holds the rows of a lone object. None if the object is a row itself."""
+    """Return the field that holds the rows of a lone object. Return None if the object is a row itself."""
     member = re.compile(rb"\s*" + _KEY + rb"(\[\s*[\[{]|.)", re.DOTALL)
     places = [0, *marks.places[(marks.depths == 1) & (marks.codes == _COMMA)].tolist()]
     members = {_name(found[1]): found[2] for place in places if (found := member.match(text, place + 1))}
@@ -95,7 +95,9 @@ def _name(key: bytes) -> str:
 
 
 def as_lines(path: str, pieces: Iterator[bytes], level: int, field: str | None) -> Iterator[bytes]:
-    """The values that lie inside `level` brackets: a series of them, a list's, or those of the list under `field`."""
+    """Yield the values that lie inside `level` brackets: a series of them, a list's, or those of the list under
+    `field`.
+    """
     depth, quoted, held, before = 0, False, b"", b""
     taking, found = level == 0, level == 0
     for piece in chain(filter(None, pieces), [b""]):

@@ -60,7 +60,7 @@ def lines_of(data: bytes) -> list[bytes]:
 
 
 def wrapped(data: bytes) -> bytes:
-    """Rows that are not objects, as objects of one key."""
+    """Return rows that are not objects, as objects of one key."""
     opening = b'{"%s":' % BARE.encode()
     return opening + (b"}\n" + opening).join(lines_of(data)) + b"}"
 

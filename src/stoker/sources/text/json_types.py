@@ -25,7 +25,7 @@ class Unsure(Exception):
 
 
 def describe_array(array: ArrowArray, kinds: set[str] | None, lists: str = "", depth: int = 2) -> Indices:
-    """Adds the kinds of the values, and gives the memory for each. What is inside an object has no kind."""
+    """Add the kinds of the values, and return the memory for each. What is inside an object has no kind."""
     type, valid, found = array.type, present(array), []
     sizes: Indices | int = _NUMBER_BYTES
     if array.null_count == len(array):
@@ -64,7 +64,7 @@ def _kinds_of_numbers(array: ArrowArray, valid: Array) -> list[str]:
 
 
 def describe_value(value: Any, kinds: set[str], lists: str = "") -> int:
-    """As `describe_array`, for one of Python's values."""
+    """Do what `describe_array` does, for one of Python's values."""
     if value is None:
         return 0
     kind = type(value)
@@ -80,7 +80,7 @@ def describe_value(value: Any, kinds: set[str], lists: str = "") -> int:
 
 
 def settle(kinds: Collection[str]) -> tuple[Field, ArrowType | None]:
-    """A column's field, and the type that Arrow reads it as. That is None where only Python gives its values."""
+    """Return a column's field, and the type that Arrow reads it as. That is None where only Python gives its values."""
     outer, inner = {kind for kind in kinds if kind[0] != "["}, {kind[1:] for kind in kinds if kind[0] == "["}
     if outer <= {"str"}:
         return OBJECTS, pa.string()

@@ -10,7 +10,10 @@ from stoker.sources.arrow.convert import ArrowArray, pa, to_column
 
 
 def reader_of(data: bytes) -> Any:
-    """A copy that Arrow owns. Its threads would need the GIL to let go of Python's, which aborts a closing process."""
+    """Return a copy that Arrow owns.
+
+    Its threads would need the GIL to let go of Python's, which aborts a closing process.
+    """
     buffer = pa.allocate_buffer(len(data))
     np.frombuffer(buffer, np.uint8)[:] = np.frombuffer(data, np.uint8)
     return pa.BufferReader(buffer)
@@ -21,12 +24,12 @@ def whole(column: ArrowArray) -> ArrowArray:
 
 
 def offsets(array: ArrowArray) -> Array:
-    """Of an array of strings or lists."""
+    """Return the offsets of an array of strings or lists."""
     return np.frombuffer(array.buffers()[1], np.int32, len(array) + 1, 4 * array.offset)
 
 
 def flags(array: ArrowArray) -> Array:
-    """Booleans without nulls."""
+    """Return booleans without nulls."""
     return np.asarray(to_column(array, Field(np.dtype(bool))))
 
 

@@ -75,7 +75,7 @@ class Plain:
         return self._stored().size
 
     def read(self, offset: int, count: int) -> bytes:
-        """Up to `count` bytes."""
+        """Return up to `count` bytes."""
         count = min(count, self.size - offset)
         data = self._reading(lambda file: file.read(offset, count))
         if len(data) < count:

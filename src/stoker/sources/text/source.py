@@ -71,7 +71,7 @@ class TextSource(Chunked):
 
     @property
     def file_starts(self) -> Indices:
-        """The first row of each file, and then the number of rows."""
+        """Return the first row of each file, and then the number of rows."""
         return self._file_starts
 
     def version(self, columns: Sequence[str]) -> str:

@@ -37,12 +37,12 @@ class Feature:
 
     @cached_property
     def count(self) -> int:
-        """The values of a row, or 0 if that varies."""
+        """Return the values of a row, or 0 if that varies."""
         return math.prod(axis or 0 for axis in self.shape)
 
     @cached_property
     def step(self) -> int:
-        """The values of each item along the first axis, or 0 if that varies."""
+        """Return the values of each item along the first axis, or 0 if that varies."""
         return math.prod(axis or 0 for axis in self.shape[1:])
 
     @cached_property
@@ -54,7 +54,7 @@ RAW = Feature("", 0, WHOLE_RECORD)
 
 
 def declared(schema: Mapping[str, Any]) -> dict[str, Feature]:
-    """The user's schema. Each name may yet be that of a feature or of a feature list."""
+    """Return the user's schema. Each name may yet be that of a feature or of a feature list."""
     if not isinstance(schema, Mapping) or not schema:
         raise TypeError(f'schema must be a dict such as {{"x": ("float32", 64), "y": "int64"}}, not {schema!r:.80}')
     return {name: _declared(name, schema[name]) for name in column_names("schema", list(schema))}

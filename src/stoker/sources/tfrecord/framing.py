@@ -58,7 +58,7 @@ class Shard:
             self.plain.read_ranges(offsets, sizes, out)
 
     def runs(self) -> Iterator[tuple[Array, Indices]]:
-        """All the records, a few megabytes at a time, with their sizes."""
+        """Yield all the records, a few megabytes at a time, with their sizes."""
         pieces = (self.plain.read(offset, _PIECE_BYTES) for offset in range(0, self.plain.size, _PIECE_BYTES))
         return self._framed(pieces, self.plain.size)
 

@@ -104,7 +104,10 @@ def _index_paths(path: str, given: str | None) -> Iterator[str]:
 
 
 def _checked(index: File, file: File) -> Array | None:
-    """The sizes, if the lines cover the file exactly and some of them agree with it. Reading checks each again."""
+    """Return the sizes, if the lines cover the file exactly and some of them agree with it.
+
+    Reading checks each again.
+    """
     if index.size > 2 * file.size:  # a line is never twice as long as its record
         return None
     text = index.read(0, index.size)

@@ -124,7 +124,7 @@ def _require_somewhere(table: Table, name: str, feature: Feature) -> None:
 
 
 def _sample(table: Table) -> Indices:
-    """A few short runs of records, from all through the data."""
+    """Return a few short runs of records, from all through the data."""
     starts = np.arange(_SAMPLE_RUNS) * len(table) // _SAMPLE_RUNS
     stops = table.edges.searchsorted(table.edges[starts] + _SAMPLE_RUN_BYTES)
     stops = np.minimum(stops, np.minimum(starts + _SAMPLE_RUN_RECORDS, len(table)))
@@ -132,7 +132,7 @@ def _sample(table: Table) -> Indices:
 
 
 def _require_examples(table: Table, row: int) -> None:
-    """Raises what reading this record would, if it is damaged or is no Example."""
+    """Raise what reading this record would, if it is damaged or is no Example."""
     for _, data, starts, sizes in table.pieces(np.array([row])):
         try:
             decode(data, starts, sizes, {"": Feature("", FEATURES, BYTES, (None,))}, {}, fresh)
@@ -141,7 +141,7 @@ def _require_examples(table: Table, row: int) -> None:
 
 
 def _uneven_bytes(feature: Feature, tally: Tally) -> int:
-    """What the tallied values take in memory, beyond what every row takes."""
+    """Return what the tallied values take in memory, beyond what every row takes."""
     if dense_shape(feature.field) is not None:
         return 0
     if not feature.field.dtype.hasobject:

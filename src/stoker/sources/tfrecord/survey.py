@@ -54,7 +54,7 @@ class Census:
             self._tallies[name] = new
 
     def columns(self) -> dict[str, Tally]:
-        """In the order of their names, since records keep none."""
+        """Return the columns in the order of their names, since records keep none."""
         named: dict[str, Tally] = {}
         for section in (FEATURES, FEATURE_LISTS):
             for key in sorted(key for key, within in self._tallies if within == section):
@@ -65,7 +65,7 @@ class Census:
         return dict(sorted(named.items()))
 
     def feature(self, tally: Tally) -> Feature:
-        """The narrowest that holds every record's values. An empty list suits any kind."""
+        """Return the narrowest that holds every record's values. An empty list suits any kind."""
         kinds = self._kinds[tally.key, tally.section]
         if len(kinds) > 1:
             found = ", and ".join(f"{KIND_NAMES[kind]} in {place}" for kind, place in kinds.items())

@@ -28,7 +28,7 @@ class Table:
         return len(self.edges) - 1
 
     def pieces(self, rows: Indices) -> Iterator[tuple[slice, Array, Indices, Indices]]:
-        """For each stretch of the rows: its place among them, some bytes, and each record's start and size in those."""
+        """Yield each stretch's place among the rows, some bytes, and each record's start and size in those."""
         sizes = self._sizes(rows)
         ends = offsets_of(sizes)
         count = -(-ends[-1] // _PIECE_BYTES)
@@ -49,7 +49,7 @@ class Table:
         return data, ends[:-1][order]
 
     def extents(self, rows: Indices) -> list[Extent]:
-        """Where some rising rows lie, or the first of them, since whatever is named may be fetched at once."""
+        """Return where some rising rows lie, or the first of them, since whatever is named may be fetched at once."""
         sizes = self._sizes(rows)
         count = np.cumsum(sizes).searchsorted(_MOST_AHEAD_BYTES, "right")
         return [extent for _, _, extent in self._by_shard(rows[:count], sizes[:count])]

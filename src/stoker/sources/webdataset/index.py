@@ -42,7 +42,7 @@ class Index:
     summary: Summary
 
     def entries(self, rows: Indices) -> Indices:
-        """Rows × columns × (offset, size). A key's offset is in the index file."""
+        """Return rows × columns × (offset, size). A key's offset is in the index file."""
         table = np.empty((len(rows), len(self.summary.totals), 2), _ENTRY)
         width = table[:1].nbytes
         self.file.read_ranges(rows * width, np.full(len(rows), width), table)
@@ -68,7 +68,10 @@ def _open(folder: str) -> Index:
 
 
 def split_name(name: str) -> tuple[str, str] | None:
-    """A member's key and extension, which meet at the first dot after the last slash. None if it is not data."""
+    """Return a member's key and extension, which meet at the first dot after the last slash.
+
+    Return None if it is not data.
+    """
     folder, slash, base = name.rpartition("/")
     stem, dot, extension = base.partition(".")
     if not stem or not dot or _METADATA.match(name):

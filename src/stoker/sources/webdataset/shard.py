@@ -46,7 +46,7 @@ class Shard:
         return work(*self._find(), *arguments)
 
     def read(self, rows: Indices, columns: Sequence[str]) -> dict[str, list[bytes | None]]:
-        """Those of the columns that it has, with None for a missing member."""
+        """Return those of the columns that it has, with None for a missing member."""
         return self._using(self._read, rows, columns)
 
     def extent(self, rows: Indices, columns: Sequence[str]) -> Extent:

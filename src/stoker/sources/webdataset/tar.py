@@ -22,7 +22,7 @@ class Member(NamedTuple):
 
 
 def members(stream: BinaryIO, size: int, label: str) -> Iterator[Member]:
-    """Files and links in order, also through archives that were joined end to end. `label` is for messages."""
+    """Yield files and links in order, also through archives that were joined end to end. `label` is for messages."""
     at, ended = 0, False
     extended: dict[bytes, bytes] = {}
     while at + _BLOCK <= size:
@@ -63,7 +63,7 @@ def members(stream: BinaryIO, size: int, label: str) -> Iterator[Member]:
 
 
 def _after_zeros(stream: BinaryIO, at: int) -> int:
-    """The next block that is not all zeros, or the end."""
+    """Return the next block that is not all zeros, or the end."""
     while piece := stream.read(128 * _BLOCK):
         if rest := piece.lstrip(b"\0"):
             return at + (len(piece) - len(rest)) // _BLOCK * _BLOCK

@@ -39,7 +39,7 @@ _PARSERS: dict[str, Callable[[bytes], Any]] = {
 
 
 def steps_for(extension: str) -> list[Callable[[bytes], Any]]:
-    """The functions to apply in turn."""
+    """Return the functions to apply in turn."""
     rest, _, last = extension.rpartition(".")
     if last == "gz" and rest:
         inner = _PARSERS.get(rest.rpartition(".")[2])

@@ -73,7 +73,7 @@ def adapt_column(name: str, array: Any) -> Opened:
 
 
 def _node_of(obj: Any) -> Node | None:
-    """Where an open array or group lies, if its chunks can be read from the files."""
+    """Return where an open array or group lies, if its chunks can be read from the files."""
     storage, store, prefix = library("zarr.storage"), obj.store, f"{obj.path}/" if obj.path else ""
     if type(store) is storage.LocalStore:
         return node_at(Folder(os.path.abspath(store.root)), prefix)

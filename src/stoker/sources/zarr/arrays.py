@@ -29,7 +29,7 @@ def _decoded_rows(first: int, count: int, step: int, total: int) -> int:
 
 
 def _spread(count: int, most: int) -> list[int]:
-    """Some numbers below `count`, from the first to the last."""
+    """Return some numbers below `count`, from the first to the last."""
     return sorted({at * (count - 1) // max(most - 1, 1) for at in range(most)}) if count else []
 
 
@@ -183,7 +183,7 @@ class Local:
         return [_decoded_rows(first, len(out), step, self.shape[0]) for first, out in wanted]
 
     def _copy(self, blobs: "_Blobs", place: tuple[int, ...], inside: tuple[slice, ...], target: Array) -> bool:
-        """Fills `target` from part of a chunk. False if the chunk was never written."""
+        """Fill `target` from part of a chunk. Return False if the chunk was never written."""
         layout = self._layout
         key = self._key(place)
         try:
@@ -228,7 +228,7 @@ class Local:
         return None if offset == length == _ABSENT else (offset, length)
 
     def samples(self) -> Iterator[bytes]:
-        """Stored bytes from chunks all through the array."""
+        """Yield stored bytes from chunks all through the array."""
         grid = [-(-length // size) for length, size in zip(self.shape, self.chunks, strict=True)]
         places = [
             (row, *(at % max(n, 1) for n in grid[1:])) for at, row in enumerate(_spread(grid[0], _SAMPLED_CHUNKS))

@@ -26,12 +26,12 @@ def library(module: str = "zarr") -> Any:
 
 
 def named(codec: Any) -> tuple[str, dict[str, Any]]:
-    """A version 3 codec's name and settings."""
+    """Return a version 3 codec's name and settings."""
     return (codec, {}) if isinstance(codec, str) else (codec["name"], codec.get("configuration") or {})
 
 
 def codec_names(value: Any) -> Iterator[str]:
-    """Every name or id in some codecs' metadata, at any depth."""
+    """Yield every name or id in some codecs' metadata, at any depth."""
     if isinstance(value, str):
         yield value
     elif isinstance(value, Mapping):
@@ -83,7 +83,7 @@ class Direct:
         self._plain = not dtype.hasobject and list(axes) == sorted(axes)
 
     def __call__(self, packed: Any, out: Array | None = None) -> Array:
-        """The chunk, which is `out` if it could be decoded there. That must be contiguous and of its shape."""
+        """Return the chunk, which is `out` if it could be decoded there. That must be contiguous and of its shape."""
         for number, (decode, declared) in enumerate(self._steps, 1):
             size = declared and declared(_as_bytes(packed))
             fits = out is not None and self._plain and size == out.nbytes and out.dtype == self._dtype

@@ -33,7 +33,7 @@ def shape_of(document: Mapping[str, Any]) -> tuple[int, ...]:
 
 
 def essence(document: Mapping[str, Any]) -> str:
-    """All that decides how chunks are read. It leaves out the number of rows, so that like arrays share it."""
+    """Return all that decides how chunks are read. It leaves out the number of rows, so that like arrays share it."""
     kept = {key: value for key, value in document.items() if key not in _UNREAD}
     return json.dumps(kept | {"shape": [1, *shape_of(document)[1:]]}, sort_keys=True)
 

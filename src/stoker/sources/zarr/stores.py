@@ -77,7 +77,7 @@ class Folder:
         """Nothing stands for a folder as a whole. Each array checks its own metadata."""
 
     def folders(self, prefix: str) -> list[str]:
-        """Leaves out links to the folders above."""
+        """Leave out links to the folders above."""
         here = os.path.join(os.path.realpath(f"{self.path}/{prefix}"), "")
         with os.scandir(here) as listed:
             found = [entry for entry in listed if entry.is_dir()]
@@ -102,7 +102,7 @@ class Prefix:
         return exists(self.path.child(key))
 
     def survey(self, prefix: str, keys: Iterable[str]) -> None:
-        """Finds out at once which of an array's keys exist."""
+        """Find out at once which of an array's keys exist."""
         store = self.path.store
         if store.lists:
             store.folder(self._folder(prefix).key, deep=True)
@@ -159,7 +159,7 @@ class Zipped:
         return key in self._entries
 
     def extent(self, key: str) -> Extent | None:
-        """An entry with its header, whose length is not known until it is read."""
+        """Return an entry with its header, whose length is not known until it is read."""
         if (entry := self._entries.get(key)) is None:
             return None
         return Extent.between(self.file, entry.header, entry.header + entry.packed_size + len(entry.name) + 256)
@@ -183,7 +183,7 @@ def store_at(path: str) -> Store:
 
 
 def zipped_root(names: Collection[str]) -> str | None:
-    """What the keys of a zipped store begin with: nothing, or the one folder that was zipped."""
+    """Return what the keys of a zipped store begin with: nothing, or the one folder that was zipped."""
     tops = {name.partition("/")[0] for name in names} - {"__MACOSX"}
     roots = ["", f"{tops.pop()}/"] if len(tops) == 1 else [""]
     return next((root for root in roots if any(root + document in names for document in DOCUMENTS)), None)
@@ -256,7 +256,7 @@ class Node(NamedTuple):
             return False  # it fails as an array, if it is chosen
 
     def arrays(self) -> Iterator["Node"]:
-        """Those below a group, at any depth, by name."""
+        """Yield those below a group, at any depth, by name."""
         for name in sorted(self.store.folders(self.prefix)):
             if child := node_at(self.store, f"{self.prefix}{name}/"):
                 yield from child.arrays() if child.is_group() else [child]

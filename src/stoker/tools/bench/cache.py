@@ -6,7 +6,7 @@ from contextlib import suppress
 
 
 def memory_bytes() -> int:
-    """Of the machine, or of the container if that has less."""
+    """Return the memory of the machine, or of the container if that has less."""
     total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     with suppress(OSError, ValueError), open("/sys/fs/cgroup/memory.max") as limit:  # no limit reads "max"
         total = min(total, int(limit.read()))

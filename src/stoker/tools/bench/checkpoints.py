@@ -26,7 +26,7 @@ class Checkpoints:
         self._piece = np.random.SFC64(ranks.rank).random_raw(count) * np.uint64(s.randomize_tensor)
 
     def steps_in(self, epoch: int) -> range:
-        """After which one is written."""
+        """Return the steps after which a checkpoint is written."""
         s = self._settings
         if not s.do_train:
             return range(1, s.num_checkpoints_write + 1 if epoch == 1 else 0)
@@ -36,7 +36,7 @@ class Checkpoints:
         return range(steps, steps + (since >= 0 and not since % s.epochs_between_checkpoints))
 
     def check(self) -> None:
-        """Before the run, so that it does not fail at its end."""
+        """Check before the run, so that it does not fail at its end."""
         epochs = range(1, self._settings.epochs + 1)
         freed = 0
         if os.path.isdir(self._ledger.root):

@@ -56,7 +56,7 @@ _COMPRESSIONS = {
 
 
 def settings_of(workload: Workload) -> tuple[Settings, list[str]]:
-    """The settings, and the warnings about them."""
+    """Return the settings, and the warnings about them."""
     warnings, given, spelt = list[str](), dict[str, Any](), dict[str, str]()
 
     def precedence(entry: tuple[Path, Any]) -> tuple[int, bool, bool]:

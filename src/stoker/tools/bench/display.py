@@ -12,7 +12,7 @@ _LINE_SECONDS = 10.0
 
 
 def now() -> str:
-    """Local time, as DLIO writes it."""
+    """Return local time, as DLIO writes it."""
     return datetime.now().strftime("%Y-%m-%dT%H:%M:%S.%f")
 
 
@@ -40,7 +40,7 @@ class Display:
 
     @contextmanager
     def task(self, title: str, total: int) -> Iterator[Callable[[int], None]]:
-        """Gives the function that advances it. No thread draws it, since a plugin may fork."""
+        """Give the function that advances it. No thread draws it, since a plugin may fork."""
         bar, done = None, 0
         if self._speaks and sys.stderr.isatty():
             from rich.console import Console

@@ -24,12 +24,12 @@ class Fetched(NamedTuple):
 
 class Feed(Protocol):
     def start(self) -> None:
-        """Before anything is timed."""
+        """Prepare, before anything is timed."""
 
     def batches(self, epoch: int) -> Generator[Fetched, None, None]: ...
 
     def finish(self) -> None:
-        """After the last epoch, if all went well."""
+        """Clean up after the last epoch, if all went well."""
 
     def close(self) -> None: ...
 

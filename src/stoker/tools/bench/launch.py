@@ -42,7 +42,7 @@ class Command:
 
 @contextmanager
 def started(command: Command) -> Iterator[Ranks]:
-    """This process's rank, joined to the others."""
+    """Give this process's rank, joined to the others."""
     rank, size, together = _launched()
     if size > 1 and command.ranks not in (None, size):
         raise ValueError(f"--ranks is {command.ranks}, but a launcher has started {size} ranks; leave --ranks out")
@@ -67,7 +67,7 @@ def closing(ranks: Ranks) -> Iterator[None]:
 
 
 def _launched() -> tuple[int, int, bool]:
-    """The rank, the ranks, and whether all are on this machine."""
+    """Return the rank, the ranks, and whether all are on this machine."""
     for names in _LAUNCHERS:
         rank, size, local = (os.environ.get(name, "") for name in names)
         if rank and size:

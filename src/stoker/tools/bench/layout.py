@@ -24,7 +24,7 @@ def indexes_of(settings: Settings, split: Split, path: str) -> list[str]:
 
 
 def shapes_of(settings: Settings) -> list[tuple[int, ...]]:
-    """A sample's shape in each training file, and then in each evaluation file. The draws are DLIO's."""
+    """Return a sample's shape in each training file, and then in each evaluation file. The draws are DLIO's."""
     count, side = settings.num_files_train + settings.num_files_eval, int(math.sqrt(settings.record_length))
     if not settings.record_length_stdev:
         return [settings.record_dims or (side, side)] * count
@@ -34,7 +34,10 @@ def shapes_of(settings: Settings) -> list[tuple[int, ...]]:
 
 
 def discover(settings: Settings, split: Split) -> tuple[list[str], str | None]:
-    """The files to read, and a warning. They are those that the workload generates, or else the first by name."""
+    """Return the files to read, and a warning.
+
+    They are those that the workload generates, or else the first by name.
+    """
     folder, found = os.path.join(settings.root, split.name), list[str]()
     for entry in _entries(folder):
         inside = _entries(entry.path) if entry.is_dir() else [entry]
@@ -52,7 +55,7 @@ def discover(settings: Settings, split: Split) -> tuple[list[str], str | None]:
 
 
 def mean_size(paths: list[str]) -> float:
-    """From up to a thousand of the files."""
+    """Return the mean size of up to a thousand of the files."""
     sample = paths[:: len(paths) // 1000 + 1]
     return sum(map(os.path.getsize, sample)) / max(len(sample), 1)
 

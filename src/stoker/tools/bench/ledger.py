@@ -37,7 +37,7 @@ class Ledger:
         self._lock, self._folders = threading.Lock(), set[str]()
 
     def require_own(self, paths: Iterable[str], key: str) -> int:
-        """Raises if writing these files would replace one of the user's. Returns the bytes that it would free."""
+        """Raise if writing these files would replace one of the user's. Return the bytes that it would free."""
         noted, freed = self._noted(), 0
         for path in paths:
             if (stamp := _stamp(path)) is not None:
@@ -72,7 +72,7 @@ class Ledger:
 
     @contextmanager
     def writing(self, path: str) -> Iterator[str]:
-        """Gives the path to write to. The file gets its own name only when it is whole."""
+        """Give the path to write to. The file gets its own name only when it is whole."""
         self.make_folder(folder := os.path.dirname(path))
         unfinished = os.path.join(folder, f".unfinished-{os.urandom(8).hex()}")
         try:
@@ -85,7 +85,7 @@ class Ledger:
             raise
 
     def delete(self, paths: Iterable[str]) -> int:
-        """Deletes those that are Stoker's, and the folders of its own that this empties. Returns how many are left."""
+        """Delete those that are Stoker's, and the folders of its own that this empties. Return how many are left."""
         noted, left = self._noted(), 0
         for path in paths:
             if (path, stamp := _stamp(path)) in noted:

@@ -34,7 +34,7 @@ class Share:
         return self.settings.steps(self.split, self.ranks)
 
     def steps_of(self, worker: int, workers: int) -> range:
-        """A run of steps for one worker, so that it goes through files of its own. The first have the most."""
+        """Return a run of steps for one worker, so that it goes through files of its own. The first have the most."""
         each, more = divmod(self.steps, workers)
         return range(worker * each + min(worker, more), (worker + 1) * each + min(worker + 1, more))
 
@@ -43,7 +43,7 @@ class Share:
         return self.at(epoch, np.arange(step * size, (step + 1) * size))
 
     def at(self, epoch: int, positions: Indices) -> Indices:
-        """The samples at some rising positions of an epoch."""
+        """Return the samples at some rising positions of an epoch."""
         settings, own, each = self.settings, self.samples, self.settings.num_samples_per_file
         samples = positions + own.start
         if settings.sample_shuffle != "off":
@@ -66,7 +66,7 @@ class Share:
         return samples
 
     def by_file(self, samples: Indices) -> Iterator[tuple[str, Indices]]:
-        """Each file that has some of these samples, with their rising places in it."""
+        """Yield each file that has some of these samples, with their rising places in it."""
         files, items = np.divmod(np.sort(samples), self.settings.num_samples_per_file)
         return ((self.paths[file], items[run]) for file, run in _runs(files))
 
@@ -77,7 +77,7 @@ class Share:
 
 
 def _runs(values: Indices) -> Iterator[tuple[int, slice]]:
-    """Of sorted values."""
+    """Yield the runs of equal items among sorted values."""
     if values[0] == values[-1]:
         return iter([(int(values[0]), slice(None))])
     cuts = [0, *((values[1:] != values[:-1]).nonzero()[0] + 1).tolist(), len(values)]

@@ -26,14 +26,14 @@ class Ranks:
     rank, size = 0, 1
 
     def gather(self, value: Any) -> list[Any]:
-        """Every rank's value, on every rank. Values are JSON."""
+        """Return every rank's value, on every rank. Values are JSON."""
         return [value]
 
     def barrier(self) -> None:
         self.gather(None)
 
     def close(self, failure: str | None) -> None:
-        """Tells the others of a failure."""
+        """Tell the others of a failure."""
 
 
 class OverSockets(Ranks):
@@ -149,7 +149,7 @@ class OverFiles(Ranks):
         os.rename(unfinished, os.path.join(self._folder, name))
 
     def _read(self, name: str) -> list[Any]:
-        """The value in a list, which is empty if there is none yet."""
+        """Return the value in a list, which is empty if there is none yet."""
         try:
             with open(os.path.join(self._folder, name)) as file:
                 return [json.load(file)]

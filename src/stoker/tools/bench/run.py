@@ -33,7 +33,7 @@ def bench(command: Command) -> None:
 
 
 def follow(command: str, rank: str, link: str) -> None:
-    """A rank that `--ranks` has started. Rank 0 reports its failure."""
+    """Run as a rank that `--ranks` has started. Rank 0 reports its failure."""
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
     given = Command(**json.loads(command))
     os.set_inheritable(int(link), False)
@@ -164,7 +164,7 @@ class _Run:
         }
 
     def _sizes_differ(self, loop: Loop, read: int) -> bool:
-        """Warns if they do."""
+        """Return whether the sizes differ, and warn if they do."""
         settings = self._settings
         samples = sum(len(block.proc) * block.batch_size for block in loop.blocks) * self._ranks.size
         encoded = settings.compression != "none" or settings.format in ("csv", "jpeg", "png", "parquet")
@@ -181,7 +181,7 @@ class _Run:
 
 
 def _find_plugins(settings: Settings, workload: str) -> Any:
-    """Raises now if a class is missing. Returns what takes DLIO's names away again."""
+    """Raise now if a class is missing. Return what takes DLIO's names away again."""
     from stoker.tools.bench.plugins import names
 
     names.provide()

@@ -10,7 +10,10 @@ _LEAST_STEPS = 16
 
 
 def scaled(settings: Settings, scale: float) -> Settings:
-    """Fewer files, and then fewer samples in each. Once an epoch would be too short, samples and times shrink."""
+    """Return settings with fewer files, and then fewer samples in each.
+
+    Once an epoch would be too short, samples and times shrink.
+    """
     if not 0 < scale <= 1:
         raise ValueError(f"--scale must be above 0 and at most 1, not {scale}; for more data, raise num_files_train")
     if scale == 1:

@@ -144,7 +144,7 @@ class Settings:
 
     @property
     def is_synthetic(self) -> bool:
-        """Whether nothing is read."""
+        """Return whether nothing is read."""
         return "synthetic" in (self.format, self.data_loader) and not self.has_plugin
 
     @property
@@ -153,7 +153,7 @@ class Settings:
 
     @property
     def prefetch(self) -> int:
-        """The batches in flight. As in PyTorch, each worker has the same number."""
+        """Return the batches in flight. As in PyTorch, each worker has the same number."""
         workers = max(self.read_threads, 1)
         return (-(-self.prefetch_size // workers) or 2) * workers
 
@@ -163,7 +163,7 @@ class Settings:
 
     @property
     def sample_bytes(self) -> int:
-        """Of a generated sample of the mean shape."""
+        """Return the size of a generated sample of the mean shape."""
         if self.format == "parquet" and self.parquet_columns:
             widths = {"list": 4, "string": 1, "binary": 1}
             return sum(
@@ -173,14 +173,14 @@ class Settings:
 
     @property
     def resized(self) -> tuple[tuple[int, ...], np.dtype[Any]]:
-        """The shape and the type of a sample in a batch."""
+        """Return the shape and the type of a sample in a batch."""
         if self.transformed_record_dims or self.record_length_resize or not self.record_dims:
             side = max(int(math.sqrt(self.record_length_resize or self.record_length)), 1)
             return self.transformed_record_dims or (side, side), np.dtype(self.transformed_record_element_type)
         return self.record_dims, self.dtype
 
     def steps(self, split: Split, ranks: int) -> int:
-        """In each epoch."""
+        """Return the number of steps in each epoch."""
         most = split.files * self.num_samples_per_file // ranks // split.batch_size
         capped = split.name == "train" and self.total_training_steps > 0
         return min(most, self.total_training_steps) if capped else most

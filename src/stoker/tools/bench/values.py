@@ -36,7 +36,7 @@ class Seconds:
         return self.kind == "normal" and not self.parameters[1]
 
     def draw(self, random: "np.random.Generator", count: int = 1) -> float:
-        """The sum of so many draws."""
+        """Return the sum of so many draws."""
         if self.is_fixed:
             return self.parameters[0] * count
         return float(np.abs(getattr(random, self.kind)(*self.parameters, count)).sum())
@@ -51,7 +51,7 @@ class Seconds:
         return replace(self, parameters=(*kept, *(value * factor for value in self.parameters[len(kept) :])))
 
     def written(self) -> float | dict[str, Any]:
-        """As a workload has it."""
+        """Return the value as a workload has it."""
         if self.kind == "normal":
             return self.parameters[0]
         return {"type": self.kind, **dict(zip(_SHAPES[self.kind], self.parameters, strict=True))}

@@ -31,7 +31,7 @@ class Workload:
     output_subdir: str | None
 
     def overridden(self, path: Path) -> int:
-        """The number, from 1, of the last override that set a key, or 0."""
+        """Return the number, from 1, of the last override that set a key, or 0."""
         touching = (n for n, one in enumerate(self.overrides, 1) if one[: len(path)] == path[: len(one)])
         return max(touching, default=0)
 
@@ -101,7 +101,7 @@ def _find(name: str, folders: Sequence[str]) -> str:
 
 
 def _composed(path: str, folders: Sequence[str], within: Path) -> dict[str, Any]:
-    """A file, merged with the workloads in its `defaults`."""
+    """Return a file, merged with the workloads in its `defaults`."""
     if path in within or len(within) > 4:
         raise ValueError(f"the defaults of {path} lead back to it, or go too deep; remove one")
     with open(path, "rb") as file:
@@ -144,7 +144,7 @@ def _parsed(content: bytes | str, where: str) -> Any:
 
 
 def _value(text: str) -> Any:
-    """By Hydra's grammar, in which `off` and `007` are text and `{a:1}` is a mapping."""
+    """Parse a value by Hydra's grammar, in which `off` and `007` are text and `{a:1}` is a mapping."""
     if text.lower() in (words := {"true": True, "false": False, "null": None}):
         return words[text.lower()]
     if len(text) > 1 and text[0] == text[-1] and text[0] in "'\"":

@@ -43,7 +43,7 @@ class Content(NamedTuple):
         return values if drawn == dtype else values > 0 if dtype.kind == "b" else (values / 2**31).astype(dtype)
 
     def pieces(self, count: int, width: int) -> Iterator[tuple[int, int]]:
-        """Cuts `count` things of `width` bytes into runs that fit the buffer."""
+        """Cut `count` things of `width` bytes into runs that fit the buffer."""
         step = max(min(_PIECE_BYTES, self.settings.generation_buffer_size) // width, 1)
         return ((start, min(start + step, count)) for start in range(0, count, step))
 
@@ -114,7 +114,7 @@ def _varint(number: int) -> bytes:
 
 
 def _field(number: int, head: bytes, rest: int = 0) -> bytes:
-    """The start of a protobuf field, whose content is `head` and then `rest` more bytes."""
+    """Return the start of a protobuf field, whose content is `head` and then `rest` more bytes."""
     return bytes([number << 3 | 2]) + _varint(len(head) + rest) + head
 
 
@@ -143,7 +143,7 @@ def _tfrecord(content: Content, path: str, index: str) -> None:
 
 
 def _csv(content: Content, path: str) -> None:
-    """With the header and the row numbers that DLIO 2.0.0 needs. Its rows are all the same, too."""
+    """Write a CSV file with the header and the row numbers that DLIO 2.0.0 needs. Its rows are all the same, too."""
     settings, width = content.settings, math.prod(content.shape)
     values = content.values(width)
     row = ",".join(map(str, (values.view(np.uint8) if values.dtype.kind == "b" else values).tolist())).encode()
@@ -225,7 +225,7 @@ def write(settings: Settings, number: int, shape: tuple[int, ...], paths: Sequen
 
 
 def most_bytes(settings: Settings, shape: tuple[int, ...]) -> int:
-    """What such a file and its indexes take on the disk, with a margin."""
+    """Return what such a file and its indexes take on the disk, with a margin."""
     samples, cells = settings.num_samples_per_file, math.prod(shape)
     if settings.format == "csv":
         widest = 24 if settings.dtype.kind == "f" else 3 * settings.dtype.itemsize + 2

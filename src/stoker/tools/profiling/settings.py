@@ -30,7 +30,7 @@ class Settings:
     world_size: int = 1
 
     def loader(self, dataset: Dataset, seed: int) -> Loader:
-        """An endless one, for the first rank."""
+        """Return an endless loader for the first rank."""
         given: dict[str, Any] = vars(self) | {"shuffle": self.shuffle or False}
         return Loader(dataset, **given, seed=seed, epochs=None, rank=0)
 
@@ -38,7 +38,7 @@ class Settings:
         return choose_order(view_of(dataset), self.shuffle)
 
     def written(self, beside: "Settings | None" = None) -> str:
-        """As arguments of `Loader`: those that differ from other settings, or else from the defaults."""
+        """Return the arguments of `Loader` that differ from other settings, or else from the defaults."""
         beside = beside or Settings(0)
         changed = (one.name for one in fields(self) if getattr(self, one.name) != getattr(beside, one.name))
         return ", ".join(f"{name}={_written(getattr(self, name))}" for name in changed)
@@ -64,7 +64,7 @@ def has_reader(dataset: Dataset) -> bool:
 
 
 def same_batches(dataset: Dataset, given: Settings, stepping: bool) -> list[Settings]:
-    """Changes that leave every batch as it was, with the cheapest first."""
+    """Return changes that leave every batch as it was, with the cheapest first."""
     cpus = usable_cpus()
     few, many = max(cpus, 2), min(_DEEP * max(cpus, 2), _MOST_THREADS)
     workers: list[int | Processes | None]
@@ -82,7 +82,7 @@ def same_batches(dataset: Dataset, given: Settings, stepping: bool) -> list[Sett
 
 
 def other_batches(dataset: Dataset, best: Settings, stepping: bool, decode_ratio: float) -> list[Settings]:
-    """Changes that the model would see."""
+    """Return changes that the model would see."""
     changes, order, sources = [], best.order(dataset), leaves(view_of(dataset))
     if best.shuffle is not None and not order.fits:
         if order.mode == "full" and (best.shuffle.mode or view_of(dataset).blocks.total > best.shuffle.memory):

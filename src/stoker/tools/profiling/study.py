@@ -79,7 +79,7 @@ class _Bench:
         self._watch(min(1 - self._left / self._seconds, 1), label, rate)
 
     def attempt(self, settings: Settings, spare: int) -> bool:
-        """Leaves time for `spare` more trials. A change that fails is noted: a reader may not suit processes."""
+        """Leave time for `spare` more trials. A change that fails is noted: a reader may not suit processes."""
         study, slot = self._study, _LATER * self._seconds
         trial, limit = None, self._left - spare * slot
         try:
@@ -99,7 +99,7 @@ class _Bench:
         return trial is not None
 
     def winner(self, changes: list[Settings], holder: Settings) -> Settings | None:
-        """The first change that is about as fast as any, if it beats the holder twice.
+        """Return the first change that is about as fast as any, if it beats the holder twice.
 
         The holder runs again in between, since a change may only have found the data cached, or the machine quiet.
         """
@@ -117,7 +117,7 @@ class _Bench:
 
 
 def run_study(dataset: Dataset, given: Settings, step: float, seconds: float, tune: bool, watch: Watch) -> Study:
-    """Takes at most about `seconds`."""
+    """Take at most about `seconds`."""
     if not len(dataset):
         raise ValueError("the data has no rows, so there is nothing to time; check the path")
     study = Study(dataset, given, step)

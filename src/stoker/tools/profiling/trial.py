@@ -43,7 +43,7 @@ class Trial:
 
     @property
     def decode_ratio(self) -> float:
-        """At the least: up to two windows were decoded for rows that the run did not reach."""
+        """Return a lower bound, since up to two windows were decoded for rows that the run did not reach."""
         ahead = 2 * (self.settings.shuffle or Shuffle()).memory
         return max((self.total.decoded_bytes - ahead) / (self.total.needed_bytes or math.inf), 1)
 
@@ -61,7 +61,7 @@ class _Mark(NamedTuple):
 
 
 def _disk_bytes() -> int | None:
-    """What this process has had fetched from storage, where the system tells."""
+    """Return what this process has had fetched from storage, where the system tells."""
     try:
         with open("/proc/self/io") as counters:
             return next(int(line.split()[1]) for line in counters if line.startswith("read_bytes:"))
@@ -110,7 +110,10 @@ class _Loop(threading.Thread):
 
 
 def counts_start(dataset: Dataset, settings: Settings) -> bool:
-    """Whether rows come from windows, one after another. Leaving out the first load would count its rows as free."""
+    """Return whether rows come from windows, one after another.
+
+    Leaving out the first load would count its rows as free.
+    """
     order = settings.order(dataset)
     return bool(order.windows) and not order.fits and view_of(dataset).holdable
 
@@ -124,7 +127,7 @@ def measure(
     limit: float,
     watch: Callable[[float], None],
 ) -> Trial | None:
-    """Runs for `seconds` from the first batch, and never much past `limit` in all. None if no batch came.
+    """Run for `seconds` from the first batch, and never much past `limit` in all. Return None if no batch came.
 
     `watch` is told the rows a second, a few times a second.
     """
@@ -157,7 +160,7 @@ def measure(
 
 
 def _between(first: _Mark, last: _Mark, steps: Steps) -> Stats:
-    """Whole steps only: a run that was cut short may have taken a batch whose step never ended."""
+    """Count whole steps only, since a run that was cut short may have taken a batch whose step never ended."""
     before, after = first.stats, last.stats
     waits, computes = steps.wait[before.batches : after.batches], steps.compute[before.batches : after.batches]
     whole = len(waits) / (after.batches - before.batches)

@@ -13,7 +13,7 @@ _MOST_COLUMNS = 200
 
 
 def shares(ranks: Sequence[Steps], edges: Seconds) -> tuple[Seconds, Seconds]:
-    """For each stretch of time between edges, the share that was wait and compute, as a mean over the ranks."""
+    """Return the share of each stretch between edges that was wait and compute, as a mean over the ranks."""
     spent = np.zeros((2, len(edges) - 1))
     for steps in filter(len, ranks):
         began, fetched, ended = steps.edges()
@@ -26,7 +26,10 @@ def shares(ranks: Sequence[Steps], edges: Seconds) -> tuple[Seconds, Seconds]:
 
 
 def _edges(run: Run) -> Seconds:
-    """From 0. A column spans a few steps, or it would show only where in a step it happened to fall."""
+    """Return the columns' edges, from 0.
+
+    A column spans a few steps, or it would show only where in a step it happened to fall.
+    """
     first, last = run.span()
     most = max(map(len, run.ranks))
     return np.linspace(0, last - first, (_MOST_COLUMNS if most < 30 else min(max(most // 4, 30), _MOST_COLUMNS)) + 1)

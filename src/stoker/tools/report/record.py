@@ -28,7 +28,7 @@ class Steps:
         return len(self.start)
 
     def edges(self) -> tuple[Seconds, Seconds, Seconds]:
-        """When each step began, got its batch and ended. None runs into the next, as rounded times can."""
+        """Return when each step began, got its batch and ended. None runs into the next, as rounded times can."""
         following = np.append(self.start[1:], np.inf)[: len(self)]
         fetched = np.minimum(self.start + self.wait, following)
         return self.start, fetched, np.minimum(fetched + self.compute, following)
@@ -58,7 +58,7 @@ class Run:
     passed: bool | None = field(default=None, kw_only=True)
 
     def span(self) -> tuple[float, float]:
-        """From the start of the first step to the end of the last."""
+        """Return the span from the start of the first step to the end of the last."""
         ranks = [steps for steps in self.ranks if len(steps)]
         first = min((steps.start[0] for steps in ranks), default=0)
         last = max((steps.start[-1] + steps.wait[-1] + steps.compute[-1] for steps in ranks), default=0)

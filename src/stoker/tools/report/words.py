@@ -8,7 +8,7 @@ _UNSHOWABLE = re.compile("[\0-\x08\x0b-\x1f\x7f\ud800-\udfff]")
 
 
 def plain(words: object) -> str:
-    """Spells out control characters, and the bytes of a file's name that are not UTF-8."""
+    """Spell out control characters, and the bytes of a file's name that are not UTF-8."""
     return _UNSHOWABLE.sub(lambda match: ascii(match[0])[1:-1], str(words))
 
 
@@ -31,7 +31,7 @@ def time_unit(seconds: float) -> tuple[str, float]:
 
 
 def time_ticks(most: float, count: int) -> list[tuple[float, str]]:
-    """About so many round times, from 0 to at least `most`, and their labels."""
+    """Return about so many round times, from 0 to at least `most`, and their labels."""
     unit, scale = time_unit(most)
     rough = most / scale / count
     power = 10.0 ** math.floor(math.log10(rough))

@@ -45,10 +45,10 @@ class Inputs(Protocol):
     total: int
 
     def version(self) -> str:
-        """Changes with the input, as far as can be told without reading it."""
+        """Return a text that changes with the input, as far as can be told without reading it."""
 
     def passages(self, unit: int, checksum: int | None) -> Iterator[Passage]:
-        """From the start of a unit, whose checksum is given if it has been read before."""
+        """Yield passages from the start of a unit, whose checksum is given if it has been read before."""
 
     def locate(self, unit: int) -> str: ...
 
@@ -83,7 +83,7 @@ class TextFiles:
 
 
 def _split(pieces: Iterable[str], pattern: re.Pattern[str]) -> Iterator[list[str]]:
-    """As `pattern.split` of the whole text less its blank ends, in lists of which each continues the one before."""
+    """Yield `pattern.split` of the text less its blank ends, in lists that each continue the one before."""
     newlines, blank, started = io.IncrementalNewlineDecoder(None, translate=True), "", False
     for piece in pieces:
         piece = newlines.decode(piece)

@@ -24,7 +24,7 @@ _DRAFT = f".{manifest.NAME}.new"
 
 @contextmanager
 def claimed(folder: Path) -> Iterator[None]:
-    """Makes the folder, and keeps other runs out of it."""
+    """Make the folder, and keep other runs out of it."""
     if folder.exists() and not folder.is_dir():
         raise NotADirectoryError(f"{folder} is a file; give --output a new or empty folder")
     folder.mkdir(parents=True, exist_ok=True)
@@ -38,7 +38,7 @@ def claimed(folder: Path) -> Iterator[None]:
 
 
 def load(folder: Path, fresh: dict[str, Any]) -> dict[str, Any]:
-    """The manifest of the same run that the folder has, or else `fresh`."""
+    """Return the manifest of the same run that the folder has, or else `fresh`."""
     if not (folder / manifest.NAME).exists():
         names = [name for name in sorted(os.listdir(folder)) if name == _WORK or not name.startswith((".", "lost+"))]
         if names:
@@ -76,7 +76,7 @@ def work_folder(folder: Path) -> Path:
 
 
 def publish(folder: Path, shards: int) -> None:
-    """Moves the shards out of the hidden folder, and removes that. Repeatable."""
+    """Move the shards out of the hidden folder, and remove that. Repeatable."""
     work = folder / _WORK
     for name in (manifest.shard_name(number) + suffix for number in range(shards) for suffix in (".idx", ".bin")):
         match (work / name).exists(), os.path.lexists(folder / name):

@@ -54,7 +54,9 @@ class Encoded(NamedTuple):
 def batches(
     inputs: Inputs, tokenizer: Tokenizer, start: Position, size: int
 ) -> Iterator[tuple[list[str], Position, int]]:
-    """The pieces after `start`, about `size` characters at a time, with the position and the progress after each."""
+    """Yield the pieces after `start`, about `size` characters at a time, with the position and the
+    progress after each.
+    """
     cutter, batch, room = _Cutter(tokenizer, inputs), list[str](), size
     position, done = Position(start.unit), 0
     for passage in inputs.passages(start.unit, start.checksum):
@@ -130,7 +132,7 @@ class _Cutter:
         return part
 
     def _find_cut(self, text: str, start: int) -> tuple[int, int] | None:
-        """A place, and the tokens of the context before it, which what follows does not change."""
+        """Return a place, and the tokens of the context before it, which what follows does not change."""
         encode = self._tokenizer.inner.encode
         for low in range(start + PART, min(len(text) - CONTEXT, start + MOST_UNCUT), PART):
             for match in islice(_WORD_END.finditer(text, low, min(low + PART, len(text) - CONTEXT)), _TRIES):

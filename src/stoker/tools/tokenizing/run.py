@@ -34,7 +34,7 @@ def tokenize(
     shard_tokens: int = SHARD_TOKENS,
     report: Callable[[int, int], None] = lambda done, tokens: None,
 ) -> dict[str, Any]:
-    """Returns the finished manifest. `report` is told how much of the input is done, and the tokens so far."""
+    """Return the finished manifest. `report` is told how much of the input is done, and the tokens so far."""
     options = {
         **inputs.options,
         "tokenizer_digest": tokenizer.digest,

@@ -57,7 +57,7 @@ class Shards:
             os.fsync(stream.fileno())
 
     def finish(self) -> None:
-        """Writes the indexes. A last shard that has no document is left out."""
+        """Write the indexes. A last shard that has no document is left out."""
         self.flush()
         self.close()
         if not self.counts[-1]["documents"]:
@@ -87,7 +87,7 @@ class Shards:
 
 
 def _write_index(out: BinaryIO, ends: Path, dtype: np.dtype[Any]) -> None:
-    """Takes a pass over the documents for each of the index's arrays, so that none is held whole."""
+    """Take a pass over the documents for each of the index's arrays, so that none is held whole."""
     out.seek(megatron.HEADER.size)
     for _, lengths, _ in _sequences(ends):
         out.write(lengths.astype("<i4").data)
@@ -104,7 +104,7 @@ def _write_index(out: BinaryIO, ends: Path, dtype: np.dtype[Any]) -> None:
 
 
 def _sequences(path: Path) -> Iterator[tuple[Indices, Indices, Indices]]:
-    """For some documents at a time: their sequences' starts and lengths, and how many sequences each has."""
+    """Yield, for some documents at a time, their sequences' starts and lengths, and how many sequences each has."""
     before = 0
     with path.open("rb") as stream:
         while len(ends := np.frombuffer(stream.read(8 * _CHUNK_DOCUMENTS), np.int64)):

@@ -44,7 +44,7 @@ class Tokenizer:
         self.vocab_size: int = max([*self.inner.get_vocab().values(), *self.head, *self.tail], default=0) + 1
 
     def encode(self, texts: list[str]) -> list[Any]:
-        """Uses every core, without the GIL."""
+        """Use every core, without the GIL."""
         try:
             encodings: list[Any] = self._encode_batch(texts, add_special_tokens=False)
         except Exception as error:
@@ -52,7 +52,7 @@ class Tokenizer:
         return encodings
 
     def _own_marks(self) -> tuple[list[int], list[int]]:
-        """What the tokenizer's template puts before and after a text."""
+        """Return what the tokenizer's template puts before and after a text."""
         for probe in ("a", *sorted(self.inner.get_vocab())):
             plain, marked = self.encode([probe])[0].ids, self.inner.encode(probe).ids
             places = [at for at in range(len(marked)) if marked[at : at + len(plain)] == plain]
@@ -103,7 +103,7 @@ def _find(name: str) -> Path:
 
 
 def _settings(name: str) -> dict[str, Any]:
-    """What transformers keeps beside a tokenizer.json, if anything."""
+    """Return what transformers keeps beside a tokenizer.json, if anything."""
     path = Path(name).expanduser()
     if path.exists():
         path = path / "tokenizer_config.json" if path.is_dir() else path.with_name("tokenizer_config.json")

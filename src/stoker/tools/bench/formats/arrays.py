@@ -36,7 +36,7 @@ class Npy(Format):
         return np.ascontiguousarray(samples[items]).view(np.uint8), stored * len(items) / len(samples)
 
     def _load(self, path: str, keep: bool) -> tuple[Array, int]:
-        """A row for each sample, and the bytes that all of them take."""
+        """Return a row for each sample, and the bytes that all of them take."""
         samples = self._samples(path, self.disk.read(path, keep=keep))
         return samples, samples.nbytes
 

@@ -38,7 +38,10 @@ class Image(Format):
 
 
 def csv_lines(path: str, data: bytes) -> list[bytes]:
-    """The values of each row. DLIO 2.0.0 adds a header and numbers the rows, and a compressed file keeps its name."""
+    """Return the values of each row.
+
+    DLIO 2.0.0 adds a header and numbers the rows, and a compressed file keeps its name.
+    """
     if data.startswith(b"PK\x03\x04"):
         try:
             with zipfile.ZipFile(io.BytesIO(data)) as archive:
@@ -74,7 +77,7 @@ class Csv(Format):
         return rows, sum(map(len, chosen)) * share
 
     def _load(self, path: str) -> tuple[list[bytes], float]:
-        """The lines, and the stored bytes for each byte of them."""
+        """Return the lines, and the stored bytes for each byte of them."""
         lines = csv_lines(path, (data := self.disk.read(path)).tobytes())
         self.require(path, len(lines))
         return lines, min(len(data) / max(sum(map(len, lines)), 1), 1)
@@ -111,7 +114,7 @@ class Parquet(Format):
         return footer, offsets_of(np.array([footer.row_group(n).num_rows for n in range(footer.num_row_groups)]))
 
     def _group(self, path: str, footer: Any, number: int) -> tuple[Any, float]:
-        """The chosen columns, and their stored bytes for each row."""
+        """Return the chosen columns, and their stored bytes for each row."""
         with self._parquet.ParquetFile(path, metadata=footer) as file:
             table = file.read_row_group(number, self._names, use_threads=False)
         chunks, names = map(footer.row_group(number).column, range(footer.num_columns)), set(table.column_names)
@@ -119,7 +122,7 @@ class Parquet(Format):
         return table, stored / len(table)
 
     def _bytes(self, column: Any) -> Array:
-        """A row for each value. Those of uneven sizes are padded."""
+        """Return a row for each value. Those of uneven sizes are padded."""
         if self._arrow.types.is_fixed_size_list(column.type):
             return self._bytes(column.flatten()).reshape(len(column), -1)
         values: Array = column.to_numpy(zero_copy_only=False)

@@ -41,7 +41,7 @@ class Disk:
         self._local = threading.local()
 
     def read(self, path: str, offset: int = 0, size: int | None = None, keep: bool = False) -> Array:
-        """By default, the whole file."""
+        """Read part of a file, or by default the whole file."""
         descriptor = self._open(path)
         try:
             return self._read(path, descriptor, offset, os.fstat(descriptor).st_size if size is None else size, keep)
@@ -49,7 +49,7 @@ class Disk:
             os.close(descriptor)
 
     def ranges(self, path: str, offsets: Indices, sizes: Indices) -> Array:
-        """Laid end to end."""
+        """Return the bytes of these ranges, laid end to end."""
         if len(offsets) == 1 or (offsets[1:] == offsets[:-1] + sizes[:-1]).all():
             return self.read(path, int(offsets[0]), int(sizes.sum()))
         descriptor = self._open(path)

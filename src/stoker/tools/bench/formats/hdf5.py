@@ -78,7 +78,7 @@ class Hdf5(Format):
         return _Part(name, layout, layout.row_bytes, dataset.get_storage_size() / layout.shape[0])
 
     def _frame(self, path: str, size: int, parts: list[_Part]) -> bytes | None:
-        """All of a file but its samples, if that is little."""
+        """Return all of a file but its samples, if that is little."""
         start, length = parts[0].layout.offset, parts[0].row_bytes * parts[0].layout.shape[0]
         if start is None or len(parts) > 1 or size - length > _MOST_TEMPLATE_BYTES:
             return None

@@ -132,7 +132,7 @@ class DLIOLogger(logging.LoggerAdapter):  # type: ignore[type-arg]
 
 
 def sleep(config: Any) -> float:
-    """For a time as a workload gives it."""
+    """Sleep for a time as a workload gives it."""
     spec = values.seconds("the time", dict(config) if isinstance(config, Mapping) else config)
     time.sleep(seconds := spec.draw(np.random.default_rng()))
     return seconds

@@ -12,7 +12,7 @@ class Counter:
         self._own = 0
 
     def read(self) -> tuple[int, int]:
-        """By calls such as read, and from block devices, which takes in memory maps."""
+        """Return the bytes read by calls such as read, and from block devices, which takes in memory maps."""
         processes = ["self"]
         if self._others is not None:
             for process in processes:

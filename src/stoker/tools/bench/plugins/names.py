@@ -75,12 +75,12 @@ def withdraw() -> None:
 
 
 def dlio(module: str, name: str) -> Any:
-    """From a real install if there is one."""
+    """Return DLIO's module, from a real install if there is one."""
     return getattr(import_module(f"{PACKAGE}.{module}"), name)
 
 
 def extend_path(settings: Settings, workload: str) -> None:
-    """Adds the working folder, and the folders above the workload's file that hold a plugin's package."""
+    """Add the working folder, and the folders above the workload's file that hold a plugin's package."""
     tops = [name.partition(".")[0] for name in (settings.reader_classname, settings.data_loader_classname) if name]
     above = [
         str(folder)

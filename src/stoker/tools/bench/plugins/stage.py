@@ -128,7 +128,7 @@ class Stage:
         return next((one for one in names.dlio("common.enumerations", enumeration) if one.value == value), value)
 
     def enter(self, share: Share, epoch: int) -> dict[int, Sequence[Any]]:
-        """Fills the split's `file_map` for an epoch. It stays one object, as readers hold on to it."""
+        """Fill the split's `file_map` for an epoch. It stays one object, as readers hold on to it."""
         workers = max(self.settings.read_threads, 1)
         duties: dict[int, Sequence[Any]] = getattr(self.args, f"{'train' if share is self.train else 'val'}_file_map")
         duties.update({one: _Duty(share, epoch, share.steps_of(one, workers)) for one in range(workers)})
