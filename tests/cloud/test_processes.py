@@ -34,10 +34,14 @@ def test_a_forked_torch_worker_reads_until_its_parent_has_and_then_says_to_use_s
 
         def total(data, method):
             loader = DataLoader(data, 2500, num_workers=2 if method == "fork" else 1, multiprocessing_context=method)
-            try:
-                return sum(int(batch["data"].sum()) for batch in loader)
-            except ConnectionError as error:
-                return "refused" if 'multiprocessing_context="spawn"' in str(error) else error
+            batches, sums, refusals = iter(loader), [], []
+            while True:  # PyTorch is slow to stop the workers of a loop that is left early
+                try:
+                    sums.append(int(next(batches)["data"].sum()))
+                except ConnectionError as error:
+                    refusals.append('multiprocessing_context="spawn"' in str(error))
+                except StopIteration:
+                    return "refused" if refusals == [True] * len(loader) else sum(sums)
 
         for data in datasets:
             print(total(data, "fork"))
