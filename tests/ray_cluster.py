@@ -17,6 +17,7 @@ def _confined():
         Path(home, "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
         settings = {
             "HOME": home,
+            "RAY_TMPDIR": home,
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/",
             # Despite its name, this keeps Ray on loopback on any system.
@@ -59,7 +60,7 @@ def two_nodes():
         cluster, node = Cluster(), {"num_cpus": 1, "node_ip_address": "127.0.0.1"}
         quick = {"health_check_initial_delay_ms": 0, "health_check_period_ms": 500, "health_check_failure_threshold": 4}
         try:
-            cluster.add_node(**node, include_dashboard=False, temp_dir=home, _system_config=quick)
+            cluster.add_node(**node, include_dashboard=False, _system_config=quick)
             second = cluster.add_node(**node)
             ray.init(cluster.address, log_to_driver=False, _node_ip_address="127.0.0.1")
             yield cluster, second

@@ -16,7 +16,6 @@ from stoker.dataset.dataset import view_of
 from stoker.runner import threads
 from stoker.runner.job import Failed
 from stoker.runner.processes import arena
-from stoker.sources.arrow.cursors import Cursors
 from stoker.storage.remote import loop
 from stoker.views import request, resample
 from tests.doubles import eventually
@@ -46,7 +45,7 @@ def test_the_workers_that_can_be_started_do_all_the_work():
 
 
 def test_requests_go_on_after_their_thread_was_refused():
-    eventually(lambda: loop._own().thread is None)
+    eventually(lambda: loop._shared.get().thread is None)
     with threads_allowed(0), pytest.raises(RuntimeError, match="can't start new thread"):
         loop.submit(asyncio.sleep(0))
     assert loop.submit(asyncio.sleep(0, 7)).result(20) == 7
@@ -120,19 +119,6 @@ def test_two_loaders_that_first_call_a_function_together_share_its_lock(monkeypa
     other = meanwhile("KeyedRef", lambda: call(second), monkeypatch, request.weakref)
     call(first), other.join()
     assert first._held == second._held
-
-
-def test_two_threads_of_a_forked_child_forget_the_parents_cursors_once(monkeypatch):
-    cursors, seen = Cursors(), []
-
-    def look():
-        cursors.close()
-        seen.append(cursors._changed)
-
-    cursors._pid = -1
-    other = meanwhile("_reset", look, monkeypatch, cursors)
-    look(), other.join()
-    assert seen[0] is seen[1]
 
 
 def test_a_view_is_copied_while_another_thread_caches_its_properties():

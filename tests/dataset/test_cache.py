@@ -69,7 +69,8 @@ def test_it_decodes_once_and_gives_the_same_batches(tmp_path):
     first = data.cache(tmp_path, key="v1")
     second = data.cache(tmp_path, key="v1")
     batches = list(Loader(second, 64, shuffle=True))
-    assert source.rows_read == 2800 and plain(batches) == plain(Loader(first, 64, shuffle=True))
+    # Eight rows at each end show which columns are uneven.
+    assert source.rows_read == 2800 + 16 and plain(batches) == plain(Loader(first, 64, shuffle=True))
     for batch, fresh in zip(batches, Loader(data, 64, shuffle=True), strict=True):
         assert all(np.array_equal(batch[name], fresh[name]) for name in fresh)
 

@@ -158,7 +158,7 @@ def test_rows_that_are_only_in_the_log_are_read(tmp_path):
     assert data[:]["id"].tolist() == [1, 2]
 
 
-def test_a_fork_beside_running_queries_can_read(tmp_path):
+def test_a_fork_beside_running_queries_reads_or_says_to_spawn(tmp_path):
     path = make(tmp_path / "a.db", "CREATE TABLE t (s TEXT)", rows=[("x",)] * 3000)
     code = """
         import os, signal, sys, threading, stoker
@@ -172,7 +172,10 @@ def test_a_fork_beside_running_queries_can_read(tmp_path):
         for _ in range(15):
             if not (child := os.fork()):
                 signal.alarm(20)
-                os._exit(data[5]["s"] != "x")
+                try:
+                    os._exit(data[5]["s"] != "x")
+                except ConnectionError as error:
+                    os._exit("spawn" not in str(error))
             statuses.add(os.waitpid(child, 0)[1])
         done.set()
         print(statuses)

@@ -64,12 +64,13 @@ class HDF5Reader(FormatReader):
         from stoker.sources.hdf5.layout import Layout
         from stoker.sources.hdf5.library import extra, h5py
         from stoker.sources.hdf5.members import MATLAB_OBJECT, is_matlab_object
+        from stoker.storage.remote.streams import BlockingStream
 
         extra("hdf5plugin")
         datasets, present = _Datasets(), list[str]()
         with ExitStack() as owned:
             # h5py reads a path without the GIL, and an address only through a stream.
-            place = owned.enter_context(File.at(filename).stream()) if is_url(filename) else filename
+            place = owned.enter_context(BlockingStream(File.at(filename))) if is_url(filename) else filename
             file = owned.enter_context(h5py.File(place, "r"))
             if self.keys is None or not all(isinstance(file.get(key), h5py.Dataset) for key in self.keys):
                 file.visititems(lambda name, item: present.append(name) if isinstance(item, h5py.Dataset) else None)

@@ -1,7 +1,9 @@
 """`map` on the runner's threads, for passes that no loader makes, such as the one that builds an index."""
 
+from collections import deque
 from collections.abc import Callable, Generator, Iterable
-from typing import Any, Generic, TypeVar
+from concurrent.futures import Future, wait
+from typing import Any, TypeVar
 
 from stoker.runner.job import Job
 from stoker.runner.runner import Runner
@@ -16,55 +18,54 @@ class _Call(Job):
     def __init__(self, work: Callable[[Any], Any], item: Any) -> None:
         super().__init__(1)
         self._work, self._item = work, item
-        self.result: Any = None
+        self.future: Future[Any] = Future()
 
     def work(self) -> None:
         self.meter.enter("read", "the files")
         item, self._item = self._item, None
-        self.result = self._work(item)
+        if self.future.set_running_or_notify_cancel():
+            try:
+                self.future.set_result(self._work(item))
+            except BaseException as error:
+                self.future.set_exception(error)
 
 
-class _Calls(Generic[T]):
-    def __init__(self, work: Callable[[T], object]) -> None:
-        self._work = work
-        self._waiting: list[_Call] = []
-
-    def add(self, item: T) -> None:
-        self._waiting.append(_Call(self._work, item))
-
+class _Calls(deque[_Call]):
     def next_job(self, ahead: int) -> Job | None:
-        return self._waiting.pop(0) if self._waiting else None
+        return self.popleft() if self else None
 
 
 def map_in_order(work: Callable[[T], R], items: Iterable[T], threads: int) -> Generator[R, None, None]:
     """Yield `work(item)` for each item, with one more item in hand than there are threads.
 
     The items are drawn in the caller's thread. The failure that is raised is the earliest, be it in `work` or `items`.
+    When the generator ends, however it does, no call is still running.
     """
     if threads < 2:
         yield from map(work, items)
         return
-    runner, calls, ahead = Runner(threads), _Calls(work), 0
+    runner, calls, ahead = Runner(threads), _Calls(), deque["Future[R]"]()
     source, failure = iter(items), None
     runner.start(calls)
     try:
         while True:
-            while failure is None and ahead <= threads:
+            while failure is None and len(ahead) <= threads:
                 try:
-                    calls.add(next(source))
+                    call = _Call(work, next(source))
                 except Exception as error:
                     failure = error
                 else:
-                    ahead += 1
+                    ahead.append(call.future)
+                    calls.append(call)
                     runner.nudge()
             if not ahead:
                 break
-            call, ahead = runner.take(), ahead - 1
-            assert isinstance(call, _Call)
-            if call.error is not None:
-                raise call.error
-            yield call.result
+            # A call may take minutes, which the runner would report as a stall.
+            wait([ahead[0]])
+            runner.take()
+            yield ahead.popleft().result()
         if failure is not None and not isinstance(failure, StopIteration):
             raise failure
     finally:
+        wait([future for future in ahead if not future.cancel()])
         runner.close()

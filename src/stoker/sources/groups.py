@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from stoker.errors import DataError
 from stoker.messages import listing
 from stoker.sources.containers import Member, choose_members
-from stoker.sources.finding.splits import SYNONYMS, WORD
+from stoker.sources.finding.split_names import SYNONYMS, WORD
 
 _NUMBER = re.compile(r"[-_. ]?\d+")
 # More arrays than this, with several axes and names that differ only in a number, are rarely columns.

@@ -1,4 +1,4 @@
-"""State that belongs to one process. This is the only module that watches for forks."""
+"""State that belongs to one process, and that a forked child must not share."""
 
 import os
 import weakref
@@ -8,8 +8,6 @@ from typing import Any, Generic, TypeVar
 T = TypeVar("T")
 
 _watchers: "weakref.WeakKeyDictionary[Any, Callable[[Any], None]]" = weakref.WeakKeyDictionary()
-# What a child has inherited is never freed there, since a finalizer might end the parent's connection or thread.
-_inherited: list[object] = []
 
 
 def after_fork(owner: T, call: Callable[[T], None]) -> None:
@@ -18,8 +16,10 @@ def after_fork(owner: T, call: Callable[[T], None]) -> None:
 
 
 def abandon(value: object) -> None:
-    """Keep something that a child has inherited from ever being finalized."""
-    _inherited.append(value)
+    """Never finalize something that a child has inherited, even at exit, as that might end the parent's connection."""
+    import ctypes
+
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
 
 
 def _tell_watchers() -> None:

@@ -1,11 +1,12 @@
 """A `cached_property` that a forked child can use."""
 
 import functools
-import os
 import sys
 import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
+
+from stoker.support.forks import after_fork
 
 if TYPE_CHECKING or sys.version_info >= (3, 12):
     from functools import cached_property as cached_property
@@ -16,4 +17,4 @@ else:
 
         def __init__(self, function: Callable[[Any], Any]) -> None:
             super().__init__(function)
-            os.register_at_fork(after_in_child=lambda: setattr(self, "lock", threading.RLock()))
+            after_fork(self, lambda own: setattr(own, "lock", threading.RLock()))

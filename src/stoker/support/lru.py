@@ -61,7 +61,7 @@ class LRU(Generic[K, V]):
     def items(self) -> list[tuple[K, V]]:
         """Return the entries, from the one that was used longest ago."""
         with self._lock:
-            return [(key, value) for key, (value, _) in self._entries.items()]
+            return [(key, value) for key, (value, _) in list(self._entries.items())]
 
     def clear(self) -> None:
         self._shrink(-1, least=0)

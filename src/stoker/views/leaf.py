@@ -73,7 +73,7 @@ class Leaf(View):
             try:
                 columns = self._fetch(request)
             except Exception as error:
-                if context.explains and len(rows) and not current().failure:
+                if context.explains and len(rows) and not (current().failure or isinstance(error, MemoryError)):
                     error.add_note(f"reading {self._suspects(rows, began + _SEARCH_SECONDS)}")
                 raise
         if self.access == "chunked" and len(rows):

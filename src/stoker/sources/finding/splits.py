@@ -6,11 +6,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from stoker.messages import listing
-from stoker.sources.finding.split_names import SYNONYMS, WORD, WORDS, is_plain, sibling_named, words_in
+from stoker.sources.finding.split_names import WORDS, is_plain, sibling_named, words_in
 from stoker.storage.files import is_folder
 from stoker.storage.paths import Found, child, parent
-
-__all__ = ["ALL", "SYNONYMS", "WORD", "Label", "Splits", "choose_split", "splits_in"]
 
 ALL = "all"
 # A TFDS dataset's own name has no hyphen, and a split's may.

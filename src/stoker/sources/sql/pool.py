@@ -1,6 +1,5 @@
 """Connections: one for each concurrent reader, kept between reads, and made again when lost."""
 
-import ctypes
 import os
 import threading
 import time
@@ -10,7 +9,7 @@ from collections.abc import Callable, Generator
 from typing import Any, TypeVar
 
 from stoker.support import abandoned_threads
-from stoker.support.forks import PerProcess, after_fork
+from stoker.support.forks import PerProcess, abandon, after_fork
 from stoker.support.lru import LRU
 
 Result = TypeVar("Result")
@@ -21,7 +20,7 @@ _MOST_IDLE = 32
 PAUSES = (0.0, 0.0, 0.1, 0.5, 2.0, 5.0)
 # A failed load is tried again block by block. For this long after giving up, a read gets one attempt.
 _IMPATIENT_SECONDS = 10.0
-_FORK_SECONDS, _EXIT_SECONDS = 2.0, 1.0
+_EXIT_SECONDS = 1.0
 
 
 class Refused(Exception):
@@ -65,46 +64,42 @@ class _Process:
     def __init__(self) -> None:
         # Whoever removes a connection from here owns it.
         self.idle: LRU[Connection, Connection] = LRU(_MOST_IDLE, evicted=lambda connection, _: connection.close())
-        # These threads are inside a driver. The gate keeps others out during a fork.
-        self.working: set[int] = set()
-        self.gate = threading.Lock()
         self.exiting = False
 
 
 _process = PerProcess(_Process)
 _connections: weakref.WeakSet[Connection] = weakref.WeakSet()
+# These threads are inside a driver.
+_working: set[int] = set()
+_forked_in_query = False
 
 
-def _before_fork() -> None:
-    """Give queries time to end, since a lock that a thread holds inside a driver would stay locked in the child."""
-    process = _process.get()
-    process.gate.acquire()
-    deadline = time.monotonic() + _FORK_SECONDS
-    while process.working and time.monotonic() < deadline:
-        time.sleep(0.001)
+def _close_before_fork() -> None:
     for connection in list(_connections):
-        if not connection.outlives_fork and process.idle.pop(connection):
+        if not connection.outlives_fork and _process.get().idle.pop(connection):
             connection.close()
 
 
-def _abandon_connections(_: object) -> None:
-    """Keep a child from ever closing an inherited connection, even at exit, which would end the parent's session."""
-    for connection in list(_connections):
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(connection))
+def _note_fork(_: object) -> None:
+    """Leave the parent's connections alone. A lock that a thread held inside a driver stays locked in the child."""
+    global _forked_in_query
+    _forked_in_query |= bool(_working)
+    abandon(list(_connections))
     _connections.clear()
+    _working.clear()
 
 
 def _at_exit() -> None:
     process = _process.get()
     process.exiting, deadline = True, time.monotonic() + _EXIT_SECONDS
-    while process.working and time.monotonic() < deadline:
+    while _working and time.monotonic() < deadline:
         for connection in list(_connections):
             connection.interrupt()
         time.sleep(0.01)
 
 
-os.register_at_fork(before=_before_fork, after_in_parent=lambda: _process.get().gate.release())
-after_fork(_process, _abandon_connections)
+os.register_at_fork(before=_close_before_fork)
+after_fork(_process, _note_fork)
 abandoned_threads.at_exit(_at_exit)
 
 
@@ -134,15 +129,18 @@ class Pool:
 
     def run(self, connect: Callable[[int], Connection], work: Callable[[Connection], Result]) -> Result:
         """Do the work, from its start again if the connection is lost. `connect` gets the attempt's number."""
-        process = _process.get()
+        if _forked_in_query:
+            raise ConnectionError(
+                "this process was forked during a query, so the driver may be locked for good; start workers with "
+                'multiprocessing_context="spawn"'
+            )
         try:
-            with process.gate:
-                process.working.add(threading.get_ident())
-            if process.exiting and threading.current_thread() in abandoned_threads.threads:
+            _working.add(threading.get_ident())
+            if _process.get().exiting and threading.current_thread() in abandoned_threads.threads:
                 raise Lost("the program is ending")
             return self._retrying(connect, work)
         finally:
-            process.working.discard(threading.get_ident())
+            _working.discard(threading.get_ident())
 
     def _retrying(self, connect: Callable[[int], Connection], work: Callable[[Connection], Result]) -> Result:
         patient = time.monotonic() - self._gave_up > _IMPATIENT_SECONDS
