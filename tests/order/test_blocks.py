@@ -68,7 +68,5 @@ def test_sorted_labels_come_out_nearly_as_mixed_as_by_a_true_shuffle(ranks):
 
     order = Order(320_000, "blocks", "", chunks(320_000, 64, 1), memory=250 * 64)
     schedule, start = Schedule(256, False, ranks - 1, ranks, ranks), Position(cuts=((0, ranks),))
-    plan = schedule.plan(
-        order.arranged(Drawing().in_lanes(order.count, ranks)), start, schedule.steps(order.count)
-    )
+    plan = schedule.plan(order.arranged(Drawing().in_lanes(order.count, ranks)), start, schedule.steps(order.count))
     assert entropy(plan.rows(0, plan.steps.count)[0]) > 0.985 * entropy(np.random.default_rng(0).permutation(320_000))

@@ -1,13 +1,12 @@
 import os
 import threading
-from collections import deque
 
 import numpy as np
 import pytest
 
 import stoker
 from stoker.runner import threads
-from stoker.runner.job import Job
+from stoker.runner.job import Job, JobQueue
 from tests.doubles import eventually
 
 
@@ -31,11 +30,6 @@ class Call(Job):
         self.call()
 
 
-class Queue(deque):
-    def next_job(self, ahead):
-        return self.popleft() if self else None
-
-
 @pytest.mark.parametrize(("low_priority", "left"), [(True, 18), (False, 0)])
 def test_while_a_quick_loops_next_result_is_late_low_priority_threads_run_no_further_ahead(
     monkeypatch, low_priority, left
@@ -44,7 +38,7 @@ def test_while_a_quick_loops_next_result_is_late_low_priority_threads_run_no_fur
     monkeypatch.setattr(threads, "_ASIDE_SECONDS", 60)
     engine, queue, late = (
         threads.Threads(2, False, low_priority=low_priority),
-        Queue([Call(), Call()]),
+        JobQueue([Call(), Call()]),
         threading.Event(),
     )
     engine.start(queue)

@@ -1,6 +1,7 @@
 """What the runner runs, and where that comes from."""
 
 from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import Callable
 from time import thread_time
 from typing import Protocol
@@ -54,3 +55,10 @@ class Jobs(Protocol):
 
         One thread calls it at a time. It is asked again when a job ends and when one is delivered.
         """
+
+
+class JobQueue(deque[Job]):
+    """Passes on jobs that the caller's own thread makes. The runner must be nudged after each is added."""
+
+    def next_job(self, ahead: int) -> Job | None:
+        return self.popleft() if self else None

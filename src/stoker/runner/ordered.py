@@ -5,7 +5,7 @@ from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, wait
 from typing import Any, TypeVar
 
-from stoker.runner.job import Job
+from stoker.runner.job import Job, JobQueue
 from stoker.runner.runner import Runner
 
 T = TypeVar("T")
@@ -30,11 +30,6 @@ class _Call(Job):
                 self.future.set_exception(error)
 
 
-class _Calls(deque[_Call]):
-    def next_job(self, ahead: int) -> Job | None:
-        return self.popleft() if self else None
-
-
 def map_in_order(work: Callable[[T], R], items: Iterable[T], threads: int) -> Generator[R, None, None]:
     """Yield `work(item)` for each item, with one more item in hand than there are threads.
 
@@ -44,7 +39,7 @@ def map_in_order(work: Callable[[T], R], items: Iterable[T], threads: int) -> Ge
     if threads < 2:
         yield from map(work, items)
         return
-    runner, calls, ahead = Runner(threads), _Calls(), deque["Future[R]"]()
+    runner, calls, ahead = Runner(threads), JobQueue(), deque["Future[R]"]()
     source, failure = iter(items), None
     runner.start(calls)
     try:

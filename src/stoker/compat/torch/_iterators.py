@@ -19,7 +19,7 @@ from stoker.compat.torch._progress import Draws, Epoch, Progress, RngState
 from stoker.compat.torch._workers import FETCH, RESTART, Setup, start_pool
 from stoker.errors import StateError, WorkerError
 from stoker.messages import name_of
-from stoker.runner.job import Job
+from stoker.runner.job import Job, JobQueue
 from stoker.runner.processes.pool import Worker
 from stoker.runner.runner import FORKED, Runner
 
@@ -231,13 +231,6 @@ class _Fetch(Job):
             self.outcome = error
 
 
-class _JobQueue(deque[Job]):
-    """Passes jobs on to the runner. They are made in the caller's thread, where PyTorch runs the sampler too."""
-
-    def next_job(self, ahead: int) -> Job | None:
-        return self.popleft() if self else None
-
-
 class InWorkers(_Iterator):
     """Gives the sampler's indices to worker processes in PyTorch's turns. A runner waits for their batches."""
 
@@ -254,7 +247,7 @@ class InWorkers(_Iterator):
         self._pin_device = _current_device() if self._pin_memory else None
         setup = Setup(self._fetching, self._num_workers, self._base_seed, self._shared_seed, init_fn)
         pool = start_pool(loader.multiprocessing_context or torch.multiprocessing, setup)
-        self._workers, self._queue = list(pool.workers), _JobQueue()
+        self._workers, self._queue = list(pool.workers), JobQueue()
         threads = self._num_workers if self._in_order else self._most_pending
         self._runner = Runner(threads, timeout=self._timeout or None, in_order=self._in_order)
         self.close = weakref.finalize(self, pool.close, self._runner.close)
