@@ -53,7 +53,7 @@ def local_ray(cpus):
 @contextmanager
 def two_nodes():
     """Give the cluster, and the node that is not its head."""
-    with _confined() as home:
+    with _confined():
         import ray
         from ray.cluster_utils import Cluster
 

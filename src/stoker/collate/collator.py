@@ -33,7 +33,6 @@ if TYPE_CHECKING:
     from stoker.collate import fitting
 
 _NBYTES = attrgetter("nbytes")
-_ONLY_ARRAYS = frozenset({np.ndarray})
 _PLAIN = Padding()
 Results = Iterator[tuple[Any, int, Sequence[Any]]]
 
@@ -119,7 +118,7 @@ class LoaderCollator:
             map(size_of if self._packed or isinstance(read.get(name), list) else _NBYTES, parts)
             for name, parts in columns.items()
         ]
-        sizes = list(map(sum, zip(*by_column, strict=True)))
+        sizes = sum((np.fromiter(own, np.int64) for own in by_column), np.zeros(len(bounds) - 1, np.int64)).tolist()
         request.context.meter.held = sum(sizes)
         return zip(delivery.batches(columns), sizes, repeat(()))
 
@@ -133,14 +132,15 @@ class LoaderCollator:
         delivery: Delivery,
     ) -> Results:
         """Finish each batch as it is asked for. `reads` gives what the view has for each batch that has rows."""
-        enter, deliver_arrays = request.context.meter.enter, delivery.arrays
+        enter, deliver_arrays, copies = request.context.meter.enter, delivery.arrays, not delivery.is_cheap
         takes_arrays = self.padding == _PLAIN and self.fitting is None and self._form == "columns"
         for low, high in pairwise(bounds):
             batch = next(reads) if high > low else None
             # Even columns need no padding, unless they are even only by chance.
-            if takes_arrays and batch and not request.stacked and _ONLY_ARRAYS.issuperset(map(type, batch.values())):
-                enter("deliver", "the framework")
-                yield deliver_arrays(batch), sum(map(_NBYTES, batch.values())), ()
+            if takes_arrays and batch and not request.stacked and (size := _bytes_of_arrays(batch)):
+                if copies:
+                    enter("deliver", "the framework")
+                yield deliver_arrays(batch), size, ()
                 continue
             own, own_pieces = request.slice(low, high), pieces[low:high]
             if high > low:
@@ -218,6 +218,16 @@ class LoaderCollator:
         rows = self.batch_size.max_rows or 0 if isinstance(self.batch_size, ByLength) else self.positions
         describe, probed = partial(view.describe, request), partial(view.probed, context)
         return Setting(describe, rows, context.allocate, context.meter, request.stacked, probed)
+
+
+def _bytes_of_arrays(batch: Batch) -> int:
+    """Return the size of a batch that has nothing but plain arrays, and 0 for any other."""
+    size = 0
+    for column in batch.values():
+        if type(column) is not np.ndarray:
+            return 0
+        size += column.nbytes
+    return size
 
 
 def _padding_in(collate_fn: Any) -> Padding | None:

@@ -100,10 +100,10 @@ class _Cost(NamedTuple):
     batches: int
     in_epoch: int
 
-    def record(self, size: int) -> None:
+    def record(self, size: int, seconds: float | None = None) -> None:
         """Tell the pace what the job has cost. What it read may be larger than what it made of that."""
         self.meter.rest()
-        self.pace.record(self.batches, max(size, self.meter.held), self.meter.total_seconds, self.in_epoch)
+        self.pace.record(self.batches, max(size, self.meter.held), seconds or self.meter.total_seconds, self.in_epoch)
 
 
 def _metered(results: Iterator[Result], cost: _Cost) -> Iterator[Result]:
@@ -120,7 +120,8 @@ def _metered(results: Iterator[Result], cost: _Cost) -> Iterator[Result]:
         enter("done", "nothing")
         yield box.pop()
         box.append(next(results))
-    cost.record(size)
+    # Only the reading delays a run's first batch, so the rest has no say in how long a run is.
+    cost.record(size, reading)
     finishing = meter.total_seconds - reading
     meter.cpu += busy * finishing
     cost.pace.record_in_loop(finishing / cost.batches)

@@ -5,11 +5,11 @@ from typing import Any
 
 from stoker import arguments
 
-_FEWEST_AHEAD, _MOST_AHEAD = 2, 1024
+_FEWEST_AHEAD, _MOST_AHEAD = 2, 8192
 # Handing a job between threads costs more than a small batch does, and a long one delays the first.
 # The size leaves uneven batches some room below a power of two, so that their buffers are of one class.
 JOB_SECONDS = 0.008
-_JOB_BYTES, _MOST_IN_JOB = 14 << 20, 256
+_JOB_BYTES, _MOST_IN_JOB = 14 << 20, 2048
 _LONG_EPOCH_BYTES = 256 << 20
 # Python that takes less than this for a batch costs the loop less than a fight with a worker over the GIL would.
 _CHEAP_SECONDS = 150e-6

@@ -4,6 +4,7 @@ import logging
 import threading
 from collections import deque
 from collections.abc import Callable
+from math import inf
 from time import monotonic
 
 from stoker.runner import stalls
@@ -20,6 +21,9 @@ _PAUSE_SECONDS = 5.0
 # aside for a moment, as running further ahead would just fault in more buffers. Those of low priority do so too while
 # the next result is late, since its thread may be waiting for their core.
 _QUICK_SECONDS, _ASIDE_SECONDS = 0.001, 0.05
+# One that takes less than this lets go of the GIL so briefly that a worker wakes hundreds of times before it gets it,
+# and each time costs the consumer a system call. It is faster for that consumer to wait while the worker runs.
+_HASTY_SECONDS = 40e-6
 
 
 class _Run:
@@ -28,7 +32,8 @@ class _Run:
     def __init__(self, jobs: Jobs) -> None:
         self.jobs = jobs
         self.ring: deque[Job] = deque()
-        self.quick_until = 0.0
+        # When the consumer got its latest job and how many batches that had; the least that a batch has taken to make.
+        self.taken_at, self.taken, self.least_seconds = -inf, 1, inf
         self.ahead = self.lent = 0  # `lent` are with the consumer, and may not all be delivered yet
         self.asked_at = -1  # the value of `_events` when there was last no job
         self.failed = False
@@ -82,12 +87,17 @@ class Threads:
                 self._finished.wait(min((patience if timeout is None else timeout) - waited, 3600))
             job = run.ring.popleft()
             run.ahead, run.lent = run.ahead - 1, job.batches - 1
-            now = monotonic()
-            if began < run.quick_until:
-                self._aside_until = now + _ASIDE_SECONDS
-            run.quick_until = now + _QUICK_SECONDS * job.batches
+            spent = (began - run.taken_at) / run.taken
+            if spent < _QUICK_SECONDS:
+                self._aside_until = monotonic() + _ASIDE_SECONDS
             self._wake()
+            if run.least_seconds < spent < _HASTY_SECONDS:
+                self._finished.wait_for(self._is_quiet, spent * job.batches)
+            run.taken_at, run.taken = monotonic(), job.batches
             return job
+
+    def _is_quiet(self) -> bool:
+        return not self._running and (not self._wanted() or self._delay() > 0)
 
     def nudge(self) -> None:
         """Ask again for jobs, as there may be more now."""
@@ -236,16 +246,17 @@ class Threads:
             self._running[me], job.offer = job, self._offer
             self._wake()
             self._lock.release()
+            began = monotonic()
             job.run()
             self._lock.acquire()
             job.done = True
+            if job.batches:
+                run.least_seconds = min((monotonic() - began) / job.batches, 1.05 * run.least_seconds)
             if not self._in_order and job in run.ring:
                 run.ring = deque(sorted(run.ring, key=lambda other: not other.done))
             run.failed |= bool(job.batches) and job.error is not None
             self._events += 1
         del self._running[me]
-        if (job is not None and run.ring and run.ring[0].done) or (
-            not self._running and (self._paused or not self._run)
-        ):
+        if not self._running or (job is not None and run.ring and run.ring[0].done):
             self._finished.notify_all()
         return True
