@@ -11,8 +11,10 @@ _FEWEST_AHEAD, _MOST_AHEAD = 2, 8192
 JOB_SECONDS = 0.008
 _JOB_BYTES, _MOST_IN_JOB = 14 << 20, 2048
 _LONG_EPOCH_BYTES = 256 << 20
+# A job that nobody is waiting for may take this many times as long.
+_PATIENCE = 16
 # Python that takes less than this for a batch costs the loop less than a fight with a worker over the GIL would.
-_CHEAP_SECONDS = 150e-6
+_CHEAP_SECONDS = 400e-6
 
 
 @dataclass(frozen=True)
@@ -36,14 +38,18 @@ class Pace:
         self._prefetch, self._threads, self._job_seconds = prefetch, threads, job_seconds
         self._bytes = self._seconds = 0.0
         self.most_ahead = prefetch.count or max(at_first, _FEWEST_AHEAD)
-        self._in_job = 1
+        self._in_job = self._most_in_job = 1
         # Whether the user's functions are cheap enough to run in the loop's own thread.
         self.is_cheap = False
         self._misjudged = self._doubts = 0
 
     def next_size(self, ahead: int) -> int:
-        """Return the number of batches for the next job, or 0 if there is no room for it."""
-        return self._in_job if ahead + self._in_job <= self.most_ahead else 0
+        """Return the number of batches for the next job, or 0 if there is no room for it.
+
+        Once many batches are ahead, a longer job delays nobody, and fewer jobs take the GIL from the loop less often.
+        """
+        size = max(self._in_job, min(ahead // (2 * self._threads or 1), self._most_in_job))
+        return size if ahead + size <= self.most_ahead else 0
 
     def record(self, batches: int, size: int, seconds: float, in_epoch: int = 0) -> None:
         """Note a job's bytes and seconds. `in_epoch` is the number of batches in a whole epoch, if that is known."""
@@ -55,8 +61,9 @@ class Pace:
         share = self.most_ahead // (2 * self._threads) if self._threads else self.most_ahead
         # New pages are slow to touch, so a short epoch does not repay large buffers.
         room = _JOB_BYTES if in_epoch * self._bytes >= _LONG_EPOCH_BYTES else _JOB_BYTES / 2
-        fitting = min(room / self._bytes, self._job_seconds / self._seconds)
-        self._in_job = max(int(min(fitting, _MOST_IN_JOB, share, 16 * self._in_job)), 1)
+        fitting, timely = min(room / self._bytes, _MOST_IN_JOB, share), self._job_seconds / self._seconds
+        self._in_job = max(int(min(fitting, timely, 16 * self._in_job)), 1)
+        self._most_in_job = int(min(fitting, _PATIENCE * timely))
 
     def record_in_worker(self, quickest: float) -> None:
         """Note a job's quickest batch. The others may have waited for the GIL, which says nothing of their cost."""

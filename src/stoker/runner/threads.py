@@ -21,9 +21,9 @@ _PAUSE_SECONDS = 5.0
 # aside for a moment, as running further ahead would just fault in more buffers. Those of low priority do so too while
 # the next result is late, since its thread may be waiting for their core.
 _QUICK_SECONDS, _ASIDE_SECONDS = 0.001, 0.05
-# One that takes less than this lets go of the GIL so briefly that a worker wakes hundreds of times before it gets it,
-# and each time costs the consumer a system call. It is faster for that consumer to wait while the worker runs.
-_HASTY_SECONDS = 40e-6
+# One that takes less than this, on batches smaller than this, lets go of the GIL so briefly that a worker wakes hundreds
+# of times before it gets it. Each time costs the consumer a system call, so it had better wait while the worker runs.
+_HASTY_SECONDS, _SMALL_BYTES = 100e-6, 32 << 10
 
 
 class _Run:
@@ -36,7 +36,7 @@ class _Run:
         self.taken_at, self.taken, self.least_seconds = -inf, 1, inf
         self.ahead = self.lent = 0  # `lent` are with the consumer, and may not all be delivered yet
         self.asked_at = -1  # the value of `_events` when there was last no job
-        self.failed = False
+        self.failed = self.is_small = False
 
 
 class Threads:
@@ -72,29 +72,38 @@ class Threads:
             assert run is not None
             run.ahead, run.lent = run.ahead - run.lent, 0
             self._attended, self._not_before = True, 0.0
-            self._wake()
-            patience = stalls.FIRST_WARNING_SECONDS
-            while not (run.ring and run.ring[0].done):
-                if run is not self._run:
-                    raise RuntimeError("the loader was closed, or moved by another thread, while a batch was awaited")
-                waited = monotonic() - began
-                if timeout is not None and waited >= timeout:
-                    self._attended = False
-                    raise TimeoutError(f"no batch came within timeout={timeout:g} s: {self._activity(run)}")
-                if timeout is None and waited >= patience:
-                    stalls.report(waited, self._activity(run))
-                    patience *= stalls.BACKOFF
-                self._finished.wait(min((patience if timeout is None else timeout) - waited, 3600))
+            spent = (began - run.taken_at) / run.taken
+            is_hasty = run.is_small and run.least_seconds < spent < _HASTY_SECONDS
+            # A hasty consumer waits for the workers, so they sleep on until there is a job for each of them.
+            lets_sleep = is_hasty and len(run.ring) > 2 and run.ring[0].done
+            if not lets_sleep:
+                self._wake()
+                self._await_next(run, began, timeout)
             job = run.ring.popleft()
             run.ahead, run.lent = run.ahead - 1, job.batches - 1
-            spent = (began - run.taken_at) / run.taken
             if spent < _QUICK_SECONDS:
-                self._aside_until = monotonic() + _ASIDE_SECONDS
-            self._wake()
-            if run.least_seconds < spent < _HASTY_SECONDS:
-                self._finished.wait_for(self._is_quiet, spent * job.batches)
+                self._aside_until = monotonic() + (_IDLE_SECONDS if is_hasty else _ASIDE_SECONDS)
+            if not lets_sleep:
+                self._wake()
+                if is_hasty:
+                    self._finished.wait_for(self._is_quiet, spent * job.batches)
             run.taken_at, run.taken = monotonic(), job.batches
+            run.is_small = 0 < job.meter.held < _SMALL_BYTES * job.batches
             return job
+
+    def _await_next(self, run: _Run, began: float, timeout: float | None) -> None:
+        patience = stalls.FIRST_WARNING_SECONDS
+        while not (run.ring and run.ring[0].done):
+            if run is not self._run:
+                raise RuntimeError("the loader was closed, or moved by another thread, while a batch was awaited")
+            waited = monotonic() - began
+            if timeout is not None and waited >= timeout:
+                self._attended = False
+                raise TimeoutError(f"no batch came within timeout={timeout:g} s: {self._activity(run)}")
+            if timeout is None and waited >= patience:
+                stalls.report(waited, self._activity(run))
+                patience *= stalls.BACKOFF
+            self._finished.wait(min((patience if timeout is None else timeout) - waited, 3600))
 
     def _is_quiet(self) -> bool:
         return not self._running and (not self._wanted() or self._delay() > 0)
