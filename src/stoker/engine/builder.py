@@ -117,7 +117,7 @@ class BatchBuilder:
                 results = self._start(own, edges, context)
             except Exception as error:
                 if not context.skip_errors or not len(own):
-                    return chain(*started, _raising(error))
+                    return chain(*started, raising(error))
                 started.append(iter([salvaged := self._salvage(own, context)]))
                 if len(salvaged[2]) > context.skip_errors:
                     break
@@ -125,7 +125,7 @@ class BatchBuilder:
                 started.append(self._skipping(results, own, edges, context) if context.skip_errors else results)
         if failure is not None and not context.skip_errors:
             failure.add_note(f"reading the batches from {self.root.locate(int(numbers_of(pieces)[0]))}")
-            return _raising(failure)
+            return raising(failure)
         return started[0] if len(started) == 1 else chain(*started)
 
     def _skipping(
@@ -172,7 +172,7 @@ class BatchBuilder:
         return batch, size, bad
 
 
-def _raising(error: Exception) -> Iterator[Result]:
+def raising(error: Exception) -> Iterator[Result]:
     """Return an iterator that raises at its first step."""
     return map(_raise_from, [[error]])
 

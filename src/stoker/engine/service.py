@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,7 +12,7 @@ from stoker.columns.arrays import Array, is_tensor
 from stoker.columns.nested import changed
 from stoker.columns.schema import Batch
 from stoker.delivery.base import Delivery
-from stoker.engine.builder import BadRow, BatchBuilder, Result, runs_user_code
+from stoker.engine.builder import BadRow, BatchBuilder, Result, raising, runs_user_code
 from stoker.messages import name_of
 from stoker.order.schedule import Drawing
 from stoker.runner.processes.arena import is_shared
@@ -45,16 +46,14 @@ class Outcome(NamedTuple):
     value: Any = None
 
     def delivered(self, delivery: Delivery, meter: Meter) -> Iterator[Result]:
-        """Yield the results as the loader delivers them, and then raise the failure."""
+        """Return an iterator that gives the results as the loader delivers them, and then raises the failure."""
         meter.enter("deliver", "the framework")
         # The worker's clock ran while this one waited, and while this one worked for it.
         meter.seconds.clear()
         meter.add(self.meter)
         meter.held = self.meter.held
-        for batch, size, bad_rows in self.results:
-            yield delivery.batch(batch), size, bad_rows
-        if self.error is not None:
-            raise self.error
+        results = ((delivery.batch(batch), size, bad_rows) for batch, size, bad_rows in self.results)
+        return results if self.error is None else chain(results, raising(self.error))
 
 
 class Service:

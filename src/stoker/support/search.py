@@ -1,7 +1,7 @@
 """Finding the rows at fault after a read has failed."""
 
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 # Below this many rows, trying each costs little more than sampling them.
 _FEW = 8
@@ -35,16 +35,16 @@ def find_faults(
             return error
         return None
 
-    def fails_throughout(places: range, error: Exception) -> bool:
+    def fails_throughout(places: range, message: str) -> bool:
         samples = (places[at : at + 1] for at in (0, len(places) // 2, len(places) - 1))
-        return whole_ranges and len(places) > _FEW and all(repr(failure(one)) == repr(error) for one in samples)
+        return whole_ranges and len(places) > _FEW and all(repr(failure(one)) == message for one in samples)
 
     suspects = [range(count)] if count else []
     while suspects:
-        if (error := failure(places := suspects.pop())) is None:
-            continue
-        if len(places) == 1 or fails_throughout(places, error):
-            yield Fault(places, error)
-        else:
+        # A list holds the error, since this frame is in its traceback and must not keep it.
+        box = [failure(places := suspects.pop())]
+        if box[0] is not None and (len(places) == 1 or fails_throughout(places, repr(box[0]))):
+            yield Fault(places, cast(Exception, box.pop()))
+        elif box.pop() is not None:
             middle = (len(places) + 1) // 2
             suspects += [places[middle:], places[:middle]]

@@ -4,7 +4,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
-from operator import itemgetter
+from operator import attrgetter, itemgetter
 from time import perf_counter
 from typing import Any, Literal
 
@@ -104,7 +104,7 @@ class Leaf(View):
             elif len(places) == len(rows):
                 raise DataError  # the read that has just failed
 
-        for places, _ in find_faults(len(rows), attempt):
+        for places in map(attrgetter("places"), find_faults(len(rows), attempt)):
             return self.locate(int(rows[places.start]))
         return f"rows {listing(rows.tolist())} of {self}"
 
