@@ -21,8 +21,8 @@ _PAUSE_SECONDS = 5.0
 # aside for a moment, as running further ahead would just fault in more buffers. Those of low priority do so too while
 # the next result is late, since its thread may be waiting for their core.
 _QUICK_SECONDS, _ASIDE_SECONDS = 0.001, 0.05
-# One that takes less than this, on batches smaller than this, lets go of the GIL so briefly that a worker wakes hundreds
-# of times before it gets it. Each time costs the consumer a system call, so it had better wait while the worker runs.
+# One that takes less than this, on batches smaller than this, lets go of the GIL so briefly that a worker wakes
+# hundreds of times before it gets it. Each time costs the consumer a system call, so it waits while workers run.
 _HASTY_SECONDS, _SMALL_BYTES = 100e-6, 32 << 10
 
 
