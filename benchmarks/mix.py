@@ -21,8 +21,8 @@ def parts():
     return [own, *copies]
 
 
-def with_stoker():
-    data = stoker.mix(list(map(stoker.open, parts())), WEIGHTS, length=rows.ROWS)
+def with_stoker(length=None):
+    data = stoker.mix(list(map(stoker.open, parts())), WEIGHTS, length=length)
     return stoker.Loader(data, rows.BATCH, shuffle=True, output="torch")
 
 
@@ -32,7 +32,10 @@ def run():
     for batch in with_stoker():
         assert np.array_equal(batch["x"], x[batch["y"]])
         count += len(batch["y"])
-    assert count == rows.ROWS
-    speeds = race({"the mix": with_stoker, "one part alone": rows.with_stoker}, {}, lambda batch: len(batch["y"]))
-    share = 100 * speeds["the mix"] / speeds["one part alone"]
-    return [*speeds_as_figures(speeds), Figure("the mix / one part alone", share, "%", least=60, aim=90)]
+    assert count == 3 * rows.ROWS
+    # A short epoch maps the pages of three files for the rows of one.
+    mixes = {"the mix": with_stoker, "the mix, a third as long": partial(with_stoker, rows.ROWS)}
+    speeds = race(mixes | {"one part alone": rows.with_stoker}, {}, lambda batch: len(batch["y"]))
+    yield from speeds_as_figures(speeds)
+    for name in mixes:
+        yield Figure(f"{name} / one part alone", 100 * speeds[name] / speeds["one part alone"], "%", least=60, aim=90)

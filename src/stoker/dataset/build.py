@@ -9,13 +9,11 @@ from typing import TYPE_CHECKING, Any
 from stoker import arguments
 from stoker.dataset.dataset import Dataset, view_of
 from stoker.sources import adapters
-from stoker.sources.finding.selection import Selection
 from stoker.sources.protocol import Opened, at_home
 from stoker.storage.paths import Paths
 from stoker.storage.remote.urls import opening, shown
 from stoker.views.columns import select
 from stoker.views.combine import Concat, Zip
-from stoker.views.file_order import OpenedFiles, side_by_side
 from stoker.views.mix import Mix
 from stoker.views.opened import view_from
 from stoker.views.resample import checked_weights
@@ -25,6 +23,8 @@ from stoker.views.view import View
 from stoker.views.vocabularies import require_same_vocabularies
 
 if TYPE_CHECKING:
+    from stoker.sources.finding.selection import Selection
+    from stoker.views.file_order import OpenedFiles
     from stoker.views.plugins.reader import FormatReader
 
 
@@ -55,7 +55,7 @@ def open(
     if reader is None and samples_per_file is not None:
         raise ValueError("samples_per_file is for a reader=, as the built-in formats count their rows; leave it out")
 
-    def open_side(paths: Paths, names: tuple[str, ...] | None) -> OpenedFiles:
+    def open_side(paths: Paths, names: tuple[str, ...] | None) -> "OpenedFiles":
         if reader is None:
             from stoker.sources.formats import open_files
 
@@ -72,6 +72,8 @@ def open(
     if not path:
         raise ValueError('the dict of paths is empty; give one such as {"x": "x.npy", "y": "y.npy"}')
     sides = {name: open_side(path[name], None) for name in arguments.column_names("the dict of paths", list(path))}
+    from stoker.views.file_order import side_by_side
+
     parts = [_named(Dataset(view), name) for name, view in builtins.zip(sides, side_by_side(sides), strict=True)]
     labels = [f"{name} ({shown(files)})" if isinstance(files, str | PathLike) else name for name, files in path.items()]
     both = Zip(parts, labels, "files side by side must have the same rows")
@@ -84,13 +86,15 @@ def _named(side: Dataset, name: str) -> View:
 
 
 def _opened(
-    opener: Callable[[], tuple[Opened, Selection]],
+    opener: Callable[[], tuple[Opened, "Selection"]],
     names: tuple[str, ...] | None,
     storage_options: Mapping[str, Any] | None,
-) -> OpenedFiles:
+) -> "OpenedFiles":
     with opening(storage_options) as stores:
         opened, selection = opener()
         at_home(opened, stores.values())
+    from stoker.views.file_order import OpenedFiles
+
     return OpenedFiles(view_from(opened, names), opened, selection)
 
 

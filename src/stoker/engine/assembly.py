@@ -3,15 +3,16 @@
 from stoker.engine.options import Options
 from stoker.engine.pipeline import Pipeline
 from stoker.engine.planner import Planner
-from stoker.engine.stream_jobs import StreamPipeline, StreamPlanner
 from stoker.order.cursor import Cursor
 from stoker.views.stream import stream_in
 
 
 def pipeline_for(options: Options, cursor: Cursor) -> Pipeline:
     if stream_in(options.builder.root) is not None:
+        from stoker.engine.stream_jobs import StreamPipeline, StreamPlanner
+
         return StreamPipeline(options, StreamPlanner(options), cursor)
-    if options.collator.fitting is None:
+    if options.is_scan or options.collator.fitting is None:
         return Pipeline(options, Planner(options), cursor)
     from stoker.engine.group_planner import GroupPlanner
 

@@ -172,11 +172,11 @@ class BatchBuilder:
         return batch, size, bad
 
 
-def raising(error: Exception) -> Iterator[Result]:
+def raising(error: BaseException) -> Iterator[Result]:
     """Return an iterator that raises at its first step."""
     return map(_raise_from, [[error]])
 
 
-def _raise_from(box: list[Exception]) -> Result:
+def _raise_from(box: list[BaseException]) -> Result:
     """Raise the error in a box. The error's traceback leads to this frame, so nothing here may still hold the error."""
     raise box.pop()

@@ -11,11 +11,10 @@ from stoker.columns.arrays import Array
 from stoker.columns.batch import size_of
 from stoker.columns.schema import dense_bytes
 from stoker.delivery.base import Delivery
+from stoker.engine.assembly import pipeline_for
 from stoker.engine.builder import BatchBuilder, Result
 from stoker.engine.options import Options, Workers
-from stoker.engine.pipeline import EpochEnded, Pipeline
-from stoker.engine.planner import Planner
-from stoker.engine.stream_jobs import StreamPipeline, StreamPlanner
+from stoker.engine.pipeline import EpochEnded
 from stoker.order.cursor import Cursor
 from stoker.order.schedule import Schedule
 from stoker.runner.pace import Prefetch
@@ -97,10 +96,7 @@ def scan(
         workers = 0
     builder = BatchBuilder(view, _Scanning(read, function), Delivery())
     options, cursor = Options(builder, workers=workers, prefetch=_PREFETCH, is_scan=True), Cursor(1)
-    if stream is None:
-        pipeline = Pipeline(options, Planner(options), cursor)
-    else:
-        pipeline = StreamPipeline(options, StreamPlanner(options), cursor)
+    pipeline = pipeline_for(options, cursor)
     try:
         pipeline.begin(Schedule(size, False, rank=0, world_size=1, lanes=1), end=1)
         with _progress(label, view.count) as show, suppress(EpochEnded):

@@ -2,7 +2,6 @@
 
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
-from fractions import Fraction
 from itertools import accumulate
 
 from stoker import _kernels
@@ -19,6 +18,8 @@ class Shares:
     """
 
     def __init__(self, weights: Sequence[float], first: int = 0) -> None:
+        from fractions import Fraction
+
         self._first = first
         self._halves: tuple[Shares, Shares] | None = None
         if len(weights) > 1:
