@@ -1,6 +1,6 @@
 """`python -m benchmarks [WORKLOAD ...]` prints each figure beside its target, and saves it in `results.json`.
 
-Once that file has every workload, each run also writes the figures and the chart of docs/performance.md.
+Each run also writes those figures into docs/performance.md.
 """
 
 import json
@@ -29,8 +29,7 @@ def measure(name):
     results = json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
     results[name] = {"about": module.__doc__.partition("\n")[0], "figures": figures}
     RESULTS.write_text(json.dumps(results, indent=1))
-    if results.keys() >= set(page.SHOWN):
-        page.write(results)
+    page.write(results)
 
 
 def main(names):

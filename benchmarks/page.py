@@ -1,5 +1,6 @@
 """Writes the figures of docs/performance.md, and draws its chart."""
 
+import re
 from pathlib import Path
 
 from benchmarks.harness import Figure, number
@@ -54,9 +55,13 @@ def draw(figures):
 
 
 def write(results):
-    figures = {name: [Figure(**fields) for fields in results[name]["figures"]] for name in SHOWN}
-    draw(figures)
+    """Rewrite the sections of the workloads that have results, and the chart once all of its own have."""
+    figures = {name: [Figure(**fields) for fields in result["figures"]] for name, result in results.items()}
+    if figures.keys() >= set(CHARTED):
+        draw(figures)
     page = DOCS / "performance.md"
-    chart = "\n\n![Stoker's speed beside its peers' and the limit, for each workload](performance.svg)\n"
-    sections = "".join(section(name, results[name]["about"], figures[name]) for name in SHOWN)
-    page.write_text(page.read_text().partition(MARK)[0] + MARK + chart + sections)
+    head, _, rest = page.read_text().partition(MARK)
+    chart, *old = re.split(r"(?=\n### )", rest)
+    sections = {text.split()[1]: text for text in old}
+    sections |= {name: section(name, results[name]["about"], figures[name]) for name in results}
+    page.write_text(head + MARK + chart + "".join(sections.get(name, "") for name in SHOWN))
