@@ -112,7 +112,7 @@ def _metered(results: Iterator[Result], cost: _Cost) -> Iterator[Result]:
     The first batch stands for all in size and in its share of CPU time, which costs a system call to learn.
     """
     meter, enter = cost.meter, cost.meter.enter
-    enter("done", "nothing")
+    meter.rest()
     reading, cpu, began = meter.total_seconds, thread_time(), perf_counter()
     box = [next(results)]
     busy, size = (thread_time() - cpu) / (perf_counter() - began), box[0][1] * cost.batches

@@ -156,7 +156,7 @@ class _InWorker:
             piece = _Piece(number, spans, columns, request.stacked, context.meter.needed / len(spans))
         except Exception:
             pass
-        context.meter.enter("done", "nothing")
+        context.meter.rest()
         context.meter.needed = 0
         return piece, context.meter
 

@@ -114,7 +114,7 @@ class _ReadJob(Job):
             self.results.append(item)
             if item is None and self._pauses:
                 return
-        self.meter.enter("done", "nothing")
+        self.meter.rest()
         if not self.results:
             raise RuntimeError("there are no more epochs")
         if len(self.results) == self.batches:
