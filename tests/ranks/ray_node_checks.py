@@ -21,13 +21,15 @@ def test_killing_a_node_that_holds_part_of_a_window_changes_no_batch():
 
     data, shuffle = stoker.Dataset(Blocks([50] * 400)), Shuffle(1_000_000)
     with two_nodes() as (cluster, second):
-        workers, seen = Workers(2, scheduling_strategy="SPREAD"), []
+        # Ray reads the settings that keep it on loopback as it is imported, so that must not come sooner.
+        from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+        # Every task goes to the second node for as long as it lives, so that is where the first window lies.
+        workers, seen = Workers(2, scheduling_strategy=NodeAffinitySchedulingStrategy(second.node_id, soft=True)), []
         with Loader(data.map(with_node), 100, shuffle=shuffle, workers=workers, prefetch=4, timeout=120) as loader:
             batches = iter(loader)
-            while second.node_id not in {batch["node"][0] for batch in seen}:
-                seen += islice(batches, 10)
-                assert len(seen) < 100, "the second node did no work in the first window"
+            seen += islice(batches, 10)
             cluster.remove_node(second, allow_graceful=False)
             seen += batches
     nodes = [batch.pop("node")[0] for batch in seen]
-    assert plain(seen) == plain(Loader(data, 100, shuffle=shuffle)) and nodes[-1] != second.node_id
+    assert plain(seen) == plain(Loader(data, 100, shuffle=shuffle)) and nodes[0] == second.node_id != nodes[-1]
