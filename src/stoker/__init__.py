@@ -1,7 +1,7 @@
 """Shuffled, padded batches for training loops, read in place at the speed of the storage.
 
-The public API is the names here, and the modules `compat`, `images`, `ray`, `readers`, `testing` and `trainers`.
-Every other module is private.
+The public API is the names here, and the modules `compat`, `formats`, `images`, `ray`, `readers`, `testing` and
+`trainers`. Every other module is private.
 """
 
 from typing import TYPE_CHECKING
@@ -58,7 +58,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> object:
-    if name in ("compat", "images", "ray", "readers", "testing", "trainers"):
+    if name in ("compat", "formats", "images", "ray", "readers", "testing", "trainers"):
         from importlib import import_module
 
         return import_module(f"stoker.{name}")

@@ -36,7 +36,7 @@ def check_source(source: Any, expected: Mapping[str, Any], *, picklable: bool = 
     count = len(next(iter(columns.values())))
     _require(len(source) == count, f"len() is {len(source)}, and {count} rows were expected")
     dataset = Dataset(source)
-    if isinstance(source, Dataset) and isinstance(view := view_of(source), Leaf):
+    if isinstance(source, Dataset) and isinstance(view := view_of(source), Leaf) and not view.remote:
         # A selection may hide some of its source's columns.
         source = view.source if list(declared_schema(view.source) or ()) == dataset.columns else source
     for rows in _requests(count):
@@ -98,7 +98,8 @@ def _check_capabilities(source: Any, columns: Batch, count: int) -> None:
                 _compare(out, {name: columns[name] for name in shapes}, rows)
     for name, column in columns.items():
         if isinstance(column, Ragged) and hasattr(source, "lengths"):
-            _require(np.array_equal(source.lengths(name), column.lengths), f"lengths({name!r}) is wrong")
+            lengths = source.lengths(name)
+            _require(lengths is None or np.array_equal(lengths, column.lengths), f"lengths({name!r}) is wrong")
 
 
 def _check_epochs(dataset: Dataset, columns: Batch) -> None:

@@ -12,7 +12,7 @@ import pytest
 import stoker
 from stoker import Dataset, Loader, Shuffle
 from stoker.engine import pipeline
-from stoker.views.leaf import BuiltinLeaf
+from stoker.views.leaf import Leaf
 from tests.doubles import Blocks, Numbers, ids
 
 pytestmark = pytest.mark.filterwarnings("ignore:a shuffle window")
@@ -94,8 +94,8 @@ def test_a_damaged_block_is_read_a_few_times_and_not_once_a_row(tmp_path, monkey
         file.seek(pq.read_metadata(path).row_group(6).column(0).data_page_offset + 200)
         file.write(b"damage")
     data = stoker.open(path)
-    read = BuiltinLeaf._from_source
-    monkeypatch.setattr(BuiltinLeaf, "_from_source", lambda leaf, asked: reads.append(asked.rows) or read(leaf, asked))
+    read = Leaf._fetch
+    monkeypatch.setattr(Leaf, "_fetch", lambda leaf, asked, *rest: reads.append(asked.rows) or read(leaf, asked, *rest))
     rows = ids(Loader(data, 100, shuffle=Shuffle(20_000), skip_errors=500))
     assert sorted(rows) == [*range(3000), *range(3500, 10_000)]
     assert 0 < sum(((one >= 3000) & (one < 3500)).any() for one in reads) < 25

@@ -20,8 +20,10 @@ def written(tmp_path, count):
 @pytest.fixture
 def reads(monkeypatch):
     """The size of each read of tokens."""
-    sizes, fetch = [], Tokens.fetch
-    monkeypatch.setattr(Tokens, "fetch", lambda self, rows, *rest: sizes.append(len(rows)) or fetch(self, rows, *rest))
+    sizes, fetch = [], Tokens.read_columns
+    monkeypatch.setattr(
+        Tokens, "read_columns", lambda self, rows, *rest: sizes.append(len(rows)) or fetch(self, rows, *rest)
+    )
     return sizes
 
 

@@ -97,7 +97,7 @@ def assert_holds(dataset, table, chance):
     source, count = view_of(dataset).source, len(table)
     assert len(dataset) == count and dataset.columns == table.column_names
     for rows in (range(count), chance.choices(range(count), k=min(count, 40)), range(count)[1::3]):
-        got = source.fetch(np.array(rows, np.int64), dataset.columns, lambda _, shape, dtype: np.empty(shape, dtype))
+        got = source.read_columns(np.array(rows, np.int64), dataset.columns, stoker.formats.Place())
         for name in dataset.columns:
             values = pyarrow_values(table[name])
             assert field_of(got[name]) == dataset.schema[name]

@@ -15,7 +15,7 @@ from pyarrow.parquet import encryption
 
 import stoker
 from stoker.dataset.dataset import view_of
-from stoker.sources.arrow import footers, parquet
+from stoker.sources.arrow import footers, row_groups
 from stoker.support.meter import Meter
 from stoker.testing import check_source
 from tests.support import decode_ratio, epoch_on_ranks, run_python
@@ -45,7 +45,9 @@ def source_of(dataset):
 
 
 def fetch(source, rows, meter):
-    return source.fetch(rows, list(source.schema), lambda _, shape, dtype: np.empty(shape, dtype), meter)
+    columns = source.read_columns(rows, list(source.schema), place := stoker.formats.Place())
+    meter.decoded += place.decoded
+    return columns
 
 
 def descriptors():
@@ -55,7 +57,7 @@ def descriptors():
 
 @pytest.fixture
 def small_pieces(monkeypatch):
-    monkeypatch.setattr(parquet, "_MOST_PIECE_BYTES", 8192)
+    monkeypatch.setattr(row_groups, "_MOST_PIECE_BYTES", 8192)
 
 
 @pytest.mark.parametrize("group", [37, 1000])

@@ -66,7 +66,7 @@ def test_only_columns_that_may_have_wrapped_have_a_new_version(tmp_path):
 
     def is_as_before(name, **options):
         source = view_of(stoker.open(path, **options)).source
-        return source.version([name]) == source.files_version()
+        return source.content_version([name]) == source.files_version()
 
     assert is_as_before("id") and is_as_before("t", int96_unit="us")
     assert not (is_as_before("t", int96_unit="ns") or is_as_before("span") or is_as_before("span", int96_unit="us"))

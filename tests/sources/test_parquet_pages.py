@@ -9,7 +9,7 @@ import pytest
 
 import stoker
 from stoker import _kernels
-from stoker.sources.arrow import pages, parquet
+from stoker.sources.arrow import pages, row_groups
 
 DTYPES = ["f4", "f8", "i8", "u8", "i4", "u4", "i2", "u2", "i1", "u1"]
 
@@ -20,8 +20,8 @@ def taken(monkeypatch):
     counts, real, fill = [], pages.Lists.take, pages.Lists.fill
     monkeypatch.setattr(pages.Lists, "fill", lambda lists, out: fill(lists, out) and not counts.append(len(out)))
     monkeypatch.setattr(pages.Lists, "take", lambda lists, rows: (real(lists, rows), counts.append(rows))[0])
-    monkeypatch.setattr(parquet, "_PIECE_BYTES", 2000)
-    monkeypatch.setattr(parquet, "_COLUMN_BYTES", 1)
+    monkeypatch.setattr(row_groups, "_PIECE_BYTES", 2000)
+    monkeypatch.setattr(row_groups, "_COLUMN_BYTES", 1)
     return counts
 
 

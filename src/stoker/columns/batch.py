@@ -7,12 +7,13 @@ import sys
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import repeat
 from operator import itemgetter
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
-from stoker.columns import arrays, ragged, times
+from stoker.columns import arrays, coded, ragged, times
 from stoker.columns.arrays import Allocate, Array, Indices, is_masked, native, offsets_of
+from stoker.columns.coded import Coded
 from stoker.columns.ragged import Ragged
 from stoker.columns.schema import Batch, Column, Field, Schema, field_of, is_ragged
 from stoker.errors import DataError
@@ -27,7 +28,7 @@ def take(column: Column, rows: Indices, allocate: Allocate = np.empty, later: bo
         return ragged.take(column, rows, allocate, later)
     if isinstance(column, list):
         return unshared(list(map(column.__getitem__, rows.tolist())))
-    if is_masked(column):
+    if is_masked(column) or isinstance(column, Coded):
         return column[rows]
     return arrays.gather(column, rows, allocate((len(rows), *column.shape[1:]), native(column.dtype)))
 
@@ -51,7 +52,7 @@ def slices(run: Mapping[str, Column], bounds: Sequence[int]) -> Iterator[Batch]:
 
 def conform(column: Column, field: Field) -> Column:
     """Widen a column to a field that `common_field` found for it."""
-    if isinstance(column, list) or field_of(column) == field:
+    if isinstance(column, list | Coded) or field_of(column) == field:
         return column
     if field.dtype.hasobject:
         return column.tolist()
@@ -77,6 +78,10 @@ def join_arrays(parts: Sequence[Array], allocate: Allocate = np.empty) -> Array:
 
 def join(parts: Sequence[Column], allocate: Allocate = np.empty) -> Column:
     """Return the columns one after another."""
+    if found := [part for part in cast(Sequence[Any], parts) if isinstance(part, Coded)]:
+        if len(found) == len(parts):
+            return cast(Column, coded.join(found))
+        parts = [part.tolist() if isinstance(part, Coded) else part for part in parts]
     typed = [part for part in parts if not isinstance(part, list)]
     if len(typed) < len(parts):
         texts = (part.tolist() if isinstance(part, np.ndarray) and part.ndim == 1 else part for part in parts)

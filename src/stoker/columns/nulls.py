@@ -12,6 +12,7 @@ import numpy as np
 from stoker.columns import ragged, times
 from stoker.columns.arrays import BFLOAT16, Array, computable, is_masked, to_bfloat16
 from stoker.columns.batch import interleave
+from stoker.columns.coded import Coded
 from stoker.columns.floats import lost_values
 from stoker.columns.ragged import Ragged, Scattered
 from stoker.columns.schema import Batch, Column
@@ -99,9 +100,11 @@ def refuse_lossy(name: str, value: Any, dtype: np.dtype[Any]) -> None:
 
 def fill(name: str, column: Column, value: Any, named: bool) -> Column:
     """Replace nulls. A value given for all columns, not `named` for this one, applies only if it suits it."""
-    if isinstance(column, list):
+    if isinstance(column, list | Coded):
         if not named and not isinstance(value, str | bytes):
             return column
+        if isinstance(column, Coded):
+            return column.filled(value)
         return [value if item is None else item for item in column]
     if isinstance(column, Ragged):
         return _fill_ragged(name, column, value, named)

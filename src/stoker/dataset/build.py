@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 from stoker import arguments
 from stoker.dataset.dataset import Dataset, view_of
 from stoker.sources import adapters
-from stoker.sources.protocol import Opened, at_home
+from stoker.sources.opened import Opened
 from stoker.storage.paths import Paths
-from stoker.storage.remote.urls import opening, shown
+from stoker.storage.remote.urls import Url, opening, shown
 from stoker.views.columns import select
 from stoker.views.combine import Concat, Zip
 from stoker.views.mix import Mix
@@ -92,10 +92,10 @@ def _opened(
 ) -> "OpenedFiles":
     with opening(storage_options) as stores:
         opened, selection = opener()
-        at_home(opened, stores.values())
     from stoker.views.file_order import OpenedFiles
 
-    return OpenedFiles(view_from(opened, names), opened, selection)
+    addresses = tuple(Url(store, "") for store in dict.fromkeys(stores.values()))
+    return OpenedFiles(view_from(opened, names, addresses), opened, selection)
 
 
 def from_arrays(data: Any, column_names: str | Sequence[str] | None = None) -> Dataset:

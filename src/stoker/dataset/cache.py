@@ -22,7 +22,7 @@ from stoker.sources.cache.write import write_cache
 from stoker.storage.atomic import open_or_make
 from stoker.storage.paths import PathLike
 from stoker.views.columns import ColumnView
-from stoker.views.leaf import ForeignLeaf, Leaf
+from stoker.views.leaf import Leaf
 from stoker.views.opened import view_from
 from stoker.views.request import Context, Request
 from stoker.views.splitting import is_part
@@ -97,7 +97,7 @@ def _inputs(views: list[View]) -> Inputs:
         if isinstance(view, Transform):
             # One of Stoker's own steps has its arguments in the entry's name.
             code += [] if view.recipe is view.function else [view.function]
-        elif isinstance(view, ForeignLeaf):
+        elif isinstance(view, Leaf) and not view.is_trusted:
             code.append(view.source)
         else:
             code += [view.thing] if isinstance(view, UserObject) else []

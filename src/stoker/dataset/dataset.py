@@ -23,7 +23,7 @@ from stoker.views import columns as column_views
 from stoker.views import encode, splitting, subsets
 from stoker.views.draws import current_drawing
 from stoker.views.layout import leaves
-from stoker.views.leaf import BareArray, leaf_of
+from stoker.views.leaf import BareArray, Leaf
 from stoker.views.limits import require_within_limits
 from stoker.views.listed import reordered
 from stoker.views.maps import Map, MapRows
@@ -314,7 +314,7 @@ def _view_for(obj: Any, batched: bool) -> View:
     if not batched and adapters.is_indexed_by_label(obj):
         return view_from(adapters.adapt_columns(obj, None))
     if not batched and is_source(obj):
-        return leaf_of(obj)
+        return Leaf(obj)
     if not hasattr(obj, "__len__") or not hasattr(obj, "__getitem__") or isinstance(obj, type):
         raise TypeError(
             f"{messages.name_of(obj)} is not a dataset; give an object with __len__ and __getitem__, "
@@ -325,7 +325,7 @@ def _view_for(obj: Any, batched: bool) -> View:
     if type(obj) in (np.ndarray, np.memmap) or is_tensor(obj):
         return BareArray(obj)
     if isinstance(obj, Mapping) and len(obj) and isinstance(next(iter(obj)), str):
-        return leaf_of(Arrays(obj))
+        return Leaf(Arrays(obj))
     return RowObject(obj)
 
 

@@ -11,7 +11,7 @@ from stoker.columns.arrays import Array, Indices
 from stoker.delivery.base import Delivery
 from stoker.storage.remote.urls import is_url
 from stoker.support.search import find_faults
-from stoker.views.leaf import ForeignLeaf
+from stoker.views.leaf import Leaf
 from stoker.views.maps import Map, MapRows
 from stoker.views.request import Context, Request
 from stoker.views.stream import Stream
@@ -50,7 +50,7 @@ def runs_user_code(view: View) -> bool:
 
 
 def _is_users_source(view: View) -> bool:
-    return isinstance(view, ForeignLeaf) and view.access == "direct"
+    return isinstance(view, Leaf) and not view.is_trusted and view.access == "direct"
 
 
 def is_skippable(error: BaseException) -> bool:

@@ -14,7 +14,6 @@ from stoker.columns.shapes import shapes_in
 from stoker.engine.builder import is_skippable
 from stoker.engine.options import Workers
 from stoker.engine.scan import scan
-from stoker.errors import DataError
 from stoker.order.rules import narrowed
 from stoker.support.search import Fault, find_faults
 from stoker.views.columns import Cast, Select, select
@@ -101,12 +100,8 @@ class Lengths:
         if view.schema is not None and (shape := dense_shape(view.schema[self._column])):
             return self._noted(np.broadcast_to(np.array(shape), (view.count, len(shape))))
         if isinstance(view, Leaf) and view.schema and view.schema[self._column].shape:
-            if not hasattr(view.source, "lengths"):
-                return None
-            lengths = np.asarray(view.source.lengths(self._column), np.int64)
-            if lengths.shape != (view.count,) or (lengths < 0).any():
-                raise DataError(f"{view}.lengths must give a length for each of its {view.count:,} rows")
-            return self._noted(lengths[:, None])
+            lengths = view.lengths(self._column)
+            return None if lengths is None else self._noted(lengths[:, None])
         if type(view) not in (Select, Cast, Take, Part, Listed, Concat):
             return None
         parts = [part for child in view.children if (part := self._stored(child)) is not None]

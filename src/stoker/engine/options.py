@@ -11,9 +11,9 @@ from stoker.collate.grouping import ByLength
 from stoker.engine.builder import BatchBuilder
 from stoker.order.schedule import Order, Shuffle
 from stoker.runner.pace import Prefetch
-from stoker.sources.protocol import Builtin
 from stoker.support.lazy import cached_property
 from stoker.views.layout import choose_order, leaves
+from stoker.views.leaf import Leaf
 from stoker.views.stream import stream_in
 
 
@@ -77,9 +77,9 @@ class Options:
         return choose_order(self.builder.root, self.shuffle)
 
     @cached_property
-    def builtins(self) -> list[Builtin]:
-        sources = (leaf.source for leaf in leaves(self.builder.root))
-        return list(dict.fromkeys(source for source in sources if isinstance(source, Builtin)))
+    def leaves(self) -> list[Leaf]:
+        """One leaf for each source."""
+        return list({id(leaf.source): leaf for leaf in leaves(self.builder.root)}.values())
 
     def require_equal_shapes(self) -> None:
         """Raise if the ranks' batches are parts of one array, and their numbers of rows could differ."""

@@ -213,8 +213,8 @@ class Pipeline:
             raise RuntimeError(FORKED)
         options, cursor = self._options, self._cursor
         if self._jobs is None or not cursor.row:
-            for source in options.builtins:
-                source.check()
+            for leaf in options.leaves:
+                leaf.check_unchanged()
         if self._jobs is None:
             assert self._schedule is not None
             self._workshop = self._workshop or self._new_workshop()

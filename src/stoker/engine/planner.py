@@ -68,10 +68,15 @@ class Planner:
         options, order = self._options, self._options.order
         return {
             "rows": order.count,
-            "files": len({file.path for source in options.builtins for file in source.files}),
+            "files": len({file.path for leaf in options.leaves for file in leaf.files}),
             "data": f"{self._root.fingerprint:016x}",
             "seed": options.seed,
             "shuffle": order.mode,
             "memory": order.memory if order.mode == "blocks" else None,
             "blocks": f"{order.digest:016x}" if order.mode == "blocks" else None,
-        }
+        } | self._table_versions()
+
+    def _table_versions(self) -> dict[str, str]:
+        versions = (getattr(leaf.source, "table_version", None) for leaf in self._options.leaves)
+        named = ", ".join(str(version) for version in versions if version is not None)
+        return {"tables": named} if named else {}

@@ -20,7 +20,7 @@ from stoker.storage.remote.reading import current
 from stoker.support.meter import Meter
 from stoker.support.search import find_faults
 from stoker.views.layout import leaves
-from stoker.views.leaf import BuiltinLeaf, Leaf
+from stoker.views.leaf import Leaf
 from stoker.views.request import Context, Request
 from stoker.views.view import View
 
@@ -147,7 +147,7 @@ class LoadedRows:
     """One view's rows in a window. Rows that could not be loaded are left out, so that they fail in their turn.
 
     With `finds_damage`, a block that fails is searched once, and the rows of one that fails throughout are then refused
-    without another read. Only Stoker's own sources are trusted to say in an error when it concerns just one row.
+    without another read. Only a trusted source is relied on to say in an error when it concerns just one row.
     """
 
     def __init__(self, view: View, spans: Spans, allocate: Allocate, scratch: Allocate, finds_damage: bool) -> None:
@@ -155,7 +155,7 @@ class LoadedRows:
         sources = leaves(view)
         self._row_bytes = view.blocks.total / view.count
         self._chunked = any(leaf.access == "chunked" for leaf in sources)
-        self._finds_damage = finds_damage and all(isinstance(leaf, BuiltinLeaf) for leaf in sources)
+        self._finds_damage = finds_damage and all(leaf.is_trusted for leaf in sources)
         self._stores: dict[str, Store] | None = None
         self._left_out: Array | None = None
         self._damaged: list[tuple[range, Exception]] = []

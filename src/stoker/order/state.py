@@ -13,6 +13,8 @@ VERSION = 1
 
 # What a state must share with the loader that takes it, and how to say that it does not.
 _IDENTITY = {
+    # A state has this only if it reads tables that have versions.
+    "tables": "the state is from version {saved} of the table, and this is version {now}; open it with version=",
     "rows": "the state is from {saved} rows, and this dataset has {now}",
     "files": "the state is from {saved} files, and this dataset has {now}",
     "data": "the state is from other data: the number of rows is the same, but their contents or order differ",
@@ -26,13 +28,15 @@ _IDENTITY = {
     # And this only if it is a stream's.
     "buffer": "the state is from a stream with buffer={saved}, and this one has buffer={now}",
 }
-_OPTIONAL = {"batching": "of so many rows", "lengths": None, "buffer": None}
+_OPTIONAL = {"tables": None, "batching": "of so many rows", "lengths": None, "buffer": None}
 # A difference that follows from another is not news.
 _CAUSES = {
-    "data": ("rows", "files"),
+    "rows": ("tables",),
+    "files": ("tables",),
+    "data": ("tables", "rows", "files"),
     "memory": ("shuffle",),
     "buffer": ("rows", "shuffle"),
-    "blocks": ("rows", "files", "data", "shuffle"),
+    "blocks": ("tables", "rows", "files", "data", "shuffle"),
     "lengths": ("rows", "files", "data", "shuffle", "memory", "blocks", "batching"),
 }
 

@@ -6,7 +6,7 @@ from importlib import import_module
 from typing import Any
 
 from stoker.sources.arrays import Arrays, named_columns
-from stoker.sources.protocol import Beside, Opened
+from stoker.sources.opened import Beside, Opened
 
 # For each library, the module that reads its objects. It has `holds_columns(obj)`, `adapt_table(obj)` for those
 # that do, and `adapt_column(name, obj)` for the others.

@@ -15,14 +15,15 @@ from stoker.columns.convert import LossyFloats, as_column, is_record, name_parts
 from stoker.columns.ragged import Ragged
 from stoker.columns.schema import OBJECT_BYTES, Batch, Column, dense_bytes, field_of, schema_of
 from stoker.errors import DataError
-from stoker.sources.protocol import Builtin, Place
+from stoker.sources.column_source import ColumnSource
+from stoker.sources.protocol import Place
 
 SAMPLED_ROWS = 16
 
 
-class Arrays(Builtin):
+class Arrays(ColumnSource):
     format = "arrays in memory"
-    in_memory = True
+    rows_in_memory = True
 
     def __init__(self, columns: Mapping[str, Any]) -> None:
         if not columns:
@@ -34,7 +35,7 @@ class Arrays(Builtin):
             self._add(name, value)
         require_equal_lengths({name: len(column) for name, column in self._columns.items()}, "leave out the odd ones")
         self.schema = schema_of(self._columns)
-        self.mapped_bytes = dense_bytes(
+        self.mapped_row_bytes = dense_bytes(
             {name: self.schema[name] for name, column in self._columns.items() if isinstance(column, np.memmap)}
         )
 
@@ -62,17 +63,17 @@ class Arrays(Builtin):
     def __len__(self) -> int:
         return len(next(iter(self._columns.values())))
 
-    def fetch(self, rows: Indices, columns: Sequence[str], place: Place) -> Batch:
+    def read_columns(self, rows: Indices, columns: Sequence[str], place: Place) -> Batch:
         return {name: batch.take(self._columns[name], rows, partial(place, name), later=True) for name in columns}
 
     def lengths(self, column: str) -> Indices:
         values = self._columns[column]
         return values.lengths if isinstance(values, Ragged) else np.fromiter(map(len, values), np.int64)
 
-    def row_bytes(self, columns: Sequence[str]) -> int:
+    def estimate_row_bytes(self, columns: Sequence[str]) -> int:
         return sum(_bytes_of(self._columns[name]) for name in columns) // max(len(self), 1)
 
-    def version(self, columns: Sequence[str]) -> str:
+    def content_version(self, columns: Sequence[str]) -> str:
         return self.content_digest(columns)
 
     @property

@@ -9,7 +9,9 @@ import numpy as np
 
 from stoker.columns.arrays import Array, Indices, native, offsets_of
 from stoker.columns.schema import Batch, Field
-from stoker.sources.protocol import Builtin, Chain, Opened, Place
+from stoker.sources.column_source import ColumnSource
+from stoker.sources.opened import Chain, Opened
+from stoker.sources.protocol import Place
 from stoker.storage.files import Extent, File
 from stoker.storage.records import Records, Segment
 
@@ -28,7 +30,7 @@ class Stored(NamedTuple):
         return math.prod(self.shape) * self.dtype.itemsize
 
 
-class FlatArrays(Builtin):
+class FlatArrays(ColumnSource):
     """Arrays of one dtype and row shape, one after another.
 
     `columns` gives each column its field of a structured dtype, or None for the array whole. By default they
@@ -43,14 +45,14 @@ class FlatArrays(Builtin):
         self._offsets = [array.offset for array in arrays]
         self._file_starts = offsets_of(np.array([array.shape[0] for array in arrays], np.int64))
         self._count = int(self._file_starts[-1])
-        self.mapped_bytes = math.prod(self._shape) * self._dtype.itemsize
+        self.mapped_row_bytes = math.prod(self._shape) * self._dtype.itemsize
         self._by_column = _is_by_column(first)
         if self._by_column:
             size = self._dtype.itemsize
             self._records = Records([Segment(first.file, first.offset, math.prod(first.shape))], size, size)
         else:
             stretches = [Segment(array.file, array.offset, array.shape[0]) for array in arrays]
-            self._records = Records(stretches, self.mapped_bytes, self.mapped_bytes)
+            self._records = Records(stretches, self.mapped_row_bytes, self.mapped_row_bytes)
         dtypes = {name: self._dtype if field is None else self._dtype[field] for name, field in self._fields.items()}
         self.schema = {key: Field(native(dtype.base), self._shape + dtype.shape) for key, dtype in dtypes.items()}
 
@@ -62,7 +64,7 @@ class FlatArrays(Builtin):
         """Return the first row of each file, and then the number of rows."""
         return self._file_starts
 
-    def fetch(self, rows: Indices, columns: Sequence[str], place: Place) -> Batch:
+    def read_columns(self, rows: Indices, columns: Sequence[str], place: Place) -> Batch:
         shape = (len(rows), *self._shape)
         if self._dtype.isnative and not self._dtype.names and not self._by_column and len(columns) == 1:
             out = place(columns[0], shape, self._dtype)
@@ -86,21 +88,21 @@ class FlatArrays(Builtin):
         items: Indices = np.arange(math.prod(self._shape))[:, None] * self._count + rows
         return items.ravel()
 
-    def extents(self, rows: Indices, columns: Sequence[str]) -> Iterable[Extent]:
+    def byte_ranges(self, rows: Indices, columns: Sequence[str]) -> Iterable[Extent]:
         return self._records.extents(self._items(rows) if self._by_column else rows)
 
     def _gather(self, records: Indices, out: Array) -> None:
         if out.size:
-            self._records.gather(records, out, self.check)
+            self._records.gather(records, out, self.check_unchanged)
 
-    def version(self, columns: Sequence[str]) -> str:
+    def content_version(self, columns: Sequence[str]) -> str:
         return self.files_version(self._dtype.descr, self._fields, self._offsets)
 
-    def locate(self, row: int) -> str:
+    def locate_row(self, row: int) -> str:
         file, there = self._records.locate(row)
         return f"row {there} of {file.path}"
 
-    def check(self) -> None:
+    def check_unchanged(self) -> None:
         self._records.check()
 
 

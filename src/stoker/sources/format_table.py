@@ -5,13 +5,13 @@ import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import lru_cache, partial
+from functools import lru_cache
 from importlib import import_module
 from typing import Any
 
 from stoker.arguments import takes_keyword
 from stoker.messages import listing, warn
-from stoker.sources.protocol import Chain, Opened
+from stoker.sources.opened import Chain, Opened
 from stoker.storage.files import exists
 
 _PACKINGS = ("", ".gz", ".gzip", ".bz2", ".xz", ".zst", ".zstd", ".lz4")
@@ -19,18 +19,28 @@ _PACKINGS = ("", ".gz", ".gzip", ".bz2", ".xz", ".zst", ".zstd", ".lz4")
 
 @dataclass(frozen=True)
 class Format:
+    """How to tell a format's data, and how to open it.
+
+    `open(paths, columns, **options)` returns a `Source` for all the paths, a `Chain` or a `Beside`. `columns` are those
+    that the user asked for, or None. Its keyword-only parameters are the format's options. If it has a parameter
+    `split`, it is told the user's, and if it has one called `folders`, the folders that the user named.
+    """
+
     name: str
-    # Gives a function of the paths, of `columns` and `folders` (those that the user named) if it has those
-    # parameters, and of the format's keyword options. It is imported only when it is used.
-    opener: Callable[[], Callable[..., Opened]]
+    open: Callable[..., Opened]
+    # The endings of its files' names, in lower case.
     extensions: tuple[str, ...] = ()
-    magics: tuple[bytes, ...] = ()
-    # A folder that holds one of these names is one store in this format.
+    # What its files may begin with.
+    magic: tuple[bytes, ...] = ()
+    # A folder that holds one of these names is one dataset in this format, and is given to `open` as one path.
     markers: tuple[str, ...] = ()
-    # For a format that its first bytes alone do not tell.
-    pattern: bytes = b""
-    # Gives a function of a file's path and first bytes, for a format that no pattern tells.
-    test: Callable[[], Callable[[str, bytes], bool]] | None = None
+    # Says from a file's path and first bytes whether it is in this format, where `magic` cannot.
+    detect: Callable[[str, bytes], bool] | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("extensions", "magic", "markers"):
+            given = getattr(self, name)
+            object.__setattr__(self, name, (given,) if isinstance(given, str | bytes) else tuple(given or ()))
 
     def marks(self, path: str) -> bool:
         return any(exists(os.path.join(path, marker)) for marker in self.markers)
@@ -38,16 +48,28 @@ class Format:
     def sniffs(self, path: str, head: bytes) -> bool:
         if not head:
             return self.marks(path)
-        if self.test is not None:
-            return self.test()(path, head)
-        return head.startswith(self.magics) or bool(self.pattern and re.match(self.pattern, head, re.DOTALL))
+        return head.startswith(self.magic) or (self.detect is not None and self.detect(path, head))
 
     def suits(self, path: str) -> bool:
         return path.lower().endswith(self.extensions)
 
 
-def _imported(module: str, function: str) -> Callable[[], Callable[..., Any]]:
-    return lambda: getattr(import_module(f"stoker.sources.{module}"), function)
+class _Imported:
+    """A function of a built-in format, whose module is imported only when it is called or looked at."""
+
+    def __init__(self, module: str, function: str) -> None:
+        self._module, self._function = module, function
+
+    @property
+    def __wrapped__(self) -> Any:
+        return getattr(import_module(f"stoker.sources.{self._module}"), self._function)
+
+    def __call__(self, *arguments: Any, **options: Any) -> Any:
+        return self.__wrapped__(*arguments, **options)
+
+
+def _begins(pattern: bytes) -> Callable[[str, bytes], bool]:
+    return lambda path, head: bool(re.match(pattern, head, re.DOTALL))
 
 
 def _packed(*extensions: str) -> tuple[str, ...]:
@@ -55,43 +77,43 @@ def _packed(*extensions: str) -> tuple[str, ...]:
 
 
 BUILT_IN = (
-    Format("npy", _imported("npy", "open_npy"), (".npy",), (b"\x93NUMPY",)),
-    Format("npz", _imported("npz", "open_npz"), (".npz",), (b"PK\x03\x04",)),
+    Format("npy", _Imported("npy", "open_npy"), (".npy",), (b"\x93NUMPY",)),
+    Format("npz", _Imported("npz", "open_npz"), (".npz",), (b"PK\x03\x04",)),
     Format(
         "hdf5",
-        _imported("hdf5", "open_hdf5"),
+        _Imported("hdf5", "open_hdf5"),
         (".h5", ".hdf5", ".hdf", ".he5", ".nc", ".mat"),
         (b"\x89HDF\r\n\x1a\n", b"MATLAB 7.3"),
     ),
-    Format("zarr", _imported("zarr", "open_zarr"), (".zarr",), markers=("zarr.json", ".zarray", ".zgroup")),
-    Format("parquet", _imported("arrow.parquet", "open_parquet"), (".parquet", ".parq", ".pq"), (b"PAR1",)),
+    Format("zarr", _Imported("zarr", "open_zarr"), (".zarr",), markers=("zarr.json", ".zarray", ".zgroup")),
+    Format("parquet", _Imported("arrow.parquet", "open_parquet"), (".parquet", ".parq", ".pq"), (b"PAR1",)),
     Format(
         "arrow",
-        _imported("arrow.ipc", "open_arrow"),
+        _Imported("arrow.ipc", "open_arrow"),
         (".arrow", ".arrows", ".feather", ".ipc", ".arrow_file", ".stream"),
         (b"ARROW1",),
         ("dataset_info.json", "dataset_dict.json"),
-        pattern=rb"\xff{4}..\0\0\x10\0\0\0",
+        _begins(rb"\xff{4}..\0\0\x10\0\0\0"),
     ),
-    Format("sqlite", _imported("sql", "open_sqlite"), (".sqlite", ".sqlite3", ".db"), (b"SQLite format 3\0",)),
-    Format("duckdb", _imported("sql", "open_duckdb"), (".duckdb", ".ddb"), pattern=rb".{8}DUCK"),
-    Format("raw", _imported("raw", "open_raw")),
+    Format("sqlite", _Imported("sql", "open_sqlite"), (".sqlite", ".sqlite3", ".db"), (b"SQLite format 3\0",)),
+    Format("duckdb", _Imported("sql", "open_duckdb"), (".duckdb", ".ddb"), detect=_begins(rb".{8}DUCK")),
+    Format("raw", _Imported("raw", "open_raw")),
 )
 # These give way to the formats above and to plugins, which may claim the same name or extension.
 RECORDS = (
-    Format("megatron", _imported("documents", "open_megatron"), test=_imported("documents", "is_megatron")),
-    Format("datatrove", _imported("documents", "open_datatrove"), (".ds",)),
+    Format("megatron", _Imported("documents", "open_megatron"), detect=_Imported("documents", "is_megatron")),
+    Format("datatrove", _Imported("documents", "open_datatrove"), (".ds",)),
     Format(
         "tfrecord",
-        _imported("tfrecord", "open_tfrecord"),
+        _Imported("tfrecord", "open_tfrecord"),
         _packed(".tfrecord", ".tfrecords", ".tfrec"),
-        test=_imported("tfrecord", "is_tfrecord"),
+        detect=_Imported("tfrecord", "is_tfrecord"),
     ),
-    Format("webdataset", _imported("webdataset", "open_webdataset"), (*_packed(".tar"), ".tgz")),
+    Format("webdataset", _Imported("webdataset", "open_webdataset"), (*_packed(".tar"), ".tgz")),
 )
 IMAGES = Format(
     "images",
-    _imported("image_folder", "open_images"),
+    _Imported("image_folder", "open_images"),
     (
         ".jpg",
         ".jpeg",
@@ -114,10 +136,10 @@ IMAGES = Format(
 # These also lie beside data, as its notes, labels and previews.
 EVERYDAY = (
     IMAGES,
-    Format("csv", _imported("text", "open_csv"), _packed(".csv", ".tsv", ".tab", ".psv")),
-    Format("jsonl", _imported("text", "open_jsonl"), _packed(".jsonl", ".ndjson", ".jsonlines")),
-    Format("json", _imported("text", "open_json"), _packed(".json")),
-    Format("text", _imported("text", "open_text"), _packed(".txt", ".text")),
+    Format("csv", _Imported("text", "open_csv"), _packed(".csv", ".tsv", ".tab", ".psv")),
+    Format("jsonl", _Imported("text", "open_jsonl"), _packed(".jsonl", ".ndjson", ".jsonlines")),
+    Format("json", _Imported("text", "open_json"), _packed(".json")),
+    Format("text", _Imported("text", "open_text"), _packed(".txt", ".text")),
 )
 
 
@@ -130,7 +152,7 @@ def _entry_points(search_path: tuple[str, ...]) -> list[Any]:
 
 
 def plugin_formats() -> list[Format]:
-    """An entry point names a callable that opens one file. It may have `extensions` and `magic`."""
+    """An entry point names a `Format`, or a callable that opens one file and may have `extensions` and `magic`."""
     formats = []
     for entry in _entry_points(tuple(sys.path)):
         try:
@@ -138,9 +160,10 @@ def plugin_formats() -> list[Format]:
         except Exception as error:
             warn(f"the format {entry.name!r} ({entry.value}) cannot be loaded: {error!r}; mend or uninstall it")
             continue
-        extensions, magic = getattr(plugin, "extensions", ()), getattr(plugin, "magic", None)
-        extensions = (extensions,) if isinstance(extensions, str) else tuple(extensions)
-        formats.append(Format(entry.name, partial(_each_file, plugin), extensions, (magic,) if magic else ()))
+        if not isinstance(plugin, Format):
+            extensions, magic = getattr(plugin, "extensions", ()), getattr(plugin, "magic", ())
+            plugin = Format(entry.name, _each_file(plugin), extensions, magic)
+        formats.append(plugin)
     return formats
 
 

@@ -25,7 +25,7 @@ from stoker.sources.format_table import (
     format_tiers,
     plugin_formats,
 )
-from stoker.sources.protocol import Opened
+from stoker.sources.opened import Opened
 from stoker.storage.files import File, exists, is_folder, names_in
 from stoker.storage.heads import remembered
 from stoker.storage.paths import Paths, find, natural
@@ -45,7 +45,7 @@ def _head(path: str) -> bytes:
 
 
 def _is_store(folder: str) -> bool:
-    return any(format.marks(folder) for format in BUILT_IN) and not _is_tfds(folder)
+    return any(format.marks(folder) for format in (*BUILT_IN, *plugin_formats())) and not _is_tfds(folder)
 
 
 def _is_tfds(folder: str) -> bool:
@@ -71,7 +71,7 @@ def _detect(path: str) -> Format:
 
 def _choose_in_folder(wanted: Format | None, split: str | None, folder: str, paths: list[str]) -> list[str]:
     """Return the files of one format. A folder often holds notes and metadata too."""
-    if wanted and not (wanted.extensions or wanted.magics or wanted.test):
+    if wanted and not (wanted.markers or wanted.extensions or wanted.magic or wanted.detect):
         if len(kinds := sorted({os.path.splitext(path)[1] for path in paths})) > 1:
             raise DataError(f"{folder} holds {listing(map(repr, kinds))} files; choose some with a pattern")
         return paths
@@ -151,7 +151,7 @@ def open_files(
     chosen = wanted or _detect(min((one.files[0] for one in found), key=natural))
     if chosen.name == "parquet":
         refuse_logged_tables(found)
-    opener = chosen.opener()
+    opener = chosen.open
     _check_options(chosen.name, opener, list(options))
     parameters = inspect.signature(opener).parameters
     selection = select_files(found, split, images=chosen is IMAGES, inner="split" in parameters)

@@ -12,24 +12,27 @@ from stoker.columns.arrays import Array, Indices, offsets_of
 from stoker.columns.schema import OBJECT_BYTES, OBJECTS, Batch, Column, Field
 from stoker.errors import DataError
 from stoker.messages import counted, size_text, warn
+from stoker.sources.column_source import ColumnSource
 from stoker.sources.image_classes import find_classes
-from stoker.sources.protocol import Builtin, Place
+from stoker.sources.protocol import Place
 from stoker.storage import files
 from stoker.storage.files import Extent, File, expecting
 from stoker.storage.paths import parent
+from stoker.storage.remote.urls import is_url
 from stoker.support.lazy import cached_property
 
 MOST_BYTES = 256 << 20
 _SAMPLED = 16
 
 
-class Images(Builtin):
+class Images(ColumnSource):
     """A source that keeps only the files' names. Consecutive rows that share a folder are a run."""
 
     format = "images"
 
     def __init__(self, paths: Sequence[str], runs: Sequence[tuple[str, int]], with_paths: bool) -> None:
         self._folders = [str(folder) for folder, _ in runs]
+        self._is_remote = any(map(is_url, self._folders))
         self._run_starts = offsets_of(np.array([count for _, count in runs], np.int64))
         names = [os.fsencode(path.rpartition("/")[2]) for path in paths]
         self._names, self._name_starts = b"".join(names), offsets_of(np.fromiter(map(len, names), np.int64))
@@ -56,20 +59,20 @@ class Images(Builtin):
     def file_paths(self) -> Sequence[str]:
         return list(self._all_paths())
 
-    def vocabularies(self) -> Mapping[str, Mapping[str, int]]:
+    def class_codes(self) -> Mapping[str, Mapping[str, int]]:
         return {"label": {name: code for code, name in enumerate(self.classes)}}
 
     def __str__(self) -> str:
         return f"{counted(len(self), 'image')} in {self._root}"
 
-    def locate(self, row: int) -> str:
+    def locate_row(self, row: int) -> str:
         return f"row {row} ({self._paths(np.array([row]))[0]})"
 
-    def fetch(self, rows: Indices, columns: Sequence[str], place: Place) -> Batch:
-        with expecting(self.extents(rows, columns) if self.homes else ()):
+    def read_columns(self, rows: Indices, columns: Sequence[str], place: Place) -> Batch:
+        with expecting(self.byte_ranges(rows, columns) if self._is_remote else ()):
             return {name: self._column(name, rows) for name in columns}
 
-    def extents(self, rows: Indices, columns: Sequence[str]) -> Iterator[Extent]:
+    def byte_ranges(self, rows: Indices, columns: Sequence[str]) -> Iterator[Extent]:
         for path in self._paths(rows) if "image" in columns else ():
             with suppress(FileNotFoundError):
                 if (file := File.at(path)).size <= MOST_BYTES:
@@ -108,7 +111,7 @@ class Images(Builtin):
         sample = self._sample()
         return sum(file.size for file in sample) // len(sample)
 
-    def row_bytes(self, columns: Sequence[str]) -> int:
+    def estimate_row_bytes(self, columns: Sequence[str]) -> int:
         return OBJECT_BYTES * len(columns) + (self._image_bytes if "image" in columns else 0)
 
     @cached_property
@@ -120,7 +123,7 @@ class Images(Builtin):
             summary.update(numbers.astype("<i8").tobytes())
         return summary.hexdigest()
 
-    def version(self, columns: Sequence[str]) -> str:
+    def content_version(self, columns: Sequence[str]) -> str:
         renumbered = () if np.array_equal(self._labels, self._stable_labels) else self.classes
         return ascii((self.format, files.version(self._all_paths()), self.fingerprint, *renumbered))
 

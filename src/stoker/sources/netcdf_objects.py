@@ -11,6 +11,7 @@ from stoker.sources.cf import rules
 from stoker.sources.cf.rules import Variable
 from stoker.sources.containers import Member
 from stoker.sources.groups import choose_tables
+from stoker.sources.protocol import Place
 
 
 def is_netcdf4(value: Any) -> bool:
@@ -60,7 +61,7 @@ class Loaded(Arrays):
         super().__init__({name: _values(name, one) if is_netcdf4(one) else one for name, one in columns.items()})
         # The states of release 0.2.0 know a variable by the values that netCDF4 gives.
         rows = spread_rows(len(self), SAMPLED_ROWS)
-        samples = self.fetch(rows, list(columns), lambda _, shape, dtype: np.empty(shape, dtype))
+        samples = self.read_columns(rows, list(columns), Place())
         samples |= {name: np.asarray(one[rows]) for name, one in columns.items() if is_netcdf4(one) and len(rows)}
         self._fingerprint = Arrays(samples).fingerprint
 

@@ -11,7 +11,7 @@ import numpy as np
 from stoker.errors import DataError
 from stoker.sources.arrays import Arrays, named_columns
 from stoker.sources.flat import Stored, open_stored
-from stoker.sources.protocol import Chain, Opened
+from stoker.sources.opened import Chain, Opened
 from stoker.storage.files import File
 
 MAGIC = b"\x93NUMPY"

@@ -9,7 +9,7 @@ import numpy as np
 from stoker import arguments
 from stoker.errors import DataError
 from stoker.sources.flat import Stored, open_stored
-from stoker.sources.protocol import Opened
+from stoker.sources.opened import Opened
 from stoker.storage.files import File
 
 

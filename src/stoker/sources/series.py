@@ -8,8 +8,8 @@ import numpy as np
 
 from stoker.columns.arrays import Array, Indices, native, offsets_of, part_at
 from stoker.columns.schema import OBJECTS, Batch, Column, Field
-from stoker.sources.chunked import Chunked, Range
-from stoker.sources.protocol import Beside, Chain, Opened
+from stoker.sources.block_source import BlockSource, Range
+from stoker.sources.opened import Beside, Chain, Opened
 from stoker.storage.files import Extent
 
 # The columns that an array gives, each with its field, or None for the array whole.
@@ -34,7 +34,7 @@ class Part(Protocol):
 P = TypeVar("P", bound=Part)
 
 
-class Series(Chunked, Generic[P]):
+class Series(BlockSource, Generic[P]):
     """Parts of one dtype and row shape, one after another. Each is cut into blocks of its `steps` rows."""
 
     def __init__(self, parts: Sequence[P], fields: Fields, steps: Sequence[int], object_row_bytes: int = 0) -> None:
@@ -78,7 +78,7 @@ class Series(Chunked, Generic[P]):
                     asked.decoded = decoded
                     yield {name: self._column(rows, name) for name in columns}
 
-    def extents(self, rows: Indices, columns: Sequence[str]) -> Iterator[Extent]:
+    def byte_ranges(self, rows: Indices, columns: Sequence[str]) -> Iterator[Extent]:
         found = []
         for _, low, high in self._by_block(rows):
             owner, start = part_at(self._starts, int(rows[low]))
@@ -95,7 +95,7 @@ class Series(Chunked, Generic[P]):
         values = rows if field is None else rows[field]
         return values.tolist() if values.dtype.hasobject else values
 
-    def locate(self, row: int) -> str:
+    def locate_row(self, row: int) -> str:
         owner, there = part_at(self._starts, row)
         return f"row {there} of {self.parts[owner].where}"
 

@@ -10,10 +10,12 @@ from stoker import arguments, messages
 from stoker.columns.arrays import Indices, offsets_of
 from stoker.columns.schema import Batch, Field
 from stoker.errors import DataError
+from stoker.sources.column_source import ColumnSource
 from stoker.sources.documents import datatrove, megatron
 from stoker.sources.finding.selection import Selection
 from stoker.sources.flat import Stored
-from stoker.sources.protocol import Builtin, Chain, Opened, Place
+from stoker.sources.opened import Chain, Opened
+from stoker.sources.protocol import Place
 from stoker.sources.token_files import find_tokens, select_token_files
 from stoker.storage.files import Extent, File
 from stoker.storage.heads import remembered
@@ -25,7 +27,7 @@ _INT64 = np.dtype(np.int64)
 _IGNORED = (-100, -1)
 
 
-class Tokens(Builtin):
+class Tokens(ColumnSource):
     """Row i of a file is its `seq_len + 1` tokens from `i * stride`."""
 
     format = "tokens"
@@ -34,7 +36,7 @@ class Tokens(Builtin):
         self.files = [array.file for array in arrays]
         self.schema = dict.fromkeys(("inputs", "targets"), Field(_INT64, (seq_len,)))
         self._dtype, self._seq_len, self._stride, self._vocab_size = arrays[0].dtype, seq_len, stride, vocab_size
-        self.overlaps = stride < seq_len
+        self.rows_overlap = stride < seq_len
         size = self._dtype.itemsize
         stretches = [Segment(a.file, a.offset, (a.shape[0] - seq_len - 1) // stride + 1) for a in arrays]
         self._file_starts = offsets_of(np.array([stretch.length for stretch in stretches]))
@@ -47,7 +49,7 @@ class Tokens(Builtin):
     def file_starts(self) -> Indices:
         return self._file_starts
 
-    def fetch(self, rows: Indices, columns: Sequence[str], place: Place) -> Batch:
+    def read_columns(self, rows: Indices, columns: Sequence[str], place: Place) -> Batch:
         inputs, targets = (place(name, (len(rows), self._seq_len), _INT64) for name in self.schema)
         least, most = self._records.widen(rows, self._dtype, inputs, targets)
         if least < 0 or (self._vocab_size is not None and most >= self._vocab_size):
@@ -55,7 +57,7 @@ class Tokens(Builtin):
         both = {"inputs": inputs, "targets": targets}
         return {name: both[name] for name in columns}
 
-    def extents(self, rows: Indices, columns: Sequence[str]) -> Iterable[Extent]:
+    def byte_ranges(self, rows: Indices, columns: Sequence[str]) -> Iterable[Extent]:
         return self._records.extents(rows)
 
     def read_into(self, rows: Indices, out: Any) -> None:
@@ -79,14 +81,14 @@ class Tokens(Builtin):
     def fingerprint(self) -> str:
         return f"{super().fingerprint} {self._seq_len} {self._stride}"
 
-    def version(self, columns: Sequence[str]) -> str:
+    def content_version(self, columns: Sequence[str]) -> str:
         return self.files_version(self._dtype.str, self._vocab_size)
 
-    def locate(self, row: int) -> str:
+    def locate_row(self, row: int) -> str:
         file, there = self._records.locate(row)
         return f"row {there} of {file.path}"
 
-    def check(self) -> None:
+    def check_unchanged(self) -> None:
         self._records.check()
 
 

@@ -26,6 +26,8 @@ class ColumnView(View):
     """Its columns are checked when it is built if the child's schema is known, and else in every batch."""
 
     keeps_rows = True
+    # The columns that it reads or makes.
+    _touched: frozenset[str] = frozenset()
 
     def __init__(self, child: View) -> None:
         super().__init__(child.count, [child])
@@ -40,8 +42,11 @@ class ColumnView(View):
         return map(self._changed, self.child.batches(inner, bounds), request.split(bounds), repeat(inner))
 
     def _inner(self, request: Request) -> Request:
-        """Return the child's request. It may fill the caller's memory only if its values are passed on as they are."""
-        return request.to(None)
+        """Return the child's request. The columns that this view leaves alone may come as the caller wants them."""
+        inner = request.coding(request.coded - self._touched)
+        if request.out is not None:
+            inner.out = {name: out for name, out in request.out.items() if name not in self._touched}
+        return inner
 
     def _changed(self, batch: Batch, request: Request, inner: Request) -> Batch:
         request.context.meter.enter("transform", self._stage)
@@ -70,9 +75,6 @@ class Select(ColumnView):
         super().__init__(child)
         self._names = self.recipe = names
         self.schema = None if child.schema is None else {name: child.schema[name] for name in names}
-
-    def _inner(self, request: Request) -> Request:
-        return request
 
     def _apply(self, batch: Batch, request: Request) -> Batch:
         require_columns(self._names, batch)
@@ -110,7 +112,7 @@ class Rename(ColumnView):
         return dict(zip(names, columns.values(), strict=True))
 
     def _inner(self, request: Request) -> Request:
-        inner = request.to(None)
+        inner = request.to(None).coding(map(self.old_name, request.coded))
         if request.out is not None and self.child.schema is not None:
             inner.out = {
                 old: request.out[new] for old in self.child.schema if (new := self._new.get(old, old)) in request.out
@@ -135,7 +137,7 @@ class Cast(ColumnView):
     def __init__(self, child: View, dtypes: Mapping[str, np.dtype[Any]]) -> None:
         super().__init__(child)
         self._dtypes = self.recipe = dict(dtypes)
-        self.outputs = set(dtypes)
+        self.outputs = self._touched = frozenset(dtypes)
         if child.schema is not None:
             require_columns(dtypes, child.schema)
             self.schema = {name: Field(dtypes.get(name, old), shape) for name, (old, shape) in child.schema.items()}
@@ -194,9 +196,6 @@ class WithIndex(ColumnView):
         self.recipe = name if numbers is None else (name, digest(numbers.starts, numbers.stops))
         self.schema = None if child.schema is None else _added(child.schema, name, Field(np.dtype(np.int64)))
 
-    def _inner(self, request: Request) -> Request:
-        return request
-
     def _apply(self, batch: Batch, request: Request) -> Batch:
         numbers = request.rows.copy() if self._numbers is None else self._numbers.at(request.rows)
         return _added(batch, self.name, numbers)
@@ -213,7 +212,7 @@ class Stack(ColumnView):
         super().__init__(child)
         self._chosen = chosen
         self._name, self._parts, self._dtype = self.recipe = name, parts, dtype
-        self.outputs = {name}
+        self.outputs, self._touched = frozenset([name]), frozenset([name, *parts])
         if child.schema is not None:
             self._check(child.schema)
             self.schema = _added(self._rest(child.schema), name, Field(dtype, (len(parts),)))

@@ -94,7 +94,7 @@ class Concat(View):
         for part, places, inner in shares:
             high = low + len(places)
             out = {name: array[low:high] for name, array in joined.items()}
-            pieces.append((places, piece := self._conformed(part.read(inner.to(out)))))
+            pieces.append((places, piece := self._conformed(part.read(inner.to(out).coding(request.coded)))))
             for name, stretch in out.items():
                 if type(piece[name]) is not np.ndarray:  # it has nulls
                     del joined[name]
@@ -202,7 +202,7 @@ class Zip(View):
 
     def _inner(self, request: Request) -> Iterator[tuple[View, Request]]:
         for branch, part in enumerate(self.children):
-            inner = request.to(None)
+            inner = request.to(None).coding(request.coded)
             if part.schema is None:
                 inner.path = key(request.path, branch)
             elif request.out is not None:

@@ -10,6 +10,7 @@ import numpy as np
 from stoker import arguments
 from stoker.columns import ragged
 from stoker.columns.arrays import Indices, offsets_of
+from stoker.columns.coded import Coded
 from stoker.columns.ragged import Ragged
 from stoker.columns.schema import Batch, Column, Field
 from stoker.errors import DataError
@@ -58,7 +59,8 @@ class Encode(ColumnView):
     def __init__(self, child: View, name: str, codes: Mapping[Any, int], unknown: int | None) -> None:
         super().__init__(child)
         self._name, self._unknown = name, unknown
-        self.recipe, self.outputs = (name, codes, unknown), {name}
+        self.recipe, self.outputs = (name, codes, unknown), frozenset([name])
+        self._touched = self.outputs
         self._codes = {_other_spelling(value): code for value, code in codes.items()} | dict(codes)
         if child.schema is not None:
             arguments.require_columns([name], child.schema)
@@ -68,9 +70,17 @@ class Encode(ColumnView):
                 shape = (None,) if _holds_lists(select(child, (name,)).read(first)[name]) else ()
             self.schema = child.schema | {name: Field(np.dtype(np.int64), shape)}
 
+    def _inner(self, request: Request) -> Request:
+        inner = super()._inner(request)
+        if self.schema is not None and not self.schema[self._name].shape:
+            inner.coded |= self.outputs
+        return inner
+
     def _apply(self, batch: Batch, request: Request) -> Batch:
         arguments.require_columns([self._name], batch)
-        column = batch[self._name]
+        column: Column | Coded = batch[self._name]
+        if isinstance(column, Coded):
+            return batch | {self._name: self._recode(column, request)}
         if isinstance(column, np.ndarray):
             width = column[:1].size
             codes = self._encode(items_of(column), np.arange(len(column) + 1) * width, request)
@@ -87,12 +97,26 @@ class Encode(ColumnView):
         codes = self._encode(list(chain.from_iterable(filter(None, column))), offsets, request)
         return batch | {self._name: ragged.unchecked(codes, offsets, np.array(absent) if any(absent) else None)}
 
-    def _encode(self, items: list[Any], offsets: Indices, request: Request) -> Indices:
+    def _recode(self, column: Coded, request: Request) -> Indices:
+        """Translate each distinct value once, and look the rows' codes up in the result."""
+        out = request.place(self._name, (len(column),), np.dtype(np.int64))
+        codes: Indices = column.translation(self._translate).take(column.codes, out=out, mode="wrap")
+        if not len(codes) or codes.min() != _UNLISTED:
+            return codes
+        unlisted = codes == _UNLISTED
+        if (unlisted & (column.codes >= 0)).any():
+            return self._encode(column.tolist(), np.arange(len(column) + 1), request)
+        return np.ma.MaskedArray(np.where(unlisted, 0, codes), unlisted)
+
+    def _translate(self, items: list[Any]) -> Indices:
         fallback = _UNLISTED if self._unknown is None else self._unknown
         try:
-            codes = np.fromiter(map(self._codes.get, items, repeat(fallback)), np.int64, len(items))
+            return np.fromiter(map(self._codes.get, items, repeat(fallback)), np.int64, len(items))
         except TypeError as error:
             raise DataError(f"column {self._name!r} holds no categories ({error}); make strings with map") from None
+
+    def _encode(self, items: list[Any], offsets: Indices, request: Request) -> Indices:
+        codes = self._translate(items)
         unlisted = codes == _UNLISTED
         if not unlisted.any():
             return codes

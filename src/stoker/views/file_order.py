@@ -13,7 +13,7 @@ from stoker.errors import DataError
 from stoker.order.spans import Spans
 from stoker.sources.finding.pairing import partners
 from stoker.sources.finding.selection import Selection
-from stoker.sources.protocol import Opened, file_rows
+from stoker.sources.opened import Opened, file_rows
 from stoker.views.listed import reordered
 from stoker.views.view import View
 

@@ -89,7 +89,7 @@ def choose_order(root: View, shuffle: Shuffle | None) -> Order:
     if shuffle is None:
         return Order(count, "none", "shuffle is off", root.blocks if chunked and count else None)
     mapped = {id(leaf.source): leaf for leaf in sources if leaf.access == "mapped"}.values()
-    narrow = sum(leaf.count * leaf.source.mapped_bytes for leaf in mapped if leaf.source.mapped_bytes < _PAGE_BYTES)
+    narrow = sum(leaf.count * leaf.mapped_row_bytes for leaf in mapped if leaf.mapped_row_bytes < _PAGE_BYTES)
     wants_blocks, reason = True, "it is stored in chunks, and one row costs a whole chunk"
     if any(leaf.remote for leaf in sources):
         reason = "it is remote, and one row costs a whole request"

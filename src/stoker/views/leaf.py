@@ -1,6 +1,5 @@
 """A source as a view."""
 
-from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
@@ -19,10 +18,10 @@ from stoker.order.blocks import VIRTUAL_BYTES, Blocks
 from stoker.order.keys import key
 from stoker.sources import foreign
 from stoker.sources.arrays import Arrays
-from stoker.sources.chunked import Chunked
-from stoker.sources.protocol import Builtin
+from stoker.sources.protocol import Place, file_starts_of, files_of
 from stoker.storage.files import Extent
-from stoker.storage.remote.reading import current
+from stoker.storage.remote.reading import current, reading
+from stoker.storage.remote.urls import Url
 from stoker.support.lazy import cached_property
 from stoker.support.search import find_faults
 from stoker.views.request import Context, Request
@@ -35,43 +34,49 @@ _SEARCH_SECONDS = 1.0
 _REMOTE_BLOCK_BYTES = 1 << 20
 
 
-def leaf_of(source: Any, names: tuple[str, ...] | None = None) -> "Leaf":
-    return (BuiltinLeaf if isinstance(source, Builtin) else ForeignLeaf)(source, names)
-
-
 class Leaf(View):
-    """`access` is how its rows are best read: from memory, in place from a file, by chunk, or as asked."""
+    """Uses whichever capabilities its source has. `stores` are the object stores that the source was opened from."""
 
-    access: Literal["memory", "mapped", "chunked", "direct"]
     kind = "Leaf"
-    remote = False
 
-    def __init__(self, source: Any, names: tuple[str, ...] | None = None) -> None:
+    def __init__(self, source: Any, names: tuple[str, ...] | None = None, stores: tuple[Url, ...] = ()) -> None:
         super().__init__(len(source))
         self.source, self._names = source, names
         if (declared := foreign.declared_schema(source)) is not None:
             self.schema = declared if names is None else {name: declared[name] for name in names}
+        # Whether what the source returns needs no check and no copy.
+        self.is_trusted = self.schema is not None and hasattr(source, "read_columns")
+        self.files, in_memory = files_of(source), getattr(source, "rows_in_memory", False)
+        self._stores = stores if (self.files or self.is_trusted) and not in_memory else ()
+        self.remote, self.mapped_row_bytes = bool(self._stores), getattr(source, "mapped_row_bytes", 0)
         self._has_blocks = getattr(source, "block_starts", None) is not None
-        self.access = "chunked" if self._has_blocks else "direct"
+        # How its rows are best read: from memory, in place from a file, by chunk, or as they are asked for.
+        self.access: Literal["memory", "mapped", "chunked", "direct"] = "memory" if in_memory else "direct"
+        if self._has_blocks or self.remote:
+            self.access = "chunked"
+        elif self.mapped_row_bytes:
+            self.access = "mapped"
 
-    @abstractmethod
-    def _from_source(self, request: Request) -> Batch:
-        """Read the rows, unless the schema alone gives the result."""
+    def __str__(self) -> str:
+        return str(self.source) if self.is_trusted else name_of(self.source)
 
-    @abstractmethod
-    def version(self) -> str | None:
-        """Return a text that changes whenever any value may have, or None if the source cannot tell."""
+    def _capability(self, name: str, *arguments: Any, default: Any = None) -> Any:
+        """Call one of the source's optional methods, or return the default."""
+        if (method := getattr(self.source, name, None)) is None:
+            return default
+        with self._reaching():
+            return method(*arguments)
 
     def _reaching(self, stopped: Callable[[], bool] | None = None) -> AbstractContextManager[object]:
-        return self.source.reaching(stopped) if self.remote else nullcontext()
+        return reading([url.store for url in self._stores], stopped) if self.remote else nullcontext()
 
     def _read(self, request: Request) -> Batch:
         context, rows = request.context, request.rows
         context.meter.enter("read", self)
-        began = perf_counter()
+        began, place = perf_counter(), Place(request.place, request.coded)
         with self._reaching(context.stopped):
             try:
-                columns = self._fetch(request)
+                columns = self._fetch(request, place)
             except Exception as error:
                 if context.explains and len(rows) and not (current().failure or isinstance(error, MemoryError)):
                     error.add_note(f"reading {self._suspects(rows, began + _SEARCH_SECONDS)}")
@@ -80,20 +85,30 @@ class Leaf(View):
             blocks = self.blocks
             if not self._has_blocks:
                 context.meter.decoded += len(rows) * blocks.total / self.count
-            elif not isinstance(self.source, Chunked):
+            elif place.decoded is not None:
+                context.meter.decoded += place.decoded
+            else:
                 context.meter.decoded += int(blocks.sizes[np.unique(blocks.holding(rows))].sum())
             context.meter.needed += len(rows) * blocks.total / self.count
         return columns
 
     def extents(self, rows: Indices) -> Iterable[Extent]:
         """Return the remote bytes that some rising rows need."""
+        if not (self.remote and self.schema):
+            return ()
         with self._reaching():
-            return list(self.source.extents(rows, list(self.schema))) if self.remote and self.schema else ()
+            return list(self._capability("byte_ranges", rows, list(self.schema), default=()))
 
-    def _fetch(self, request: Request) -> Batch:
-        if self.schema is not None and not (len(request.rows) and self.schema):
+    def _fetch(self, request: Request, place: Place | None = None) -> Batch:
+        rows, place = request.rows, place or Place(request.place)
+        if self.schema is not None and not (len(rows) and self.schema):
             return batch.empty(self.schema)
-        return self._from_source(request)
+        if self.is_trusted:
+            columns: Batch = self.source.read_columns(rows, list(self.schema or ()), place)
+            return columns
+        if not len(rows) and self.count:
+            return batch.cut(self.stand_in(self._fetch, request), 0, 0)
+        return foreign.fetch(self.source, rows, self._names, self.schema, place, request.stacked, self.floats)
 
     def _suspects(self, rows: Indices, deadline: float) -> str:
         """Name the first row that fails by itself, or else all of them if none is found in time."""
@@ -111,7 +126,11 @@ class Leaf(View):
     def pruned(self, wanted: frozenset[str]) -> View:
         present = self.schema if self.schema is not None else self._names
         names = sorted(wanted) if present is None else [name for name in present if name in wanted]
-        return leaf_of(self.source, tuple(names)) if names or self.schema is not None else self
+        if not names and self.schema is None:
+            return self
+        view = Leaf(self.source, tuple(names), self._stores)
+        view.exact = self.exact
+        return view
 
     @cached_property
     def holdable(self) -> bool:
@@ -120,9 +139,8 @@ class Leaf(View):
     @cached_property
     def blocks(self) -> Blocks:
         if not self._has_blocks:
-            with self._reaching():
-                size = self._row_bytes()
-            if not self.remote or self.source.mapped_bytes:
+            size = self._row_bytes()
+            if not self.remote or self.mapped_row_bytes:
                 return Blocks.virtual(self.count, size)
             larger = Blocks.virtual(self.count, -(-size * VIRTUAL_BYTES // _REMOTE_BLOCK_BYTES))
             return replace(larger, sizes=np.diff(larger.edges) * size)
@@ -137,16 +155,19 @@ class Leaf(View):
             raise DataError(f"{self} has {len(counts)} block_starts and {np.size(given)} block_bytes; give one a block")
         sizes = counts * self._row_bytes() if given is None else np.broadcast_to(given, counts.shape)
         sizes = np.maximum(sizes[counts > 0], 1).astype(np.int64)
-        streams = isinstance(self.source, Chunked) and self.source.streams
+        streams = bool(getattr(self.source, "reads_forward", False))
         return Blocks(np.append(edges[:-1][counts > 0], self.count), sizes, sizes, None, streams)
 
     def _row_bytes(self) -> int:
+        if (estimate := self._capability("estimate_row_bytes", list(self.schema or ()))) is not None:
+            return int(estimate)
         if self.schema is not None and all(dense_shape(field) is not None for field in self.schema.values()):
             return dense_bytes(self.schema)
         if not self._has_blocks or not self.count:
             return UNKNOWN_ROW_BYTES
         rows = np.arange(min(16, [*self.source.block_starts[1:2], self.count][0]) or 1)
-        return sum(map(_stable_size, self._fetch(Request.of(rows, Context())).values())) // len(rows)
+        with self._reaching():
+            return sum(map(_stable_size, self._fetch(Request.of(rows, Context())).values())) // len(rows)
 
     def _given_fingerprint(self) -> str:
         with self._reaching():
@@ -157,75 +178,44 @@ class Leaf(View):
     def fingerprint(self) -> int:
         return key(self.count, self._given_fingerprint())
 
-
-class BuiltinLeaf(Leaf):
-    def __init__(self, source: Builtin, names: tuple[str, ...] | None = None) -> None:
-        super().__init__(source, names)
-        self.remote = bool(source.homes)
-        if self._has_blocks or self.remote:
-            self.access = "chunked"
-        elif source.mapped_bytes or source.in_memory:
-            self.access = "mapped" if source.mapped_bytes else "memory"
-
-    def __str__(self) -> str:
-        return str(self.source)
-
-    def _from_source(self, request: Request) -> Batch:
-        metered = [request.context.meter] if isinstance(self.source, Chunked) else []
-        fetched: Batch = self.source.fetch(request.rows, list(self.schema or ()), request.place, *metered)
-        return fetched
-
-    def locate(self, row: int) -> str:
-        return str(self.source.locate(row))
-
-    @cached_property
-    def seams(self) -> Indices:
-        return np.setdiff1d(self.source.file_starts, [0, self.count])
-
-    @cached_property
-    def overlaps(self) -> bool:
-        return bool(self.source.overlaps)
-
-    def vocabularies(self, inherited: Vocabularies) -> Vocabularies:
-        return {name: codes for name, codes in self.source.vocabularies().items() if name in (self.schema or ())}
-
-    def _row_bytes(self) -> int:
-        estimate = self.source.row_bytes(list(self.schema or ()))
-        return super()._row_bytes() if estimate is None else int(estimate)
-
     def version(self) -> str | None:
-        with self._reaching():
-            self.source.check()
-            version: str | None = self.source.version(list(self.schema or ()))
-        return version
-
-
-class ForeignLeaf(Leaf):
-    """Of a source that somebody else wrote, so what it gives is checked and copied."""
-
-    def __str__(self) -> str:
-        return name_of(self.source)
-
-    def _from_source(self, request: Request) -> Batch:
-        if not len(request.rows) and self.count:
-            return batch.cut(self.stand_in(self._fetch, request), 0, 0)
-        rows, names = request.rows, self._names
-        return foreign.fetch(self.source, rows, names, self.schema, request.place, request.stacked, self.floats)
-
-    def pruned(self, wanted: frozenset[str]) -> View:
-        view = super().pruned(wanted)
-        view.exact = self.exact
-        return view
-
-    def locate(self, row: int) -> str:
-        return f"row {row} of {self}"
-
-    def version(self) -> str | None:
+        """Return a text that changes whenever any value may have, or None if the source cannot tell."""
+        self.check_unchanged()
+        if self.is_trusted or hasattr(self.source, "content_version"):
+            version: str | None = self._capability("content_version", list(self.schema or ()))
+            return version
         known = getattr(self.source, "fingerprint", None) is not None
         return f"{self} {self._names} {self._given_fingerprint()}" if known else None
 
+    def check_unchanged(self) -> None:
+        self._capability("check_unchanged")
 
-class BareArray(BuiltinLeaf):
+    def lengths(self, column: str) -> Indices | None:
+        """Return the length of every row of a column, if the source can tell without reading them."""
+        if (given := self._capability("lengths", column)) is None:
+            return None
+        lengths = np.asarray(given, np.int64)
+        if lengths.shape != (self.count,) or (lengths < 0).any():
+            raise DataError(f"{self}.lengths must give a length for each of its {self.count:,} rows")
+        return lengths
+
+    def locate(self, row: int) -> str:
+        return str(self._capability("locate_row", row) or f"row {row} of {self}")
+
+    @cached_property
+    def seams(self) -> Indices:
+        return np.setdiff1d(file_starts_of(self.source), [0, self.count])
+
+    @cached_property
+    def overlaps(self) -> bool:
+        return bool(getattr(self.source, "rows_overlap", False))
+
+    def vocabularies(self, inherited: Vocabularies) -> Vocabularies:
+        found = self._capability("class_codes", default={})
+        return {name: codes for name, codes in found.items() if self.schema is None or name in self.schema}
+
+
+class BareArray(Leaf):
     """A lone array, whose batches are arrays and not dicts."""
 
     kind = "BareArray"

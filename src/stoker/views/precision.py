@@ -8,7 +8,7 @@ from stoker.columns.schema import Field
 from stoker.sources.arrays import Arrays
 from stoker.views.columns import Cast, Rename, Stack
 from stoker.views.encode import Encode
-from stoker.views.leaf import BuiltinLeaf, leaf_of
+from stoker.views.leaf import Leaf
 from stoker.views.user_code import UserCode
 from stoker.views.view import View
 
@@ -22,9 +22,9 @@ def as_given(view: View, names: Collection[str], dtype: np.dtype[np.generic]) ->
         names = [name for name in single if view.schema[name].dtype != dtype]
     if not names:
         return view
-    if isinstance(view, BuiltinLeaf):
+    if isinstance(view, Leaf) and view.is_trusted:
         exact = isinstance(view.source, Arrays) and view.source.as_given(names)
-        return leaf_of(exact, tuple(view.schema or ())) if exact else view
+        return Leaf(exact, tuple(view.schema or ())) if exact else view
     if isinstance(view, UserCode) or not view.children:
         other = view.over(view.children)
         other.exact = view.exact.union(names)

@@ -2,7 +2,7 @@
 
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -108,6 +108,8 @@ class Request:
     stacked: set[str] = field(default_factory=set)
     # Filled on the way up too, by id: the error of each row that lies in a damaged block.
     damaged: dict[int, Exception] | None = None
+    # The columns of strings that may come as `Coded`. Only views that can handle those pass it on.
+    coded: frozenset[str] = frozenset()
 
     @staticmethod
     def of(rows: Indices, context: Context, damaged: dict[int, Exception] | None = None) -> "Request":
@@ -115,12 +117,12 @@ class Request:
 
     def moved(self, rows: Indices) -> "Request":
         """Return the request for the same rows, under a child's numbers."""
-        return Request(rows, self.context, self.ids, self.path, self.out, self.stacked, self.damaged)
+        return Request(rows, self.context, self.ids, self.path, self.out, self.stacked, self.damaged, self.coded)
 
     def part(self, places: Indices, rows: Indices | None = None) -> "Request":
         """Return the request for some of the rows, under a child's numbers if those are given."""
         rows = self.rows[places] if rows is None else rows
-        return Request(rows, self.context, self.ids[places], self.path, None, self.stacked, self.damaged)
+        return Request(rows, self.context, self.ids[places], self.path, None, self.stacked, self.damaged, self.coded)
 
     def slice(self, low: int, high: int) -> "Request":
         rows, ids = self.rows[low:high], self.ids[low:high]
@@ -133,6 +135,12 @@ class Request:
 
     def to(self, out: Mapping[str, Array] | None) -> "Request":
         return Request(self.rows, self.context, self.ids, self.path, out, self.stacked, self.damaged)
+
+    def coding(self, names: Iterable[str]) -> "Request":
+        """Return the same request, with these as the columns that may come as `Coded`."""
+        inner = self.to(self.out)
+        inner.coded = frozenset(names)
+        return inner
 
     def place(self, name: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
         out = None if self.out is None else self.out.get(name)

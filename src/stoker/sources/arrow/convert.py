@@ -2,13 +2,14 @@
 
 import json
 import math
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import numpy as np
 
 from stoker.arguments import need
 from stoker.columns import batch, ragged
 from stoker.columns.arrays import Array, Indices, is_masked, offsets_of
+from stoker.columns.coded import Coded, Dictionary
 from stoker.columns.convert import settle_mask
 from stoker.columns.schema import OBJECTS, Column, Field, is_ragged
 from stoker.errors import DataError
@@ -105,6 +106,27 @@ def to_column(array: ArrowArray, field: Field) -> Column:
         return _dense(array, field.dtype, field.shape)
     offsets, items, absent = _lists(_decoded(array))
     return ragged.unchecked(_dense(items, field.dtype, field.shape[1:]), offsets, absent)
+
+
+def to_coded(array: ArrowArray) -> Column:
+    """Return a column of `OBJECTS` as `Coded` if it holds strings, without making a Python string for each row."""
+    if isinstance(array, pa.ChunkedArray) and len(array):
+        return batch.join([to_coded(chunk) for chunk in array.chunks if len(chunk)])
+    if not len(array) or not is_text(getattr(array.type, "value_type", array.type)) or is_list(array.type):
+        return to_column(array, OBJECTS)
+    if not isinstance(array, pa.DictionaryArray) or array.dictionary.null_count:
+        array = _decoded(array).dictionary_encode()
+    return cast(Column, Coded(codes_of(array), [dictionary_of(array.dictionary)]))
+
+
+def codes_of(array: ArrowArray) -> Array:
+    """Return the indices of a dictionary array, with -1 for a null."""
+    codes = _flat(array.indices, np.promote_types(_dtype(array.indices.type), np.int8))
+    return codes if (nulls := _nulls(array)) is None else np.where(nulls, -1, codes)
+
+
+def dictionary_of(values: ArrowArray) -> Dictionary:
+    return Dictionary(len(values), lambda: _objects(values))
 
 
 def _decoded(array: ArrowArray) -> ArrowArray:

@@ -14,8 +14,10 @@ from stoker.sources.arrow.chunks import Chunks
 from stoker.sources.arrow.ipc_file import IpcFile
 from stoker.sources.arrow.saved import saved_files
 from stoker.sources.arrow.streamed import DAMAGE, Streamed
+from stoker.sources.column_source import ColumnSource
 from stoker.sources.finding.splits import ALL
-from stoker.sources.protocol import Builtin, Opened, Place
+from stoker.sources.opened import Opened
+from stoker.sources.protocol import Place
 from stoker.storage.files import is_folder
 from stoker.storage.records import watch
 
@@ -51,7 +53,7 @@ class DecodedArrow(Streamed):
     format = "arrow"
 
 
-class MappedArrow(Builtin):
+class MappedArrow(ColumnSource):
     """Uncompressed files, whose rows are read where they lie. They are mapped when they are first read."""
 
     format = "arrow"
@@ -60,7 +62,7 @@ class MappedArrow(Builtin):
         self._parts, self.schema, self.files = files, schema, [part.file for part in files]
         self._edges = offsets_of(np.array([part.counts.sum() for part in files]))
         self._bytes = {name: sum(int(part.sizes(name, schema[name]).sum()) for part in files) for name in schema}
-        self.mapped_bytes = max(self.row_bytes(list(schema)), 1)
+        self.mapped_row_bytes = max(self.estimate_row_bytes(list(schema)), 1)
         self._columns: dict[str, Chunks] = {}
         self._watch = watch(self.files, np.diff(self._edges).tolist())
 
@@ -71,12 +73,12 @@ class MappedArrow(Builtin):
     def file_starts(self) -> Indices:
         return self._edges
 
-    def row_bytes(self, columns: Sequence[str]) -> int:
+    def estimate_row_bytes(self, columns: Sequence[str]) -> int:
         return sum(self._bytes[name] for name in columns) // max(len(self), 1)
 
-    def fetch(self, rows: Indices, columns: Sequence[str], place: Place) -> Batch:
+    def read_columns(self, rows: Indices, columns: Sequence[str], place: Place) -> Batch:
         if len(self.files) <= _MOST_CHECKED:
-            self.check()
+            self.check_unchanged()
         else:
             self._watch.confirm(rows)
         chunks, batch = self._mapped(columns), {}
@@ -84,7 +86,7 @@ class MappedArrow(Builtin):
             try:
                 batch[name] = chunks[name].take(rows, partial(place, name))
             except (*DAMAGE, DataError) as error:
-                where = self.locate(int(rows[0])) if len(rows) == 1 else self
+                where = self.locate_row(int(rows[0])) if len(rows) == 1 else self
                 raise DataError(
                     f"column {name!r} is damaged in {where} ({str(error).strip():.200}); copy or write the file again"
                 ) from error
@@ -101,10 +103,10 @@ class MappedArrow(Builtin):
                 chunks[name] = Chunks(arrays, self.schema[name], trusted=False)
         return chunks
 
-    def version(self, columns: Sequence[str]) -> str:
+    def content_version(self, columns: Sequence[str]) -> str:
         return self.files_version()
 
-    def locate(self, row: int) -> str:
+    def locate_row(self, row: int) -> str:
         number, there = part_at(self._edges, row)
         return f"row {there} of {self.files[number].path}"
 

@@ -149,7 +149,11 @@ class IpcFile:
     def fill(self, block: int, outs: Mapping[str, Array]) -> Batch:
         return {}
 
-    def decode(self, block: int, columns: Sequence[str], size: int) -> Decoder:
+    def lengths(self, block: int, name: str) -> Indices | None:
+        """Return None, as a batch is decoded whole."""
+        return None
+
+    def decode(self, block: int, columns: Sequence[str], size: int, coded: frozenset[str]) -> Decoder:
         count = int(self.counts[block])
         if self._unmapped is None:
             data = self._mapped()

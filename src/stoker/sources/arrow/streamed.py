@@ -12,11 +12,10 @@ from stoker.columns.schema import OBJECT_BYTES, Batch, Column, Field, Schema, de
 from stoker.errors import DataError
 from stoker.sources.arrow.convert import ArrowArray, pa, take, to_column
 from stoker.sources.arrow.cursors import Cursors, Decoder, Visit
-from stoker.sources.chunked import Chunked, Range
+from stoker.sources.block_source import BlockSource, Range
 from stoker.sources.protocol import Place
 from stoker.storage.files import Extent, File
 from stoker.support.forks import PerProcess
-from stoker.support.meter import Meter
 
 # What pyarrow raises for bytes that it cannot decode.
 DAMAGE = (pa.ArrowException, OSError, UnicodeError)
@@ -49,15 +48,18 @@ class Shard(Protocol):
     def fill(self, block: int, outs: Mapping[str, Array]) -> Batch:
         """Return those columns of a whole block that it has a quicker way to put in place."""
 
-    def decode(self, block: int, columns: Sequence[str], size: int) -> Decoder:
-        """`size` is the estimate for these columns of the block."""
+    def decode(self, block: int, columns: Sequence[str], size: int, coded: frozenset[str]) -> Decoder:
+        """`size` is the estimate for these columns of the block. `coded` ones had best be dictionary arrays."""
+
+    def lengths(self, block: int, name: str) -> Indices | None:
+        """Return the length of each row of a list column, or None if only decoding its values can tell."""
 
     def extent(self, block: int, columns: Sequence[str]) -> Extent:
         """Return what `decode` reads."""
 
 
-class Streamed(Chunked):
-    streams = True
+class Streamed(BlockSource):
+    reads_forward = True
 
     def __init__(self, shards: Sequence[Shard], schema: Schema) -> None:
         self._shards, self.schema, self.files = shards, schema, [shard.file for shard in shards]
@@ -81,17 +83,17 @@ class Streamed(Chunked):
         """Return the first row of each file, and then the number of rows."""
         return self._file_starts
 
-    def version(self, columns: Sequence[str]) -> str:
+    def content_version(self, columns: Sequence[str]) -> str:
         return self.files_version()
 
-    def locate(self, row: int) -> str:
+    def locate_row(self, row: int) -> str:
         number = int(self._file_starts.searchsorted(row, "right")) - 1
         return f"row {row - self._file_starts[number]} of {self.files[number].path}"
 
     def close(self) -> None:
         self._cursors.get().close()
 
-    def extents(self, rows: Indices, columns: Sequence[str]) -> Iterator[Extent]:
+    def byte_ranges(self, rows: Indices, columns: Sequence[str]) -> Iterator[Extent]:
         """A block that is huge, or only begun or ended here, is left to its decoder, which fetches as it goes."""
         for block, low, high in self._by_block(rows):
             if 2 * (rows[high - 1] + 1 - rows[low]) > self.block_edges[block + 1] - self.block_edges[block]:
@@ -109,20 +111,19 @@ class Streamed(Chunked):
             rest = [name for name in columns if name not in filled]
             yield filled | self._read_block(asked, None, rest) if rest else filled
 
-    def fetch(self, rows: Indices, columns: Sequence[str], place: Place, meter: Meter | None = None) -> Batch:
+    def read_columns(self, rows: Indices, columns: Sequence[str], place: Place) -> Batch:
         """Scattered rows are picked from each piece as it passes, as a range around them may not fit in memory."""
         rising = bool((rows[1:] > rows[:-1]).all())
         wanted, places = (rows, np.arange(0)) if rising else np.unique(rows, return_inverse=True)
         spans = self._by_block(wanted) if len(rows) else []
         if all(wanted[high - 1] - wanted[low] == high - low - 1 for _, low, high in spans):
-            return super().fetch(rows, columns, place, meter)
+            return super().read_columns(rows, columns, place)
         ranges = [Range(block, int(wanted[low]), int(wanted[high - 1]) + 1, {}) for block, low, high in spans]
         parts = [
             self._read_block(asked, wanted[low:high], columns)
             for asked, (_, low, high) in zip(ranges, spans, strict=True)
         ]
-        if meter is not None:
-            meter.decoded += self._decoded_bytes(ranges, columns)
+        place.decoded = self._decoded_bytes(ranges, columns)
         result: Batch = {}
         for name in columns:
             pieces, into = [part.pop(name) for part in parts], partial(place, name)
@@ -134,7 +135,7 @@ class Streamed(Chunked):
         owner, (base, end) = int(self._owners[asked.block]), self.block_edges[asked.block : asked.block + 2].tolist()
         shard, row, stop = self._shards[owner], asked.start - base, asked.stop - base
         size = sum(int(self.block_bytes[name][asked.block]) for name in columns)
-        begin = partial(shard.decode, int(self._numbers[asked.block]), columns, size)
+        begin = partial(shard.decode, int(self._numbers[asked.block]), columns, size, asked.coded)
         visit, filling = Visit((asked.block, *columns), end - base, begin, row, stop), _Filling(columns, asked.out)
         rows = None if rows is None else rows - base
         cursors = self._cursors.get()

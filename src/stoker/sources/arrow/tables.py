@@ -15,7 +15,9 @@ from stoker.columns.schema import Batch, Column, Field, dense_bytes, dense_shape
 from stoker.messages import listing
 from stoker.sources.arrays import SAMPLED_ROWS, Arrays
 from stoker.sources.arrow.frames import Plain, column_name, from_pandas
-from stoker.sources.protocol import Builtin, Opened, Place
+from stoker.sources.column_source import ColumnSource
+from stoker.sources.opened import Opened
+from stoker.sources.protocol import Place
 from stoker.support.lazy import cached_property
 
 
@@ -32,10 +34,10 @@ class Held(Protocol):
     def take(self, rows: Indices, allocate: Allocate) -> Column: ...
 
 
-class Table(Builtin):
+class Table(ColumnSource):
     """Its row i is row `order[i]` of the columns, if it has an order."""
 
-    in_memory = True
+    rows_in_memory = True
 
     def __init__(self, format: str, columns: Sequence[tuple[str, Held]], order: Indices | None = None) -> None:
         self.format, self._columns, self._order = format, dict(columns), order
@@ -49,22 +51,22 @@ class Table(Builtin):
     def __len__(self) -> int:
         return self._stored if self._order is None else len(self._order)
 
-    def fetch(self, rows: Indices, columns: Sequence[str], place: Place) -> Batch:
+    def read_columns(self, rows: Indices, columns: Sequence[str], place: Place) -> Batch:
         rows = rows if self._order is None else self._order[rows]
         return {name: self._columns[name].take(rows, partial(place, name)) for name in columns}
 
-    def row_bytes(self, columns: Sequence[str]) -> int:
+    def estimate_row_bytes(self, columns: Sequence[str]) -> int:
         dense = {name: self.schema[name] for name in columns if dense_shape(self.schema[name]) is not None}
         others = sum(self._columns[name].nbytes for name in columns if name not in dense)
         return dense_bytes(dense) + others // max(self._stored, 1)
 
-    def version(self, columns: Sequence[str]) -> str:
+    def content_version(self, columns: Sequence[str]) -> str:
         return self.content_digest(columns)
 
     @cached_property
     def fingerprint(self) -> str:
         rows = spread_rows(len(self), SAMPLED_ROWS)
-        sample = self.fetch(rows, list(self.schema), lambda _, shape, dtype: np.empty(shape, dtype))
+        sample = self.read_columns(rows, list(self.schema), Place())
         for name, column in sample.items():
             if isinstance(column, list):
                 sample[name] = [item if isinstance(item, str | bytes) else None for item in column]

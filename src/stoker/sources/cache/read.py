@@ -15,9 +15,11 @@ from stoker.columns.arrays import Array, Indices
 from stoker.columns.schema import OBJECT_BYTES, OBJECTS, Batch, Field
 from stoker.errors import DataError
 from stoker.sources.cache.cells import MANIFEST, VERSION, from_cell
+from stoker.sources.column_source import ColumnSource
 from stoker.sources.flat import FlatArrays, Stored
 from stoker.sources.npy import read_header
-from stoker.sources.protocol import Beside, Builtin, Place
+from stoker.sources.opened import Beside
+from stoker.sources.protocol import Place
 from stoker.storage.files import File
 from stoker.storage.records import watch
 
@@ -26,7 +28,7 @@ _CHECK_SECONDS = 0.0002
 _FIRST = np.zeros(1, np.int64)
 
 
-class Sequences(Builtin):
+class Sequences(ColumnSource):
     """A ragged column, or with `tags` one of objects."""
 
     format = "cache"
@@ -39,7 +41,7 @@ class Sequences(Builtin):
         self._watches, self._next_check = [watch([file], [1]) for file in self.files], 0.0
         if self._rows.offsets[-1:].tolist() != [values.shape[0]] or (tags and tags.shape != (len(self),)):
             raise DataError(f"{offsets.file.path} does not fit {values.file.path}")
-        self.mapped_bytes = values.nbytes // max(len(self), 1) + (OBJECT_BYTES if tags else 8)
+        self.mapped_row_bytes = values.nbytes // max(len(self), 1) + (OBJECT_BYTES if tags else 8)
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -47,7 +49,7 @@ class Sequences(Builtin):
     def __reduce__(self) -> tuple[Any, ...]:
         return Sequences, self._arguments
 
-    def fetch(self, rows: Indices, columns: Sequence[str], place: Place) -> Batch:
+    def read_columns(self, rows: Indices, columns: Sequence[str], place: Place) -> Batch:
         (name,) = columns
         # Before the read, since the copy may be put off, and a map of a file that was cut short kills the process.
         if (now := monotonic()) >= self._next_check:
@@ -61,14 +63,14 @@ class Sequences(Builtin):
         cells = [content[start:stop] for start, stop in pairwise(taken.offsets.tolist())]
         return {name: list(map(from_cell, self._tags[rows].tolist(), cells))}
 
-    def version(self, columns: Sequence[str]) -> str:
+    def content_version(self, columns: Sequence[str]) -> str:
         return self.files_version()
 
     def lengths(self, column: str) -> Indices:
         return self._rows.lengths
 
-    def row_bytes(self, columns: Sequence[str]) -> int:
-        return self.mapped_bytes
+    def estimate_row_bytes(self, columns: Sequence[str]) -> int:
+        return self.mapped_row_bytes
 
 
 def _mapped(array: Stored) -> Array:

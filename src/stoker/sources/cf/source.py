@@ -10,7 +10,8 @@ from stoker.columns.schema import OBJECTS, Batch, Column, Field, dense_bytes
 from stoker.errors import DataError
 from stoker.sources.cf.decoding import Decoding
 from stoker.sources.cf.rules import RAW_ADVICE, undecodable
-from stoker.sources.protocol import Builtin, Place
+from stoker.sources.column_source import ColumnSource
+from stoker.sources.protocol import Place
 from stoker.storage.files import Extent
 
 
@@ -41,7 +42,7 @@ def _meaning(decoding: Decoding) -> str:
     return "durations" if kind == "m" else "strings" if kind in "SUO" else "numbers" if kind in "biufc" else "records"
 
 
-def decoded(stored: Builtin, decodings: Sequence[Decoding], dtypes: Mapping[str, np.dtype[Any]]) -> Builtin:
+def decoded(stored: ColumnSource, decodings: Sequence[Decoding], dtypes: Mapping[str, np.dtype[Any]]) -> ColumnSource:
     """Return `stored`, which is one array with a decoding for each file, as its column of `dtypes` if it has one."""
     name = next(iter(stored.schema))
     if name not in dtypes:
@@ -53,12 +54,16 @@ def decoded(stored: Builtin, decodings: Sequence[Decoding], dtypes: Mapping[str,
     return Unpacked(stored, decodings, dtypes[name])
 
 
-class _Over(Builtin):
+class _Over(ColumnSource):
     """It has the blocks, sizes and fingerprint of the stored values, so that the order does not depend on decoding."""
 
     def __init__(self, stored: Any) -> None:
         self._stored = stored
-        self.format, self.files, self.mapped_bytes = stored.format, stored.files, stored.mapped_bytes
+        self.format, self.files, self.mapped_row_bytes = (
+            stored.format,
+            stored.files,
+            getattr(stored, "mapped_row_bytes", 0),
+        )
         if hasattr(stored, "block_starts"):
             self.block_starts, self.block_bytes = stored.block_starts, stored.block_bytes
 
@@ -74,26 +79,25 @@ class _Over(Builtin):
     def file_paths(self) -> list[str]:
         return list(self._stored.file_paths)
 
-    def extents(self, rows: Indices, columns: Sequence[str]) -> Iterable[Extent]:
-        found: Iterable[Extent] = self._stored.extents(rows, columns)
-        return found
+    def byte_ranges(self, rows: Indices, columns: Sequence[str]) -> Iterable[Extent]:
+        return self._stored.byte_ranges(rows, columns) if hasattr(self._stored, "byte_ranges") else ()
 
     @property
     def fingerprint(self) -> str:
         return str(self._stored.fingerprint)
 
-    def version(self, columns: Sequence[str]) -> str | None:
-        version: str | None = self._stored.version(columns)
+    def content_version(self, columns: Sequence[str]) -> str | None:
+        version: str | None = self._stored.content_version(columns)
         return version
 
-    def row_bytes(self, columns: Sequence[str]) -> int:
+    def estimate_row_bytes(self, columns: Sequence[str]) -> int:
         return dense_bytes({name: self._stored.schema[name] for name in columns})
 
-    def locate(self, row: int) -> str:
-        return str(self._stored.locate(row))
+    def locate_row(self, row: int) -> str:
+        return str(self._stored.locate_row(row))
 
-    def check(self) -> None:
-        self._stored.check()
+    def check_unchanged(self) -> None:
+        self._stored.check_unchanged()
 
     def close(self) -> None:
         if close := getattr(self._stored, "close", None):
@@ -112,10 +116,10 @@ class Omitted(_Over):
         if hasattr(stored, "block_starts"):
             self.block_bytes = sum(stored.block_bytes.values())
 
-    def fetch(self, rows: Indices, columns: Sequence[str], place: Place) -> Batch:
+    def read_columns(self, rows: Indices, columns: Sequence[str], place: Place) -> Batch:
         return {}
 
-    def row_bytes(self, columns: Sequence[str]) -> int:
+    def estimate_row_bytes(self, columns: Sequence[str]) -> int:
         return dense_bytes(self._stored.schema)
 
 
@@ -136,8 +140,8 @@ class Unpacked(_Over):
         self._origins = np.array([one.clock[1:3] if one.clock else (0, 0) for one in decodings], np.int64)
         self._alike = all(one == decodings[0] for one in decodings) and len(numbers) == 1
 
-    def fetch(self, rows: Indices, columns: Sequence[str], place: Place) -> Batch:
-        fetched = self._stored.fetch(rows, columns, lambda _, shape, dtype: np.empty(shape, dtype))
+    def read_columns(self, rows: Indices, columns: Sequence[str], place: Place) -> Batch:
+        fetched = self._stored.read_columns(rows, columns, Place())
         return {name: self._column(name, rows, fetched[name], place) for name in columns}
 
     def _column(self, name: str, rows: Indices, column: Column, place: Place) -> Column:
@@ -147,7 +151,7 @@ class Unpacked(_Over):
         try:
             self._decode(rows, stored, out)
         except (OverflowError, ValueError) as error:
-            where = self.locate(int(rows[0])) if len(rows) == 1 else self
+            where = self.locate_row(int(rows[0])) if len(rows) == 1 else self
             raise undecodable(f"column {name!r} in {where}", self._dtype, error) from error
         return out.tolist() if self._dtype.hasobject else out
 
@@ -179,8 +183,8 @@ class Unpacked(_Over):
             and one.clock._replace(seconds=self._origins[owners, 0], nanoseconds=self._origins[owners, 1]),
         )
 
-    def version(self, columns: Sequence[str]) -> str | None:
-        version = self._stored.version(columns)
+    def content_version(self, columns: Sequence[str]) -> str | None:
+        version = self._stored.content_version(columns)
         return version and ascii((version, self._decodings))
 
 

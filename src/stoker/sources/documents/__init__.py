@@ -7,7 +7,7 @@ from stoker.errors import DataError
 from stoker.sources.documents import datatrove, megatron
 from stoker.sources.documents.megatron import is_megatron as is_megatron
 from stoker.sources.documents.source import Documents, Shard
-from stoker.sources.protocol import Chain, Opened
+from stoker.sources.opened import Chain, Opened
 from stoker.storage.paths import expand
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,8 +10,9 @@ from stoker.arguments import require_columns
 from stoker.columns import ragged
 from stoker.columns.arrays import Array, Indices, offsets_of, part_at, runs_of
 from stoker.columns.schema import Batch, Field
+from stoker.sources.column_source import ColumnSource
 from stoker.sources.flat import Stored
-from stoker.sources.protocol import Builtin, Place
+from stoker.sources.protocol import Place
 from stoker.storage.files import Extent, File
 
 
@@ -22,7 +23,7 @@ class Shard(NamedTuple):
     mask: File | None = None  # a byte for each token
 
 
-class Documents(Builtin):
+class Documents(ColumnSource):
     """The shards have one dtype, and all or none have a mask. Eight bytes a document are held in memory."""
 
     def __init__(self, shards: Sequence[Shard], format: str) -> None:
@@ -38,7 +39,7 @@ class Documents(Builtin):
         self._edges = np.empty(self._first_rows[-1] + 1, np.int64)
         for shard, row, token in zip(shards, self._first_rows, self._first_tokens, strict=False):
             np.add(shard.edges, token, out=self._edges[row : row + len(shard.edges)])
-        self.mapped_bytes = self.row_bytes(["tokens"])
+        self.mapped_row_bytes = self.estimate_row_bytes(["tokens"])
 
     def __len__(self) -> int:
         return len(self._edges) - 1
@@ -55,18 +56,18 @@ class Documents(Builtin):
         require_columns([column], self.schema)
         return np.diff(self._edges)
 
-    def row_bytes(self, columns: Sequence[str]) -> int:
+    def estimate_row_bytes(self, columns: Sequence[str]) -> int:
         tokens = int(self._edges[-1]) // max(len(self), 1)
         return sum(tokens * self.schema[name].dtype.itemsize + 8 for name in columns)
 
-    def fetch(self, rows: Indices, columns: Sequence[str], place: Place) -> Batch:
+    def read_columns(self, rows: Indices, columns: Sequence[str], place: Place) -> Batch:
         owners = self._first_rows.searchsorted(rows, "right") - 1
         if (owners[1:] >= owners[:-1]).all():
             return {name: self._gather(name, rows, owners, place) for name in columns}
         order = np.argsort(rows)
         rising, owners, back = rows[order], owners[order], np.argsort(order)
         return {
-            name: ragged.take(self._gather(name, rising, owners, _scratch), back, partial(place, name), later=True)
+            name: ragged.take(self._gather(name, rising, owners, Place()), back, partial(place, name), later=True)
             for name in columns
         }
 
@@ -82,7 +83,7 @@ class Documents(Builtin):
                 self._holders[name][owners[low]].read_ranges(places[low:high], sizes[low:high], out)
         return ragged.unchecked(values, offsets)
 
-    def extents(self, rows: Indices, columns: Sequence[str]) -> Iterator[Extent]:
+    def byte_ranges(self, rows: Indices, columns: Sequence[str]) -> Iterator[Extent]:
         bounds = rows.searchsorted(self._first_rows)
         for owner in np.flatnonzero(np.diff(bounds)).tolist():
             own = rows[bounds[owner] : bounds[owner + 1]]
@@ -91,16 +92,12 @@ class Documents(Builtin):
                 size = self.schema[name].dtype.itemsize
                 yield Extent(self._holders[name][owner], starts * size, lengths * size)
 
-    def version(self, columns: Sequence[str]) -> str:
+    def content_version(self, columns: Sequence[str]) -> str:
         return self.files_version()
 
-    def locate(self, row: int) -> str:
+    def locate_row(self, row: int) -> str:
         owner, there = part_at(self._first_rows, row)
         return f"document {there} of {self._holders['tokens'][owner].path}"
-
-
-def _scratch(name: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
-    return np.empty(shape, dtype)
 
 
 def read_array(file: File, offset: int, count: int, dtype: str) -> Array:

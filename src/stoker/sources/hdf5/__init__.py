@@ -10,7 +10,7 @@ from stoker.sources.hdf5.members import MATLAB_OBJECT, is_matlab_object
 from stoker.sources.hdf5.netcdf import is_bare_dimension, is_netcdf
 from stoker.sources.hdf5.opening import describe, open_pieces, pieces_in
 from stoker.sources.hdf5.samples import open_samples
-from stoker.sources.protocol import Opened
+from stoker.sources.opened import Opened
 
 __all__ = ["adapt_column", "adapt_table", "holds_columns", "open_hdf5"]
 

@@ -12,6 +12,7 @@ from stoker.columns.schema import Schema, dense_bytes, is_ragged
 from stoker.errors import DataError
 from stoker.sources.cf.rules import ATTRIBUTES
 from stoker.sources.cf.source import Omitted, common_dtypes, decoded
+from stoker.sources.column_source import ColumnSource
 from stoker.sources.hdf5 import filters, members, netcdf, values
 from stoker.sources.hdf5.access import Holder, file_at, file_name, inside
 from stoker.sources.hdf5.layout import Layout
@@ -21,7 +22,7 @@ from stoker.sources.hdf5.piece import Piece
 from stoker.sources.hdf5.reader import Reader
 from stoker.sources.hdf5.remote import require_alone
 from stoker.sources.hdf5.source import Decoded, InPlace
-from stoker.sources.protocol import Beside, Builtin, Chain, Opened
+from stoker.sources.opened import Beside, Chain, Opened
 
 # No metadata gives the size of variable-length values, so a few rows are measured at each of a few places.
 _PLACES, _PLACE_ROWS, _MOST_SAMPLE_BYTES = 8, 4, 4 << 20
@@ -132,7 +133,7 @@ def _side_by_side(
     return Beside(parts, [piece.path for piece in files[0]])
 
 
-def _in_blocks(pieces: Sequence[Piece], totals: Sequence[int], encoding: str | None) -> Builtin:
+def _in_blocks(pieces: Sequence[Piece], totals: Sequence[int], encoding: str | None) -> ColumnSource:
     steps = [piece.block_rows(total) for piece, total in zip(pieces, totals, strict=True)]
     # Blocks grow rather than outnumber what memory can list.
     factor = sum(piece.layout.shape[0] // step for piece, step in zip(pieces, steps, strict=True)) // _MOST_BLOCKS

@@ -7,7 +7,7 @@ from contextlib import closing
 from typing import Any, NamedTuple
 
 from stoker.errors import DataError
-from stoker.sources.chunked import Range
+from stoker.sources.block_source import Range
 from stoker.sources.hdf5.access import file_at, file_name, files_at, open_file
 from stoker.sources.hdf5.filters import Filter
 from stoker.sources.hdf5.layout import Layout

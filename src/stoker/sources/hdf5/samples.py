@@ -16,6 +16,7 @@ from stoker.columns.schema import OBJECTS, Batch, Column, Field, Schema, common_
 from stoker.errors import DataError
 from stoker.messages import listing
 from stoker.sources.cf.rules import ATTRIBUTES, RAW_ADVICE
+from stoker.sources.column_source import ColumnSource
 from stoker.sources.groups import choose_splits, without_numbers
 from stoker.sources.hdf5 import netcdf, values
 from stoker.sources.hdf5.access import OnDisk, inside
@@ -23,7 +24,7 @@ from stoker.sources.hdf5.layout import Layout
 from stoker.sources.hdf5.library import FAILURES, extra, h5py
 from stoker.sources.hdf5.members import Contents
 from stoker.sources.hdf5.opening import examined
-from stoker.sources.protocol import Builtin, Place
+from stoker.sources.protocol import Place
 from stoker.storage.paths import natural
 
 
@@ -157,7 +158,7 @@ def _require_plain(dataset: Any, holder: OnDisk, label: str, decode_cf: bool | N
             )
 
 
-class Samples(Builtin):
+class Samples(ColumnSource):
     format = "hdf5"
 
     def __init__(self, files: Sequence[_Groups], schema: Schema, size: int, encoding: str | None) -> None:
@@ -172,7 +173,7 @@ class Samples(Builtin):
     def file_starts(self) -> Indices:
         return self._starts
 
-    def fetch(self, rows: Indices, columns: Sequence[str], place: Place) -> Batch:
+    def read_columns(self, rows: Indices, columns: Sequence[str], place: Place) -> Batch:
         items: dict[str, list[Any]] = {name: [None] * len(rows) for name in columns}
         # A new process has not loaded the plugins of HDF5's filters yet.
         extra("hdf5plugin")
@@ -206,16 +207,16 @@ class Samples(Builtin):
         names = ascii([groups.paths for groups in self._groups]).encode()
         return f"{super().fingerprint} {blake2b(names, digest_size=8).hexdigest()}"
 
-    def row_bytes(self, columns: Sequence[str]) -> int:
+    def estimate_row_bytes(self, columns: Sequence[str]) -> int:
         return max(self._size // len(self), 1)
 
-    def locate(self, row: int) -> str:
+    def locate_row(self, row: int) -> str:
         owner = int(self._starts.searchsorted(row, "right")) - 1
         groups, sample = self._groups[owner], row - self._starts[owner]
         kind = "array" if groups.arrays.get("data") == groups.paths else "group"
         return f"the {kind} {groups.paths[sample]!r} of {groups.holder}"
 
-    def version(self, columns: Sequence[str]) -> str | None:
+    def content_version(self, columns: Sequence[str]) -> str | None:
         return self.files_version(self._encoding)
 
     def close(self) -> None:

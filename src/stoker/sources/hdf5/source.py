@@ -10,7 +10,7 @@ from stoker.columns.arrays import Indices, offsets_of
 from stoker.columns.schema import Batch, dense_shape
 from stoker.errors import DataError
 from stoker.messages import listing
-from stoker.sources.chunked import Chunked, Range
+from stoker.sources.block_source import BlockSource, Range
 from stoker.sources.flat import FlatArrays
 from stoker.sources.hdf5 import values
 from stoker.sources.hdf5.access import inside
@@ -35,9 +35,9 @@ class InPlace(FlatArrays):
     def file_paths(self) -> list[str]:
         return [str(piece.holder) for piece in self._pieces]
 
-    def check(self) -> None:
+    def check_unchanged(self) -> None:
         """A file that h5py was writing at opening may change, so long as the array stays as and where it was."""
-        super().check()
+        super().check_unchanged()
         for piece in self._pieces:
             if piece.file and piece.file.stamp and File.at(piece.file.path) != piece.file:
                 with piece.open() as dataset:
@@ -53,7 +53,7 @@ class InPlace(FlatArrays):
         return f"{super().fingerprint} {self._array!r}"
 
 
-class Decoded(Chunked):
+class Decoded(BlockSource):
     format = "hdf5"
 
     def __init__(self, pieces: Sequence[Piece], block_rows: Sequence[int], encoding: str | None) -> None:
@@ -89,12 +89,12 @@ class Decoded(Chunked):
         first = self._pieces[0]
         return f"{super().fingerprint if self.files else self.schema} {inside(first.holder, first.path)!r}"
 
-    def version(self, columns: Sequence[str]) -> str | None:
+    def content_version(self, columns: Sequence[str]) -> str | None:
         if any(piece.file is None or not piece.outside.complete for piece in self._pieces):
             return None
         return self.files_version(self._pieces[0].fields, self._encoding)
 
-    def locate(self, row: int) -> str:
+    def locate_row(self, row: int) -> str:
         owner = int(self._starts[1:-1].searchsorted(row, "right"))
         return f"row {row - self._starts[owner]} of {self._pieces[owner].holder}"
 
@@ -102,7 +102,7 @@ class Decoded(Chunked):
         for piece in self._pieces:
             piece.holder.close()
 
-    def extents(self, rows: Indices, columns: Sequence[str]) -> Iterator[Extent]:
+    def byte_ranges(self, rows: Indices, columns: Sequence[str]) -> Iterator[Extent]:
         for block, low, high in self._by_block(rows):
             owner = int(self._owners[block])
             piece, (start, last) = self._pieces[owner], rows[[low, high - 1]] - self._starts[owner]

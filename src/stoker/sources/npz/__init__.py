@@ -15,7 +15,7 @@ from stoker.sources.containers import Member
 from stoker.sources.flat import FlatArrays
 from stoker.sources.groups import choose_tables
 from stoker.sources.npz.packed import Located, Packed, rows_in_block
-from stoker.sources.protocol import Opened
+from stoker.sources.opened import Opened
 from stoker.sources.series import Chosen, Fields, may_be_chosen, open_runs
 from stoker.sources.zarr import open_zarr
 from stoker.sources.zarr.stores import zipped_root

@@ -172,9 +172,9 @@ class Packed(Series[Stream]):
         streams = [Stream(name, located, step, paused) for located in run]
         super().__init__(streams, fields, [stream.step for stream in streams])
         self._name, self.files = name, [located.entry.file for located in run]
-        self.streams = not run[0].entry.is_deflated and run[0].stretches == 1
+        self.reads_forward = not run[0].entry.is_deflated and run[0].stretches == 1
 
-    def version(self, columns: Sequence[str]) -> str:
+    def content_version(self, columns: Sequence[str]) -> str:
         return self.files_version(self._name, self._fields)
 
     def close(self) -> None:

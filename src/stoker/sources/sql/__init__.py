@@ -6,7 +6,8 @@ from stoker import arguments
 from stoker.arguments import require_columns
 from stoker.errors import DataError
 from stoker.messages import listing
-from stoker.sources.protocol import Builtin, Chain, Opened
+from stoker.sources.column_source import ColumnSource
+from stoker.sources.opened import Chain, Opened
 from stoker.sources.sql import text, urls
 from stoker.sources.sql.database import Database, Relation
 from stoker.sources.sql.duckdb import DuckDB
@@ -62,7 +63,7 @@ def _database(kind: Callable[[str], Database], path: str) -> Database:
     return database
 
 
-def _open(database: Database, table: str | None, query: str | None, key: Names, columns: Names) -> Builtin:
+def _open(database: Database, table: str | None, query: str | None, key: Names, columns: Names) -> ColumnSource:
     key = None if key is None else arguments.column_names("key", key)
     for name, given in (("key", key), ("columns", columns)):
         if given is not None and not given:

@@ -8,7 +8,8 @@ from stoker.columns.arrays import Indices
 from stoker.columns.schema import Batch, Schema
 from stoker.errors import DataError
 from stoker.messages import size_text
-from stoker.sources.protocol import Builtin, Place
+from stoker.sources.column_source import ColumnSource
+from stoker.sources.protocol import Place
 from stoker.sources.sql.database import Database, Relation, Types, as_table
 from stoker.sources.sql.results import Projection, convert, digest, stable_bytes
 
@@ -17,8 +18,8 @@ _BATCH_ROWS = 1024
 _FIX = "pass key= a column, or a list of them, that is unique and never null"
 
 
-class Held(Builtin):
-    in_memory = True
+class Held(ColumnSource):
+    rows_in_memory = True
 
     def __init__(self, database: Database, relation: Relation, types: Types, columns: Sequence[str]) -> None:
         self.format, self.files, self._label = database.format, database.files, str(relation)
@@ -66,14 +67,14 @@ class Held(Builtin):
     def fingerprint(self) -> str:
         return self._digest
 
-    def version(self, columns: Sequence[str]) -> str:
+    def content_version(self, columns: Sequence[str]) -> str:
         return self.content_digest(columns)
 
-    def row_bytes(self, columns: Sequence[str]) -> int:
+    def estimate_row_bytes(self, columns: Sequence[str]) -> int:
         return max(sum(self._bytes[name] for name in columns) // max(len(self), 1), 1)
 
-    def fetch(self, rows: Indices, columns: Sequence[str], place: Place) -> Batch:
+    def read_columns(self, rows: Indices, columns: Sequence[str], place: Place) -> Batch:
         return {name: batch.take(self._columns[name], rows) for name in columns}
 
-    def check(self) -> None:
+    def check_unchanged(self) -> None:
         """Nothing is read from the database any more."""

@@ -12,14 +12,13 @@ from stoker.columns import batch
 from stoker.columns.arrays import Array, Indices, spread_rows
 from stoker.columns.schema import Batch, Field, dense_shape
 from stoker.errors import DataError
-from stoker.sources.chunked import Chunked, Range
+from stoker.sources.block_source import BlockSource, Range
 from stoker.sources.protocol import Place
 from stoker.sources.sql import text
 from stoker.sources.sql.database import Database, Key, Relation, Selected, as_table, pa
 from stoker.sources.sql.keys import as_keys, read_keys
 from stoker.sources.sql.results import Projection, convert, digest, stable_bytes
 from stoker.storage import files
-from stoker.support.meter import Meter
 
 _BLOCK_BYTES = 128 << 10
 _MOST_RANGES, _LEAST_RANGE_ROWS = 100, 8
@@ -27,7 +26,7 @@ _MOST_RANGES, _LEAST_RANGE_ROWS = 100, 8
 _FIRST_SAMPLE, _MOST_SAMPLE, _SAMPLE_BYTES = 4, 256, 8 << 20
 
 
-class Keyed(Chunked):
+class Keyed(BlockSource):
     def __init__(self, database: Database, relation: Relation, key: Key, selected: Mapping[str, Selected]) -> None:
         self.format, self.files = database.format, database.files
         self._database, self._relation, self._key, self._selected = database, relation, key, selected
@@ -61,7 +60,7 @@ class Keyed(Chunked):
     def fingerprint(self) -> str:
         return self._digest
 
-    def version(self, columns: Sequence[str]) -> str | None:
+    def content_version(self, columns: Sequence[str]) -> str | None:
         """A server does not say when it is written to, and a view or a query may read a clock or other files."""
         if not self.files or self._relation.kind in ("view", "query"):
             return None
@@ -74,7 +73,7 @@ class Keyed(Chunked):
         conditions = {name: self._selected[name].revised for name in columns if self._selected[name].revised}
         return [name for name, one in conditions.items() if self._database.rows(self, f"{search} {one} LIMIT 1")]
 
-    def check(self) -> None:
+    def check_unchanged(self) -> None:
         self._database.check()
 
     def close(self) -> None:
@@ -83,14 +82,13 @@ class Keyed(Chunked):
     def read_ranges(self, ranges: Sequence[Range], columns: Sequence[str]) -> Iterator[Batch]:
         return (self._rising(np.arange(asked.start, asked.stop), columns) for asked in ranges)
 
-    def fetch(self, rows: Indices, columns: Sequence[str], place: Place, meter: Meter | None = None) -> Batch:
+    def read_columns(self, rows: Indices, columns: Sequence[str], place: Place) -> Batch:
         """Read just these rows, with one query."""
         if not len(rows):
             return batch.empty({name: self.schema[name] for name in columns})
         rising, back = (rows, None) if (rows[1:] > rows[:-1]).all() else np.unique(rows, return_inverse=True)
         found = self._rising(rising, columns, back, place)
-        if meter is not None:
-            meter.decoded += len(rising) * sum(self._row_bytes[name] for name in columns)
+        place.decoded = len(rising) * sum(self._row_bytes[name] for name in columns)
         return found
 
     def _rising(
@@ -163,7 +161,7 @@ class Keyed(Chunked):
         return places
 
     def _changed(self, row: int, key: object, count: int) -> DataError:
-        where = f"{self.locate(row)}, with {self._key.name} = {key!s:.100},"
+        where = f"{self.locate_row(row)}, with {self._key.name} = {key!s:.100},"
         if count:
             return DataError(f"{where} shares its key with a newer row; make the key unique, and open it again")
         moved = ", or rows have been changed or moved, which a primary key would allow" * bool(self._key.guard)

@@ -5,7 +5,7 @@ from types import EllipsisType
 from typing import Any
 
 from stoker.arguments import need, one_of
-from stoker.sources.protocol import Opened
+from stoker.sources.opened import Opened
 from stoker.sources.text.csv_options import Options, checked_dtypes
 from stoker.sources.text.encoding import codec_name
 from stoker.sources.text.lines import open_lines

@@ -11,7 +11,7 @@ from stoker.columns.arrays import Indices, offsets_of, part_at
 from stoker.columns.schema import Batch, Field, Schema, dense_shape
 from stoker.errors import DataError
 from stoker.runner.ordered import map_in_order
-from stoker.sources.chunked import Chunked, Range
+from stoker.sources.block_source import BlockSource, Range
 from stoker.sources.text.index import Index, Scan, index_of, index_threads
 from stoker.sources.text.plain import Misread, Plain
 from stoker.storage.files import Extent, File
@@ -37,7 +37,7 @@ def indexes_of(
     return indexes
 
 
-class TextSource(Chunked):
+class TextSource(BlockSource):
     """`sizes(index, name)` is the memory for each block of a column that is no plain array."""
 
     def __init__(
@@ -74,14 +74,14 @@ class TextSource(Chunked):
         """Return the first row of each file, and then the number of rows."""
         return self._file_starts
 
-    def version(self, columns: Sequence[str]) -> str:
+    def content_version(self, columns: Sequence[str]) -> str:
         return self.files_version(self._choices)
 
-    def locate(self, row: int) -> str:
+    def locate_row(self, row: int) -> str:
         number, there = part_at(self._file_starts, row)
         return f"row {there} of {self.files[number].path}"
 
-    def extents(self, rows: Indices, columns: Sequence[str]) -> Iterator[Extent]:
+    def byte_ranges(self, rows: Indices, columns: Sequence[str]) -> Iterator[Extent]:
         for block, _, _ in self._by_block(rows):
             if (plain := self._parts[self._owners.item(block)][0]).copy is None:
                 yield Extent(plain.file, self._offsets[block : block + 1], self._lengths[block : block + 1])
@@ -104,7 +104,7 @@ class TextSource(Chunked):
                 decoded = decode(data.tobytes(), end - first, columns)
             except Misread as error:
                 plain.file.check()
-                raise DataError(f"{self.locate(first + error.args[0])} {error.args[1]}") from None
+                raise DataError(f"{self.locate_row(first + error.args[0])} {error.args[1]}") from None
             except (ValueError, TypeError, OverflowError) as error:  # the first pass read these bytes
                 raise plain.changed() from error
             if any(len(column) != end - first for column in decoded.values()):

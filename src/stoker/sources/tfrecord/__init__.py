@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from stoker.sources.protocol import Opened
+from stoker.sources.opened import Opened
 from stoker.sources.tfrecord.detection import is_tfrecord
 from stoker.storage.paths import PathLike
 

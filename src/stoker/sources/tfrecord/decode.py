@@ -17,10 +17,6 @@ from stoker.sources.tfrecord.features import INT64, KIND_NAMES, Feature
 _BAD_HEADER, _OTHER_SIZE, _BAD_CHECKSUM, _MALFORMED, _OTHER_KIND, _OTHER_COUNT, _OTHER_STEP = range(7)
 
 
-def fresh(name: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
-    return np.empty(shape, dtype)
-
-
 class BadRecord(Exception):
     """`problem` follows the record's name. If it is `misplaced`, the index may be at fault rather than the file."""
 

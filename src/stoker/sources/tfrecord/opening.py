@@ -15,8 +15,9 @@ from stoker.columns.schema import OBJECT_BYTES, dense_shape
 from stoker.errors import DataError
 from stoker.messages import listing
 from stoker.runner.ordered import map_in_order
-from stoker.sources.protocol import Opened
-from stoker.sources.tfrecord.decode import BadRecord, decode, fresh
+from stoker.sources.opened import Opened
+from stoker.sources.protocol import Place
+from stoker.sources.tfrecord.decode import BadRecord, decode
 from stoker.sources.tfrecord.features import BYTES, FEATURE_LISTS, FEATURES, RAW, Feature, declared
 from stoker.sources.tfrecord.framing import MOST_RECORD_BYTES, Shard
 from stoker.sources.tfrecord.index import INDEX_EXTENSIONS, Index, index_of
@@ -135,7 +136,7 @@ def _require_examples(table: Table, row: int) -> None:
     """Raise what reading this record would, if it is damaged or is no Example."""
     for _, data, starts, sizes in table.pieces(np.array([row])):
         try:
-            decode(data, starts, sizes, {"": Feature("", FEATURES, BYTES, (None,))}, {}, fresh)
+            decode(data, starts, sizes, {"": Feature("", FEATURES, BYTES, (None,))}, {}, Place())
         except BadRecord as bad:
             raise DataError(f"{table.locate(row)[1]} {bad.problem}") from None
 

@@ -9,13 +9,13 @@ from stoker.columns import batch
 from stoker.columns.arrays import Indices
 from stoker.columns.schema import OBJECT_BYTES, Batch, Column, dense_bytes, dense_shape
 from stoker.errors import DataError
-from stoker.sources.chunked import Chunked, Range
-from stoker.sources.protocol import Builtin, Place
-from stoker.sources.tfrecord.decode import BadRecord, decode, fresh
+from stoker.sources.block_source import BlockSource, Range
+from stoker.sources.column_source import ColumnSource
+from stoker.sources.protocol import Place
+from stoker.sources.tfrecord.decode import BadRecord, decode
 from stoker.sources.tfrecord.features import Feature
 from stoker.sources.tfrecord.table import Table
 from stoker.storage.files import Extent
-from stoker.support.meter import Meter
 
 # These fix the blocks, and so the order that saved states depend on.
 _WIDE_BYTES = 4096
@@ -28,7 +28,7 @@ def source_of(table: Table, features: Mapping[str, Feature], growth: Mapping[str
     return (Blocked if narrow else TFRecords)(table, features, growth)
 
 
-class TFRecords(Builtin):
+class TFRecords(ColumnSource):
     """`growth` is, for each column that is no plain array, its bytes in memory for each byte of the files."""
 
     format = "tfrecord"
@@ -37,7 +37,7 @@ class TFRecords(Builtin):
         self._table, self._features = table, features
         self.files = [shard.file for shard in table.shards]
         self.schema = {name: feature.field for name, feature in features.items()}
-        self.mapped_bytes = int(table.edges[-1]) // max(len(table), 1)
+        self.mapped_row_bytes = int(table.edges[-1]) // max(len(table), 1)
         # What each column takes in memory: for each row, and for each byte of the files.
         self._costs = {
             name: (dense_bytes({name: field}) or (OBJECT_BYTES if field.dtype.hasobject else 8), growth.get(name, 0))
@@ -51,7 +51,7 @@ class TFRecords(Builtin):
     def file_starts(self) -> Indices:
         return self._table.starts
 
-    def fetch(self, rows: Indices, columns: Sequence[str], place: Place) -> Batch:
+    def read_columns(self, rows: Indices, columns: Sequence[str], place: Place) -> Batch:
         features = {name: self._features[name] for name in columns}
         if not len(rows):
             return batch.empty({name: self.schema[name] for name in columns})
@@ -74,7 +74,7 @@ class TFRecords(Builtin):
                 result[name] = own[0] if len(own) == 1 else batch.join(own, partial(place, name))
         return result
 
-    def extents(self, rows: Indices, columns: Sequence[str]) -> list[Extent]:
+    def byte_ranges(self, rows: Indices, columns: Sequence[str]) -> list[Extent]:
         return self._table.extents(rows)
 
     def _explain(self, bad: BadRecord, row: int) -> DataError:
@@ -83,18 +83,18 @@ class TFRecords(Builtin):
         stale = f", or delete {shard.index} if that is stale" if bad.misplaced and shard.index else ""
         return DataError(f"{place} {bad.problem}{stale}")
 
-    def row_bytes(self, columns: Sequence[str]) -> int:
+    def estimate_row_bytes(self, columns: Sequence[str]) -> int:
         costs = map(self._costs.__getitem__, columns)
-        return sum(fixed + int(growth * self.mapped_bytes) for fixed, growth in costs)
+        return sum(fixed + int(growth * self.mapped_row_bytes) for fixed, growth in costs)
 
-    def version(self, columns: Sequence[str]) -> str:
+    def content_version(self, columns: Sequence[str]) -> str:
         return self.files_version({name: self._features[name] for name in columns})
 
-    def locate(self, row: int) -> str:
+    def locate_row(self, row: int) -> str:
         return self._table.locate(row)[1]
 
 
-class Blocked(TFRecords, Chunked):
+class Blocked(TFRecords, BlockSource):
     """Its blocks are only a hint, as any record can still be read alone."""
 
     def __init__(self, table: Table, features: Mapping[str, Feature], growth: Mapping[str, float]) -> None:
@@ -105,14 +105,13 @@ class Blocked(TFRecords, Chunked):
         self.block_starts = edges[:-1]
         self.block_bytes = _BlockBytes(self._costs, np.diff(edges), np.diff(table.edges[edges]))
 
-    def fetch(self, rows: Indices, columns: Sequence[str], place: Place, meter: Meter | None = None) -> Batch:
-        if meter is not None:
-            meter.decoded += len(rows) * self.row_bytes(columns)
-        return super().fetch(rows, columns, place)
+    def read_columns(self, rows: Indices, columns: Sequence[str], place: Place) -> Batch:
+        place.decoded = len(rows) * self.estimate_row_bytes(columns)
+        return super().read_columns(rows, columns, place)
 
     def read_ranges(self, ranges: Sequence[Range], columns: Sequence[str]) -> Iterator[Batch]:
         for asked in ranges:
-            yield self.fetch(np.arange(asked.start, asked.stop), columns, fresh)
+            yield self.read_columns(np.arange(asked.start, asked.stop), columns, Place())
 
 
 class _BlockBytes(Mapping[str, Indices]):

@@ -12,7 +12,8 @@ from stoker.arguments import one_of, require_columns
 from stoker.columns.arrays import Indices, offsets_of, part_at, runs_of
 from stoker.columns.schema import OBJECT_BYTES, OBJECTS, Batch, Column, Field
 from stoker.errors import DataError
-from stoker.sources.protocol import Builtin, Place
+from stoker.sources.column_source import ColumnSource
+from stoker.sources.protocol import Place
 from stoker.sources.webdataset.index import KEY
 from stoker.sources.webdataset.shard import Shard
 from stoker.sources.webdataset.values import is_integer, steps_for
@@ -21,7 +22,7 @@ from stoker.storage.files import Extent, expecting
 _INTEGERS = Field(np.dtype(np.int64))
 
 
-class WebDataset(Builtin):
+class WebDataset(ColumnSource):
     format = "webdataset"
 
     def __init__(self, shards: Sequence[Shard], columns: Sequence[str] | None, decode: bool) -> None:
@@ -41,7 +42,7 @@ class WebDataset(Builtin):
             name: _INTEGERS if decode and all(map(is_integer, choices)) else OBJECTS
             for name, choices in self._choices.items()
         }
-        self.mapped_bytes = sum(shard.plain_size for shard in shards) // max(len(self), 1)
+        self.mapped_row_bytes = sum(shard.plain_size for shard in shards) // max(len(self), 1)
 
     def __len__(self) -> int:
         return int(self._starts[-1])
@@ -50,26 +51,26 @@ class WebDataset(Builtin):
     def file_starts(self) -> Indices:
         return self._starts
 
-    def row_bytes(self, columns: Sequence[str]) -> int:
+    def estimate_row_bytes(self, columns: Sequence[str]) -> int:
         stored = sum(self._totals[extension] for extension in self._extensions(columns))
         return stored // max(len(self), 1) + OBJECT_BYTES * len(columns)
 
-    def version(self, columns: Sequence[str]) -> str:
+    def content_version(self, columns: Sequence[str]) -> str:
         return self.files_version(list(columns), self._decode)
 
-    def locate(self, row: int) -> str:
+    def locate_row(self, row: int) -> str:
         number, there = part_at(self._starts, row)
         where = f"row {there} of {self.files[number].path}"
         with suppress(OSError, DataError):
             where += f" (key {_key(self._members(np.array([row]), [KEY])[KEY][0])!r:.200})"
         return where
 
-    def fetch(self, rows: Indices, columns: Sequence[str], place: Place) -> Batch:
-        with expecting(self.extents(np.sort(rows), columns) if self.homes else ()):
+    def read_columns(self, rows: Indices, columns: Sequence[str], place: Place) -> Batch:
+        with expecting(self.byte_ranges(np.sort(rows), columns) if self.files[0].remote else ()):
             members = self._members(rows, self._extensions(columns))
         return {name: self._column(name, members, rows) for name in columns}
 
-    def extents(self, rows: Indices, columns: Sequence[str]) -> Iterator[Extent]:
+    def byte_ranges(self, rows: Indices, columns: Sequence[str]) -> Iterator[Extent]:
         for shard, own in self._by_shard(rows):
             yield shard.extent(own, self._extensions(columns))
 
@@ -114,8 +115,8 @@ class WebDataset(Builtin):
                     values.append(None if data is None else step(data))
             except (ValueError, RecursionError, OSError, EOFError, zlib.error) as error:
                 raise DataError(
-                    f"the .{extension} member in {self.locate(int(rows[len(values)]))} is not what its extension says "
-                    f"({error!s:.200}); mend it, or pass decode=False to read every member as bytes"
+                    f"the .{extension} member in {self.locate_row(int(rows[len(values)]))} is not what its "
+                    f"extension says ({error!s:.200}); mend it, or pass decode=False to read every member as bytes"
                 ) from None
         return values
 

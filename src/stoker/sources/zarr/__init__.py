@@ -8,7 +8,7 @@ from stoker.errors import DataError
 from stoker.sources.containers import Member
 from stoker.sources.groups import choose_splits, choose_tables
 from stoker.sources.npy import pickle_refusal
-from stoker.sources.protocol import Opened
+from stoker.sources.opened import Opened
 from stoker.sources.series import Chosen, may_be_chosen
 from stoker.sources.zarr.arrays import Foreign, Local
 from stoker.sources.zarr.codecs import library

@@ -15,7 +15,7 @@ from stoker.errors import DataError
 from stoker.messages import counted
 from stoker.sources.cf.decoding import Decoding
 from stoker.sources.cf.source import common_dtypes, decoded
-from stoker.sources.protocol import Opened
+from stoker.sources.opened import Opened
 from stoker.sources.series import Chosen, Fields, Series, open_runs
 from stoker.sources.zarr.arrays import Foreign, Local
 from stoker.sources.zarr.labels import decoding_of
@@ -53,11 +53,11 @@ class Chunks(Series[ZarrArray]):
                 summary.update(sample)
         return summary.hexdigest()
 
-    def version(self, columns: Sequence[str]) -> str | None:
+    def content_version(self, columns: Sequence[str]) -> str | None:
         versions = [array.version() for array in self.parts]
         return None if None in versions else ascii((versions, self._starts.tolist(), self._fields))
 
-    def check(self) -> None:
+    def check_unchanged(self) -> None:
         for array in self.parts:
             array.check()
 

@@ -9,7 +9,8 @@ import numpy as np
 from stoker.columns.arrays import Indices
 from stoker.columns.schema import Batch, Field
 from stoker.order.blocks import Blocks
-from stoker.sources.protocol import Builtin, Place
+from stoker.sources.column_source import ColumnSource
+from stoker.sources.protocol import Place
 from stoker.storage.files import File
 
 
@@ -36,7 +37,7 @@ class SampleIndex(Mapping[int, tuple[str, int]]):
         return int(self.edges[-1])
 
 
-class ReaderFiles(Builtin):
+class ReaderFiles(ColumnSource):
     """Presents a reader's files as a source, so that they are checked, told apart and closed as any others are."""
 
     def __init__(self, format: str, files: Sequence[File], index: SampleIndex, close: Callable[[], None]) -> None:
@@ -50,11 +51,11 @@ class ReaderFiles(Builtin):
     def file_starts(self) -> Indices:
         return self.index.edges
 
-    def fetch(self, rows: Indices, columns: Sequence[str], place: Place) -> Batch:
+    def read_columns(self, rows: Indices, columns: Sequence[str], place: Place) -> Batch:
         found: dict[str, Any] = dict(zip(self.schema, self.index.find(rows), strict=True))
         return {name: found[name] for name in columns}
 
-    def locate(self, row: int) -> str:
+    def locate_row(self, row: int) -> str:
         path, place = self.index[row]
         return f"sample {place} of {path}"
 
@@ -62,7 +63,7 @@ class ReaderFiles(Builtin):
     def fingerprint(self) -> str:
         return super().fingerprint + blake2b(self.index.edges.astype("<i8").tobytes(), digest_size=8).hexdigest()
 
-    def version(self, columns: Sequence[str]) -> str:
+    def content_version(self, columns: Sequence[str]) -> str:
         return self.files_version()
 
     def blocks(self) -> Blocks:

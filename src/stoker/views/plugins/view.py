@@ -17,7 +17,7 @@ from stoker.order.blocks import Blocks
 from stoker.storage.remote.reading import reading
 from stoker.support.functions import Portable, outline
 from stoker.support.lazy import cached_property
-from stoker.views.leaf import leaf_of
+from stoker.views.leaf import Leaf
 from stoker.views.plugins.classes import reads_many
 from stoker.views.plugins.files import ReaderFiles
 from stoker.views.plugins.managed import ManagedReader
@@ -34,7 +34,7 @@ class Plugin(UserObject):
     form = "rows"
 
     def __init__(self, pool: ReaderPool, files: ReaderFiles) -> None:
-        View.__init__(self, len(files), [leaf_of(files)])
+        View.__init__(self, len(files), [Leaf(files)])
         self._pool, self._index, self._blocks = pool, files.index, files.blocks()
         self.thing = pool.factory.reader
         self.recipe = name_of(self.thing), _outlined(pool.factory.options)

@@ -8,7 +8,8 @@ import numpy as np
 from stoker import _kernels
 from stoker.columns.arrays import Array, Indices, offsets_of
 from stoker.errors import DataError
-from stoker.sources.tfrecord.decode import BadRecord, decode, fresh
+from stoker.sources.protocol import Place
+from stoker.sources.tfrecord.decode import BadRecord, decode
 from stoker.sources.tfrecord.features import BYTES, FEATURES, Feature
 from stoker.sources.tfrecord.framing import HEADER_BYTES, MOST_RECORD_BYTES, Shard
 from stoker.sources.tfrecord.index import index_of
@@ -36,7 +37,7 @@ class TFRecord(Format):
                 edges = self._edges[path] = self.recent(path, lambda: self._index(path))
             data = self.disk.ranges(path, edges[items], sizes := edges[items + 1] - edges[items])
         try:
-            images = decode(data, offsets_of(sizes)[:-1], sizes, _FEATURES, {}, fresh)["image"]
+            images = decode(data, offsets_of(sizes)[:-1], sizes, _FEATURES, {}, Place())["image"]
         except BadRecord as bad:
             raise DataError(f"record {items[bad.place]} of {path} {bad.problem}") from None
         if None in images:

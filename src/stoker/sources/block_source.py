@@ -1,4 +1,4 @@
-"""What sources share when their rows are decoded a block at a time."""
+"""A base class for sources whose rows are decoded a block at a time."""
 
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
@@ -11,9 +11,9 @@ from stoker.columns import batch
 from stoker.columns.arrays import Array, Indices, is_masked, offsets_of
 from stoker.columns.schema import Batch, Column, dense_shape
 from stoker.errors import DataError
-from stoker.sources.protocol import Builtin, Place
+from stoker.sources.column_source import ColumnSource
+from stoker.sources.protocol import Place
 from stoker.support.lazy import cached_property
-from stoker.support.meter import Meter
 
 
 @dataclass(slots=True)
@@ -25,18 +25,20 @@ class Range:
     stop: int
     # Contiguous memory for these rows, for some or none of the plain columns. Decoding into it saves a copy.
     out: Mapping[str, Array]
+    # The columns that may be given as `Coded`.
+    coded: frozenset[str] = frozenset()
     # The rows that were really decoded, for a source to set if that is not the whole block.
     decoded: int | None = None
 
 
-class Chunked(Builtin):
+class BlockSource(ColumnSource):
     """Turns rows in any order into one range for each block that they touch."""
 
     block_starts: Indices
     # By column: each block's size in memory, from metadata alone, as the order depends on it.
     block_bytes: Mapping[str, Indices]
     # Whether a block that is asked for in consecutive ranges is decoded only once, and never held whole.
-    streams = False
+    reads_forward = False
     _summed: tuple[tuple[str, ...], Indices] | None = None
 
     @abstractmethod
@@ -47,14 +49,14 @@ class Chunked(Builtin):
     def block_edges(self) -> Indices:
         return np.append(self.block_starts, len(self)).astype(np.int64)
 
-    def fetch(self, rows: Indices, columns: Sequence[str], place: Place, meter: Meter | None = None) -> Batch:
+    def read_columns(self, rows: Indices, columns: Sequence[str], place: Place) -> Batch:
         if not len(rows):
             return batch.empty({name: self.schema[name] for name in columns})
         order = None if (rows[1:] > rows[:-1]).all() else np.argsort(rows, kind="stable")
         rising = rows if order is None else rows[order]
         spans = self._by_block(rising)
         try:
-            return self._assemble(rising, order, spans, columns, place, meter)
+            return self._assemble(rising, order, spans, columns, place)
         except DataError:
             # A block may be several chunks, and the damaged one may lie between the rows that were asked for.
             runs = [
@@ -64,7 +66,7 @@ class Chunked(Builtin):
             ]
             if len(runs) == len(spans):
                 raise
-        return self._assemble(rising, order, runs, columns, place, meter)
+        return self._assemble(rising, order, runs, columns, place)
 
     def _assemble(
         self,
@@ -73,7 +75,6 @@ class Chunked(Builtin):
         spans: Sequence[tuple[int, int, int]],
         columns: Sequence[str],
         place: Place,
-        meter: Meter | None,
     ) -> Batch:
         shapes = {name: shape for name in columns if (shape := dense_shape(self.schema[name])) is not None}
         dense = {name: place(name, (len(rising), *shape), self.schema[name].dtype) for name, shape in shapes.items()}
@@ -81,7 +82,8 @@ class Chunked(Builtin):
         for block, low, high in spans:
             start, stop = int(rising[low]), int(rising[high - 1]) + 1
             wholes.append(order is None and stop - start == high - low)
-            ranges.append(Range(block, start, stop, {n: out[low:high] for n, out in dense.items() if wholes[-1]}))
+            outs = {name: out[low:high] for name, out in dense.items()} if wholes[-1] else {}
+            ranges.append(Range(block, start, stop, outs, place.coded))
         others: dict[str, list[Column]] = {name: [] for name in columns if name not in dense}
         masks: dict[str, Array] = {}
         pieces = self.read_ranges(ranges, columns)
@@ -91,8 +93,9 @@ class Chunked(Builtin):
                 column = piece[name]
                 if len(column) != asked.stop - asked.start:
                     raise DataError(
-                        f"{self.locate(asked.start)} starts a block that should give {asked.stop - asked.start} rows "
-                        f"of {name!r} and gives {len(column)}; the data has changed or is damaged, so open it again"
+                        f"{self.locate_row(asked.start)} starts a block that should give "
+                        f"{asked.stop - asked.start} rows of {name!r} and gives {len(column)}; the data has changed or "
+                        "is damaged, so open it again"
                     )
                 column = column if whole else batch.take(column, rising[low:high] - asked.start)
                 if name in others:
@@ -102,8 +105,7 @@ class Chunked(Builtin):
                     if isinstance(column, np.ndarray) and is_masked(column):
                         mask = masks.setdefault(name, np.zeros(dense[name].shape, bool))
                         mask[places] = np.ma.getmaskarray(column)
-        if meter is not None:
-            meter.decoded += self._decoded_bytes(ranges, columns)
+        place.decoded = self._decoded_bytes(ranges, columns)
         result: Batch = {**dense, **{name: np.ma.MaskedArray(dense[name], mask) for name, mask in masks.items()}}
         for name, parts in others.items():
             joined = batch.join(parts)
