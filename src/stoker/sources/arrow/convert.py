@@ -104,7 +104,7 @@ def to_column(array: ArrowArray, field: Field) -> Column:
         return _objects(array)
     if not is_ragged(field):
         return _dense(array, field.dtype, field.shape)
-    offsets, items, absent = _lists(_decoded(array))
+    offsets, items, absent = list_parts(decoded(array))
     return ragged.unchecked(_dense(items, field.dtype, field.shape[1:]), offsets, absent)
 
 
@@ -115,21 +115,21 @@ def to_coded(array: ArrowArray) -> Column:
     if not len(array) or not is_text(getattr(array.type, "value_type", array.type)) or is_list(array.type):
         return to_column(array, OBJECTS)
     if not isinstance(array, pa.DictionaryArray) or array.dictionary.null_count:
-        array = _decoded(array).dictionary_encode()
+        array = decoded(array).dictionary_encode()
     return cast(Column, Coded(codes_of(array), [dictionary_of(array.dictionary)]))
 
 
 def codes_of(array: ArrowArray) -> Array:
     """Return the indices of a dictionary array, with -1 for a null."""
     codes = _flat(array.indices, np.promote_types(_dtype(array.indices.type), np.int8))
-    return codes if (nulls := _nulls(array)) is None else np.where(nulls, -1, codes)
+    return codes if (nulls := nulls_of(array)) is None else np.where(nulls, -1, codes)
 
 
 def dictionary_of(values: ArrowArray) -> Dictionary:
     return Dictionary(len(values), lambda: _objects(values))
 
 
-def _decoded(array: ArrowArray) -> ArrowArray:
+def decoded(array: ArrowArray) -> ArrowArray:
     """Return the array without extension types and encodings."""
     while True:
         if isinstance(array, pa.ExtensionArray):
@@ -184,15 +184,15 @@ def _bits(buffer: Any, first: int, count: int) -> Array:
     return np.unpackbits(packed, bitorder="little")[first % 8 :][:count].view(bool)
 
 
-def _nulls(array: ArrowArray) -> Array | None:
+def nulls_of(array: ArrowArray) -> Array | None:
     if pa.types.is_null(array.type):
         return np.ones(len(array), bool)
     return ~_bits(array.buffers()[0], array.offset, len(array)) if array.null_count else None
 
 
-def _lists(array: ArrowArray) -> tuple[Indices, ArrowArray, Array | None]:
+def list_parts(array: ArrowArray) -> tuple[Indices, ArrowArray, Array | None]:
     """Return offsets from 0, the items, and which rows are null. Those are empty, whatever lies under them."""
-    absent = _nulls(array)
+    absent = nulls_of(array)
     if not len(array) or pa.types.is_null(array.type):
         return np.zeros(len(array) + 1, np.int64), pa.nulls(0), absent
     if isinstance(array, pa.FixedSizeListArray):
@@ -220,8 +220,8 @@ def _dense(array: ArrowArray, dtype: np.dtype[Any], shape: tuple[Any, ...]) -> A
         if axes := array.type.permutation:
             values = values.transpose(0, *(axis + 1 for axis in axes)).copy()
         return values
-    array = _decoded(array)
-    missing = _nulls(array)
+    array = decoded(array)
+    missing = nulls_of(array)
     if pa.types.is_null(array.type):  # from a file that had no value to take the column's type from
         values = np.zeros((count, *shape), dtype)
     elif not shape:
@@ -247,7 +247,7 @@ def _flat(array: ArrowArray, dtype: np.dtype[Any]) -> Array:
 
 def _even_lists(array: ArrowArray, dtype: np.dtype[Any], shape: tuple[Any, ...]) -> Array:
     """Hugging Face keeps arrays of a fixed shape as lists of any length."""
-    offsets, items, absent = _lists(array)
+    offsets, items, absent = list_parts(array)
     present = slice(None) if absent is None else ~absent
     lengths = np.diff(offsets)[present]
     if len(odd := lengths[lengths != shape[0]]):
