@@ -10,6 +10,7 @@ nanobind_add_module(_kernels NOMINSIZE
   csrc/direct.cpp
   csrc/examples.cpp
   csrc/files.cpp
+  csrc/filters.cpp
   csrc/gather.cpp
   csrc/module.cpp
   csrc/packing.cpp

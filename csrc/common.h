@@ -105,6 +105,7 @@ class NoGil {
 };
 
 void bind_files(nb::module_&);
+void bind_filters(nb::module_&);
 void bind_gather(nb::module_&);
 void bind_packing(nb::module_&);
 void bind_pad(nb::module_&);

@@ -5,6 +5,7 @@ NB_MODULE(_kernels, module) {
   // Daemon threads may still hold objects at exit.
   nanobind::set_leak_warnings(false);
   stoker::bind_files(module);
+  stoker::bind_filters(module);
   stoker::bind_gather(module);
   stoker::bind_packing(module);
   stoker::bind_pad(module);

@@ -29,6 +29,12 @@ def gather(source: NDArray[Any], rows: _Indices, out: NDArray[Any]) -> None:
 def copy(source: NDArray[Any], out: NDArray[Any]) -> None:
     """`out[:] = source`, byte for byte and past the CPU's cache. They are contiguous, and do not overlap."""
 
+def unshuffle(source: NDArray[np.uint8], width: int, start: int, out: NDArray[np.uint8]) -> None:
+    """Undoes HDF5's shuffle of items of `width` bytes, and fills `out` from byte `start` on. They do not overlap."""
+
+def fletcher32(data: NDArray[np.uint8]) -> tuple[int, int]:
+    """Returns the sum of the big-endian 16-bit words, and the sum of their running sums, modulo 65,535."""
+
 def gather_ragged(values: NDArray[Any], starts: _Indices, offsets: _Indices, out: NDArray[Any]) -> None:
     """Fills `out[offsets[i]:offsets[i + 1]]` from `values[starts[i]:]`."""
 
