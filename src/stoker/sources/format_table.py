@@ -5,6 +5,7 @@ import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from functools import lru_cache
 from importlib import import_module
 from typing import Any
@@ -12,7 +13,8 @@ from typing import Any
 from stoker.arguments import takes_keyword
 from stoker.messages import listing, warn
 from stoker.sources.opened import Chain, Opened
-from stoker.storage.files import exists
+from stoker.storage.files import exists, is_folder, names_in
+from stoker.storage.paths import child
 
 _PACKINGS = ("", ".gz", ".gzip", ".bz2", ".xz", ".zst", ".zstd", ".lz4")
 
@@ -33,6 +35,7 @@ class Format:
     # What its files may begin with.
     magic: tuple[bytes, ...] = ()
     # A folder that holds one of these names is one dataset in this format, and is given to `open` as one path.
+    # The last part of a name may be a pattern, as in "_versions/*.manifest".
     markers: tuple[str, ...] = ()
     # Says from a file's path and first bytes whether it is in this format, where `magic` cannot.
     detect: Callable[[str, bytes], bool] | None = None
@@ -43,7 +46,7 @@ class Format:
             object.__setattr__(self, name, (given,) if isinstance(given, str | bytes) else tuple(given or ()))
 
     def marks(self, path: str) -> bool:
-        return any(exists(os.path.join(path, marker)) for marker in self.markers)
+        return any(_holds(path, marker) for marker in self.markers)
 
     def sniffs(self, path: str, head: bytes) -> bool:
         if not head:
@@ -52,6 +55,14 @@ class Format:
 
     def suits(self, path: str) -> bool:
         return path.lower().endswith(self.extensions)
+
+
+def _holds(folder: str, marker: str) -> bool:
+    inner, pattern = os.path.split(marker)
+    if "*" not in pattern:
+        return exists(os.path.join(folder, marker))
+    folder = child(folder, inner) if inner else folder
+    return exists(folder) and is_folder(folder) and any(fnmatchcase(name, pattern) for name in names_in(folder))
 
 
 class _Imported:
@@ -76,6 +87,11 @@ def _packed(*extensions: str) -> tuple[str, ...]:
     return tuple(extension + packing for extension in extensions for packing in _PACKINGS)
 
 
+# A plugin may take the name of one of these, as plugins read them before Stoker did.
+_TABLES = (
+    Format("delta", _Imported("delta", "open_delta"), markers=("_delta_log",)),
+    Format("lance", _Imported("lance", "open_lance"), markers=("_versions/*.manifest",)),
+)
 BUILT_IN = (
     Format("npy", _Imported("npy", "open_npy"), (".npy",), (b"\x93NUMPY",)),
     Format("npz", _Imported("npz", "open_npz"), (".npz",), (b"PK\x03\x04",)),
@@ -97,6 +113,7 @@ BUILT_IN = (
     ),
     Format("sqlite", _Imported("sql", "open_sqlite"), (".sqlite", ".sqlite3", ".db"), (b"SQLite format 3\0",)),
     Format("duckdb", _Imported("sql", "open_duckdb"), (".duckdb", ".ddb"), detect=_begins(rb".{8}DUCK")),
+    *_TABLES,
     Format("raw", _Imported("raw", "open_raw")),
 )
 # These give way to the formats above and to plugins, which may claim the same name or extension.
@@ -187,7 +204,9 @@ def format_tiers() -> Iterator[Sequence[Format]]:
 
 def format_named(name: str) -> Format:
     if found := next((format for tier in format_tiers() for format in tier if format.name == name), None):
-        return found
+        return (
+            next((plugin for plugin in plugin_formats() if plugin.name == name), found) if found in _TABLES else found
+        )
     raise ValueError(f"there is no format {name!r}; use one of {format_names()}")
 
 

@@ -8,15 +8,21 @@ from stoker.errors import DataError
 from stoker.storage.files import is_folder, names_in
 from stoker.storage.paths import Found, child, parent
 
+_ADVICE = "read it with that format's own library and give the result to from_arrays, or export it as plain Parquet"
+_DELTA_ADVICE = "open the table's folder itself, with no pattern and no format=, and choose rows with where"
+
 
 def refuse_logged_tables(found: Sequence[Found]) -> None:
     """Raise if a folder or a pattern reaches into a Delta, Iceberg or Hudi table. Files that are named are trusted."""
-    for folder in dict.fromkeys(folder for one in found if one.kind != "file" for folder in _possible_tables(one)):
+    searched = (folder for one in found if one.kind != "file" for folder in _possible_tables(one))
+    # A Delta table's own folder is found as one file, and gets here with format="parquet".
+    named = (one.files[0] for one in found[:1] if one.kind == "file" and is_folder(one.files[0]))
+    for folder in dict.fromkeys([*searched, *named]):
         with suppress(PermissionError):
             if kind := _kind_of_table(folder):
+                advice = _DELTA_ADVICE if kind == "a Delta" else _ADVICE
                 raise DataError(
-                    f"{folder} is {kind} table, whose Parquet files also hold deleted and outdated rows; read it with "
-                    "that format's own library and give the result to from_arrays, or export it as plain Parquet"
+                    f"{folder} is {kind} table, whose Parquet files also hold deleted and outdated rows; {advice}"
                 )
 
 
