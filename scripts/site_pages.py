@@ -13,7 +13,10 @@ _NAMES = ["open", *filter(str.islower, _LISTED), "zip", *(name for name in _LIST
 # Each page of the reference, and what it shows.
 REFERENCE = {
     "stoker": [f"stoker.{name}" for name in _NAMES],
-    **{f"stoker.{name}": [f"stoker.{name}"] for name in ("images", "ray", "readers", "testing", "compat.torch")},
+    **{
+        f"stoker.{name}": [f"stoker.{name}"]
+        for name in ("formats", "images", "ray", "readers", "testing", "compat.torch")
+    },
     "stoker.compat.mindspore": ["stoker.compat.mindspore", "stoker.compat.mindspore.config"],
     "stoker.trainers": [f"stoker.trainers.{name}" for name in ("lightning", "accelerate", "transformers", "keras")],
 }
@@ -35,7 +38,7 @@ def on_files(files, config):
     pages = {page: (ROOT / name).read_text() for name, page in OUTSIDE.items()}
     pages["examples.md"] = "# Examples\n" + "".join(
         f"\n## {path.name} {{#{path.stem}}}\n\n```python\n{path.read_text()}```\n"
-        for path in sorted(ROOT.glob("examples/*.py"))
+        for path in sorted(ROOT.glob("examples/**/*.py"))
     )
     for name, parts in REFERENCE.items():
         pages[f"reference/{name}.md"] = f"# {name}\n" + "".join(f"\n::: {part}\n" for part in parts)

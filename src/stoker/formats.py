@@ -7,6 +7,7 @@ from stoker.sources.format_table import Format
 from stoker.sources.opened import Beside, Chain
 from stoker.sources.protocol import Blocked, Described, InFiles, Place, ReadsColumns, Source, Unblocked, Versioned
 from stoker.storage.files import Extent, File
+from stoker.storage.records import Records, Segment
 
 __all__ = [
     "Beside",
@@ -24,6 +25,8 @@ __all__ = [
     "Place",
     "Range",
     "ReadsColumns",
+    "Records",
+    "Segment",
     "Source",
     "Unblocked",
     "Versioned",
