@@ -15,6 +15,7 @@ from stoker.columns.schema import OBJECTS, Field, field_of
 from stoker.dataset.dataset import view_of
 from stoker.sources.arrow.chunks import Chunks
 from stoker.sources.arrow.convert import field_for, to_column
+from stoker.sources.arrow.located import Located
 from tests.support import corpus
 
 PAIR = pa.list_(pa.int16(), 2)
@@ -114,7 +115,7 @@ def test_a_type_gives_its_field_and_its_values(type):
         assert field_of(column) == field_of(to_column(array[:0], field)) == field
         assert as_python(column) == values
         rows = chance.choices(range(len(array)), k=50)
-        taken = Chunks(array.chunks, field, trusted=False).take(np.array(rows), np.empty)
+        taken = Chunks(array.chunks, field, trusted=False).take(Located(np.array(rows)), np.empty)
         assert as_python(taken) == [values[row] for row in rows]
 
 
@@ -176,7 +177,7 @@ def test_values_under_a_null_list_are_left_out():
     array = pa.ListArray.from_arrays([0, 2, 5, 6], pa.array(range(6)), mask=pa.array([False, True, False]))
     for column in (
         to_column(array, field := field_for(array.type)),
-        Chunks([array], field).take(np.arange(3), np.empty),
+        Chunks([array], field).take(Located(np.arange(3)), np.empty),
     ):
         assert as_python(column) == [[0, 1], None, [5]] and column.values.tolist() == [0, 1, 5]
 

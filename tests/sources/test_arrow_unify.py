@@ -43,7 +43,8 @@ FAMILIES = {
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_every_pair_of_types_gives_what_duckdb_gives(family):
+def test_every_pair_of_types_gives_what_duckdb_gives(family, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     arrays = FAMILIES[family]
     for number, array in enumerate(arrays):
         pq.write_table(pa.table({"x": array}), f"{number}.parquet")

@@ -144,10 +144,8 @@ def test_files_may_differ_in_what_does_not_show(tmp_path):
 @pytest.mark.parametrize(
     ("second", "words"),
     [
-        ({"v": [1.5], "s": ["a"]}, r"'v' is double in .*b\.parquet, and int64 in .*a\.parquet"),
-        ({"v": [1], "s": [b"a"]}, r"'s' is binary in .*b\.parquet"),
-        ({"v": [1]}, r"b\.parquet has no column 's'"),
-        ({"v": [1], "s": ["a"], "more": [1]}, r"b\.parquet has the column 'more'"),
+        ({"v": ["1"], "s": ["a"]}, r"'v' is string in .*b\.parquet, and int64 in .*a\.parquet"),
+        ({"v": [1], "s": [["a"]]}, r"'s' is list<.*> in .*b\.parquet, and string in .*a\.parquet"),
     ],
 )
 def test_files_that_differ_name_the_file_and_the_column(tmp_path, second, words):

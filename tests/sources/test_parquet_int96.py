@@ -53,12 +53,14 @@ def test_a_later_time_that_does_not_fit_the_unit_is_refused(tmp_path, first, sec
     )
 
 
-def test_files_that_store_times_in_two_ways_name_the_option(tmp_path):
+def test_files_that_store_times_in_two_ways_have_the_finer_unit(tmp_path):
     write(tmp_path / "1.parquet", NEAR)
     pq.write_table(pa.table({"t": FINE}), tmp_path / "2.parquet")
-    with pytest.raises(stoker.DataError, match="int96_unit="):
+    for unit in (None, "ns"):
+        check_source(stoker.open(tmp_path, int96_unit=unit), {"t": np.append(NEAR, FINE)})
+    write(tmp_path / "1.parquet", FAR)
+    with pytest.raises(stoker.DataError, match=r"1\.parquet.* would change a value"):
         stoker.open(tmp_path)
-    check_source(stoker.open(tmp_path, int96_unit="ns"), {"t": np.append(NEAR, FINE)})
 
 
 def test_only_columns_that_may_have_wrapped_have_a_new_version(tmp_path):

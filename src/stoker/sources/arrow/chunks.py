@@ -1,267 +1,120 @@
-"""Any rows of a column that lies in memory as many Arrow arrays.
+"""Any rows of a column that lies in memory as many Arrow arrays."""
 
-Arrow's own `take` joins the arrays first, which copies the whole column. A call for each array is a call for each
-row, once there are more arrays than a batch has rows. So the common layouts are gathered by their addresses.
-"""
-
-import math
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
-from typing import Any, TypeAlias
+from typing import Any, cast
 
 import numpy as np
 
-from stoker import _kernels
-from stoker.columns import batch, ragged
-from stoker.columns.arrays import Allocate, Array, Indices, offsets_of
-from stoker.columns.convert import settle_mask
+from stoker.columns import batch
+from stoker.columns.arrays import Allocate, Indices, offsets_of
+from stoker.columns.coded import Coded, Dictionary
 from stoker.columns.schema import OBJECT_BYTES, OBJECTS, Column, Field, is_ragged
-from stoker.sources.arrow.convert import ArrowArray, check_offsets, field_for, is_text, pa, take, to_column
+from stoker.sources.arrow.convert import (
+    ArrowArray,
+    check_offsets,
+    decoded,
+    field_for,
+    is_text,
+    list_lengths,
+    pa,
+    take,
+    to_coded,
+    to_column,
+)
+from stoker.sources.arrow.gathers import Gather, number_gather, text_gather
+from stoker.sources.arrow.located import MOST_SHARED, Located, Picks
 
-# Is given the array that holds each row, and the row's place in it.
-Gather: TypeAlias = Callable[[Indices, Indices, Allocate], Column]
-
-_BYTE = np.dtype(np.uint8)
-_VIEW_BYTES, _INLINE_BYTES = 16, 12
 _MOST_JOINED_BYTES = 1 << 30
 
 
-class Chunks:
-    """Unless the arrays are `trusted`, what Arrow would follow blindly is checked first, and raises `ArrowInvalid`."""
+@dataclass
+class Made:
+    """Stands for an array that is not stored. `take` makes any of its rows."""
 
-    def __init__(self, arrays: Sequence[ArrowArray], field: Field, trusted: bool = True) -> None:
-        self._arrays, self.field, self._trusted = [array for array in arrays if len(array)], field, trusted
-        self._edges = offsets_of(np.array([len(array) for array in self._arrays], np.int64))
-        self._gather = _by_address(self._arrays, field, trusted) or _ByArray(self._arrays, field, trusted)
+    count: int
+    take: Callable[[Indices], ArrowArray]
 
     def __len__(self) -> int:
-        return int(self._edges[-1])
+        return self.count
+
+
+class Chunks:
+    """Unless the arrays are `trusted`, what Arrow would follow blindly is checked first, and raises `ArrowInvalid`.
+
+    `fit` is given the rows that are taken from arrays whose types differ, and converts them to the column's type.
+    A `nested` column's size is estimated as that of objects, whatever its field is.
+    """
+
+    def __init__(
+        self,
+        arrays: Sequence[ArrowArray | Made],
+        field: Field,
+        trusted: bool = True,
+        fit: Callable[[ArrowArray], ArrowArray] | None = None,
+        nested: bool = False,
+    ) -> None:
+        self._arrays: list[Any] = [array for array in arrays if len(array)]
+        self.field, self._trusted, self._fit, self.nested = field, trusted, fit, nested
+        self._edges = offsets_of(np.array([len(array) for array in self._arrays], np.int64)).tobytes()
+        self._by_array = _ByArray(self._arrays, trusted, fit)
+        self._gather: Gather = partial(self._by_array.gather, partial(to_column, field=field))
+        self._coded: Gather = partial(self._by_array.gather, to_coded) if field == OBJECTS else self._gather
+        if fit is None and self._arrays and self._by_array.alike:
+            self._use_addresses()
+
+    def _use_addresses(self) -> None:
+        """Choose the gathers that need no call for each array, where the layout has one."""
+        type = self._arrays[0].type
+        if not self.field.dtype.hasobject:
+            self._gather = self._coded = number_gather(self._arrays, self.field) or self._gather
+        elif isinstance(type, pa.DictionaryType) and is_text(type.value_type):
+            dictionaries = _Dictionaries(self._arrays, self._trusted)
+            self._gather, self._coded = dictionaries.strings, dictionaries.coded
+        elif texts := text_gather(self._arrays):
+            self._gather = lambda picks, _: to_column(texts(picks), OBJECTS)
+            self._coded = lambda picks, _: to_coded(self._checked(texts(picks)))
+
+    def _checked(self, texts: ArrowArray) -> ArrowArray:
+        """A dictionary's strings are decoded later, where no error could name the file."""
+        if not self._trusted:
+            texts.validate(full=True)
+        return texts
+
+    def __len__(self) -> int:
+        return int(np.frombuffer(self._edges, np.int64)[-1])
 
     @property
     def nbytes(self) -> int:
-        return sum(array.nbytes for array in self._arrays) + OBJECT_BYTES * len(self) * self.field.dtype.hasobject
+        objects = len(self) if self.nested or self.field.dtype.hasobject else 0
+        return int(sum(array.nbytes for array in self._arrays)) + OBJECT_BYTES * objects
 
-    def take(self, rows: Indices, allocate: Allocate) -> Column:
-        if not len(rows):
+    def take(self, located: Located, allocate: Allocate) -> Column:
+        if not len(located.rows):
             return batch.empty({"": self.field})[""]
-        if len(self._arrays) == 1:
-            return self._gather(np.zeros(len(rows), np.int64), rows, allocate)
-        owners = self._edges.searchsorted(rows, "right") - 1
-        return self._gather(owners, rows - self._edges[owners], allocate)
+        return self._gather(located.among(self._edges), allocate)
+
+    def take_coded(self, located: Located, allocate: Allocate) -> Column:
+        """Do what `take` does, but give strings as `Coded`."""
+        return self._coded(located.among(self._edges), allocate) if len(located.rows) else self.take(located, allocate)
+
+    def lengths(self) -> Indices | None:
+        """Return the length of each row of a ragged column, from offsets alone. That of a null is 0."""
+        if not is_ragged(self.field):
+            return None
+        parts = [
+            np.zeros(len(array), np.int64) if isinstance(array, Made) else list_lengths(decoded(self._by_array[number]))
+            for number, array in enumerate(self._arrays)
+        ]
+        return np.concatenate([np.zeros(0, np.int64), *parts])
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Chunks, (self._arrays, self.field, self._trusted)
+        return Chunks, (self._arrays, self.field, self._trusted, self._fit, self.nested)
 
 
-def _by_address(arrays: list[ArrowArray], field: Field, trusted: bool) -> Gather | None:
-    if not arrays or any(array.type != arrays[0].type for array in arrays):
-        return None
-    type = arrays[0].type
-    if isinstance(type, pa.DictionaryType):
-        return _Coded(arrays, trusted) if is_text(type.value_type) else None
-    if type in (pa.string_view(), pa.binary_view()):
-        return _Views(arrays)
-    if is_text(type):
-        return _Texts(arrays)
-    if field.dtype.hasobject:
-        return None
-    if pa.types.is_boolean(type):
-        return _Booleans(arrays)
-    if not is_ragged(field):
-        values = [_numbers(array, outermost=True) for array in arrays]
-        return None if any(one is None for one in values) else _Dense(arrays, values, field)
-    if not isinstance(type, pa.ListType | pa.LargeListType):
-        return None
-    values = [_numbers(array.values, outermost=False) for array in arrays]
-    return None if any(one is None for one in values) else _Lists(arrays, values, field)
-
-
-def _numbers(array: ArrowArray, outermost: bool) -> Any:
-    """Return the buffer of an array's numbers, if they lie as NumPy would have them, with no nulls inside a row."""
-    if array.null_count and not outermost:
-        return None
-    if isinstance(array.type, pa.FixedShapeTensorType):
-        axes = list(array.type.permutation or ())
-        return _numbers(array.storage, outermost) if axes == sorted(axes) else None
-    if isinstance(array, pa.FixedSizeListArray):
-        size = array.type.list_size
-        return _numbers(array.values.slice(array.offset * size, len(array) * size), outermost=False)
-    if not pa.types.is_primitive(array.type) or array.type in (pa.null(), pa.bool_(), pa.date32()):
-        return None
-    return _own_part(array, array.type.byte_width, len(array))
-
-
-def _own_part(array: ArrowArray, width: int, count: int) -> Any:
-    return array.buffers()[1].slice(array.offset * width, count * width) if count else pa.py_buffer(b"")
-
-
-class _Buffers:
-    """Buffers as parts of one array of bytes, from the lowest address to the highest. Only they are ever read."""
-
-    def __init__(self, buffers: Sequence[Any]) -> None:
-        self._sizes = np.array([0 if buffer is None else buffer.size for buffer in buffers], np.int64)
-        addresses = np.array([0 if buffer is None else buffer.address for buffer in buffers], np.int64)
-        self._starts, self._bytes = np.zeros_like(addresses), np.empty(0, _BYTE)
-        if (filled := self._sizes > 0).any():
-            low = int(addresses[filled].min())
-            self._starts[filled] = addresses[filled] - low
-            span = int((self._starts + self._sizes).max())
-            self._bytes = np.frombuffer(pa.foreign_buffer(low, span, base=list(buffers)), _BYTE)
-
-    def read(self, owners: Indices, places: Indices, out: Array) -> Array:
-        """Fill each row of `out` from a place that is known to be inside its buffer."""
-        if out.size:
-            offsets = np.arange(len(out) + 1) * (out.nbytes // len(out))
-            _kernels.gather_ragged(self._bytes, self._starts[owners] + places, offsets, out.reshape(-1).view(_BYTE))
-        return out
-
-    def read_uneven(self, owners: Indices, places: Indices, sizes: Indices, out: Array | None = None) -> Array:
-        """These places and sizes come from the data."""
-        if ((places < 0) | (sizes < 0) | (sizes > self._sizes[owners] - places)).any():
-            raise pa.ArrowInvalid("a value lies outside its buffer")
-        offsets = offsets_of(sizes)
-        out = np.empty(offsets[-1], _BYTE) if out is None else out
-        if out.size:
-            _kernels.gather_ragged(self._bytes, self._starts[owners] + places, offsets, out.reshape(-1).view(_BYTE))
-        return out
-
-
-class _Bits:
-    def __init__(self, arrays: Sequence[ArrowArray], buffers: Sequence[Any]) -> None:
-        self._buffers, self._firsts = _Buffers(buffers), np.array([array.offset for array in arrays], np.int64)
-
-    def read(self, owners: Indices, rows: Indices) -> Array:
-        bits = self._firsts[owners] + rows
-        found: Array = self._buffers.read(owners, bits >> 3, np.empty(len(rows), _BYTE)) >> (bits & 7) & 1
-        return found.astype(bool)
-
-
-class _Nullable:
-    def __init__(self, arrays: Sequence[ArrowArray]) -> None:
-        self._has_nulls = np.array([array.null_count > 0 for array in arrays])
-        bitmaps = [array.buffers()[0] if array.null_count else None for array in arrays]
-        self._valid = _Bits(arrays, bitmaps) if self._has_nulls.any() else None
-
-    def _nulls(self, owners: Indices, rows: Indices) -> Array | None:
-        if self._valid is None:
-            return None
-        nulls: Array = self._has_nulls[owners]
-        doubtful = np.flatnonzero(nulls)
-        nulls[doubtful] = ~self._valid.read(owners[doubtful], rows[doubtful])
-        return nulls if nulls.any() else None
-
-    def _masked(self, values: Array, owners: Indices, rows: Indices) -> Array:
-        if (nulls := self._nulls(owners, rows)) is None:
-            return values
-        mask = np.zeros(values.shape, bool)
-        mask[nulls] = True
-        return settle_mask(np.ma.MaskedArray(values, mask))
-
-
-class _Booleans(_Nullable):
-    def __init__(self, arrays: Sequence[ArrowArray]) -> None:
-        super().__init__(arrays)
-        self._values = _Bits(arrays, [array.buffers()[1] for array in arrays])
-
-    def __call__(self, owners: Indices, rows: Indices, allocate: Allocate) -> Column:
-        return self._masked(self._values.read(owners, rows), owners, rows)
-
-
-class _Dense(_Nullable):
-    def __init__(self, arrays: Sequence[ArrowArray], values: Sequence[Any], field: Field) -> None:
-        super().__init__(arrays)
-        self._values, self._dtype = _Buffers(values), field.dtype
-        self._shape = tuple(axis or 0 for axis in field.shape)
-        self._first = np.frombuffer(values[0], self._dtype).reshape(len(arrays[0]), *self._shape)
-        self._several = len(arrays) > 1
-
-    def __call__(self, owners: Indices, rows: Indices, allocate: Allocate) -> Column:
-        out = allocate((len(rows), *self._shape), self._dtype)
-        if self._several:
-            self._values.read(owners, rows * self._first[:1].nbytes, out)
-        else:
-            _kernels.gather(self._first, rows, out)
-        return self._masked(out, owners, rows)
-
-
-class _Uneven(_Nullable):
-    def __init__(self, arrays: Sequence[ArrowArray], values: Sequence[Any]) -> None:
-        super().__init__(arrays)
-        type = arrays[0].type
-        large = pa.types.is_large_list(type) or type in (pa.large_string(), pa.large_binary())
-        self._width = 8 if large else 4
-        self._offsets = _Buffers([_own_part(array, self._width, len(array) + 1) for array in arrays])
-        self._values = _Buffers(values)
-
-    def _extents(self, owners: Indices, rows: Indices) -> tuple[Indices, Indices, Array | None]:
-        """Return where rows start and their lengths, in items, and which are null."""
-        edges = self._offsets.read(owners, rows * self._width, np.empty((len(rows), 2), f"i{self._width}"))
-        starts = edges[:, 0].astype(np.int64)
-        lengths, nulls = edges[:, 1] - starts, self._nulls(owners, rows)
-        if nulls is not None:
-            starts[nulls] = lengths[nulls] = 0
-        return starts, lengths, nulls
-
-
-class _Lists(_Uneven):
-    def __init__(self, arrays: Sequence[ArrowArray], values: Sequence[Any], field: Field) -> None:
-        super().__init__(arrays, values)
-        self._dtype, self._shape = field.dtype, tuple(axis or 0 for axis in field.shape[1:])
-        self._counts = np.array([len(array.values) for array in arrays], np.int64)
-
-    def __call__(self, owners: Indices, rows: Indices, allocate: Allocate) -> Column:
-        starts, lengths, nulls = self._extents(owners, rows)
-        if ((starts < 0) | (lengths < 0) | (lengths > self._counts[owners] - starts)).any():
-            raise pa.ArrowInvalid("a list lies outside its values")
-        offsets, size = offsets_of(lengths), self._dtype.itemsize * math.prod(self._shape)
-        out = allocate((int(offsets[-1]), *self._shape), self._dtype)
-        self._values.read_uneven(owners, starts * size, lengths * size, out)
-        return ragged.unchecked(out, offsets, nulls)
-
-
-class _Texts(_Uneven):
-    def __init__(self, arrays: Sequence[ArrowArray]) -> None:
-        super().__init__(arrays, [array.buffers()[2] for array in arrays])
-        self._type = arrays[0].type
-
-    def __call__(self, owners: Indices, rows: Indices, allocate: Allocate) -> Column:
-        starts, lengths, nulls = self._extents(owners, rows)
-        return _texts(self._type, self._values, owners, starts, lengths, nulls)
-
-
-class _Views(_Nullable):
-    """A view is a length, and then either a short value itself, or its start, its buffer's number and its place."""
-
-    def __init__(self, arrays: Sequence[ArrowArray]) -> None:
-        super().__init__(arrays)
-        parts = [[_own_part(array, _VIEW_BYTES, len(array)), *array.buffers()[2:]] for array in arrays]
-        self._type, self._firsts = arrays[0].type, offsets_of(np.array(list(map(len, parts))))
-        self._buffers = _Buffers([buffer for part in parts for buffer in part])
-
-    def __call__(self, owners: Indices, rows: Indices, allocate: Allocate) -> Column:
-        own, nulls = self._firsts[owners], self._nulls(owners, rows)
-        views = self._buffers.read(own, rows * _VIEW_BYTES, np.empty((len(rows), 4), np.int32)).astype(np.int64)
-        if nulls is not None:
-            views[nulls] = 0
-        inline = views[:, 0] <= _INLINE_BYTES
-        buffers = np.where(inline, own, own + 1 + views[:, 2])
-        if ((buffers < own) | (buffers >= self._firsts[owners + 1])).any():
-            raise pa.ArrowInvalid("a value lies in a buffer that is not there")
-        starts = np.where(inline, rows * _VIEW_BYTES + 4, views[:, 3])
-        return _texts(self._type, self._buffers, buffers, starts, views[:, 0], nulls)
-
-
-def _texts(
-    type: Any, buffers: _Buffers, owners: Indices, starts: Indices, lengths: Indices, nulls: Array | None
-) -> Column:
-    data = buffers.read_uneven(owners, starts, lengths)
-    valid = None if nulls is None else pa.py_buffer(np.packbits(~nulls, bitorder="little"))
-    large = pa.large_string() if "string" in str(type) else pa.large_binary()
-    parts = [valid, pa.py_buffer(offsets_of(lengths)), pa.py_buffer(data)]
-    return to_column(pa.Array.from_buffers(large, len(owners), parts), OBJECTS)
-
-
-class _Coded:
+class _Dictionaries:
     """Strings in dictionaries, which arrays that follow each other often share."""
 
     def __init__(self, arrays: Sequence[ArrowArray], trusted: bool) -> None:
@@ -274,39 +127,78 @@ class _Coded:
                 last, count = where, count + len(dictionary)
             firsts.append((count - len(dictionary), len(dictionary)))
         self._firsts, self._counts = np.array(firsts, np.int64).T
-        self._texts, indices = Chunks(dictionaries, OBJECTS, trusted), [array.indices for array in arrays]
-        self._codes = _Dense(indices, [_numbers(one, outermost=True) for one in indices], field_for(indices[0].type))
+        self._texts = Chunks(dictionaries, OBJECTS, trusted)
+        self._codes = Chunks([array.indices for array in arrays], field_for(arrays[0].type.index_type))._gather
+        self._count, self._shared = count, cast(Dictionary | None, None)
+        self._shares = count <= MOST_SHARED and not any(dictionary.null_count for dictionary in dictionaries)
 
-    def __call__(self, owners: Indices, rows: Indices, allocate: Allocate) -> Column:
-        found = self._codes(owners, rows, np.empty)
-        assert isinstance(found, np.ndarray)
-        present = ~np.ma.getmaskarray(found)
-        codes, owners = np.asarray(found)[present].astype(np.int64), owners[present]
-        if ((codes < 0) | (codes >= self._counts[owners])).any():
+    def _entries(self, picks: Picks) -> Indices:
+        """Return each row's place in the dictionaries laid end to end, or -1 for a null."""
+        found = self._codes(picks, np.empty)
+        codes, owners = np.asarray(found).astype(np.int64), picks.owners if picks.only is None else picks.only
+        nulls = np.ma.getmask(cast(Any, found))
+        if (((codes < 0) | (codes >= self._counts[owners])) & ~nulls).any():
             raise pa.ArrowInvalid("a code lies outside its dictionary")
-        used, places = np.unique(codes + self._firsts[owners], return_inverse=True)
-        spread = np.full(len(rows), None, object)
-        spread[present] = np.array(self._texts.take(used, allocate), object)[places]
-        return list(spread.tolist())
+        codes += self._firsts[owners]
+        return np.where(nulls, -1, codes) if nulls.any() else codes
+
+    def _used(self, picks: Picks) -> tuple[list[Any], Indices]:
+        """Return the values that some rows have, each made once, and which of them each row has."""
+        used, places = np.unique(self._entries(picks), return_inverse=True)
+        values = self._texts.take(Located(used[used >= 0]), np.empty)
+        return [None] * int(used[0] < 0) + list(values), places
+
+    def strings(self, picks: Picks, allocate: Allocate) -> Column:
+        values, places = self._used(picks)
+        return list(np.array(values, object)[places].tolist())
+
+    def coded(self, picks: Picks, allocate: Allocate) -> Column:
+        if not self._shares:
+            values, places = self._used(picks)
+            present = np.array([value is not None for value in values])
+            kept = [value for value in values if value is not None]
+            codes = np.where(present, present.cumsum() - 1, -1)[places]
+            return cast(Column, Coded(codes, [Dictionary(len(kept), lambda: kept)]))
+        if self._shared is None:
+            everything = list(self._texts.take(Located(np.arange(self._count)), np.empty))
+            self._shared = Dictionary(self._count, lambda: everything)
+        return cast(Column, Coded(self._entries(picks), [self._shared]))
 
 
 class _ByArray:
-    def __init__(self, arrays: Sequence[ArrowArray], field: Field, trusted: bool) -> None:
-        self._arrays, self._field, self._checked = arrays, field, np.full(len(arrays), trusted)
-        types = {str(array.type) for array in arrays}
-        self._joins = len(types) == 1 and "dictionary" not in types.pop()
+    """Takes rows of any type, with a call for each array that holds some."""
 
-    def __call__(self, owners: Indices, rows: Indices, allocate: Allocate) -> Column:
+    def __init__(self, arrays: Sequence[Any], trusted: bool, fit: Callable[[ArrowArray], ArrowArray] | None) -> None:
+        self._arrays, self._fit, self._checked = arrays, fit, [trusted] * len(arrays)
+        types = [None if isinstance(array, Made) else array.type for array in arrays]
+        self.alike = all(type is not None and type == types[0] for type in types)
+
+    def __getitem__(self, number: int) -> ArrowArray:
+        if not self._checked[number]:
+            check_offsets(self._arrays[number])
+            self._checked[number] = True
+        return self._arrays[number]
+
+    def _take(self, number: int, rows: Indices) -> ArrowArray:
+        array = self._arrays[number]
+        taken = array.take(rows) if isinstance(array, Made) else take(self[number], rows)
+        return taken if self._fit is None else self._fit(taken)
+
+    def gather(self, convert: Callable[[ArrowArray], Column], picks: Picks, allocate: Allocate) -> Column:
+        owners, rows, _ = picks
         order = np.argsort(owners, kind="stable")
         touched, firsts = np.unique(owners[order], return_index=True)
-        for owner in touched[~self._checked[touched]].tolist():
-            check_offsets(self._arrays[owner])
-            self._checked[owner] = True
         spans = zip(touched.tolist(), pairwise([*firsts.tolist(), len(rows)]), strict=True)
-        parts = [take(self._arrays[owner], rows[order[low:high]]) for owner, (low, high) in spans]
-        if len(parts) > 1 and self._joins and sum(part.get_total_buffer_size() for part in parts) < _MOST_JOINED_BYTES:
+        parts = [self._take(owner, rows[order[low:high]]) for owner, (low, high) in spans]
+        # Dictionaries are not joined, as the union of their values may outgrow the type of their codes.
+        joins = len(parts) > 1 and all(part.type == parts[0].type for part in parts)
+        if (
+            joins
+            and "dictionary" not in str(parts[0].type)
+            and sum(part.get_total_buffer_size() for part in parts) < _MOST_JOINED_BYTES
+        ):
             parts = [pa.concat_arrays(parts)]
-        column, places = batch.join([to_column(part, self._field) for part in parts]), np.argsort(order)
+        column, places = batch.join([convert(part) for part in parts]), np.argsort(order)
         # These objects are new, and so need no copy.
         if isinstance(column, list):
             return list(map(column.__getitem__, places.tolist()))

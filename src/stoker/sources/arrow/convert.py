@@ -112,6 +112,8 @@ def to_coded(array: ArrowArray) -> Column:
     """Return a column of `OBJECTS` as `Coded` if it holds strings, without making a Python string for each row."""
     if isinstance(array, pa.ChunkedArray) and len(array):
         return batch.join([to_coded(chunk) for chunk in array.chunks if len(chunk)])
+    if len(array) and pa.types.is_null(array.type):
+        return cast(Column, Coded(np.full(len(array), -1), []))
     if not len(array) or not is_text(getattr(array.type, "value_type", array.type)) or is_list(array.type):
         return to_column(array, OBJECTS)
     if not isinstance(array, pa.DictionaryArray) or array.dictionary.null_count:
@@ -195,19 +197,30 @@ def list_parts(array: ArrowArray) -> tuple[Indices, ArrowArray, Array | None]:
     absent = nulls_of(array)
     if not len(array) or pa.types.is_null(array.type):
         return np.zeros(len(array) + 1, np.int64), pa.nulls(0), absent
-    if isinstance(array, pa.FixedSizeListArray):
-        lengths = np.full(len(array), array.type.list_size)
+    if absent is None and isinstance(array.type, pa.ListType | pa.LargeListType):
+        edges = _counts(array, 1, len(array) + 1)
+        first, last = int(edges[0]), int(edges[-1])
+        return np.subtract(edges, first, dtype=np.int64), array.values[first:last], None
+    return offsets_of(list_lengths(array)), array.flatten(), absent
+
+
+def list_lengths(array: ArrowArray) -> Indices:
+    """Return the length of each list, without a look at its items. That of a null is 0."""
+    if pa.types.is_null(array.type) or isinstance(array, pa.FixedSizeListArray):
+        lengths = np.full(len(array), getattr(array.type, "list_size", 0))
+    elif isinstance(array.type, pa.ListViewType | pa.LargeListViewType):
+        lengths = _counts(array, 2, len(array))
     else:
-        width = np.dtype(np.int64 if isinstance(array.type, pa.LargeListType | pa.LargeListViewType) else np.int32)
-        if isinstance(array.type, pa.ListViewType | pa.LargeListViewType):
-            lengths = np.frombuffer(array.buffers()[2], width, len(array), array.offset * width.itemsize)
-        else:
-            edges = np.frombuffer(array.buffers()[1], width, len(array) + 1, array.offset * width.itemsize)
-            if absent is None:
-                first, last = int(edges[0]), int(edges[-1])
-                return np.subtract(edges, first, dtype=np.int64), array.values[first:last], None
-            lengths = np.diff(edges)
-    return offsets_of(lengths if absent is None else np.where(absent, 0, lengths)), array.flatten(), absent
+        lengths = np.diff(_counts(array, 1, len(array) + 1))
+    return (lengths if (absent := nulls_of(array)) is None else np.where(absent, 0, lengths)).astype(
+        np.int64, copy=False
+    )
+
+
+def _counts(array: ArrowArray, buffer: int, count: int) -> Array:
+    """Return the offsets or the sizes of an array of lists."""
+    width = 8 if isinstance(array.type, pa.LargeListType | pa.LargeListViewType) else 4
+    return np.frombuffer(array.buffers()[buffer], f"i{width}", count, array.offset * width)
 
 
 def _dense(array: ArrowArray, dtype: np.dtype[Any], shape: tuple[Any, ...]) -> Array:
@@ -246,7 +259,7 @@ def _flat(array: ArrowArray, dtype: np.dtype[Any]) -> Array:
 
 
 def _even_lists(array: ArrowArray, dtype: np.dtype[Any], shape: tuple[Any, ...]) -> Array:
-    """Hugging Face keeps arrays of a fixed shape as lists of any length."""
+    """Read lists of any length, as Hugging Face and others keep arrays of a fixed shape."""
     offsets, items, absent = list_parts(array)
     present = slice(None) if absent is None else ~absent
     lengths = np.diff(offsets)[present]

@@ -1,18 +1,19 @@
 """A Parquet file's footer: reading it once, keeping it small, and what it tells of decoded sizes."""
 
-import re
 import zlib
+from collections.abc import Mapping
 from hashlib import blake2b
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from stoker.arguments import need
-from stoker.columns.arrays import Indices, offsets_of
+from stoker.columns.arrays import Indices
 from stoker.errors import DataError
 from stoker.sources.arrow.convert import pa
 from stoker.sources.arrow.streamed import DAMAGE
+from stoker.sources.arrow.thrift import read_struct
 from stoker.storage.files import FOOTER, RANGES, File
 from stoker.support.forks import PerProcess
 from stoker.support.lru import LRU
@@ -23,9 +24,7 @@ _MAGIC = b"PAR1"
 # Footers of so many bytes in all stay parsed, and take about ten times as much. The others are parsed when needed.
 _MOST_PARSED_BYTES, _LEAST_PARSED = 4 << 20, 4
 _DICTIONARIES, _HEADER_BYTES = frozenset(("RLE_DICTIONARY", "PLAIN_DICTIONARY")), 48
-_NUMBER = rb"[\x80-\xff]{0,4}[\x00-\x7f]"
-# In Thrift's compact form: the kind of page, its two sizes, perhaps a checksum, and the number of its entries.
-_DICTIONARY_HEADER = re.compile(rb"\x15\x04\x15(%b)\x15%b(?:\x15%b\x3c|\x4c)\x15(%b)" % ((_NUMBER,) * 4))
+_DICTIONARY_PAGE = 2
 
 
 class Footer(NamedTuple):
@@ -44,10 +43,10 @@ def read_footer(file: File) -> Footer:
     return Footer(packed, metadata, len(raw) - 8 > metadata.serialized_size)
 
 
-def require_plain(file: File, metadata: Any, name: str, leaves: range) -> None:
+def require_plain(file: File, metadata: Any, columns: Mapping[str, range]) -> None:
     """pyarrow ends the process if it is asked about an encrypted column, and only raises if asked to read one."""
     reader = pq.ParquetFile(pa.BufferReader(b""), metadata=metadata, pre_buffer=False).reader
-    for leaf in leaves:
+    for name, leaf in ((name, leaf) for name, leaves in columns.items() for leaf in leaves):
         try:
             next(reader.iter_batches(1, range(metadata.num_row_groups), column_indices=[leaf]), None)
         except DAMAGE as error:
@@ -111,25 +110,55 @@ def first_page(chunk: Any) -> int:
 
 
 def contents(file: File, groups: list[Any], leaves: range) -> tuple[Indices, Indices]:
-    """Return, for each row group, the values in some leaf columns, and the bytes of those that are strings."""
-    found = np.zeros((2, len(groups)), np.int64)
-    chunks = [(at, group.column(leaf)) for at, group in enumerate(groups) if group.num_rows for leaf in leaves]
-    offsets = np.array([_dictionary_offset(chunk) for _, chunk in chunks], np.int64)
-    sizes = np.where(offsets < 0, 0, np.clip(file.size - offsets, 0, _HEADER_BYTES))
-    headers, edges = _headers(file, offsets[sizes > 0], sizes[sizes > 0]), pairwise(offsets_of(sizes).tolist())
-    for (at, chunk), (start, stop) in zip(chunks, edges, strict=True):
-        found[0, at] += chunk.num_values
-        found[1, at] += _text_bytes(headers[start:stop], chunk)
-    return found[0], found[1]
+    """Return what `all_contents` does, for one column."""
+    values, text = all_contents(file, groups, {"": leaves})[""]
+    return values, text
 
 
-def _headers(file: File, offsets: Indices, sizes: Indices) -> bytes:
+def all_contents(file: File, groups: list[Any], columns: Mapping[str, range]) -> dict[str, Indices]:
+    """Return two rows for each column: the values in its leaves in each row group, and the bytes of their strings."""
+    filled = [(at, group) for at, group in enumerate(groups) if group.num_rows]
+    chunks = [
+        (number, at, group.column(leaf))
+        for number, leaves in enumerate(columns.values())
+        for at, group in filled
+        for leaf in leaves
+    ]
+    found = np.zeros((len(columns), 2, len(groups)), np.int64)
+    headers = _headers(file, [_dictionary_offset(chunk) for _, _, chunk in chunks])
+    for (number, at, chunk), header in zip(chunks, headers, strict=True):
+        found[number, 0, at] += chunk.num_values
+        found[number, 1, at] += _text_bytes(header, chunk)
+    return dict(zip(columns, found, strict=True))
+
+
+def _headers(file: File, offsets: list[int]) -> list[bytes]:
+    """Return the first bytes at each offset, all in one read. An offset of -1 has none."""
+    sizes = [0 if offset < 0 else min(max(file.size - offset, 0), _HEADER_BYTES) for offset in offsets]
+    if not any(sizes):
+        return [b""] * len(offsets)
+    ranges = np.array([pair for pair in zip(offsets, sizes, strict=True) if pair[1]], np.int64).T.copy()
+
     def fetch() -> bytes:
-        file.read_ranges(offsets, sizes, out := np.empty(sizes.sum(), np.uint8))
+        file.read_ranges(ranges[0], ranges[1], out := np.empty(sum(sizes), np.uint8))
         return out.tobytes()
 
-    digest = blake2b(offsets.tobytes() + sizes.tobytes(), digest_size=7).digest()
-    return file.recalled((RANGES, int.from_bytes(digest, "little")), fetch) if len(sizes) else b""
+    digest = blake2b(ranges.tobytes(), digest_size=7).digest()
+    data = file.recalled((RANGES, int.from_bytes(digest, "little")), fetch)
+    return [data[start:stop] for start, stop in pairwise(accumulate(sizes, initial=0))]
+
+
+def stays_within(metadata: Any, leaf: int, least: int, most: int) -> bool:
+    """Return whether statistics show that all of a leaf column's stored integers lie between two."""
+    for chunk in (metadata.row_group(number).column(leaf) for number in range(metadata.num_row_groups)):
+        found = chunk.statistics
+        if not chunk.num_values or (found is not None and found.null_count == chunk.num_values):
+            continue
+        if found is None or not found.has_min_max or chunk.physical_type not in ("INT32", "INT64"):
+            return False
+        if not least <= found.min_raw <= found.max_raw <= most:
+            return False
+    return True
 
 
 def _dictionary_offset(chunk: Any) -> int:
@@ -154,7 +183,9 @@ def _text_bytes(header: bytes, chunk: Any) -> int:
 
 def _mean_entry(header: bytes) -> float:
     """Return the mean length of a value in a dictionary page, or 0 if this is the header of something else."""
-    if not (found := _DICTIONARY_HEADER.match(header)):
+    try:
+        page = read_struct(header)[0]
+        kind, size, count = page[1], page[2], page[7][1]
+        return max(size / count - 4, 0) if kind == _DICTIONARY_PAGE and count > 0 else 0
+    except (LookupError, TypeError, ValueError):
         return 0
-    size, count = (sum((byte & 127) << 7 * at for at, byte in enumerate(number)) >> 1 for number in found.groups())
-    return max(size / count - 4, 0) if count else 0

@@ -1,17 +1,23 @@
 """The columns of pandas that lie in NumPy arrays. They need no pyarrow."""
 
 import sys
-from typing import Any
+from functools import partial
+from typing import Any, cast
 
 import numpy as np
 
 from stoker.columns import batch
 from stoker.columns.arrays import Allocate, Array, Indices
+from stoker.columns.coded import Coded, Dictionary
 from stoker.columns.convert import as_column, settle_mask
+from stoker.columns.ragged import Ragged
 from stoker.columns.schema import OBJECT_BYTES, Column, field_of
+from stoker.sources.arrow.located import MOST_SHARED, Located
 
 
 class Plain:
+    nested = False
+
     def __init__(self, column: Column) -> None:
         self._column, self.field = column, field_of(column)
 
@@ -22,8 +28,14 @@ class Plain:
     def nbytes(self) -> int:
         return OBJECT_BYTES * len(self) if isinstance(self._column, list) else self._column.nbytes
 
-    def take(self, rows: Indices, allocate: Allocate) -> Column:
-        return batch.take(self._column, rows, allocate, later=True)
+    def take(self, located: Located, allocate: Allocate) -> Column:
+        return batch.take(self._column, located.rows, allocate, later=True)
+
+    def take_coded(self, located: Located, allocate: Allocate) -> Column:
+        return self.take(located, allocate)
+
+    def lengths(self) -> Indices | None:
+        return self._column.lengths if isinstance(self._column, Ragged) else None
 
 
 class Categories(Plain):
@@ -32,12 +44,22 @@ class Categories(Plain):
     def __init__(self, codes: Array, categories: Column) -> None:
         super().__init__([*categories, None] if isinstance(categories, list) else categories)
         self._codes = codes
+        shared = isinstance(categories, list) and len(categories) <= MOST_SHARED
+        self._dictionary = Dictionary(len(categories), partial(list, categories)) if shared else None
 
     def __len__(self) -> int:
         return len(self._codes)
 
-    def take(self, rows: Indices, allocate: Allocate) -> Column:
-        codes = self._codes[rows].astype(np.int64)
+    def take_coded(self, located: Located, allocate: Allocate) -> Column:
+        if self._dictionary is None:
+            return self.take(located, allocate)
+        return cast(Column, Coded(self._codes[located.rows], [self._dictionary]))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Categories, (self._codes, self._column[:-1] if isinstance(self._column, list) else self._column)
+
+    def take(self, located: Located, allocate: Allocate) -> Column:
+        codes = self._codes[located.rows].astype(np.int64)
         if not isinstance(self._column, np.ndarray) or codes.min(initial=0) >= 0:
             return batch.take(self._column, codes, allocate)
         values = np.zeros(len(codes), self.field.dtype)

@@ -2,30 +2,43 @@
 
 import struct
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
 
 from stoker.columns.arrays import Array, Indices
-from stoker.columns.schema import Batch, Field, dense_shape
+from stoker.columns.schema import Batch
 from stoker.errors import DataError
 from stoker.sources.arrow.choice import Choice
-from stoker.sources.arrow.convert import ArrowArray, check_offsets, field_for, pa
+from stoker.sources.arrow.convert import ArrowArray, check_offsets, pa
 from stoker.sources.arrow.cursors import Decoder, Piece
-from stoker.sources.arrow.messages import BATCH, DICTIONARY, MAGIC, Message, file_messages, leaves_of, stream_messages
-from stoker.sources.arrow.streamed import DAMAGE, damaged, decoded_bytes
+from stoker.sources.arrow.messages import (
+    BATCH,
+    DICTIONARY,
+    MAGIC,
+    Message,
+    file_messages,
+    leaves_of,
+    message_at,
+    outermost,
+    stream_messages,
+)
+from stoker.sources.arrow.streamed import DAMAGE, damaged
+from stoker.sources.arrow.table_file import TableFile
 from stoker.storage.files import Extent, File, expecting
 
 _END_MARKS = (b"\xff\xff\xff\xff\0\0\0\0", b"\0\0\0\0")
+# What parsing a damaged header raises.
+_BAD_HEADER = (*DAMAGE, struct.error, ValueError, IndexError, OverflowError)
 
 
-class IpcFile:
+class IpcFile(TableFile):
     """Holds no mapping itself. With `finished`, a stream must have its end mark."""
 
-    def __init__(self, path: str, finished: bool) -> None:
-        self.file = File.opened(path)
+    def __init__(self, path: str, finished: bool, partition: Mapping[str, str | None]) -> None:
+        self.file, self.partition = File.opened(path), partition
         head = self.file.read(0, 12)
         self._is_stream, self._finished = not head.startswith(MAGIC), finished
         if head.startswith(b"FEA1"):
@@ -56,7 +69,9 @@ class IpcFile:
             messages = stream_messages if self._is_stream else file_messages
             has_rows = any(one.kind == BATCH and one.rows for one in messages(self.file.path, view))
             schema = (pa.ipc.open_stream if self._is_stream else pa.ipc.open_file)(data).schema
-        self._layout = choice.add(self.file.path, schema) if has_rows or even_if_empty else {}
+        self.layout = {}
+        if has_rows or even_if_empty:
+            self.join(choice, schema, self.partition)
         with self._parsing():
             self._index(view, messages(self.file.path, view), schema)
         return has_rows
@@ -67,14 +82,14 @@ class IpcFile:
             yield
         except DataError:
             raise
-        except (*DAMAGE, struct.error, ValueError, IndexError, OverflowError) as error:
+        except _BAD_HEADER as error:
             raise DataError(
                 f"{self.file.path} is damaged, or is not an Arrow file ({str(error).strip():.200}); "
                 "copy or write it again, or pass the right format="
             ) from error
 
     def _index(self, view: Any, messages: Iterator[Message], schema: Any) -> None:
-        uneven = {name: spot for name, spot in self._layout.items() if dense_shape(field_for(spot.field)) is None}
+        uneven = {name: spot for name, spot in self.layout.items() if not spot.dense}
         leaves, wanted = leaves_of(schema.types), sorted({leaf for spot in uneven.values() for leaf in spot.leaves})
         batches, contents, end = [], [], 0
         self._schema_stop, self._dictionaries = 0, list[tuple[int, int, int, bool]]()
@@ -96,7 +111,15 @@ class IpcFile:
         self._batches = np.array(batches, np.int64).reshape(-1, 4)
         self.counts = self._batches[:, 2]
         found = np.array(contents, np.int64).reshape(len(batches), len(wanted), 2)
-        self._contents = {name: found[:, np.isin(wanted, spot.leaves)].sum(1).T for name, spot in uneven.items()}
+        places = {leaf: place for place, leaf in enumerate(wanted)}
+        self.contents = {
+            name: found[:, [places[leaf] for leaf in spot.leaves]].sum(1).T for name, spot in uneven.items()
+        }
+        self._lists = {
+            name: outermost(spot.field.type, leaves[spot.leaves[0]])
+            for name, spot in uneven.items()
+            if len(spot.names) == 1 and (pa.types.is_list(spot.field.type) or pa.types.is_large_list(spot.field.type))
+        }
 
     def _check_end(self, rest: bytes) -> None:
         path = self.file.path
@@ -108,9 +131,6 @@ class IpcFile:
         if rest and rest not in _END_MARKS:
             raise DataError(f"{path} has bytes after the end of its stream; give each stream a file of its own")
 
-    def sizes(self, name: str, field: Field) -> Indices:
-        return decoded_bytes(field, self.counts, *self._contents.get(name, (self.counts, 0 * self.counts)))
-
     def _mapped(self) -> Any:
         """The mapping lasts as long as any part of it is in use, and needs no descriptor."""
         self.file.check()
@@ -118,7 +138,7 @@ class IpcFile:
             return stream.read_buffer()
 
     def arrays(self, columns: Sequence[str]) -> dict[str, list[ArrowArray]]:
-        """Return every batch of a file that is `in_place`."""
+        """Return every batch of some stored columns, for a file that is `in_place`."""
         # Asked for some columns only, pyarrow would copy them out of the mapping.
         data, options = self._mapped(), pa.ipc.IpcReadOptions(use_threads=False)
         arrays: dict[str, list[ArrowArray]] = {name: [] for name in columns}
@@ -132,6 +152,20 @@ class IpcFile:
                 for name, array in self._chosen(batch, count, columns).items():
                     arrays[name].append(array)
         return arrays
+
+    def scan(self, columns: Sequence[str]) -> Generator[Mapping[str, ArrowArray] | None, None, None]:
+        """Batches that lie in place are not copied, so that to measure lists touches only their offsets."""
+        if not self.in_place:
+            yield from super().scan(columns)
+            return
+        for arrays in zip(*self.arrays(columns).values(), strict=True):
+            try:
+                for array in arrays:
+                    check_offsets(array)
+            except DAMAGE:
+                yield None
+            else:
+                yield dict(zip(columns, arrays, strict=True))
 
     def _spans(self, block: int) -> list[tuple[int, int]]:
         """Return the messages that a batch needs, and then its own."""
@@ -149,12 +183,22 @@ class IpcFile:
     def fill(self, block: int, outs: Mapping[str, Array]) -> Batch:
         return {}
 
-    def lengths(self, block: int, name: str) -> Indices | None:
-        """Return None, as a batch is decoded whole."""
+    def stored_lengths(self, block: int, name: str) -> Indices | None:
+        """Decompress only the offsets. If they are damaged, decoding the batch will say so."""
+        if name not in self._lists:
+            return None
+        data = self._unmapped or memoryview(self._mapped()).cast("B")
+        width = 8 if pa.types.is_large_list(self.layout[name].field.type) else 4
+        with suppress(*_BAD_HEADER):
+            if message := message_at(self.file.path, data, int(self._batches[block, 0])):
+                return message.list_lengths(data, self._lists[name], width)
         return None
 
-    def decode(self, block: int, columns: Sequence[str], size: int, coded: frozenset[str]) -> Decoder:
+    def decode_stored(self, block: int, columns: Sequence[str], size: int, coded: frozenset[str]) -> Decoder:
         count = int(self.counts[block])
+        if not columns:
+            yield Piece(0, count, {}, size)
+            return
         if self._unmapped is None:
             data = self._mapped()
         else:
@@ -176,7 +220,7 @@ class IpcFile:
 
     def _batch(self, data: Any, block: int, columns: Sequence[str]) -> dict[str, ArrowArray]:
         count = int(self.counts[block])
-        positions = sorted({self._layout[name].position for name in columns})
+        positions = sorted({self.layout[name].position for name in columns})
         options = pa.ipc.IpcReadOptions(use_threads=False, included_fields=positions)
         if self._is_stream:
             stream = _Spliced([pa.py_buffer(data[low:high]) for low, high in self._spans(block)])
@@ -190,12 +234,14 @@ class IpcFile:
 
     def _chosen(self, batch: Any, count: int, columns: Sequence[str]) -> dict[str, ArrowArray]:
         """pyarrow trusts the sizes in a batch unless it is told to check them."""
-        spots = {name: self._layout[name] for name in columns}
-        batch = batch.select(sorted({spot.names[0] for spot in spots.values()}))
+        spots = {name: self.layout[name] for name in columns}
+        outer = list(dict.fromkeys(spot.names[0] for spot in spots.values()))
+        batch = batch.select(outer)
         batch.validate()
         if batch.num_rows != count:
             raise pa.ArrowInvalid(f"a batch of {count} rows gives {batch.num_rows}")
-        return {name: spot.within(batch.column(spot.names[0])) for name, spot in spots.items()}
+        arrays = dict(zip(outer, batch.columns, strict=True))
+        return {name: spot.within(arrays[spot.names[0]]) for name, spot in spots.items()}
 
 
 def _in_force(dictionaries: Sequence[tuple[int, int, int, bool]]) -> list[tuple[int, int]]:

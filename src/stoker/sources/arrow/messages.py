@@ -14,6 +14,7 @@ from stoker.sources.arrow.convert import ArrowType, is_text, pa
 MAGIC = b"ARROW1"
 DICTIONARY, BATCH = 2, 3
 _CONTINUATION = -1
+_CODECS = {0: "lz4", 1: "zstd"}
 _BLOCK = np.dtype([("offset", "<i8"), ("header", "<i4"), ("padding", "<i4"), ("body", "<i8")])
 
 
@@ -103,6 +104,28 @@ class Message(NamedTuple):
                 found[row, 1] += size if full < 0 else full
         return found
 
+    def list_lengths(self, data: Any, lists: "Leaf", width: int) -> Indices | None:
+        """Return the lengths of an array of lists from its own two buffers, or None if they do not fit its items."""
+        nodes = self.header.vector(1, "<i8,<i8")
+        first = lists.buffer + int(self.header.vector(4, "<i8")[: lists.views].sum())
+        (rows, nulls), (items, _) = nodes[lists.node : lists.node + 2].tolist()
+        offsets = np.frombuffer(self._buffer(data, first + 1), f"<i{width}", rows + 1)
+        lengths: Indices = np.diff(offsets).astype(np.int64)
+        if offsets[0] < 0 or offsets[-1] > items or (lengths < 0).any():
+            return None
+        if nulls:
+            lengths *= np.unpackbits(np.frombuffer(self._buffer(data, first), np.uint8), bitorder="little")[:rows]
+        return lengths
+
+    def _buffer(self, data: Any, number: int) -> Any:
+        offset, size = self.header.vector(2, "<i8,<i8")[number].tolist()
+        stored = data[self.body + offset : self.body + offset + size]
+        if not self.compressed:
+            return stored
+        if (full := _number("<q", stored, 0)) < 0:
+            return stored[8:]
+        return pa.decompress(stored[8:], full, _CODECS.get(self.header.table(3).number(0, "<b")))
+
 
 class Leaf(NamedTuple):
     """An innermost array, by how many nodes, buffers and arrays of views come before it in a batch."""
@@ -124,13 +147,27 @@ def leaves_of(types: Sequence[ArrowType]) -> list[Leaf]:
         if not (below := children(type)):
             leaves.append(Leaf(node, buffer, views, is_text(type), view))
         waiting += reversed(below)
-        # These types have a place for a bitmap of nulls, and store none.
-        bare = pa.types.is_null(type) or pa.types.is_union(type) or pa.types.is_run_end_encoded(type)
-        node, buffer, views = node + 1, buffer + type.num_buffers - bare, views + view
+        node, buffer, views = node + 1, buffer + _buffer_count(type), views + view
     return leaves
 
 
-def _message(path: str, data: Any, start: int) -> Message | None:
+def outermost(type: ArrowType, first: Leaf) -> Leaf:
+    """Return where an array of lists begins in a batch, from where its innermost items do."""
+    node, buffer = first.node, first.buffer
+    while below := children(type):
+        type = getattr(type, "storage_type", type)
+        node, buffer = node - 1, buffer - _buffer_count(type)
+        type = below[0]
+    return first._replace(node=node, buffer=buffer)
+
+
+def _buffer_count(type: ArrowType) -> int:
+    # These types have a place for a bitmap of nulls, and store none.
+    bare = pa.types.is_null(type) or pa.types.is_union(type) or pa.types.is_run_end_encoded(type)
+    return int(type.num_buffers - bare)
+
+
+def message_at(path: str, data: Any, start: int) -> Message | None:
     """Return None for the mark that ends a stream."""
     at = start + 4
     length = _stored("<i", data, start) if at <= len(data) else _CONTINUATION
@@ -149,7 +186,7 @@ def _message(path: str, data: Any, start: int) -> Message | None:
 def stream_messages(path: str, data: Any) -> Iterator[Message]:
     """Yield the messages up to the mark that ends the stream, or the end of the data."""
     at = 0
-    while at < len(data) and (message := _message(path, data, at)):
+    while at < len(data) and (message := message_at(path, data, at)):
         yield message
         at = message.stop
 
@@ -170,6 +207,6 @@ def file_messages(path: str, data: Any) -> Iterator[Message]:
     """Yield the dictionaries, and then the batches."""
     for blocks, kind in zip(file_footer(path, data)[1:], (DICTIONARY, BATCH), strict=True):
         for start in blocks["offset"].tolist():
-            if not (message := _message(path, data, start)) or message.kind != kind:
+            if not (message := message_at(path, data, start)) or message.kind != kind:
                 raise ValueError(f"its footer points to byte {start:,}, where no batch starts")
             yield message

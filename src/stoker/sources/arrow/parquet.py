@@ -3,40 +3,46 @@
 from collections.abc import Generator, Mapping, Sequence
 from contextlib import closing
 from contextvars import copy_context
-from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from stoker.arguments import one_of
 from stoker.columns.arrays import Array, Indices
-from stoker.columns.schema import Batch, Field, Schema, dense_shape
+from stoker.columns.schema import Batch, Schema
 from stoker.runner.ordered import map_in_order
-from stoker.sources.arrow.choice import Choice, Layout
-from stoker.sources.arrow.convert import ArrowType, field_for, pa
+from stoker.sources.arrow.choice import Choice, Spot
+from stoker.sources.arrow.convert import pa
 from stoker.sources.arrow.cursors import Decoder
 from stoker.sources.arrow.footers import (
     Footer,
     ParsedFooters,
+    all_contents,
     bad_footer,
-    contents,
     holds_its_rows,
     read_footer,
     require_plain,
+    stays_within,
 )
-from stoker.sources.arrow.partitions import partition_type, partition_values, repeated
+from stoker.sources.arrow.limits import Limit
+from stoker.sources.arrow.partitions import partition_values
 from stoker.sources.arrow.row_groups import Reading, RowGroups
-from stoker.sources.arrow.streamed import DAMAGE, Streamed, decoded_bytes
+from stoker.sources.arrow.streamed import DAMAGE, Streamed
+from stoker.sources.arrow.survey import surveyed_schema
+from stoker.sources.arrow.table_file import TableFile, settle
 from stoker.sources.opened import Opened
 from stoker.storage.files import Extent, File
 from stoker.storage.remote.urls import is_url
 
-_FOOTER_THREADS = 8
+# Threads hide a network file system's delays. Each is handed several files at once, as a hand-over costs as much as a
+# small footer on a local disk.
+_FOOTER_THREADS, _MOST_HANDED = 8, 16
 
 
 class Parquet(Streamed):
     format = "parquet"
 
-    def __init__(self, shards: Sequence["_ParquetFile"], schema: Schema, shared: "_Shared") -> None:
+    def __init__(self, shards: Sequence["_ParquetFile"], schema: Schema, shared: Reading) -> None:
         super().__init__(shards, schema)
         self._int96 = {name for shard in shards for name in shard.groups.int96}
         self._unit, self._unit_given = shared.int96_unit, shared.unit_given
@@ -54,20 +60,18 @@ def open_parquet(
     one_of("partitions", partitions, (True, False))
     one_of("int96_unit", int96_unit, ("s", "ms", "us", "ns", None))
     values = partition_values(paths) if partitions else [{} for _ in paths]
-    shared = _Shared(ParsedFooters(), int96_unit or "us", int96_unit is not None, {})
+    shared = Reading(ParsedFooters(), int96_unit or "us", int96_unit is not None)
     shards = _shards(paths, values, choice := Choice(columns), shared)
     first = next((shard for shard in shards if shard.groups.int96), None)
     if first is not None and first.groups.needs_nanoseconds():
         shared.int96_unit = "ns"
         shards = _shards(paths, values, choice := Choice(columns), shared)
-    stored, values = choice.schema, [dict(shard.partition) for shard in shards]
-    shared.partition_types |= {name: partition_type(name, values) for name in choice.names if name not in stored}
-    fields = stored | {name: field_for(type) for name, type in shared.partition_types.items()}
-    return Parquet(shards, {name: fields[name] for name in choice.names}, shared)
+    settle(shards, choice)
+    return Parquet(shards, surveyed_schema(shards, choice), shared)
 
 
 def _shards(
-    paths: Sequence[str], values: Sequence[Mapping[str, str | None]], choice: Choice, shared: "_Shared"
+    paths: Sequence[str], values: Sequence[Mapping[str, str | None]], choice: Choice, shared: Reading
 ) -> list["_ParquetFile"]:
     shards: list[_ParquetFile] = []
     spare = None
@@ -89,64 +93,62 @@ def _footers(paths: Sequence[str]) -> Generator[tuple[File, Footer], None, None]
         return (file := File.opened(path)), read_footer(file)
 
     if len(paths) <= _FOOTER_THREADS or is_url(paths[-1]):  # Remote footers are fetched ahead anyway.
-        return map_in_order(read, paths, 1)
+        yield from map(read, paths)
+        return
     context = copy_context()  # It holds the record of the files' heads.
-    return map_in_order(lambda path: context.copy().run(read, path), paths, _FOOTER_THREADS)
+    step = min(len(paths) // _FOOTER_THREADS, _MOST_HANDED)
+    groups = (paths[first : first + step] for first in range(0, len(paths), step))
+    with closing(
+        map_in_order(lambda group: context.copy().run(list, map(read, group)), groups, _FOOTER_THREADS)
+    ) as done:
+        for footers in done:
+            yield from footers
 
 
-@dataclass
-class _Shared(Reading):
-    partition_types: dict[str, ArrowType]
-
-
-class _ParquetFile:
+class _ParquetFile(TableFile):
     def __init__(
-        self, file: File, footer: Footer, partition: Mapping[str, str | None], choice: Choice, shared: _Shared
+        self, file: File, footer: Footer, partition: Mapping[str, str | None], choice: Choice, shared: Reading
     ) -> None:
-        self.file, self.partition, self._shared = file, partition, shared
+        self.file, self._packed, self._shared = file, footer.packed, shared
         metadata = footer.metadata
         try:
-            schema = shared.reader(pa.BufferReader(b""), metadata).schema_arrow
-            self._layout: Layout = choice.add(file.path, schema, partition)
+            self.join(choice, shared.reader(pa.BufferReader(b""), metadata).schema_arrow, partition)
             groups = [metadata.row_group(number) for number in range(metadata.num_row_groups)]
-            self.counts = np.array([group.num_rows for group in groups], np.int64)
-            if (self.counts < 0).any() or any(group.num_columns != metadata.num_columns for group in groups):
-                raise bad_footer(file, "a row group does not fit the schema")
-            # Some writers leave the file's own count at 0.
-            if self.counts.sum() != metadata.num_rows and (
-                footer.signed or not all(holds_its_rows(metadata, group) for group in groups)
-            ):
-                raise bad_footer(file, f"it counts {metadata.num_rows} rows, and its row groups {self.counts.sum()}")
-            for name, spot in self._layout.items() if footer.signed else ():
-                require_plain(file, metadata, name, spot.leaves)
-            self.groups = RowGroups(file, footer, self._layout, self.counts, shared)
-            self._contents = {
-                name: contents(file, groups, spot.leaves)
-                for name, spot in self._layout.items()
-                if dense_shape(field_for(spot.field)) is None
-            }
+            self.counts = _counts(file, footer, groups)
+            if footer.signed:
+                require_plain(file, metadata, {name: spot.leaves for name, spot in self.layout.items()})
+            self.groups = RowGroups(file, footer, self.layout, self.counts, shared)
+            uneven = {name: spot.leaves for name, spot in self.layout.items() if not spot.dense}
+            self.contents = all_contents(file, groups, uneven)
         except DAMAGE as error:
             raise bad_footer(file, error) from error
         shared.parsed.keep(footer)
-
-    def sizes(self, name: str, field: Field) -> Indices:
-        return decoded_bytes(field, self.counts, *self._contents.get(name, (self.counts, 0 * self.counts)))
 
     def extent(self, block: int, columns: Sequence[str]) -> Extent:
         return self.groups.extent(block, columns)
 
     def fill(self, block: int, outs: Mapping[str, Array]) -> Batch:
-        return self.groups.fill(block, outs)
+        return self.groups.fill(block, {name: out for name, out in outs.items() if self.reads_as_stored(name)})
 
-    def lengths(self, block: int, name: str) -> Indices | None:
+    def decode_stored(self, block: int, columns: Sequence[str], size: int, coded: frozenset[str]) -> Decoder:
+        return self.groups.decode(block, columns, size, coded)
+
+    def stored_lengths(self, block: int, name: str) -> Indices | None:
         return self.groups.lengths(block, name)
 
-    def decode(self, block: int, columns: Sequence[str], size: int, coded: frozenset[str]) -> Decoder:
-        stored, types = [name for name in columns if name in self._layout], self._shared.partition_types
-        with closing(self.groups.decode(block, stored, size, coded)) as pieces:
-            for piece in pieces:
-                count = piece.stop - piece.start
-                constant = {
-                    name: repeated(self.partition[name], types[name], count) for name in columns if name not in stored
-                }
-                yield piece._replace(arrays={**piece.arrays, **constant})
+    def stays_within(self, spot: Spot, limit: Limit) -> bool:
+        metadata = self._shared.parsed.get(self._packed)
+        return stays_within(metadata, spot.leaves[limit.leaf], limit.least, limit.most)
+
+
+def _counts(file: File, footer: Footer, groups: Sequence[Any]) -> Indices:
+    """Return the rows of each row group."""
+    metadata, counts = footer.metadata, [group.num_rows for group in groups]
+    if min(counts, default=0) < 0 or any(group.num_columns != metadata.num_columns for group in groups):
+        raise bad_footer(file, "a row group does not fit the schema")
+    # Some writers leave the file's own count at 0.
+    if sum(counts) != metadata.num_rows and (
+        footer.signed or not all(holds_its_rows(metadata, group) for group in groups)
+    ):
+        raise bad_footer(file, f"it counts {metadata.num_rows} rows, and its row groups {sum(counts)}")
+    return np.array(counts, np.int64)

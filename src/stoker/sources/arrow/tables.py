@@ -11,10 +11,11 @@ import numpy as np
 from stoker.arguments import need, repeats
 from stoker.columns.arrays import Allocate, Indices, spread_rows
 from stoker.columns.convert import as_column
-from stoker.columns.schema import Batch, Column, Field, dense_bytes, dense_shape
+from stoker.columns.schema import Batch, Column, Field, Schema, dense_bytes, dense_shape
 from stoker.messages import listing
 from stoker.sources.arrays import SAMPLED_ROWS, Arrays
 from stoker.sources.arrow.frames import Plain, column_name, from_pandas
+from stoker.sources.arrow.located import Located
 from stoker.sources.column_source import ColumnSource
 from stoker.sources.opened import Opened
 from stoker.sources.protocol import Place
@@ -25,13 +26,21 @@ class Held(Protocol):
     """One column."""
 
     field: Field
+    # Whether only its lengths show that it is an array. It is then estimated as 0.2.0 did, as a list of objects.
+    nested: bool
 
     @property
     def nbytes(self) -> int: ...
 
     def __len__(self) -> int: ...
 
-    def take(self, rows: Indices, allocate: Allocate) -> Column: ...
+    def take(self, located: Located, allocate: Allocate) -> Column: ...
+
+    def take_coded(self, located: Located, allocate: Allocate) -> Column:
+        """Do what `take` does, but perhaps give strings as `Coded`."""
+
+    def lengths(self) -> Indices | None:
+        """Return the length of each row, if the column is ragged."""
 
 
 class Table(ColumnSource):
@@ -52,12 +61,22 @@ class Table(ColumnSource):
         return self._stored if self._order is None else len(self._order)
 
     def read_columns(self, rows: Indices, columns: Sequence[str], place: Place) -> Batch:
-        rows = rows if self._order is None else self._order[rows]
-        return {name: self._columns[name].take(rows, partial(place, name)) for name in columns}
+        located, batch = Located(rows if self._order is None else self._order[rows]), {}
+        for name in columns:
+            column, allocate = self._columns[name], partial(place.allocate, name)
+            batch[name] = (
+                column.take_coded(located, allocate) if name in place.coded else column.take(located, allocate)
+            )
+        return batch
+
+    def lengths(self, column: str) -> Indices | None:
+        lengths = self._columns[column].lengths()
+        return lengths if lengths is None or self._order is None else lengths[self._order]
 
     def estimate_row_bytes(self, columns: Sequence[str]) -> int:
-        dense = {name: self.schema[name] for name in columns if dense_shape(self.schema[name]) is not None}
-        others = sum(self._columns[name].nbytes for name in columns if name not in dense)
+        held = {name: self._columns[name] for name in columns}
+        dense = {name: one.field for name, one in held.items() if dense_shape(one.field) is not None and not one.nested}
+        others = sum(one.nbytes for name, one in held.items() if name not in dense)
         return dense_bytes(dense) + others // max(self._stored, 1)
 
     def content_version(self, columns: Sequence[str]) -> str:
@@ -68,7 +87,9 @@ class Table(ColumnSource):
         rows = spread_rows(len(self), SAMPLED_ROWS)
         sample = self.read_columns(rows, list(self.schema), Place())
         for name, column in sample.items():
-            if isinstance(column, list):
+            if self._columns[name].nested:
+                sample[name] = [None] * len(rows)
+            elif isinstance(column, list):
                 sample[name] = [item if isinstance(item, str | bytes) else None for item in column]
         return Arrays(sample).fingerprint
 
@@ -76,7 +97,7 @@ class Table(ColumnSource):
 class _HuggingFace(Table):
     """Is pickled as its dataset is, which for a mapped one is by the names of its files."""
 
-    def __init__(self, dataset: Any, names: Mapping[str, str]) -> None:
+    def __init__(self, dataset: Any, names: Mapping[str, str], schema: Schema | None = None) -> None:
         self._dataset, self._names = dataset, names
         if dataset.format["type"] == "custom":
             raise ValueError(
@@ -86,11 +107,14 @@ class _HuggingFace(Table):
         table, order = dataset.data.table, None
         if dataset._indices is not None:
             order = dataset._indices.column(0).to_numpy().view(np.int64)
-        columns = [(name, _from_arrow(table[stored], table.field(stored))) for name, stored in names.items()]
+        columns = [
+            (name, _from_arrow(table[stored], table.field(stored), (schema or {}).get(name)))
+            for name, stored in names.items()
+        ]
         super().__init__("Hugging Face dataset", columns, order)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _HuggingFace, (self._dataset, self._names)
+        return _HuggingFace, (self._dataset, self._names, self.schema)
 
 
 def _is(value: Any, library: str, *classes: str) -> bool:
@@ -168,11 +192,15 @@ def _matrix(name: str, frame: Any) -> Any:
     )
 
 
-def _from_arrow(array: Any, type: Any) -> Held:
+def _from_arrow(array: Any, type: Any, field: Field | None = None) -> Held:
+    """`field` is what the column holds, if that has been found before."""
     from stoker.sources.arrow.chunks import Chunks
     from stoker.sources.arrow.convert import field_for
+    from stoker.sources.arrow.nested import is_nested, nested_field
 
-    return Chunks(getattr(array, "chunks", [array]), field_for(type))
+    chunks, declared = getattr(array, "chunks", [array]), field_for(type)
+    nested = declared.dtype.hasobject and is_nested(array.type)
+    return Chunks(chunks, field or (nested_field(array.type, chunks) if nested else declared), nested=nested)
 
 
 def _from_pandas(name: str, values: Any) -> Held:

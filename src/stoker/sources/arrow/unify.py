@@ -21,7 +21,7 @@ from stoker.sources.arrow.convert import (
     to_column,
 )
 
-_UNITS = ("s", "ms", "us", "ns")
+UNITS = ("s", "ms", "us", "ns")
 _ADVICE = "choose the columns that agree with columns=[...], or write the files with one schema"
 
 
@@ -31,23 +31,24 @@ class Union:
     def __init__(self) -> None:
         self.types: dict[str, ArrowType] = {}
         # For each column, the first file that had each of its types.
-        self._seen: dict[str, dict[ArrowType, str]] = {}
+        self._seen: dict[str, list[tuple[ArrowType, str]]] = {}
 
     def add(self, path: str, name: str, type: ArrowType) -> None:
         """Widen a column to hold one more file's type, or raise an error that names the two files that disagree."""
-        seen = self._seen.setdefault(name, {})
+        seen = self._seen.setdefault(name, [])
         if (both := wider(self.types.get(name, type), type)) is None:
-            other = next((one for one in seen if wider(one, type) is None), next(iter(seen)))
-            raise DataError(f"column {name!r} is {type} in {path}, and {other} in {seen[other]}; {_ADVICE}")
+            other, where = next((one for one in seen if wider(one[0], type) is None), seen[0])
+            raise DataError(f"column {name!r} is {type} in {path}, and {other} in {where}; {_ADVICE}")
         self.types[name] = both
-        seen.setdefault(type, path)
+        if not any(type == one for one, _ in seen):
+            seen.append((type, path))
 
     def conform(self, path: str, name: str, array: ArrowArray) -> ArrowArray:
         """Return one file's array in the column's type, or raise an error that names a value which would change."""
         try:
             return conform(array, self.types[name])
         except pa.ArrowInvalid as error:
-            others = [(type, where) for type, where in self._seen[name].items() if where != path]
+            others = [(type, where) for type, where in self._seen[name] if type != array.type]
             widest = (other for other in others if other[0] == self.types[name])
             type, where = next(widest, others[-1] if others else (self.types[name], "other rows"))
             raise DataError(
@@ -122,28 +123,28 @@ def _wider_number(first: ArrowType, second: ArrowType) -> ArrowType:
         return pa.float64() if pa.float64() in both else pa.float32()
     if any(map(types.is_decimal, both)):
         scale = max(getattr(type, "scale", 0) for type in both)
-        digits = min(max(map(_whole_digits, both)) + scale, 76)
+        digits = min(max(map(whole_digits, both)) + scale, 76)
         return pa.decimal128(digits, scale) if digits <= 38 else pa.decimal256(digits, scale)
-    dtype = np.promote_types(*map(_integer_dtype, both))
+    dtype = np.promote_types(*map(integer_dtype, both))
     # Beside a signed integer DuckDB gives uint64 128 bits, which no array has.
     return pa.int64() if dtype.kind == "f" else pa.from_numpy_dtype(dtype)
 
 
-def _integer_dtype(type: ArrowType) -> np.dtype[np.integer]:
+def integer_dtype(type: ArrowType) -> np.dtype[np.integer]:
     return np.dtype(str(type))
 
 
-def _whole_digits(type: ArrowType) -> int:
+def whole_digits(type: ArrowType) -> int:
     if pa.types.is_decimal(type):
         return int(type.precision - type.scale)
-    return len(str(np.iinfo(_integer_dtype(type)).max))
+    return len(str(np.iinfo(integer_dtype(type)).max))
 
 
 def _wider_time(first: ArrowType, second: ArrowType) -> ArrowType | None:
     both, types = (first, second), pa.types
     if all(map(types.is_date, both)):
         return pa.date64()
-    unit = max((getattr(type, "unit", "s") for type in both), key=_UNITS.index)
+    unit = max((getattr(type, "unit", "ms" if type == pa.date64() else "s") for type in both), key=UNITS.index)
     if all(types.is_timestamp(type) or types.is_date(type) for type in both):
         zones = {type.tz for type in both if getattr(type, "tz", None)}
         return pa.timestamp(unit, "UTC" if len(zones) > 1 else next(iter(zones), None))
@@ -211,7 +212,7 @@ def _to_floats(array: ArrowArray, type: ArrowType) -> ArrowArray:
             raise pa.ArrowInvalid(f"a decimal has more digits than {type} keeps")
         return floats
     # Arrow's own check refuses every large integer, even one that the float holds.
-    exact = np.ma.filled(to_column(array, Field(_integer_dtype(array.type))), 0)
+    exact = np.ma.filled(to_column(array, Field(integer_dtype(array.type))), 0)
     rounded = exact.astype(f"f{type.byte_width}")
     beyond = rounded >= float(np.iinfo(exact.dtype).max + 1)
     if (changed := beyond | (np.where(beyond, 0, rounded).astype(exact.dtype) != exact)).any():
