@@ -9,6 +9,7 @@ import numpy as np
 from stoker.columns import ragged, times
 from stoker.columns.arrays import Array, is_masked, is_tensor, offsets_of, tensor_to_array
 from stoker.columns.batch import join_arrays
+from stoker.columns.dataclass_rows import fields_of, has_fields
 from stoker.columns.floats import lost_values
 from stoker.columns.ragged import Ragged
 from stoker.columns.schema import Column
@@ -174,13 +175,13 @@ def position_name(position: int) -> str:
 
 
 def name_parts(value: Any) -> dict[str, Any]:
-    """Return the named parts of a row or of a batch: a mapping's, a tuple's, or the value alone as `data`."""
+    """Return the named parts of a row or of a batch: a mapping's, a tuple's, a dataclass's, or else `data`."""
     if isinstance(value, Mapping):
         return {str(key): part for key, part in value.items()}
     if isinstance(value, tuple):
         names = getattr(value, "_fields", None) or map(position_name, range(len(value)))
         return dict(zip(names, value, strict=True))
-    return {"data": value}
+    return fields_of(value) if has_fields(value) else {"data": value}
 
 
 def is_record(rows: Sequence[Any], nested: bool = False) -> bool:
@@ -210,6 +211,13 @@ def transpose(rows: Sequence[Any]) -> dict[str, Sequence[Any]]:
                     "give every row the same keys, with None for what is missing"
                 )
         return {str(key): [row[key] for row in rows] for key in first}
+    if has_fields(first):
+        if len(kinds := set(map(type, rows))) > 1:
+            raise DataError(
+                f"the rows are of the classes {listing(sorted(kind.__qualname__ for kind in kinds))}, and a batch "
+                "can have only one; give every row the same class, or pass a collate_fn"
+            )
+        return {name: [getattr(row, name) for row in rows] for name in fields_of(first)}
     if is_record(rows):
         names = name_parts(first if isinstance(first, tuple) else tuple(first))
         return dict(zip(names, zip(*rows, strict=True), strict=True))

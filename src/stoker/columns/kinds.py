@@ -9,6 +9,7 @@ import numpy as np
 from stoker.columns import ragged
 from stoker.columns.arrays import Indices
 from stoker.columns.convert import from_values, is_record, transpose
+from stoker.columns.dataclass_rows import has_fields
 from stoker.columns.schema import Batch, Column, Schema, field_of, is_ragged
 
 T = TypeVar("T")
@@ -52,7 +53,7 @@ def is_list_of_tokens(rows: Any, column: Column) -> bool:
 
 
 def flattened(batch: Mapping[str, Column], depth: int = 0) -> Batch:
-    """Return the columns, and beside them the parts of their dicts and tuples under dotted names."""
+    """Return the columns, and beside them the parts of their dicts, tuples and dataclasses under dotted names."""
     columns = dict(batch)
     for name, column in batch.items():
         if isinstance(column, list) and column and depth < _DEEPEST and has_parts(column, nested=True):
@@ -62,10 +63,12 @@ def flattened(batch: Mapping[str, Column], depth: int = 0) -> Batch:
 
 
 def has_parts(rows: Sequence[Any], nested: bool) -> bool:
-    """Say whether the rows are dicts or tuples with a column for each part."""
+    """Say whether the rows are dicts, tuples or dataclasses with a column for each part."""
     first = rows[0]
     if isinstance(first, Mapping):
         return not nested or all(isinstance(row, Mapping) and row.keys() == first.keys() for row in rows)
+    if has_fields(first):
+        return not nested or len(set(map(type, rows))) == 1
     return is_record(rows, nested)
 
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from stoker import arguments
 from stoker.columns.arrays import BFLOAT16, Array, native
+from stoker.columns.dataclass_rows import has_fields
 from stoker.columns.nested import changed
 from stoker.columns.ragged import Ragged
 from stoker.columns.schema import Column
@@ -63,8 +64,8 @@ def moves_itself(value: Any) -> bool:
 
 
 def to_torch(value: Any) -> Any:
-    """Convert the arrays in dicts, tuples and lists, and leave the user's own classes alone."""
-    return changed(value, tensor_of, lambda value: not isinstance(value, tuple | dict | Ragged))
+    """Convert the arrays in dicts, tuples, lists and dataclasses, and leave the user's other classes alone."""
+    return changed(value, tensor_of, lambda value: not (isinstance(value, tuple | dict | Ragged) or has_fields(value)))
 
 
 def tensor_of(array: Any) -> Any:
