@@ -94,15 +94,21 @@ def test_files_that_were_just_written_are_not_recorded(opened, monkeypatch):
     assert opened()[1] == opened()[1] == COUNT
 
 
-@pytest.mark.parametrize("place", [0, -40, -10, None])
+@pytest.mark.parametrize("place", [b"SQLite", b"CREATE", b"x\x01", None])
 def test_a_damaged_record_is_made_again(folder, opened, place):
     expected = run(opened()[0])
     data = bytearray(record(folder).read_bytes())
-    data[place or 0] ^= 1
+    data[data.rindex(place) if place else 0] ^= 1
     record(folder).write_bytes(b"" if place is None else data)
     assert run(opened()[0]) == expected
     opened()
     assert opened()[1] == 0
+
+
+def test_a_record_whose_schema_is_no_text_is_made_again(folder, opened):
+    opened()
+    record(folder).write_bytes(record(folder).read_bytes().replace(b"CREATE TABLE", b"CREATE \xffABLE"))
+    assert [opened()[1] for _ in range(3)] == [COUNT, COUNT, 0]
 
 
 def test_a_cache_folder_that_cannot_be_written_has_a_stand_in(folder, opened, monkeypatch):

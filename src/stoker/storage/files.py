@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 
 from stoker import _kernels
 from stoker.errors import DataError
+from stoker.storage.descriptors import open_descriptor
 from stoker.storage.remote import listing
 from stoker.storage.remote.urls import Url, is_url, located
 
@@ -31,10 +32,9 @@ _MOST_RECALLED_BYTES = 64 << 10
 # These stand in for an offset when `File.recalled` is asked for something other than a range of bytes.
 ENDS, FOOTER, RANGES = -1, -2, -3
 
+Recall: TypeAlias = Callable[["File", tuple[int, int], Callable[[], bytes]], bytes]
 # `heads.remembered` sets this while many files are opened.
-recall: ContextVar[Callable[["File", tuple[int, int], Callable[[], bytes]], bytes] | None] = ContextVar(
-    "recall", default=None
-)
+recall: ContextVar[Recall | None] = ContextVar("recall", default=None)
 
 
 class State(NamedTuple):
@@ -105,7 +105,7 @@ class File:
             recall.reset(token)
 
     def _read(self, offset: int, count: int) -> bytes:
-        with open(self.path, "rb") as stream:
+        with open(self.path, "rb", opener=open_descriptor) as stream:
             stream.seek(offset)
             data = stream.read(count)
             self.confirm(stream.fileno())
@@ -116,11 +116,11 @@ class File:
 
     def stream(self) -> BinaryIO:
         """Return a buffered, seekable stream for one thread. The caller closes it, and then calls `check`."""
-        return open(self.path, "rb")
+        return open(self.path, "rb", opener=open_descriptor)
 
     def read_ranges(self, offsets: NDArray[np.int64], sizes: NDArray[np.int64], out: NDArray[Any]) -> None:
         """Lay ranges of bytes end to end in `out`, which they fill. They may be in any order, and may overlap."""
-        descriptor = os.open(self.path, os.O_RDONLY)
+        descriptor = open_descriptor(self.path)
         try:
             whole = _kernels.read_ranges(descriptor, offsets, sizes, out)
             self.confirm(descriptor)
@@ -148,7 +148,7 @@ class File:
     def examine(self) -> None:
         """Check a local file that may have changed. Opening it makes a network file system ask its server."""
         seen = self.seen
-        with open(self.path, "rb", buffering=0) as stream:
+        with open(self.path, "rb", buffering=0, opener=open_descriptor) as stream:
             now = _state(os.fstat(stream.fileno()))
         if now.size != self.size:
             raise DataError(
@@ -168,7 +168,7 @@ class File:
             object.__setattr__(self, "seen", now)
 
     def _sum_ends(self) -> int:
-        with open(self.path, "rb", buffering=0) as stream:
+        with open(self.path, "rb", buffering=0, opener=open_descriptor) as stream:
             if self.size <= _WHOLE_BYTES:
                 return crc32(stream.read(self.size))
             head = stream.read(_SAMPLE_BYTES)

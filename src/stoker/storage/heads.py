@@ -1,39 +1,37 @@
-"""What opening many files reads from them, kept in one file for other processes and later starts.
+"""What opening many files reads from them, kept in one SQLite file for other processes and later starts.
 
-A record is the bytes that were read, end to end, then a table that says which read gave which, then a trailer.
-It holds no conclusions, so a format makes the same checks, and raises the same errors, with it as without.
+A record holds the bytes that were read and no conclusions, so a format makes the same checks, and raises the same
+errors, with it as without. It is written under another name and never changed, so SQLite needs no locks for it.
 """
 
 import os
-import struct
+import sqlite3
 import threading
 import time
-from array import array
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
-from functools import partial
+from contextlib import ExitStack, closing, contextmanager, suppress
 from hashlib import blake2b
+from pathlib import Path
 from zlib import crc32
 
-import numpy as np
-
-from stoker.errors import DataError
 from stoker.storage import locks
 from stoker.storage.atomic import leftovers, scratch_name
-from stoker.storage.files import File, recall
+from stoker.storage.files import File, Recall, recall
 from stoker.storage.home import private_folder
 from stoker.storage.remote.urls import is_url, located
 
-_VERSION = 2
+_VERSION = 3
 _LEAST_FILES = 64
 # File systems keep coarse times, so a file that was written this recently could change again and not show it.
 _SETTLED_SECONDS = 2.0
 # A process that waits for the record reads the files itself once its maker has read nothing for this long.
 _STALLED_SECONDS = 30.0
-# A row of the table: the file's number, two numbers that name the read, and its bytes' start, length and checksum.
-_WIDTH = 6
-# The record's name, the start and checksum of its table, and whether opening came to its end.
-_TRAILER = struct.Struct("<16sQI?")
+# `read` names a file and what was asked of it. SQLite has no checksums, and these also stand in for an fsync.
+_CREATE = """
+    PRAGMA journal_mode = OFF;
+    PRAGMA synchronous = OFF;
+    CREATE TABLE reads (read TEXT PRIMARY KEY, data BLOB, checksum INTEGER);
+"""
 
 
 @contextmanager
@@ -44,8 +42,8 @@ def remembered(paths: Sequence[str], recipe: object) -> Iterator[None]:
     """
     with ExitStack() as stack:
         if len(paths) >= _LEAST_FILES and (known := _identify(paths, recipe)):
-            with suppress(OSError):
-                stack.callback(recall.reset, recall.set(_open_record(*known, stack).recalled))
+            with suppress(OSError, sqlite3.Error):
+                stack.callback(recall.reset, recall.set(_open_record(*known, stack)))
         yield
 
 
@@ -73,107 +71,91 @@ def _identify(paths: Sequence[str], recipe: object) -> tuple[bytes, dict[File, i
     return summary.digest(), numbers
 
 
-def _open_record(name: bytes, numbers: dict[File, int], stack: ExitStack) -> "_Reader | _Writer":
-    """Return a reader of the record if it exists or appears while this process waits, and otherwise a writer."""
+def _open_record(name: bytes, numbers: dict[File, int], stack: ExitStack) -> Recall:
+    """Read the record if it exists or appears while this process waits, and otherwise write it."""
     path = os.path.join(private_folder("heads"), name.hex())
-    if reader := _Reader.at(path, name, numbers):
-        return stack.enter_context(reader)
-    lock = os.open(f"{path}.lock", os.O_WRONLY | os.O_CREAT, 0o600)
-    stack.callback(os.close, lock)
+    with ExitStack() as locked:
+        if not os.path.exists(path):
+            locked.callback(os.close, lock := os.open(f"{path}.lock", os.O_WRONLY | os.O_CREAT, 0o600))
+            locked.callback(locks.release, lock)
+            _wait_for_maker(path, lock)
+            if not os.path.exists(path):
+                stack.enter_context(locked.pop_all())
+                return stack.enter_context(_writing(path, numbers, lock))
+    return stack.enter_context(_reading(path, numbers))
+
+
+def _wait_for_maker(path: str, lock: int) -> None:
+    """Return once the record is there, or this process has the lock, or the lock's holder has stalled."""
     heartbeat, since, pause = 0, time.monotonic(), 0.01
     while (held := locks.take(lock)) is False:
         time.sleep(pause := min(pause * 1.5, 0.5))
-        if reader := _Reader.at(path, name, numbers):
-            return stack.enter_context(reader)
         if heartbeat != (heartbeat := os.fstat(lock).st_mtime_ns):
             since = time.monotonic()
-        elif time.monotonic() - since > _STALLED_SECONDS:
-            break
-    if reader := _Reader.at(path, name, numbers):
-        locks.release(lock)
-        return stack.enter_context(reader)
-    stack.callback(locks.release, lock)
-    for leftover in leftovers(path) if held else ():
-        with suppress(OSError):
-            os.unlink(leftover)
-    return stack.enter_context(_Writer(path, name, numbers, lock))
+        if os.path.exists(path) or time.monotonic() - since > _STALLED_SECONDS:
+            return
+    _remove(*leftovers(path) if held else ())
 
 
-class _Reader:
-    def __init__(self, path: str, descriptor: int, name: bytes, numbers: dict[File, int]) -> None:
-        self._path, self._descriptor, self._numbers = path, descriptor, numbers
-        end = os.fstat(descriptor).st_size - _TRAILER.size
-        found, start, checksum, self._complete = _TRAILER.unpack(os.pread(descriptor, _TRAILER.size, end))
-        if found != name or start > end or crc32(table := os.pread(descriptor, end - start, start)) != checksum:
-            raise DataError(f"{path} is damaged")
-        self._table = np.frombuffer(table, "<i8").reshape(-1, _WIDTH)
-        self._edges = self._table[:, 0].searchsorted(np.arange(max(numbers.values()) + 2)).tolist()
+@contextmanager
+def _reading(path: str, numbers: dict[File, int]) -> Iterator[Recall]:
+    """Give reads from a record. One that lacks a read or is damaged is removed, so the next start makes it again."""
 
-    @staticmethod
-    def at(path: str, name: bytes, numbers: dict[File, int]) -> "_Reader | None":
-        with suppress(OSError, DataError, struct.error), ExitStack() as stack:
-            stack.callback(os.close, descriptor := os.open(path, os.O_RDONLY))
-            reader = _Reader(path, descriptor, name, numbers)
-            stack.pop_all()
-            return reader
-        return None
-
-    def recalled(self, file: File, read: tuple[int, int], fetch: Callable[[], bytes]) -> bytes:
-        number = self._numbers.get(file)
-        for row in () if number is None else self._table[self._edges[number] : self._edges[number + 1]].tolist():
-            _, first, second, start, length, checksum = row
-            if (first, second) == read:
-                with suppress(OSError):
-                    if crc32(data := os.pread(self._descriptor, length, start)) == checksum:
-                        return data
-                self._complete = False
-        return fetch()
-
-    def __enter__(self) -> "_Reader":
-        return self
-
-    def __exit__(self, failure: object, *_: object) -> None:
-        os.close(self._descriptor)
-        if not (self._complete or failure):  # the next start makes a better one
-            with suppress(OSError):
-                os.unlink(self._path)
-
-
-class _Writer:
-    def __init__(self, path: str, name: bytes, numbers: dict[File, int], lock: int) -> None:
-        self._path, self._name, self._numbers, self._lock = path, name, numbers, lock
-        self._scratch = scratch_name(path)
-        self._stream = open(self._scratch, "xb", opener=partial(os.open, mode=0o600))  # noqa: SIM115
-        self._table, self._writable, self._next_heartbeat, self._thread_lock = array("q"), True, 0.0, threading.Lock()
-
-    def recalled(self, file: File, read: tuple[int, int], fetch: Callable[[], bytes]) -> bytes:
+    def recalled(file: File, read: tuple[int, int], fetch: Callable[[], bytes]) -> bytes:
+        if file not in numbers:
+            return fetch()
+        key = ascii((numbers[file], read))
+        # SQLite's error quotes a damaged schema, which Python may then fail to decode.
+        with suppress(sqlite3.Error, UnicodeDecodeError), turn:
+            for data, checksum in database.execute("SELECT data, checksum FROM reads WHERE read = ?", [key]).fetchall():
+                if isinstance(data, bytes) and checksum == crc32(data, crc32(key.encode())):
+                    return data
         data = fetch()
-        with self._thread_lock:
-            if self._writable and (number := self._numbers.get(file)) is not None:
-                try:
-                    self._table.extend((number, *read, self._stream.tell(), len(data), crc32(data)))
-                    self._stream.write(data)
-                except OSError:
-                    self._writable = False
-                    locks.release(self._lock)
-            if (now := time.monotonic()) > self._next_heartbeat:
-                self._next_heartbeat = now + 1
-                with suppress(OSError):
-                    os.utime(self._lock)
+        _remove(path)
         return data
 
-    def __enter__(self) -> "_Writer":
-        return self
+    turn, address = threading.Lock(), f"{Path(path).as_uri()}?immutable=1&mode=ro"
+    with closing(sqlite3.connect(address, uri=True, check_same_thread=False)) as database:
+        yield recalled
 
-    def __exit__(self, failure: object, *_: object) -> None:
-        """Keep the record even after an error, or those who wait would each read up to that error in turn."""
-        with suppress(OSError), self._thread_lock, self._stream as stream:
-            if self._writable:
-                rows = np.array(self._table, "<i8").reshape(-1, _WIDTH)
-                table = rows[np.argsort(rows[:, 0], kind="stable")].tobytes()
-                stream.write(table + _TRAILER.pack(self._name, stream.tell(), crc32(table), not failure))
-                stream.flush()
-                os.rename(self._scratch, self._path)  # the checksums stand in for an fsync
-        for leftover in (self._scratch, f"{self._path}.lock"):
-            with suppress(OSError):
-                os.unlink(leftover)
+
+@contextmanager
+def _writing(path: str, numbers: dict[File, int], lock: int) -> Iterator[Recall]:
+    """Note the reads. The record is kept even after an error, or those who wait would each read up to it in turn."""
+    turn, scratch, next_heartbeat = threading.Lock(), scratch_name(path), 0.0
+
+    def recalled(file: File, read: tuple[int, int], fetch: Callable[[], bytes]) -> bytes:
+        nonlocal next_heartbeat
+        data, key = fetch(), ascii((numbers.get(file), read))
+        with turn:
+            try:
+                if file in numbers:
+                    checksum = crc32(data, crc32(key.encode()))
+                    database.execute("INSERT OR IGNORE INTO reads VALUES (?, ?, ?)", (key, data, checksum))
+                if (now := time.monotonic()) > next_heartbeat:
+                    next_heartbeat = now + 1
+                    os.utime(lock)
+            except (OSError, sqlite3.Error):  # the disk may be full, and then nobody should wait
+                database.close()
+                locks.release(lock)
+        return data
+
+    with ExitStack() as stack:
+        stack.callback(_remove, scratch, f"{path}.lock")
+        Path(scratch).touch(0o600)
+        address = f"{Path(scratch).as_uri()}?nolock=1"
+        database = stack.enter_context(closing(sqlite3.connect(address, uri=True, check_same_thread=False)))
+        database.executescript(_CREATE)
+        try:
+            yield recalled
+        finally:
+            with suppress(OSError, sqlite3.Error), turn:
+                database.commit()
+                database.close()
+                os.rename(scratch, path)
+
+
+def _remove(*paths: str) -> None:
+    for path in paths:
+        with suppress(OSError):
+            os.unlink(path)
