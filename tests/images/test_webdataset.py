@@ -3,10 +3,12 @@ import io
 import json
 import os
 import pickle
+import random
 import re
 import shutil
 import subprocess
 import tarfile
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -89,22 +91,30 @@ def test_shards_from_the_tar_command(tmp_path, format):
         (folder / f"sample-{name[4:]}").write_bytes(data)
     subprocess.run(["tar", "--sort=name", "-H", format, "-cf", "../a.tar", "."], cwd=tmp_path / "in", check=True)
     assert list(stoker.open(tmp_path / "a.tar", decode=False)) == by_tarfile(tmp_path / "a.tar") != []
+    subprocess.run(["tar", "-H", format, "-cf", "../unsorted.tar", "."], cwd=tmp_path / "in", check=True)
+    rows = sorted(stoker.open(tmp_path / "unsorted.tar", decode=False), key=lambda row: row["__key__"])
+    assert rows == by_tarfile(tmp_path / "a.tar")
 
 
-@given(
-    st.lists(st.tuples(st.text("ab/.é =\n\udcff", min_size=1, max_size=300), st.integers(0, 1100)), max_size=5),
-    st.sampled_from(FORMATS[1:]),
-)
-def test_members_lie_where_tarfile_says(files, format):
+@given(st.sampled_from(FORMATS), st.integers(1, 16 * 512 - 1), st.booleans())
+def test_no_cut_or_flipped_bit_loses_a_member_silently(format, place, cut):
     stream = io.BytesIO()
-    with tarfile.open(fileobj=stream, mode="w", format=format, pax_headers={"comment": "for all"}) as archive:
-        for name, size in files:
-            member = tarfile.TarInfo(f"{name}x")
-            member.size = size
-            archive.addfile(member, io.BytesIO(bytes(size)))
-    with tarfile.open(fileobj=io.BytesIO(stream.getvalue())) if files else tarfile.open(os.devnull, "w") as archive:
-        wanted = [(os.fsencode(member.name), member.offset_data, member.size, False) for member in archive.getmembers()]
-    assert list(members(stream, stream.tell(), "a.tar")) == wanted
+    with tarfile.open(fileobj=stream, mode="w", format=format) as archive:
+        for number in range(4):
+            member = tarfile.TarInfo(f"{'d' * 120}/{number}.bin")
+            member.size = 300 * number
+            archive.addfile(member, io.BytesIO(b"x" * member.size))
+    data = bytearray(stream.getvalue()[: place if cut else None])
+    data[place - 1] ^= not cut
+    with suppress(stoker.DataError):
+        assert [member.size for member in members(io.BytesIO(data), len(data), "a.tar")] == [0, 300, 600, 900]
+
+
+@pytest.mark.parametrize("kind", [tarfile.GNUTYPE_SPARSE, b"M"], ids=["sparse", "split"])
+def test_a_member_in_parts_is_refused(tmp_path, kind):
+    (member := tarfile.TarInfo("a.bin")).type = kind
+    with pytest.raises(stoker.DataError, match="a.tar has a sparse or split member at byte 0"):
+        stoker.open(write_tar(tmp_path / "a.tar", [(member, b"")], format=tarfile.GNU_FORMAT))
 
 
 @pytest.mark.parametrize("format", FORMATS[1:])
@@ -179,9 +189,27 @@ def test_a_member_that_cannot_be_parsed_is_named(tmp_path, monkeypatch, extensio
     assert [batch["__key__"] for batch in stoker.Loader(stoker.open(path), 2, skip_errors=1)] == [["a"]]
 
 
-def test_members_out_of_order_twice_or_with_dotted_keys(tmp_path):
-    with pytest.raises(stoker.DataError, match="'a.txt' lies apart .*--sort=name"):
-        stoker.open(write_tar(tmp_path / "a.tar", [("a.jpg", b""), ("b.jpg", b""), ("a.txt", b"")]))
+@pytest.mark.parametrize("seed", range(5))
+def test_members_may_lie_in_any_order(tmp_path, seed):
+    random.Random(seed).shuffle(shuffled := list(samples(range(12))))
+    order = list(dict.fromkeys(int(re.search(r"\d+", name)[0]) for name, _ in shuffled))
+    wanted = {name: [column[row] for row in order] for name, column in columns(12).items()}
+    data = stoker.open(write_tar(tmp_path / "a.tar", shuffled), columns=list(wanted))
+    check_source(data, wanted | {"cls": np.array(wanted["cls"])})
+
+
+def test_a_key_that_comes_again_whole_is_another_row(tmp_path):
+    data = stoker.open(write_tar(tmp_path / "a.tar", list(samples([0, 1, 0]))))
+    assert data[:]["cls"].tolist() == [-3, -2, -3]
+
+
+@pytest.mark.parametrize("names", ["a.jpg b.jpg a.jpg c.jpg a.txt", "a.jpg b.jpg a.txt c.jpg a.jpg"])
+def test_members_that_lie_apart_and_repeat_are_refused(tmp_path, names):
+    with pytest.raises(stoker.DataError, match="a.tar, the members with the key 'a' lie apart and some names repeat"):
+        stoker.open(write_tar(tmp_path / "a.tar", [(name, b"") for name in names.split()]))
+
+
+def test_members_twice_or_with_dotted_keys(tmp_path):
     with pytest.raises(stoker.DataError, match="b.tar has 'a.JPG' twice"):
         stoker.open(write_tar(tmp_path / "b.tar", [("a.jpg", b""), ("a.JPG", b"")]))
     with pytest.raises(stoker.DataError, match="over 256 extensions"):

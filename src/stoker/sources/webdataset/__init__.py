@@ -1,4 +1,4 @@
-"""WebDataset shards: tar files in which consecutive members with one key are a row, with a column an extension."""
+"""WebDataset shards: tar files in which the members with one key are a row, with a column an extension."""
 
 import zlib
 from collections import Counter
@@ -128,11 +128,6 @@ def _key(stored: bytes) -> str:
 def open_webdataset(paths: Sequence[str], columns: Sequence[str] | None, *, decode: bool = True) -> WebDataset:
     one_of("decode", decode, (False, True))
     shards = list(map(Shard, paths))
-    if shard := next((shard for shard in shards if shard.summary.stray), None):
-        raise DataError(
-            f"in {shard.file.path}, {shard.summary.stray!r:.200} lies apart from the other members with its key, so "
-            "they would be separate rows; write the shards with tar --sort=name"
-        )
     if shard := next((shard for shard in shards if shard.summary.link), None):
         raise DataError(
             f"in {shard.file.path}, {shard.summary.link!r:.200} is a link, and holds no bytes of its own; write "
