@@ -40,3 +40,11 @@ def test_a_batch_of_images_is_asked_for_all_at_once(s3, tmp_path):
     s3.proxy.delay = 0.1
     assert data[:]["image"] == CONTENTS
     assert s3.proxy.deepest > 4 and len(s3.proxy.asked) <= len(CONTENTS)
+
+
+def test_a_table_of_metadata(s3, tmp_path):
+    (tmp_path / "described/a b").mkdir(parents=True)
+    for number in range(3):
+        (tmp_path / f"described/a b/{number}.jpg").write_bytes(CONTENTS[number])
+    (tmp_path / "described/metadata.csv").write_text("file_name,count\na b/2.jpg,7\na b/0.jpg,5\na b/1.jpg,6\n")
+    check_source(s3.open(s3.put(tmp_path / "described")), {"image": CONTENTS[:3], "count": np.array([5, 6, 7])})

@@ -25,7 +25,9 @@ from stoker.sources.format_table import (
     format_tiers,
     plugin_formats,
 )
+from stoker.sources.image_metadata import describing
 from stoker.sources.opened import Opened
+from stoker.storage.descriptors import naming_the_limit
 from stoker.storage.files import File, exists, is_folder, names_in
 from stoker.storage.heads import remembered
 from stoker.storage.paths import Paths, find, natural
@@ -79,7 +81,7 @@ def _choose_in_folder(wanted: Format | None, split: str | None, folder: str, pat
     tiers = [[*first, *plugins], *later]
     formats = [format for tier in tiers for format in tier]
     sorted_out: dict[Format, list[str]] = {}
-    for path in filterfalse(_is_thumbnails, paths if wanted else _without_sidecars(paths)):
+    for path in filterfalse(_is_thumbnails, paths):
         format = next((format for format in formats if format.suits(path)), None)
         if format is None:
             head = _head(path)
@@ -144,10 +146,27 @@ def open_files(
     paths: Paths, format: str | None, columns: Sequence[str] | None, split: str | None, options: Mapping[str, Any]
 ) -> tuple[Opened, Selection]:
     """Open the files that `paths` stand for, in natural order."""
+    with naming_the_limit():
+        return _open_files(paths, format, columns, split, options)
+
+
+def _open_files(
+    paths: Paths, format: str | None, columns: Sequence[str] | None, split: str | None, options: Mapping[str, Any]
+) -> tuple[Opened, Selection]:
     wanted = None if format is None else format_named(format)
-    found = find(paths, partial(_choose_in_folder, wanted, split), _is_store, partial(_underscored_images, wanted))
+    tables: set[str] = set()
+
+    def data_among(files: list[str]) -> list[str]:
+        """Set aside the files that only describe others."""
+        tables.update(describing(files, files))
+        return [file for file in _without_sidecars(files) if file not in tables]
+
+    def choose(folder: str, files: list[str]) -> list[str]:
+        return _choose_in_folder(wanted, split, folder, files if wanted else data_among(files))
+
+    found = find(paths, choose, _is_store, partial(_underscored_images, wanted))
     if wanted is None:
-        found = [one._replace(files=_without_sidecars(one.files)) if one.kind == "pattern" else one for one in found]
+        found = [one._replace(files=data_among(one.files)) if one.kind == "pattern" else one for one in found]
     chosen = wanted or _detect(min((one.files[0] for one in found), key=natural))
     if chosen.name == "parquet":
         refuse_logged_tables(found)
@@ -157,6 +176,8 @@ def open_files(
     selection = select_files(found, split, images=chosen is IMAGES, inner="split" in parameters)
     if wanted is None and chosen in EVERYDAY:
         _refuse_strays(chosen, selection.files)
+    if chosen is IMAGES and options.get("metadata") is None and describing(tables, selection.files):
+        options = {**options, "metadata": True}
     # A plugin that has the option always gets it.
     offered = {
         "columns": columns,

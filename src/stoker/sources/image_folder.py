@@ -1,4 +1,4 @@
-"""Image files, a row each, with a folder for each class."""
+"""Image files, a row each, with a folder for each class or a table of metadata."""
 
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -8,12 +8,15 @@ from itertools import groupby, takewhile
 
 import numpy as np
 
+from stoker.arguments import one_of
+from stoker.columns import batch
 from stoker.columns.arrays import Array, Indices, offsets_of
 from stoker.columns.schema import OBJECT_BYTES, OBJECTS, Batch, Column, Field
 from stoker.errors import DataError
 from stoker.messages import counted, size_text, warn
 from stoker.sources.column_source import ColumnSource
 from stoker.sources.image_classes import find_classes
+from stoker.sources.image_metadata import NAMES, Metadata, nearest_tables, read_metadata
 from stoker.sources.protocol import Place
 from stoker.storage import files
 from stoker.storage.files import Extent, File, expecting
@@ -23,10 +26,11 @@ from stoker.support.lazy import cached_property
 
 MOST_BYTES = 256 << 20
 _SAMPLED = 16
+_OWN_COLUMNS = {"image", "label", "path"}
 
 
 class Images(ColumnSource):
-    """A source that keeps only the files' names. Consecutive rows that share a folder are a run."""
+    """A source that keeps only the files' names and metadata. Consecutive rows that share a folder are a run."""
 
     format = "images"
 
@@ -41,6 +45,14 @@ class Images(ColumnSource):
         self._labels: Array = np.zeros(0, np.int64)
         # What a state knows the labels by. It does not change when classes without images here come or go.
         self._stable_labels = self._labels
+        self._metadata = Metadata([], {}, {})
+        # The version of the metadata as it was read, if there is any.
+        self._versions: list[str] = []
+
+    def describe(self, metadata: Metadata) -> None:
+        """Add the columns of the metadata."""
+        self._metadata, self._versions = metadata, [files.version(file.path for file in metadata.files)]
+        self.schema |= metadata.schema
 
     def label(self, classes: Sequence[str], owners: Sequence[str | None], chosen: bool) -> None:
         """Add the labels, from the class of each run. `chosen` says that the user gave the classes."""
@@ -60,7 +72,8 @@ class Images(ColumnSource):
         return list(self._all_paths())
 
     def class_codes(self) -> Mapping[str, Mapping[str, int]]:
-        return {"label": {name: code for code, name in enumerate(self.classes)}}
+        codes = {name: code for code, name in enumerate(self.classes)}
+        return {} if "label" in self._metadata.columns else {"label": codes}
 
     def __str__(self) -> str:
         return f"{counted(len(self), 'image')} in {self._root}"
@@ -79,6 +92,8 @@ class Images(ColumnSource):
                     yield Extent.between(file, 0, file.size)
 
     def _column(self, name: str, rows: Indices) -> Column:
+        if name in self._metadata.columns:
+            return batch.take(self._metadata.columns[name], rows)
         if name == "label":
             labels = self._labels[self._runs(rows)]
             return np.ma.MaskedArray(labels, labels < 0) if (labels < 0).any() else labels
@@ -112,20 +127,23 @@ class Images(ColumnSource):
         return sum(file.size for file in sample) // len(sample)
 
     def estimate_row_bytes(self, columns: Sequence[str]) -> int:
-        return OBJECT_BYTES * len(columns) + (self._image_bytes if "image" in columns else 0)
+        described = sum(file.size for file in self._metadata.files) if self._metadata.columns.keys() & columns else 0
+        return OBJECT_BYTES * len(columns) + described // len(self) + (self._image_bytes if "image" in columns else 0)
 
     @cached_property
     def fingerprint(self) -> str:
-        """Return a digest of names and labels. It leaves out contents, so a file can be mended before a resume."""
+        """Return a digest of names, labels and metadata. It leaves out images, so one can be mended before a resume."""
         summary = blake2b(self._names, digest_size=8)
         summary.update(ascii([folder[len(self._root) :] for folder in self._folders]).encode())
         for numbers in (self._name_starts, self._run_starts, self._stable_labels):
             summary.update(numbers.astype("<i8").tobytes())
+        if self._metadata.files:
+            summary.update(files.fingerprint(self._metadata.files).encode())
         return summary.hexdigest()
 
     def content_version(self, columns: Sequence[str]) -> str:
         renumbered = () if np.array_equal(self._labels, self._stable_labels) else self.classes
-        return ascii((self.format, files.version(self._all_paths()), self.fingerprint, *renumbered))
+        return ascii((self.format, files.version(self._all_paths()), self.fingerprint, *renumbered, *self._versions))
 
 
 def _codes(classes: Sequence[str], owners: Sequence[str | None]) -> Indices:
@@ -141,11 +159,31 @@ def _contents(path: str) -> bytes:
 
 
 def open_images(
-    paths: Sequence[str], columns: Sequence[str] | None, folders: Sequence[str], *, classes: Iterable[str] | None = None
+    paths: Sequence[str],
+    columns: Sequence[str] | None,
+    folders: Sequence[str],
+    *,
+    classes: Iterable[str] | None = None,
+    metadata: bool | None = None,
 ) -> Images:
+    """Without `metadata`, the tables are looked for if `columns` names one that only they can give."""
+    one_of("metadata", metadata, (True, False, None))
     groups = (list(group) for _, group in groupby(paths, lambda path: path.rpartition("/")[0]))
     runs = [(parent(group[0]), len(group)) for group in groups]
     source = Images(paths, runs, "path" in (columns or ()))
+    asked = not _OWN_COLUMNS.issuperset(columns or ()) if metadata is None else metadata
+    if tables := nearest_tables(paths) if asked else []:
+        source.describe(read_metadata(tables, paths, folders, columns))
+        if "label" in source.schema and classes is not None:
+            raise ValueError(
+                f"{tables[0]} has a column 'label', and classes= makes one from folders; leave out classes= and use "
+                "encode, or pass metadata=False"
+            )
+        # Beside metadata a folder such as `images` is no class, so folders count only if they are asked for.
+        if "label" in source.schema or (classes is None and "label" not in (columns or ())):
+            return source
+    elif metadata:
+        raise ValueError(f"there is no {' or '.join(NAMES)} in or above {runs[0][0]}; add one, or leave out metadata=")
     names, owners = find_classes([folder for folder, _ in runs], folders, classes)
     if not names:
         return source
