@@ -16,6 +16,8 @@ from stoker import DataError
 from tests.cloud import mocks
 from tests.cloud.mocks import SECRET, bucket, chunked, served, site, values
 from tests.proxy import Loopback
+from tests.storage.test_descriptors import PRELUDE
+from tests.support import run_python
 
 X = np.arange(50_000)
 
@@ -147,3 +149,17 @@ def test_a_zarr_array_that_is_replaced_is_an_error_even_in_chunks_not_yet_read(f
     for _ in range(2):
         with pytest.raises(DataError, match="was replaced"):
             data[555]
+
+
+@pytest.mark.parametrize(("scheme", "changes"), [("s3", []), ("http", [chunked])])
+def test_too_many_open_files_is_not_blamed_on_the_store(folder, serve, tmp_path, scheme, changes):
+    url, options = serve(
+        scheme, lambda status, headers, body: (status, headers | {"Connection": "close"}, body), *changes
+    )
+    np.save(folder / "x.npy", X)
+    code = f"""
+work = lambda: stoker.open("{url}/x.npy", storage_options={options | {"retries": 0}})[40_000]["data"]
+attempt(work)
+attempt(lambda data=stoker.open("{url}/x.npy", storage_options={options | {"retries": 0}}): data[:]["data"].sum())
+"""
+    assert set(run_python(PRELUDE + code, tmp_path).splitlines()) == {"same", "named"}

@@ -11,6 +11,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from stoker.errors import DataError
+from stoker.storage.descriptors import open_descriptor
 from stoker.storage.files import Extent, File
 
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
@@ -157,7 +158,7 @@ class Cursor:
             with InterleavedStream(Extent.between(file, self._next, min(self._next + likely, self._end))) as stream:
                 yield stream.read_at
             return
-        descriptor = os.open(file.path, os.O_RDONLY)
+        descriptor = open_descriptor(file.path)
         try:
             yield partial(os.pread, descriptor)
             file.confirm(descriptor)

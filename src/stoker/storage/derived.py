@@ -10,6 +10,7 @@ from typing import TypeVar
 
 from stoker.errors import DataError
 from stoker.storage.atomic import open_or_make
+from stoker.storage.descriptors import lacks_descriptors, naming_the_limit
 from stoker.storage.files import File, exists, version
 from stoker.storage.home import PRIVATE, no_folder_error, private_folders, usual_folder
 
@@ -28,9 +29,11 @@ def derived(file: File, kind: str, recipe: object, open_folder: Callable[[str], 
     failure = None
     for folder in private_folders(kind):
         try:
-            return open_or_make(os.path.join(folder, name), open_folder, fill, PRIVATE)
+            with naming_the_limit():
+                return open_or_make(os.path.join(folder, name), open_folder, fill, PRIVATE)
         except OSError as error:
-            if error.errno not in (errno.ENOSPC, errno.EDQUOT) and not str(error.filename).startswith(folder):
+            unwritable = str(error.filename).startswith(folder) and not lacks_descriptors(error)
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT) and not unwritable:
                 raise
             failure = error
     raise no_folder_error(kind) from failure

@@ -9,6 +9,7 @@ from fnmatch import fnmatchcase
 from functools import cache, lru_cache
 from typing import Literal, NamedTuple, TypeAlias
 
+from stoker.storage.descriptors import naming_the_limit, require_descriptor
 from stoker.storage.files import is_folder
 from stoker.storage.remote import listing
 from stoker.storage.remote.urls import Url, is_url, parsed
@@ -187,6 +188,7 @@ def _glob(path: str) -> tuple[str, str, list[str]]:
         root = os.path.dirname(root)
     pattern, root = path[len(root) :].lstrip("/"), os.path.abspath(root)
     found = [os.path.normpath(os.path.join(root, match)) for match in glob.glob(pattern, root_dir=root, recursive=True)]
+    require_descriptor(path)  # without one, `glob` takes each folder for empty
     if "**" in pattern:  # it matches the folders on the way too
         found = [match for match in found if not os.path.isdir(match)] or found
     return root, pattern, list(dict.fromkeys(found))
@@ -206,7 +208,7 @@ def _below(
     real = os.path.realpath(folder)
     if real in above:
         return
-    with os.scandir(folder) as listed:
+    with naming_the_limit(), os.scandir(folder) as listed:
         entries = [entry for entry in listed if is_wanted(entry.name)]
     for entry in entries:
         if entry.is_dir() and not is_store(entry.path):

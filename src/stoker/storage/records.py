@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from stoker import _kernels
 from stoker.errors import DataError
+from stoker.storage.descriptors import naming_the_limit
 from stoker.storage.files import Extent, File, expecting
 
 # Files that total no more than this are taken to fit the page cache.
@@ -134,7 +135,8 @@ class Records:
         for _ in range(_MOST_TRIES - 1):
             index, errno = fault.args
             if errno:
-                raise OSError(errno, os.strerror(errno), self.files[index].path) from None
+                with naming_the_limit():
+                    raise OSError(errno, os.strerror(errno), self.files[index].path) from None
             # A change to one file has often been made to all, and a try for each would be slow.
             owners = np.unique(self._starts.searchsorted(records, "right") - 1).tolist()
             indices = [index, *(owner for owner in owners if 0 <= owner < len(self.files))]

@@ -5,6 +5,7 @@ import re
 from functools import partial
 from typing import Any
 
+from stoker.storage.descriptors import require_descriptor
 from stoker.storage.remote import aws, azure
 from stoker.storage.remote.options import Options
 from stoker.storage.remote.runtime import obstore
@@ -42,6 +43,7 @@ def build(root: str, make: Any) -> Any:
     except Exception as error:
         unknown = re.search(r"[Kk]ey:? '(\w+)' is not valid", str(error))
         account = "Account must be specified" in str(error)
+    require_descriptor(root)  # without one, obstore says only that it has found no certificates
     if unknown:
         raise ValueError(f"{root} has no storage option {unknown[1]!r}; see docs/cloud.md for those that it has")
     if account:

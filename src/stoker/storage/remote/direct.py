@@ -14,8 +14,9 @@ from time import time
 from typing import Any
 
 from stoker.arguments import need
+from stoker.storage.descriptors import lacks_descriptors
 from stoker.storage.remote import loop
-from stoker.storage.remote.failures import NO_RANGES, Failed, Fault
+from stoker.storage.remote.failures import NO_DESCRIPTORS, NO_RANGES, Failed, Fault
 from stoker.storage.remote.options import Options
 from stoker.storage.remote.store import Entry
 
@@ -68,6 +69,11 @@ def retry_after(headers: Mapping[str, str]) -> float:
 
 def fault_of(error: Exception) -> Fault:
     """Return the fault of one of httpx's errors, which say little beyond their class."""
+    cause: BaseException | None = error
+    while cause is not None:
+        if lacks_descriptors(cause):
+            return NO_DESCRIPTORS
+        cause = cause.exceptions[0] if isinstance(cause, ExceptionGroup) else cause.__cause__ or cause.__context__
     return Fault.of(Exception(f"{type(error).__name__} {error}"))
 
 

@@ -1,6 +1,11 @@
-"""Why a request failed, in our own words. A client's message holds the whole URL, and a server's may hold a key."""
+"""Why a request failed, in our own words. A client's message holds the whole URL, and a server's may hold a key.
+
+obstore's own retries and exception types are not used. It gives an expired token, a refused range and a busy store one
+type, gives up on the first, ignores `Retry-After`, and cannot be interrupted while a blocking call waits to try again.
+"""
 
 import errno
+import os
 import random
 import re
 from http import HTTPStatus
@@ -8,6 +13,7 @@ from typing import NamedTuple
 
 from stoker.errors import DataError
 from stoker.messages import counted
+from stoker.storage.descriptors import too_many_open_files
 
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.1, 15.0
 # The first pattern that a client's message matches gives the cause, and says whether to try again.
@@ -55,6 +61,8 @@ class Fault(NamedTuple):
         text = str(error)
         # Names and addresses may hold any words.
         words = re.sub(r"https?://\S+|path: \".*\"|(?:location|path) .*?(?=: Error)", "", text)
+        if os.strerror(errno.EMFILE) in words:
+            return NO_DESCRIPTORS
         if re.search(_CREDENTIAL_SERVICES, text):
             return Fault("no credentials were given, and the machine's own could not be had", 0, True, True)
         if "PyErr" in words:
@@ -74,6 +82,8 @@ class Fault(NamedTuple):
         return Fault("the connection failed", 0, True)
 
     def error(self, url: str, tries: int) -> OSError:
+        if self == NO_DESCRIPTORS:
+            return too_many_open_files(url)
         if self.status == 404:
             return FileNotFoundError(errno.ENOENT, f"No such object, as {self.cause}; check the address", url)
         if self.denied:
@@ -88,6 +98,8 @@ class Fault(NamedTuple):
 
 
 NO_RANGES = Fault("the server does not serve ranges of a file", unusual=True)
+# Another request may soon be done with its connection.
+NO_DESCRIPTORS = Fault("there are too many open files", transient=True)
 
 
 class Failed(Exception):
