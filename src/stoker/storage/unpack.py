@@ -56,7 +56,11 @@ def _through_arrow(stream: BinaryIO, packing: str) -> Iterator[bytes]:
 
 
 def _members(stream: BinaryIO, packing: str) -> Iterator[bytes]:
-    """Decode each stream in turn. Python's readers of bz2 and xz take a damaged second stream for the end."""
+    """Decode each stream in turn.
+
+    `bz2.open` and `lzma.open` take a damaged second stream for the end, and `gzip.open` is slower: see the benchmark
+    `plumbing`.
+    """
     given = stream.read(_READ_BYTES)
     while given:
         decoder = _decoder(packing)
