@@ -177,6 +177,8 @@ def test_other_columns_settle_which_mark_is_the_decimal(read):
         ("a,b\nx\0,1\n", {"a": ["x\0"], "b": [1]}),
         ("k,v,\na,1,\nb,x,y\nc,2,\n", {"k": ["a", "b", "c"], "v": ["1", "x", "2"], "column_2": ["", "y", ""]}),
         ("a,b\n", {"a": [], "b": []}),
+        ("a, b, c\nx, 1.5, 2.5\ny, NA, 3.5\nz, 2, \n", {"a": [*"xyz"], "b": [1.5, NAN, 2], "c": [2.5, 3.5, NAN]}),
+        ('"A title"\n"q","a"\n"why","so"\n', {"q": ["why"], "a": ["so"]}),
     ],
 )
 def test_headers_and_odd_cells(read, text, expected):
@@ -204,6 +206,8 @@ def test_headers_and_odd_cells(read, text, expected):
         ("0,1\n9,3\n", "header=", {"header": True}, {"1": [3]}),
         ("My data\n1,2\n3,4\n", "no header.*skip_rows=1", {"skip_rows": 1}, {"column_1": [2, 4]}),
         ("a,b\nr,1,2\ns,3,4\n", "names=", {"skip_rows": 1, "names": ["k", "a", "b"]}, {"b": [2, 4]}),
+        ("a,b\nr,1,2\ns,3,4\n", "row_names=True", {"row_names": True}, {"column_0": ["r", "s"], "b": [2, 4]}),
+        (",0\n7,1\n3,0\n", "header=", {"header": True}, {"0": [1, 0]}),
         ("a,b\nkg,m\n1,2\n3,4\n", "skip_rows=2 with names", {"skip_rows": 2, "names": ["a", "b"]}, {"b": [2, 4]}),
         ("a,b\nx,1\ny,2\nTotal,3\n", "sum of the others.*skip_footer=", {"skip_footer": 1}, {"b": [1, 2]}),
         ("a,b\nx,1\ny,2\nTotal,3\n", "skip_footer=0", {"skip_footer": 0}, {"b": [1, 2, 3]}),
@@ -261,8 +265,7 @@ def test_files_may_differ_in_types_order_and_dialect(tmp_path):
     data = stoker.open(tmp_path)
     check_source(data, {"id": ["1", "007", "3"], "x": np.array([2, 2.5, np.nan])})
     (tmp_path / "5.csv").write_text("x,y\n1,2\n")
-    with pytest.raises(DataError, match="5.csv has no column 'id', and .*1.csv has"):
-        stoker.open(tmp_path)
+    assert stoker.open(tmp_path).fill_null(0)[:]["id"] == ["1", "007", "3", None]
     assert len(stoker.open(tmp_path, columns=["x"])) == 4
 
 
@@ -279,6 +282,8 @@ def test_files_may_differ_in_types_order_and_dialect(tmp_path):
         ("a,b\n1,2\n", {"dtypes": {"a": "text"}}, TypeError, "dtypes gives 'a'"),
         ("a,b\n1,2\n", {"names": ["x"]}, ValueError, "names has 1 name"),
         ("a,b\n1,2\n", {"delimiter": "::"}, ValueError, "one ASCII character"),
+        ("a,b\n1,2\n", {"escape": "^"}, ValueError, "escape must be"),
+        ("a,b\n1,2\n", {"row_names": True, "header": False}, ValueError, "cannot go with"),
         ("a,b\n1,2\n", {"header": 0}, TypeError, "skip_rows="),
         ("a,b\n1,2\n", {"null_values": [-1]}, TypeError, "must be strings"),
         ("a,b\n1,2\n", {"sep": ";"}, TypeError, "no option 'sep'; it has delimiter"),

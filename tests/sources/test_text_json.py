@@ -12,7 +12,9 @@ from hypothesis import strategies as st
 import stoker
 from stoker import DataError
 from stoker.sources.text import json_scan
-from stoker.sources.text.json_layout import as_lines
+from stoker.sources.text.json_layout import Layout
+from stoker.sources.text.json_lines import as_lines
+from stoker.sources.text.json_reader import Reader
 from stoker.sources.text.json_types import settle
 from stoker.testing import check_source
 from tests.support import corpus
@@ -87,6 +89,17 @@ def test_the_corpus_gives_the_values_of_pythons_json():
         ([[], []], "int64[*]"),
         ([["a"], [], None], "object"),
         ([[[1, 2]], [[3]]], "object"),
+        ([[[1, 2]], [[3, 4.5]]], "float64[1, 2]"),
+        ([[[1, 2]], [], [[3, 4], [5, 6]]], "int64[*, 2]"),
+        ([[[[True], [False]]], [[[True], [True]]]], "bool[1, 2, 1]"),
+        ([[[2**64 - 1]], [[0], [1]]], "uint64[*, 1]"),
+        ([[[1, 2], None], [[3, 4]]], "object"),
+        ([[[1, 2], 3]], "object"),
+        ([[[]], [[]]], "object"),
+        ([[["a"]], [["b"]]], "object"),
+        (["NaN", "NA", "Infinity"], "object"),
+        ([["NA"], []], "object"),
+        (["NaN", "x", 1.5], "object"),
         ([[1], 2], "object"),
         ([{"a": 1}, {"b": 0.5, "a": 1.5}, {}], "object"),
     ],
@@ -108,7 +121,7 @@ OBJECTS = st.lists(st.dictionaries(KEYS, VALUES), min_size=1, max_size=4)
 def test_both_parsers_give_the_same_blocks_and_types(rows):
     data = "\n".join(map(json.dumps, rows)).encode()
     starts, ends, _ = json_scan._split(data, True)
-    surveys = [survey(False, ["a.b"], data, starts, ends) for survey in (json_scan._survey, json_scan._survey_rows)]
+    surveys = [survey(False, ["a.b"], data, starts, ends, 99) for survey in (json_scan._survey, json_scan._survey_rows)]
     assert surveys[0].weights.tolist() == surveys[1].weights.tolist()
     for name in surveys[1].kinds:
         assert len({int(survey.sizes[name][1].sum()) for survey in surveys}) == 1
@@ -118,9 +131,10 @@ def test_both_parsers_give_the_same_blocks_and_types(rows):
 @given(OBJECTS, st.sampled_from([None, 1]), st.integers(1, 9), st.sampled_from([0, 1, 2]))
 def test_rows_are_found_wherever_the_pieces_end(rows, indent, size, level):
     whole = [rows, {"x": ["rows", [1]], '"rows': [2], "rows": rows, "z": {"rows": [3]}}]
-    text = "".join(json.dumps(value, indent=indent) for value in ([whole[level - 1]] if level else rows)).encode()
-    pieces = (text[at : at + size] for at in range(0, len(text), size))
-    lines = b"".join(as_lines("file", pieces, level, "rows" if level == 2 else None)).splitlines()
+    text = "".join(json.dumps(value, indent=indent) for value in ([whole[level - 1]] if level else rows))
+    pieces = [text[at : at + size] for at in range(0, len(text), size)]
+    layout = [Layout("values"), Layout("list"), Layout("field", "rows")][level]
+    lines = b"".join(as_lines(lambda: Reader("file", pieces), layout)).splitlines()
     assert list(map(json.loads, lines)) == rows
 
 
@@ -181,9 +195,11 @@ def test_a_lone_object_is_a_row_or_a_wrapping(opened):
         ('{"a": 1}\n{"a": "cut', "line 2 of .*not valid JSON"),
         ('{"a": 1}\n{"a": 2}{"a": 3}\n', "line 2 of .*not valid JSON"),
         ('{"a": 1}\nnull\n', "line 2 of .* is null, and the rows before it are objects"),
-        ('[{"a": 1}, {"a": oops}]', "item 2 of .*rows.json is not valid JSON"),
+        ('[{"a": 1}, {"a": oops}]', r"rows.json is not valid JSON \(Expecting value at line 1, character 18.*oops"),
+        ('[{"a": 1}] x', "not valid JSON"),
+        ("[" * 10**5, "nested over 64"),
         ('[{"a": 1}, {"a": 2}', "never closed"),
-        ('{"a": {"0": 1}, "b": {"0": 2}}', 'orient="records"'),
+        ('{"a": {"p": 1}, "b": {"q": 2}}', 'orient="columns"'),
         ("a,b\n1,2\n", "line 1 of .*not valid JSON"),
         *(
             (f'{{"a": 1}}\n{{"a": {"[" * depth}{"]" * depth}}}', "line 2 .*nested over 64")

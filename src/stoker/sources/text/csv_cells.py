@@ -52,8 +52,11 @@ class Reading(NamedTuple):
     direct: bool = True
 
 
-def describe(cells: ArrowArray, missing: list[str]) -> tuple[Kinds, Indices, Indices]:
-    """Return the kinds of a column's cells, and for each cell its weight and its bytes."""
+def describe(cells: ArrowArray, missing: list[str], spaced: bool) -> tuple[Kinds, Indices, Indices]:
+    """Return the kinds of a column's cells, and for each cell its weight and its bytes.
+
+    If the cells were `spaced`, the parser has not seen which of them are missing.
+    """
     kinds: Kinds = {}
     lengths, first, last = _ends(cells)
     if (((first <= _SPACE) | (last <= _SPACE)) & (lengths > 0)).any():
@@ -63,6 +66,8 @@ def describe(cells: ArrowArray, missing: list[str]) -> tuple[Kinds, Indices, Ind
         lengths = lengths * present(cells)
         wordy &= lengths > 0
     weights = np.where(wordy, lengths + OBJECT_BYTES, _NUMBER_BYTES)
+    if spaced and (nulled := trimmed(cells, missing)).null_count > cells.null_count:
+        kinds, cells = {"rough": Seen(), "spaced gap": Seen()}, nulled
     if cells.null_count < len(cells):
         given = cells.drop_null() if cells.null_count else cells
         kinds |= _plain_kinds(given) or _any_kinds(cells, given)
@@ -181,6 +186,8 @@ def convert(name: str, cells: ArrowArray, reading: Reading, missing: list[str]) 
 def _convert(cells: ArrowArray, reading: Reading, missing: list[str]) -> ArrowArray:
     cells, type = trimmed(cells, missing), arrow_type(reading.dtype)
     if pa.types.is_timestamp(type):
+        # Arrow refuses more digits than the unit has, even zeros.
+        cells = compute.replace_substring_regex(cells, r"(?:(\.\d*[1-9])|\.)0+($|[Z+-])", r"\1\2")
         zoned = compute.match_substring_regex(cells, r"[T ].*(?:Z|[+-]\d\d(?::?\d\d)?)$")
         nothing = pa.nulls(len(cells), cells.type)
         utc = compute.if_else(zoned, cells, nothing).cast(pa.timestamp(type.unit, "UTC")).cast(type)

@@ -4,6 +4,7 @@ from codecs import BOM_UTF8
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,14 +13,17 @@ from pyarrow import compute, csv
 from stoker.columns.arrays import Indices
 from stoker.columns.schema import Batch, Field
 from stoker.messages import counted
-from stoker.sources.arrow.convert import ArrowArray, ArrowType, pa, to_column
+from stoker.sources.arrow.convert import ArrowArray, ArrowType, pa
 from stoker.sources.text.csv_cells import FALSE, TRUE, Reading, arrow_type, convert, describe, has_infinity
 from stoker.sources.text.csv_options import Options
 from stoker.sources.text.csv_quotes import rows_of_several_lines
 from stoker.sources.text.csv_rows import QUOTE_ADVICE, Dialect
-from stoker.sources.text.index import Survey
-from stoker.sources.text.parsers import reader_of, whole
+from stoker.sources.text.index import Seen, Survey
+from stoker.sources.text.parsers import column_of, reader_of, whole
 from stoker.sources.text.plain import Misread
+
+# The note of a file that has "" for a cell. Its writer tells an empty text from a missing one.
+QUOTED_EMPTY = "quoted empty"
 
 
 @dataclass
@@ -27,48 +31,74 @@ class Parser:
     dialect: Dialect
     names: Sequence[str]
     options: Options
+    # The cells that are a missing text where they have no quotes.
+    bare_nulls: Sequence[str] = ()
 
     def survey(self, data: bytes, starts: Indices, ends: Indices) -> Survey:
-        arrays = self._arrays(data, len(starts), dict.fromkeys(self.names, pa.string()), ".", True, (starts, ends))
+        missing = self.options.missing
+        arrays = self._arrays(data, len(starts), dict.fromkeys(self.names, pa.string()), ".", missing, (starts, ends))
         survey = Survey(np.zeros(len(starts), np.int64), {}, {}, {})
         for name, cells in arrays.items():
-            survey.kinds[name], weights, lengths = describe(cells, self.options.missing)
+            survey.kinds[name], weights, lengths = describe(cells, missing, self.dialect.spaced)
             survey.sizes[name] = slice(None), lengths
             np.add(survey.weights, weights, out=survey.weights)
+        nulls = any(cells.null_count for cells in arrays.values())
+        if nulls and self.dialect.has_quoted_empty(data, starts, ends):
+            survey.notes[QUOTED_EMPTY] = Seen()
         if not self.options.quote_given:
             typed = {
-                at: [cell for cell in self.options.missing if cell or arrays[name].null_count]
+                at: [cell for cell in missing if cell or arrays[name].null_count]
                 for at, (name, kinds) in enumerate(survey.kinds.items())
                 if "text" not in kinds and kinds.keys() - {"rough"}
             }
             survey.notes.update(rows_of_several_lines(self.dialect, data, starts, ends, typed))
         return survey
 
-    def decode(self, readings: Mapping[str, Reading], data: bytes, count: int, columns: Sequence[str]) -> Batch:
-        floats = [readings[name].decimal for name in columns if readings[name].dtype.kind == "f"]
-        decimal = floats[0] if floats else "."
+    def decode(
+        self, readings: Mapping[str, Reading], data: bytes, count: int, columns: Sequence[str], coded: frozenset[str]
+    ) -> Batch:
+        """A column that this file lacks is null."""
+        own = set(self.names)
+        stored = {name: readings[name] for name in columns if name in own}
+        arrays = self._values(stored, data, count) if stored else {}
+        arrays |= self._with_nulls({name: arrays[name] for name in stored if stored[name].dtype.hasobject}, data, count)
+        absent = pa.nulls(count)
+        return {
+            name: column_of(arrays.get(name, absent), Field(readings[name].dtype), name in coded) for name in columns
+        }
+
+    def _values(self, readings: Mapping[str, Reading], data: bytes, count: int) -> dict[str, ArrowArray]:
+        missing = self.options.missing
+        decimal = next((reading.decimal for reading in readings.values() if reading.dtype.kind == "f"), ".")
         direct = {
             name: reading.direct and (reading.dtype.kind != "f" or reading.decimal == decimal)
-            for name, reading in ((name, readings[name]) for name in columns)
+            for name, reading in readings.items()
         }
-        types = {name: arrow_type(readings[name].dtype) if direct[name] else pa.string() for name in columns}
-        nulls = self.options.null_values is not None
+        types = {name: arrow_type(readings[name].dtype) if direct[name] else pa.string() for name in readings}
+        narrow = [name for name in readings if direct[name] and readings[name].dtype.char == "f"]
         arrays = None
         with suppress(pa.ArrowInvalid):
-            arrays = self._arrays(data, count, types, decimal, False)
+            arrays = self._arrays(data, count, types, decimal, None)
         # A cell may not fit the type that the user gave, and `convert` will say which.
-        if arrays is None or any(array.type == pa.float32() and has_infinity(array) for array in arrays.values()):
-            direct = {name: readings[name].dtype.hasobject for name in columns}
-            arrays = self._arrays(data, count, dict.fromkeys(columns, pa.string()), decimal, False)
-        batch: Batch = {}
-        for name, array in arrays.items():
-            if not direct[name]:
-                array = convert(name, array, readings[name], self.options.missing)
-            elif nulls and readings[name].dtype.hasobject:
-                absent = compute.is_in(array, pa.array(self.options.null_values, pa.string()))
-                array = compute.if_else(absent, pa.nulls(len(array), array.type), array)
-            batch[name] = to_column(array, Field(readings[name].dtype))
-        return batch
+        if arrays is None or any(has_infinity(arrays[name]) for name in narrow):
+            direct = {name: reading.dtype.hasobject for name, reading in readings.items()}
+            arrays = self._arrays(data, count, dict.fromkeys(readings, pa.string()), decimal, None)
+        return {
+            name: array if direct[name] else convert(name, array, readings[name], missing)
+            for name, array in arrays.items()
+        }
+
+    def _with_nulls(self, texts: Mapping[str, ArrowArray], data: bytes, count: int) -> dict[str, ArrowArray]:
+        """Return those columns of text that have missing cells, with nulls for them."""
+        given = self.options.null_values
+        if not texts or not (nulls := self.bare_nulls if given is None else given):
+            return {}
+        marks = pa.array(nulls, pa.string())
+        found = {name: compute.is_in(array, marks) for name, array in texts.items()}
+        found = {name: absent for name, absent in found.items() if absent.true_count}
+        if given is None and found:  # Only the parser knows which cells had quotes.
+            return self._arrays(data, count, dict.fromkeys(found, pa.string()), ".", nulls)
+        return {name: compute.if_else(found[name], pa.nulls(count, pa.string()), texts[name]) for name in found}
 
     def _arrays(
         self,
@@ -76,39 +106,47 @@ class Parser:
         count: int,
         types: Mapping[str, ArrowType],
         decimal: str,
-        nulls: bool,
+        text_nulls: Sequence[str] | None,
         rows: tuple[Indices, Indices] | None = None,
     ) -> dict[str, ArrowArray]:
-        """Most bytes need no tidying, so Arrow is given them as they are first."""
+        """Most bytes need no tidying, so Arrow is given them as they are first. `rows` are given by the first pass."""
+        converting = csv.ConvertOptions(
+            check_utf8=False,
+            column_types=types,
+            include_columns=list(types),
+            null_values=text_nulls or self.options.missing,
+            strings_can_be_null=text_nulls is not None,
+            quoted_strings_can_be_null=text_nulls is None or rows is not None,
+            true_values=TRUE,
+            false_values=FALSE,
+            decimal_point=decimal,
+        )
+        # The first pass measures backslashes as they are written, so that blocks do not depend on what those mean.
+        parse = partial(self._parse, converting, rows is None)
         table = None
         with suppress(pa.ArrowInvalid):
-            table = self._parse(data, types, decimal, nulls)
+            table = parse(data)
         if table is None or table.num_rows != count:
             starts, ends = rows or self.dialect.split(data, True)[:2]
             if rows:
                 self._check_widths(data, starts, ends)
-            table = self._parse(self.dialect.tidy(data, starts, ends), types, decimal, nulls)
+            table = parse(self.dialect.tidy(data, starts, ends))
         arrays = dict(zip(types, map(whole, table.columns), strict=True))
         if self.dialect.spaced:
             arrays |= {name: compute.ascii_trim(arrays[name], " ") for name in types if types[name] == pa.string()}
         return arrays
 
-    def _parse(self, data: bytes, types: Mapping[str, ArrowType], decimal: str, nulls: bool) -> Any:
+    def _parse(self, converting: Any, backslashes: bool, data: bytes) -> Any:
         dialect = self.dialect
-        data = dialect.unspaced(b"\n" + data if data.startswith(BOM_UTF8) else data)  # Arrow would drop the mark
+        data = dialect.unspaced(dialect.unescaped(data, backslashes))
+        if data.startswith(BOM_UTF8):  # Arrow would drop the mark.
+            data = BOM_UTF8 + data
         reading = csv.ReadOptions(use_threads=False, block_size=len(data) + 1, column_names=self.names)
         parsing = csv.ParseOptions(
-            delimiter=dialect.delimiter, quote_char=dialect.quote or False, newlines_in_values=True
-        )
-        converting = csv.ConvertOptions(
-            check_utf8=False,
-            column_types=types,
-            include_columns=list(types),
-            null_values=self.options.missing,
-            strings_can_be_null=nulls,
-            true_values=TRUE,
-            false_values=FALSE,
-            decimal_point=decimal,
+            delimiter=dialect.delimiter,
+            quote_char=dialect.quote or False,
+            newlines_in_values=True,
+            ignore_empty_lines=not dialect.keeps_empty_lines,
         )
         return csv.read_csv(reader_of(data), reading, parsing, converting)
 

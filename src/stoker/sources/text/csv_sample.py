@@ -6,7 +6,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from stoker.sources.text.csv_options import MISSING
-from stoker.sources.text.index import MOST_COLUMNS
+from stoker.sources.text.limits import MOST_COLUMNS
 
 LEAST_ROWS = 8
 _MOST_ROWS, _MOST_CELLS, _JUDGED_ROWS = 100, 20_000, 20
@@ -27,6 +27,7 @@ class Row(NamedTuple):
     cells: list[str]
     after_gap: bool
     spaced: set[bool]  # whether its delimiters have a space beside them
+    bare: list[str]  # its cells that are neither quoted nor empty
 
     @property
     def filled(self) -> int:
@@ -55,6 +56,7 @@ def sample(text: str, start: int, whole: bool, delimiter: str, quote: str | None
             start, gap = skipped.end(), True
             continue
         cells: list[str] = []
+        bare: list[str] = []
         spaced: set[bool] = set()
         for found in cell.finditer(text, start):
             inside, outside, ending = found.groups()
@@ -62,12 +64,14 @@ def sample(text: str, start: int, whole: bool, delimiter: str, quote: str | None
             if cells and (outside or (beside and inside)):
                 spaced.add(beside)
             cells.append((inside.replace(2 * quote, quote) + outside if inside and quote else outside).strip(" \t"))
+            if inside is None and cells[-1]:
+                bare.append(cells[-1])
             if len(cells) > MOST_COLUMNS:
-                return [*rows, Row(start, found.end(), cells, gap, spaced)]
+                return [*rows, Row(start, found.end(), cells, gap, spaced, bare)]
             if ending != delimiter:
                 break
         if any(cells) and (ending or whole):
-            rows.append(Row(start, found.end(), cells, gap, spaced))
+            rows.append(Row(start, found.end(), cells, gap, spaced, bare))
         start, gap, budget = found.end(), not any(cells), budget - len(cells)
     return rows
 
@@ -101,6 +105,10 @@ def is_second_header(row: Row, body: Sequence[Row], missing: Collection[str]) ->
 
 def is_header(row: Row, body: Sequence[Row], missing: Collection[str], usual: bool) -> bool | None:
     """Return None if it cannot be told. `usual` is the answer for a row of text above text."""
+    if usual and _heads_index(row, body):
+        return True
+    if usual and row.cells == ["", "0"]:  # as pandas writes a series that has no name
+        return None
     if not body:
         return usual and not row.values
     cells, typed = row.cells, _typed(len(row.cells), body, missing)
@@ -120,6 +128,49 @@ def is_header(row: Row, body: Sequence[Row], missing: Collection[str], usual: bo
     return usual and (None if max(again) > 1 else True)
 
 
+def _heads_index(row: Row, body: Sequence[Row]) -> bool:
+    """Return whether it is the header that pandas or R writes, with no name above the labels of the rows."""
+    first, *names = row.cells
+    labels = [below.cells[0] for below in body]
+    if first or not names or not all(names) or not all(labels) or len(set(labels)) < len(labels):
+        return False
+    quoted = not row.bare and any(below.bare for below in body)
+    return quoted or (len(names) > 1 and _count_up(names)) or (bool(labels) and _count_up(labels))
+
+
+def _count_up(cells: Sequence[str]) -> bool:
+    return list(cells) == [str(number) for number in range(len(cells))]
+
+
+def quotes_text(rows: Sequence[Row]) -> bool:
+    """Return whether a header and the rows below it have quotes around all text, as R writes them."""
+    return not rows[0].bare and all(cell in MISSING or is_value(cell) for row in rows[1:] for cell in row.bare)
+
+
+def has_row_names(rows: Sequence[Row], delimiter: str) -> bool:
+    """Return whether R's `write.table` wrote these: each has a name in quotes, and the header none above those."""
+    head, *body = rows
+    if not body or not quotes_text(rows) or not any(row.cells[-1] for row in body):
+        return False
+    if any(len(row.cells) != len(head.cells) + 1 or row.after_gap or len(row.bare) == row.filled for row in body):
+        return False
+    # A title above a header may look the same.
+    is_data = body[0].bare or body[0].cells[0].isdigit() or delimiter == " "
+    return bool(is_data) or (len(head.cells) > 1 and not names_values(body[0], body[1:], ()))
+
+
+def is_spark_header(row: Row, body: Sequence[Row], missing: Collection[str]) -> bool | None:
+    """Return None if only the other parts can tell. Spark's names are never empty or the same."""
+    if len(set(row.cells) - {""}) < len(row.cells):
+        return False
+    if row.values:
+        return is_header(row, body, missing, False)
+    if names_values(row, body, missing):
+        return True
+    again = any(cell == name for below in body for cell, name in zip(below.cells, row.cells, strict=False))
+    return False if again and is_header(row, body, missing, True) is None else None
+
+
 def _are_figures(cells: Sequence[str]) -> bool:
     return all(_FIGURES.fullmatch(cell) or cell in MISSING for cell in cells)
 
@@ -129,7 +180,7 @@ def _numbers_name(heads: Sequence[str], body: Sequence[Sequence[str]]) -> bool |
     given = [cell for row in body for cell in row if cell not in MISSING]
     if all(map(_is_year, heads)) and not any(map(_is_year, given)):
         return True if len(heads) > 1 else None
-    if len(heads) > 1 and list(heads) == [str(number) for number in range(len(heads))]:
+    if len(heads) > 1 and _count_up(heads):
         return True if not any(cell.isdigit() for cell in given) else False if all(map(_rise, body)) else None
     if all(re.match(r"\d+[-/:]", head) for head in heads) and not any(re.match(r"\d+[-/:]", cell) for cell in given):
         return True

@@ -13,7 +13,8 @@ from stoker.sources.text.csv_parser import Parser
 from stoker.sources.text.csv_rows import QUOTE_ADVICE, Dialect
 from stoker.sources.text.csv_sample import sample
 from stoker.sources.text.csv_top import read_top
-from stoker.sources.text.index import LONGEST_ROW, Scan
+from stoker.sources.text.index import Scan
+from stoker.sources.text.limits import LONGEST_ROW
 from stoker.sources.text.plain import Plain
 
 _HEAD_BYTES, _TAIL_BYTES, _TOTAL_BYTES = 128 << 10, 1 << 20, 4096
@@ -42,6 +43,7 @@ def begin(options: Options, plain: Plain) -> Scan:
     names = _distinct(written)
     unnamed = [name for name, given in zip(names, written, strict=True) if not given]
     facts = {"dialect": asdict(top.dialect), "names": names, "unnamed": unnamed}
+    facts |= {"header": top.header, "assumed": top.assumed, "first": top.first}
     # Each column of a chunk or a block costs some calls, so those of a wide table are larger.
     chunk, block = min(max(len(names) << 14, 2 << 20), 16 << 20), min(max(len(names) << 12, 512 << 10), 4 << 20)
     survey = Parser(top.dialect, names, options).survey

@@ -1,7 +1,6 @@
 """Delimited files as columns."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
 from functools import partial
 from typing import Any
 
@@ -9,16 +8,17 @@ import numpy as np
 
 from stoker.arguments import require_columns
 from stoker.columns.arrays import Indices
-from stoker.columns.schema import OBJECT_BYTES, Field
-from stoker.errors import DataError
+from stoker.columns.schema import OBJECT_BYTES, OBJECTS, Field, Schema
+from stoker.sources.text.csv_columns import respelled, stored_columns
+from stoker.sources.text.csv_indexes import csv_indexes
 from stoker.sources.text.csv_options import Options
-from stoker.sources.text.csv_parser import Parser
-from stoker.sources.text.csv_quotes import refuse_merged_rows
+from stoker.sources.text.csv_parser import QUOTED_EMPTY, Parser
 from stoker.sources.text.csv_rows import Dialect
-from stoker.sources.text.csv_scan import begin
 from stoker.sources.text.csv_types import Types
+from stoker.sources.text.folders import Folders
 from stoker.sources.text.index import Index
-from stoker.sources.text.source import TextSource, indexes_of
+from stoker.sources.text.source import TextSource
+from stoker.sources.text.spark import job_of
 
 
 def open_table(
@@ -28,56 +28,32 @@ def open_table(
     decimal: str | None,
     dtypes: Mapping[str, np.dtype[Any]],
     encoding: str | None,
+    partitions: bool,
 ) -> TextSource:
-    indexes = indexes_of(paths, encoding, ("csv", asdict(options)), partial(begin, options))
-    for index in indexes:
-        refuse_merged_rows(index.plain.file.path, options.quote, index.notes)
-    names = _chosen(indexes, columns, list(dtypes))
+    indexes = respelled(csv_indexes(paths, encoding, options), [*(columns or ()), *dtypes])
+    stored = stored_columns(indexes, columns)
+    folders = Folders(indexes, stored, partitions)
+    require_columns(columns or (), stored | folders.schema, paths[0])
+    require_columns(dtypes, stored, paths[0])
+    names = columns or [*filter(stored.get, stored), *folders.schema]
     types = Types(indexes, decimal, dtypes)
-    readings = {name: types.readings(name) for name in names}
+    readings = {name: types.readings(name) for name in names if name in stored}
+    quoted_empty = any(QUOTED_EMPTY in index.notes for index in indexes)
     parts = []
     for number, index in enumerate(indexes):
-        parser = Parser(Dialect(**index.facts["dialect"]), index.facts["names"], options)
-        parts.append((index, partial(parser.decode, {name: readings[name][number] for name in names})))
-    schema = {name: Field(readings[name][0].dtype) for name in names}
-    choices = {"options": options, "decimal": decimal, "dtypes": dtypes, "encoding": encoding}
-    return TextSource("csv", parts, schema, _text_bytes, choices)
+        dialect = Dialect(**index.facts["dialect"])
+        # Without quotes, these are how the file's writer spells a missing text.
+        bare = ["NA"] * dialect.quotes_text + [""] * (quoted_empty or bool(job_of(index.plain.file.path)))
+        parser = Parser(dialect, index.facts["names"], options, bare)
+        parts.append((index, partial(parser.decode, {name: found[number] for name, found in readings.items()})))
+    fields = {name: Field(found[0].dtype) for name, found in readings.items()} | folders.schema
+    choices = {"options": options, "decimal": decimal, "dtypes": dtypes, "encoding": encoding, **options.rare}
+    # Saved states depend on the sizes, in which a column with a missing cell between spaces counts as text.
+    gapped = {name for index in indexes for name, kinds in index.kinds.items() if "spaced gap" in kinds} - set(dtypes)
+    sizes = partial(_sizes, fields | dict.fromkeys(gapped, OBJECTS))
+    return TextSource("csv", parts, {name: fields[name] for name in names}, sizes, choices, folders)
 
 
-def _text_bytes(index: Index, name: str) -> Indices:
-    return index.counts * OBJECT_BYTES + index.sizes.get(name, 0)
-
-
-def _chosen(indexes: Sequence[Index], columns: Sequence[str] | None, typed: Sequence[str]) -> list[str]:
-    """Files with no rows have no say, unless all are so, or one has a header that may be its only row."""
-    filled = [index for index in indexes if len(index.counts)] or [i for i in indexes if i.facts["names"]][:1]
-    if not filled:
-        raise DataError(
-            f"{indexes[0].plain.file.path} is empty, and so has no columns; check that it is the right file"
-        )
-    used = {name for index in filled for name, kinds in index.kinds.items() if kinds.keys() - {"rough"}}
-
-    def usual(index: Index) -> list[str]:
-        """A column with neither a name nor a value is only a delimiter too many."""
-        stray = set(index.facts["unnamed"]) - used
-        return [name for name in index.facts["names"] if name not in stray] or index.facts["names"]
-
-    first = filled[0].plain.file.path
-    require_columns([*(columns or ()), *typed], filled[0].facts["names"], first)
-    names = list(columns or usual(filled[0]))
-    advice = "choose the columns that all have with columns=[...], or pass header= and names= if some have no header"
-    known = set(filled[0].facts["names"])
-    for index in indexes if len(filled[0].counts) else ():
-        written = [name for name in index.facts["names"] if name not in index.facts["unnamed"]]
-        if written and not len(index.counts) and known.isdisjoint(written):
-            raise DataError(
-                f"{index.plain.file.path} has one row, which begins with {written[0]!r:.60} and has no name of a "
-                f"column of {first}; leave the file out, or pass header= and names= if some have no header"
-            )
-    for index in filled[1:]:
-        path, present = index.plain.file.path, set(index.facts["names"])
-        if lacking := [name for name in names if name not in present]:
-            raise DataError(f"{path} has no column {lacking[0]!r}, and {first} has; {advice}")
-        if surplus := [] if columns else sorted(set(usual(index)) - set(names)):
-            raise DataError(f"{path} has the column {surplus[0]!r}, and {first} has not; {advice}")
-    return names
+def _sizes(fields: Schema, index: Index, name: str) -> Indices:
+    dtype = fields[name].dtype
+    return index.counts * OBJECT_BYTES + index.sizes.get(name, 0) if dtype.hasobject else index.counts * dtype.itemsize

@@ -7,15 +7,28 @@ from typing import NamedTuple
 
 from stoker.errors import DataError
 from stoker.messages import counted
-from stoker.sources.text.csv_options import Options
+from stoker.sources.text.csv_options import BACKSLASH, Options
 from stoker.sources.text.csv_rows import Dialect, stray_quotes
-from stoker.sources.text.csv_sample import LEAST_ROWS, Row, is_header, is_second_header, is_value, names_values, sample
-from stoker.sources.text.index import MOST_COLUMNS
+from stoker.sources.text.csv_sample import (
+    LEAST_ROWS,
+    Row,
+    has_row_names,
+    is_header,
+    is_second_header,
+    is_spark_header,
+    is_value,
+    names_values,
+    quotes_text,
+    sample,
+)
+from stoker.sources.text.limits import MOST_COLUMNS
 
 _DELIMITERS = "\t;|,"
 _LINE = re.compile(r"[^\r\n]*+(?:\r\n?|\n)")
 # Excel's way to state the delimiter.
 _STATED = re.compile(r'"?sep=([^\r\n\x80-\xff])"?[,;\t]*(?:\r\n?|\n)', re.IGNORECASE)
+# The header of R's `write.table`: quoted names with spaces between them, or one above a row's name and its value.
+_SPACED_NAMES = re.compile(r'"[^"\r\n]*"(?:(?: "[^"\r\n]*")+(?:[\r\n]|\Z)|\r?\n"[^"\r\n]*" [^\s,;|])')
 _MOST_TITLE_ROWS = 12
 
 
@@ -23,6 +36,12 @@ class Top(NamedTuple):
     dialect: Dialect
     names: list[str]  # as they are written, so some may be empty or the same
     start: int
+    # Whether the first row is names. It is None in a part of Spark's that cannot tell, which is read as having none.
+    header: bool | None = False
+    # Whether the first row was taken for names only since it is text.
+    assumed: bool = False
+    # The first row of a part of Spark's, as it is written.
+    first: str = ""
 
 
 def read_top(path: str, head: bytes, whole: bool, options: Options) -> Top | None:
@@ -35,6 +54,10 @@ def read_top(path: str, head: bytes, whole: bool, options: Options) -> Top | Non
             start = len(text)
             break
         start = line.end()
+    if delimiter is None and options.quote == '"' and _SPACED_NAMES.match(text, start):
+        delimiter = " "
+    if options.escape == BACKSLASH:  # Doubled quotes are as long.
+        text = re.sub(rf"\\(\\|{re.escape(options.quote or '')})", r"\1\1", text)
     extensions = path.lower().rpartition("/")[2].split(".")[1:]
     usual = "\t" if {"tsv", "tab"} & set(extensions) else "|" if "psv" in extensions else ","
     choices = delimiter or [choice for choice in _DELIMITERS if choice in text or choice == usual]
@@ -45,10 +68,25 @@ def read_top(path: str, head: bytes, whole: bool, options: Options) -> Top | Non
         raise DataError(f"{path} has over {MOST_COLUMNS:,} columns, which is the limit; save it as an array")
     if not whole and min(len(table.rows) for table in tables) < LEAST_ROWS:
         return None
-    table = _likeliest(path, tables, usual)
-    if not table.rows:
-        return Top(Dialect(table.delimiter, options.quote), list(options.names or ()), len(head))
-    return table.top()
+    table = _sparks(tables, usual) if options.spark else _likeliest(path, tables, usual)
+    if table.rows:
+        return table.top(start)
+    if options.spark and options.keep_empty_rows is not False and (line := text[start:].partition("\n")[0].strip()):
+        width = line.count(table.delimiter) + 1  # Every cell of this part is null.
+        return Top(
+            Dialect(table.delimiter, options.quote, width=width, keep_empty=True), [""] * width, start, first=line
+        )
+    return Top(Dialect(table.delimiter, options.quote), list(options.names or ()), len(head))
+
+
+def _sparks(tables: Sequence["_Table"], usual: str) -> "_Table":
+    """Every row that Spark writes has all the cells."""
+
+    def fit(table: "_Table") -> tuple[object, ...]:
+        even = all(len(row.cells) == table.width for row in table.rows)
+        return table.fit() if even else (0, 0, 0), table.delimiter == usual
+
+    return max(tables, key=fit)
 
 
 def _likeliest(path: str, tables: Sequence["_Table"], usual: str) -> "_Table":
@@ -99,25 +137,62 @@ class _Table:
         values = sum(row.values for row in body if len(row.cells) > 1)
         return not self._options.fill_rows and " " not in head.cells[0] and 4 * values < len(body)
 
-    def top(self) -> Top:
-        options = self._options
-        at = self._below_title() if options.skip_rows is None else 0
+    def top(self, start: int) -> Top:
+        """`start` is where the text that was sampled begins."""
+        options, missing = self._options, self._options.null_values or ()
+        row_names = options.row_names
+        if row_names is None:
+            row_names = options.header is not False and not options.spark and has_row_names(self.rows, self.delimiter)
+        at = self._below_title() if options.skip_rows is None and not row_names else 0
         row, body = self.rows[at], self.rows[at + 1 :]
         for above in () if options.quote_given else self.rows[: at + (options.header is not False)]:
             self._refuse_merged(above)
-        header, names = options.header, self._padded(row, body)
-        if header is None:
+        header, names = (True, ["", *row.cells]) if row_names else (options.header, self._padded(row, body))
+        assumed = False
+        if header is None and options.spark:
+            # Where a row of nulls comes first, there is no header above it.
+            header = row.start == start and (self._is_given(row) or is_spark_header(row, body, missing))
+            header = header if options.names is None else bool(header)
+        elif header is None:
             header = self._is_header(row, body)
+            assumed = header and not row.values and not self._names_values(at)
             if not header and not all(above.is_comment for above in self.rows[:at]):
                 raise self._unsure(self.rows[0], row, "has no header below it")
         if header and names[0].startswith("# "):  # as NumPy writes it
             names = [names[0][2:], *names[1:]]
         width = len(names) if header else max(len(names), self.width * options.fill_rows)
-        spaced = self.delimiter != " " and row.spaced == set().union(*(one.spaced for one in body)) == {True}
-        # In a table of one column, a cell may well equal its name.
-        line = self._text[row.start : row.end].rstrip("\r\n") if header and width > 1 else ""
-        dialect = Dialect(self.delimiter, options.quote, spaced, width, options.fill_rows, line)
-        return Top(dialect, list(map(_decoded, names)) if header else [""] * width, row.end if header else row.start)
+        dialect = self._dialect(at, bool(header), width, row_names)
+        first = self._line(row) if options.spark else ""
+        if header:
+            return Top(dialect, list(map(_decoded, names)), row.end, header, assumed, first)
+        return Top(dialect, [""] * width, start if dialect.keep_empty and not at else row.start, header, first=first)
+
+    def _dialect(self, at: int, header: bool, width: int, row_names: bool) -> Dialect:
+        options, (row, *body) = self._options, self.rows[at:]
+        spaced = row.spaced == set().union(*(one.spaced for one in body)) == {True}
+        quoted = header and not options.spark and quotes_text(self.rows[at:])
+        # R escapes quotes, and leaves backslashes as they are.
+        like_r = quoted and (row_names or self.delimiter == " " or any(one.bare for one in body))
+        keep_empty = options.spark and width > 1 if options.keep_empty_rows is None else options.keep_empty_rows
+        return Dialect(
+            self.delimiter,
+            options.quote,
+            spaced and self.delimiter != " " and not options.spark,
+            width,
+            options.fill_rows,
+            self._line(row)
+            if header and width > 1
+            else "",  # In a table of one column, a cell may well equal its name.
+            f"{'' if like_r else BACKSLASH}{options.quote}" if options.escape == BACKSLASH else "",
+            quoted,
+            keep_empty,
+        )
+
+    def _line(self, row: Row) -> str:
+        return self._text[row.start : row.end].rstrip("\r\n")
+
+    def _is_given(self, row: Row) -> bool:
+        return tuple(map(_decoded, row.cells)) == self._options.names
 
     def _refuse_merged(self, row: Row) -> None:
         """The first pass looks for stray quotes only below the header."""
@@ -141,7 +216,7 @@ class _Table:
 
     def _is_header(self, row: Row, body: Sequence[Row]) -> bool:
         names, missing = self._options.names, self._options.null_values or ()
-        if names is not None and list(map(_decoded, row.cells)) == list(names):
+        if self._is_given(row):
             return True
         if body and body[0].cells != row.cells and is_second_header(body[0], body[1:], missing):
             raise DataError(
@@ -220,8 +295,8 @@ class _Table:
     def _unsure(self, row: Row, below: Row, cause: str) -> DataError:
         return DataError(
             f"the first row of {self._path}, {self._shown(row)}, {cause}; pass skip_rows={self._lines_above(below)} if "
-            "it is a title, with names=[...] if it is a header that lacks a name, or delimiter= if the cells are not "
-            f"parted by {self.delimiter!r}"
+            "it is a title, with names=[...] if it is a header that lacks a name, row_names=True if that is the first "
+            f"column's, as in R, or delimiter= if the cells are not parted by {self.delimiter!r}"
         )
 
     def _lines_above(self, row: Row) -> int:

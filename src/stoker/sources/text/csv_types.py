@@ -75,10 +75,12 @@ class Types:
             codes = 0 < _count(found, {"typeset"}) == _count(found, _NUMBERS)
             return _TEXT if whole is None or codes else whole
         if "inexact" in kinds:
-            path = self._first_with("inexact", found)
+            fractions = self._first_with(_FRACTIONS["."] | _FRACTIONS[","], found)
+            path = self._first_with({"inexact"}, found)
             raise DataError(
-                f"column {name!r} holds decimals, and in {path} integers too long for a float64 to keep; pass "
-                f'dtypes={{{name!r}: "float64"}} to round them, or dtypes={{{name!r}: "str"}} to keep the text'
+                f"column {name!r} holds decimals in {fractions}, and in {path} integers too long for a float64 to "
+                f'keep; pass dtypes={{{name!r}: "float64"}} to round them, or dtypes={{{name!r}: "str"}} to keep '
+                "the text"
             )
         return _FLOAT
 
@@ -101,6 +103,9 @@ class Types:
             return None
         if not kinds.keys() & (_GROUPS["."] | {"comma"}) and "," not in shown:
             return "."
+        dialect, by_rows = index.facts["dialect"], index.facts["names"][0] in index.facts["unnamed"]
+        if dialect["delimiter"] == ";" and dialect["quotes_text"] and by_rows and "comma?" in kinds:
+            return ","  # as R's `write.csv2` writes it
         seen = next(seen for kind, seen in kinds.items() if kind in _MARKED)
         raise DataError(
             f"column {name!r} holds {seen.value!r} in row {seen.row} of {index.plain.file.path}, which can be read in "
@@ -115,14 +120,16 @@ class Types:
             return
         seen = next(some["text"] for some in found if "text" in some)
         if words < _RARE * numbers or _SLIP.fullmatch(seen.value):
+            path, other = self._first_with({"text"}, found), self._first_with(_NUMBERS, found)
             raise DataError(
-                f"column {name!r} holds numbers, and {counted(words, 'other cell')} such as "
-                f"{seen.value!r} in row {seen.row} of {self._first_with('text', found)}; pass "
+                f"column {name!r} holds numbers{'' if other == path else f' in {other}'}, and "
+                f"{counted(words, 'other cell')} such as {seen.value!r} in row {seen.row} of {path}; pass "
                 f'null_values=[{seen.value!r}] if that is a missing value, or dtypes={{{name!r}: "str"}} if it is text'
             )
 
-    def _first_with(self, kind: str, found: Sequence[Kinds]) -> str:
-        return next(index.plain.file.path for index, some in zip(self._indexes, found, strict=True) if kind in some)
+    def _first_with(self, kinds: set[str], found: Sequence[Kinds]) -> str:
+        pairs = zip(self._indexes, found, strict=True)
+        return next(index.plain.file.path for index, some in pairs if some.keys() & kinds)
 
 
 def _count(found: Sequence[Kinds], kinds: set[str]) -> int:

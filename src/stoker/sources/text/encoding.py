@@ -34,10 +34,9 @@ def stored_pieces(file: File) -> Iterator[bytes]:
             yield from iter(lambda: stream.read(_PIECE_BYTES), b"")
 
 
-def utf8_pieces(file: File, encoding: str | None) -> Generator[bytes, None, None]:
-    """Yield the text of a plain or compressed file as valid UTF-8, in pieces of whole characters."""
-    for text in decoded(file.path, stored_pieces(file), encoding):
-        yield text.encode()
+def text_pieces(file: File, encoding: str | None) -> Generator[str, None, None]:
+    """Yield the text of a plain or compressed file."""
+    yield from decoded(file.path, stored_pieces(file), encoding)
 
 
 def decoded(path: str, pieces: Iterable[bytes], encoding: str | None) -> Iterator[str]:

@@ -15,12 +15,11 @@ from stoker.columns.arrays import Indices
 from stoker.errors import DataError
 from stoker.messages import size_text
 from stoker.runner.ordered import map_in_order
+from stoker.sources.text.limits import LONGEST_ROW, MOST_COLUMNS
 from stoker.sources.text.plain import Misread, Plain
 from stoker.storage.derived import derived
 
-LONGEST_ROW = 64 << 20
-_VERSION = 3
-MOST_COLUMNS = 100_000
+_VERSION = 4
 
 
 class Seen(NamedTuple):
@@ -71,11 +70,25 @@ class Index:
     sizes: dict[str, Indices]
 
 
-def index_of(plain: Plain, recipe: object, begin: Callable[[Plain], Scan]) -> Index:
-    """`recipe` is the format's name and every option that `begin` depends on."""
+def index_of(
+    plain: Plain, recipe: object, *ways: Callable[[Plain], Scan], check: Callable[[Kinds], None] = lambda notes: None
+) -> Index:
+    """Return the index by the first of some ways to begin that reads the whole file, and whose notes pass `check`.
+
+    `recipe` is the format's name and every option that the ways depend on.
+    """
+
+    def scanned() -> bytes:
+        errors = []
+        for begin in ways:
+            try:
+                return _scanned(begin(plain.readable()), check)
+            except DataError as error:
+                errors.append(error)
+        raise errors[0]
 
     def fill(folder: str) -> None:
-        stored = _scanned(begin(plain.readable()))
+        stored = scanned()
         plain.file.check()
         with open(os.path.join(folder, "index"), "wb") as out:
             out.write(crc32(stored).to_bytes(4, "little") + stored)
@@ -103,7 +116,7 @@ def index_threads() -> int:
     return min(os.cpu_count() or 1, 8)
 
 
-def _scanned(scan: Scan) -> bytes:
+def _scanned(scan: Scan, check: Callable[[Kinds], None]) -> bytes:
     def survey(chunk: tuple[int, bytes, Indices, Indices]) -> tuple[Indices, Survey]:
         offset, data, starts, ends = chunk
         scan.plain.require_utf8(data, offset)
@@ -119,6 +132,7 @@ def _scanned(scan: Scan) -> bytes:
             tally.add(offsets, found)
             if len(tally.kinds) > MOST_COLUMNS:
                 raise DataError(f"{scan.plain.file.path} has over {MOST_COLUMNS:,} columns; keep such data in lists")
+    check(tally.notes)
     about = {
         "copy": scan.plain.copy,
         "facts": scan.facts,

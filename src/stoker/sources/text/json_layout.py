@@ -1,145 +1,141 @@
-"""Finding the rows of a JSON file without parsing it, and putting each on a line of its own."""
+"""Where the rows of a JSON file are: on its lines, in a list, or in one of the objects that pandas writes."""
 
-import json
 import re
-from collections.abc import Iterator
-from itertools import chain
-from typing import NamedTuple
+from collections.abc import Collection, Iterable, Mapping
+from contextlib import suppress
+from itertools import islice
+from typing import Any, NamedTuple
 
-import numpy as np
-
-from stoker.columns.arrays import Array, Indices
 from stoker.errors import DataError
 from stoker.messages import listing
+from stoker.sources.text.json_reader import Reader
 
-_IS_MARK = bytes(code in b'"[]{},\r\n' for code in range(256))
-_STEPS = np.array([(code in b"[{") - (code in b"]}") for code in range(256)], np.int8)
-_KEY = rb'("(?:[^"\\]|\\.)*+")\s*:\s*'
-_KEY_BYTES = 4096
-_QUOTE, _COMMA, _LF, _CR, _SPACE = b'",\n\r '
-
-
-class Marks(NamedTuple):
-    """The brackets, commas and line breaks that are outside strings, and the depth after each."""
-
-    places: Indices
-    codes: Array
-    depths: Indices
-    quoted: bool  # whether the bytes end inside a string
+ORIENTS = ("columns", "index", "split", "table")
+# The entries of an object that are looked at. So many are rows, as a table seldom has so many columns.
+_SAMPLED = 10_000
 
 
-def marks_of(data: bytes, depth: int = 0, quoted: bool = False) -> Marks:
-    if b"\\" in data:
-        data = data.replace(b"\\\\", b"__").replace(b'\\"', b"__")
-    places = np.flatnonzero(np.frombuffer(data.translate(_IS_MARK), bool))
-    codes = np.frombuffer(data, np.uint8)[places]
-    quotes = codes == _QUOTE
-    inside = np.logical_xor.accumulate(quotes) ^ quoted
-    kept = ~(inside | quotes)
-    codes = codes[kept]
-    depths = np.cumsum(_STEPS[codes], dtype=np.int64) + depth
-    return Marks(places[kept], codes, depths, bool(inside[-1]) if len(inside) else quoted)
+class Layout(NamedTuple):
+    """`form` is "values" for one after another, "list", "field", "only field", or one of pandas' orients."""
+
+    form: str
+    field: str | None = None
+    # Whether the labels of pandas' rows are wanted, as the column "index".
+    labelled: bool = False
 
 
-def layout_of(path: str, head: bytes, field: str | None, may_wrap: bool) -> tuple[int, str | None] | None:
-    """Return the arguments for `as_lines`, or None if the file has a row a line. `head` is its start."""
-    head = head.lstrip()
-    if field is not None:
-        if not head.startswith(b"{"):
-            raise DataError(f"{path} is not a JSON object, so it has no field {field!r}; leave out field=")
-        return 2, field
-    if not head.startswith((b"{", b"[")):
+def layout_of(path: str, head: str, whole: bool, may_wrap: bool) -> Layout | None:
+    """Return None if the file has a row a line. `head` is the `whole` file or its start."""
+    reader = Reader(path, [head])
+    if (opening := reader.peek()) not in ("{", "["):
         return None
-    if re.match(rb"\{[^\r\n]*[^\s\[{,:}][ \t]*[\r\n]+\{", head):  # a first line that is cut short
+    try:
+        first = reader.line()
+    except DataError:
+        if whole and opening == "{":
+            raise
+        first = None  # It may be longer than the head. If it is not valid, that is found when it is read.
+    if first is None or not reader.peek():
+        if opening == "[":
+            return Layout("list")
+        if may_wrap and (layout := _wrapping(path, _members(Reader(path, [head])), first is not None)):
+            return layout
+    line = re.split("[\r\n]", head.lstrip(), maxsplit=1)[0].rstrip()
+    return None if line == (first or head.strip()) else Layout("values")
+
+
+def _members(reader: Reader) -> dict[str, Any]:
+    """Return the members of an object, with the first entries of the one in which the text ends."""
+    members: dict[str, Any] = {}
+    with suppress(DataError):
+        for key in islice(reader.members(), _SAMPLED):
+            try:
+                members[key] = reader.value()
+            except DataError:
+                members[key] = _beginning(reader)
+                break
+    return members
+
+
+def _beginning(reader: Reader) -> Any:
+    if reader.peek() == "[":
+        with suppress(DataError):
+            next(reader.items(), None)
+            return [{} if reader.peek() == "{" else [] if reader.peek() == "[" else None]
+        return []
+    entries: dict[str, Any] = {}
+    if reader.peek() != "{":
         return None
-    marks = marks_of(head)
-    closings = marks.places[marks.depths == 0]
-    end = int(closings[0]) + 1 if len(closings) else len(head)
-    first, rest = head[:end], head[end:].lstrip(b" \t")
-    if not rest.strip():
-        if first.startswith(b"["):
-            return 1, None
-        if may_wrap and (field := _wrapped(path, first, marks, bool(len(closings)))) is not None:
-            return 2, field
-    one_line = b"\n" not in first and b"\r" not in first and rest[:1] in b"\r\n"
-    return None if one_line else (0, None)
+    with suppress(DataError):
+        for key in islice(reader.members(), _SAMPLED):
+            entries[key] = reader.value()
+    return entries
 
 
-def _wrapped(path: str, text: bytes, marks: Marks, whole: bool) -> str | None:
-    """Return the field that holds the rows of a lone object. Return None if the object is a row itself."""
-    member = re.compile(rb"\s*" + _KEY + rb"(\[\s*[\[{]|.)", re.DOTALL)
-    places = [0, *marks.places[(marks.depths == 1) & (marks.codes == _COMMA)].tolist()]
-    members = {_name(found[1]): found[2] for place in places if (found := member.match(text, place + 1))}
-    tables = [name for name, start in members.items() if len(start) > 1]
-    if tables and len(members) == 1 and whole:
-        return tables[0]
+def _wrapping(path: str, members: Mapping[str, Any], whole: bool) -> Layout | None:
+    """Return where a lone object keeps its rows, or None if it is a row itself."""
+    lists = {name for name, value in members.items() if isinstance(value, list)}
+    tables = [name for name in members if name in lists and members[name] and isinstance(members[name][0], list | dict)]
+    if members.keys() == {"schema", "data"} and "data" in lists and _is_schema(members["schema"]):
+        return Layout("table")
+    named = lists == members.keys() and lists - {"index", "data"} == {"columns"} and "columns" not in tables
+    if named and ("data" in tables or members.get("data") == [] or (not whole and "index" in lists)):
+        return Layout("split")
+    if tables and len(members) == 1:
+        return Layout("only field", tables[0])
     if tables:
-        raise DataError(
-            f"{path} is one JSON object, with lists under {listing(map(repr, tables))}; name the list that holds the "
-            f'rows, as in field={tables[0]!r}, or pass format="jsonl" if the object is one row'
-        )
-    if members and all(start in b"[{" for start in members.values()):
-        raise DataError(
-            f"{path} is one JSON object, with the keys {listing(map(repr, members), 4)}, and no list of rows; save "
-            'it as one (in pandas, with orient="records"), name a list with field=, or pass format="jsonl" if the '
-            "object is one row"
-        )
+        raise lists_error(path, tables)
+    nested = bool(members) and all(isinstance(value, list | dict) for value in members.values())
+    # Keys that are numbers, or very many, are more likely the labels of a series than the names of a row.
+    if not nested and not (len(members) >= _SAMPLED or (len(members) > 1 and are_numbers(members))):
+        return None
+    if nested and not lists and (orient := _orient(members, whole)):
+        return Layout(orient)
+    raise DataError(
+        f'{path} is one JSON object, with the keys {listing(map(repr, members), 4)}; pass orient="columns" if each '
+        'is a column, orient="index" if each is a row, field= if one holds the list of rows, or format="jsonl" if the '
+        "object is one row"
+    )
+
+
+def lists_error(path: str, keys: list[str]) -> DataError:
+    return DataError(
+        f"{path} is one JSON object, with lists under {listing(map(repr, keys))}; name the list that holds the "
+        f'rows, as in field={keys[0]!r}, or pass format="jsonl" if the object is one row'
+    )
+
+
+def _is_schema(value: Any) -> bool:
+    return isinstance(value, dict) and isinstance(value.get("fields"), list)
+
+
+def _orient(members: Mapping[str, Mapping[str, Any]], whole: bool) -> str | None:
+    """Return whether an object of objects is by "columns" or by "index", or None if that cannot be told.
+
+    Rows are usually numbered, and the values of a column are usually of one type.
+    """
+    first, *others = inner = list(members.values())
+    aligned = all(list(other) == list(first) for other in (others if whole else others[:-1]))
+    crosswise: dict[str, list[Any]] = {}
+    for entries in inner:
+        for key, value in entries.items():
+            crosswise.setdefault(key, []).append(value)
+    by_columns = aligned and all(_of_one_type(entries.values()) for entries in inner)
+    by_index = all(map(_of_one_type, crosswise.values()))
+    if are_numbers(members) and not by_columns and (by_index or not are_numbers(first)):
+        return "index"
+    if aligned and (are_numbers(first) or len(first) >= _SAMPLED):
+        return "columns"
+    if len(members) >= _SAMPLED:
+        return "index"
+    if aligned and by_columns != by_index and others:
+        return "columns" if by_columns else "index"
     return None
 
 
-def _name(key: bytes) -> str:
-    try:
-        return str(json.loads(key))
-    except ValueError:
-        return key.decode(errors="replace")
+def _of_one_type(values: Iterable[Any]) -> bool:
+    return len(set(map(type, values)) - {type(None)}) < 2
 
 
-def as_lines(path: str, pieces: Iterator[bytes], level: int, field: str | None) -> Iterator[bytes]:
-    """Yield the values that lie inside `level` brackets: a series of them, a list's, or those of the list under
-    `field`.
-    """
-    depth, quoted, held, before = 0, False, b"", b""
-    taking, found = level == 0, level == 0
-    for piece in chain(filter(None, pieces), [b""]):
-        data = held + piece
-        # An escape must not be parted from what it escapes.
-        held = b"\\" * ((len(data) - len(data.rstrip(b"\\"))) % 2) if piece else b""
-        data = data[: len(data) - len(held)]
-        places, codes, depths, quoted = marks_of(data, depth, quoted)
-        steps, out = _STEPS[codes], np.frombuffer(data, np.uint8).copy()
-        out[places[(codes == _LF) | (codes == _CR)]] = _SPACE
-        if level:
-            out[places[(depths == level) & (codes == _COMMA)]] = _LF
-        else:
-            out[places[(depths == 0) & (codes == _COMMA)]] = _SPACE
-            out = np.insert(out, places[(depths == 0) & (steps < 0)] + 1, _LF)
-        begin = 0
-        edges = ((depths == level) & (steps > 0)) | ((depths == level - 1) & (steps < 0))
-        for place in places[edges].tolist() if level else ():
-            if taking:
-                yield out[begin:place].tobytes() + b"\n"
-                taking, begin = False, place + 1
-            elif data[place] == ord("[") and (field is None or _is_under(field, before, data, place)):
-                if found and field is None:
-                    raise _trailing(path)
-                taking, found, begin = True, True, place + 1
-        if taking:
-            yield out[begin:].tobytes()
-        elif found and field is None and data[begin:].strip():
-            raise _trailing(path)
-        depth, before = int(depths[-1]) if len(depths) else depth, (before + data[-_KEY_BYTES:])[-_KEY_BYTES:]
-    if level and (depth or quoted):
-        raise DataError(f"{path} is not valid JSON, as a bracket or a quote is never closed; it may be cut short")
-    if not found:
-        raise DataError(f"{path} has no list under the key {field!r}; check field=")
-
-
-def _is_under(field: str, before: bytes, data: bytes, place: int) -> bool:
-    text = (before if place < _KEY_BYTES else b"") + data[max(place - _KEY_BYTES, 0) : place]
-    key = text.rstrip().removesuffix(b":").rstrip()
-    spellings = (json.dumps(field, ensure_ascii=escaped).encode() for escaped in (False, True))
-    return any(key.endswith(spelled) and key[: -len(spelled)].rstrip().endswith((b"{", b",")) for spelled in spellings)
-
-
-def _trailing(path: str) -> DataError:
-    return DataError(f"{path} goes on after the end of its JSON list; remove the rest, or save it as an object a line")
+def are_numbers(labels: Collection[str]) -> bool:
+    return all(re.fullmatch(r"0|-?[1-9][0-9]{0,17}", label) for label in labels)

@@ -7,7 +7,7 @@ import numpy as np
 
 from stoker.columns.arrays import Indices
 from stoker.columns.schema import OBJECT_BYTES, OBJECTS, Batch
-from stoker.sources.text.index import Index, Scan, Split, Survey, split_at
+from stoker.sources.text.index import Index, Scan, Split, Survey, index_of, split_at
 from stoker.sources.text.plain import Plain
 from stoker.sources.text.source import TextSource, indexes_of
 
@@ -15,7 +15,7 @@ _HEAD_BYTES = 1 << 20
 
 
 def open_lines(paths: Sequence[str], encoding: str | None) -> TextSource:
-    indexes = indexes_of(paths, encoding, "lines", _begin)
+    indexes = indexes_of(paths, encoding, lambda plain: index_of(plain, "lines", _begin))
     parts = [(index, partial(_decode, index.facts["end"])) for index in indexes]
     return TextSource("text", parts, {"text": OBJECTS}, _sizes, {"encoding": encoding})
 
@@ -41,6 +41,6 @@ def _survey(data: bytes, starts: Indices, ends: Indices) -> Survey:
     return Survey(sizes, {"text": (slice(None), sizes)}, {"text": {}}, {})
 
 
-def _decode(end: str, data: bytes, count: int, columns: Sequence[str]) -> Batch:
+def _decode(end: str, data: bytes, count: int, columns: Sequence[str], coded: frozenset[str]) -> Batch:
     text = (data.replace(b"\r\n", b"\n") if end == "\n" and b"\r" in data else data).decode()
     return {"text": text.removesuffix(end).split(end)}

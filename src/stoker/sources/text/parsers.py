@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from stoker.columns.arrays import Array
-from stoker.columns.schema import Field
-from stoker.sources.arrow.convert import ArrowArray, pa, to_column
+from stoker.columns.schema import Column, Field
+from stoker.sources.arrow.convert import ArrowArray, pa, to_coded, to_column
 
 
 def reader_of(data: bytes) -> Any:
@@ -17,6 +17,10 @@ def reader_of(data: bytes) -> Any:
     buffer = pa.allocate_buffer(len(data))
     np.frombuffer(buffer, np.uint8)[:] = np.frombuffer(data, np.uint8)
     return pa.BufferReader(buffer)
+
+
+def column_of(array: ArrowArray, field: Field, coded: bool) -> Column:
+    return to_coded(array) if coded and field.dtype.hasobject else to_column(array, field)
 
 
 def whole(column: ArrowArray) -> ArrowArray:

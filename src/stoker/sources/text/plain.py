@@ -1,15 +1,17 @@
 """UTF-8 that can be read at any place: the user's own file where it is that, and else a copy in the cache folder."""
 
 from codecs import BOM_UTF8
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import numpy as np
 
 from stoker.columns.arrays import Array, Indices
 from stoker.errors import DataError
-from stoker.sources.text.encoding import decoded, undecodable, utf8_pieces
-from stoker.sources.text.json_layout import as_lines
+from stoker.sources.text.encoding import decoded, text_pieces, undecodable
+from stoker.sources.text.json_layout import Layout
+from stoker.sources.text.json_lines import as_lines
+from stoker.sources.text.json_reader import Reader
 from stoker.storage import unpack
 from stoker.storage.files import File
 
@@ -23,7 +25,7 @@ class Misread(Exception):
 
 
 class Plain:
-    """`copy` is None for a file that is read in place. Otherwise it is empty, or the arguments of `as_lines`."""
+    """`copy` is None for a file that is read in place. Otherwise it is empty, or the `Layout` of JSON rows."""
 
     def __init__(self, file: File, encoding: str | None, copy: tuple[Any, ...] | None = None) -> None:
         self.file, self.encoding, self.copy = file, encoding, copy
@@ -51,10 +53,13 @@ class Plain:
             return self.file
         if self._made is None:
             self.file.check()
-            pieces = utf8_pieces(self.file, self.encoding)
-            contents = as_lines(self.file.path, pieces, *self.copy) if self.copy else pieces
-            self._made = unpack.rewritten(self.file, ("text", 2, self.encoding, self.copy), contents)
+            self._made = unpack.rewritten(self.file, ("text", 3, self.encoding, self.copy), self._contents())
         return self._made
+
+    def _contents(self) -> Iterator[bytes]:
+        if self.copy:
+            return as_lines(lambda: Reader(self.file.path, text_pieces(self.file, self.encoding)), Layout(*self.copy))
+        return (text.encode() for text in text_pieces(self.file, self.encoding))
 
     def _reading(self, read: Callable[[File], T]) -> T:
         stored = self._stored()

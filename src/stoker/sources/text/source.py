@@ -2,34 +2,38 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import groupby
-from typing import TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
 
 from stoker.columns import batch
-from stoker.columns.arrays import Indices, offsets_of, part_at
-from stoker.columns.schema import Batch, Field, Schema, dense_shape
+from stoker.columns.arrays import Array, Indices, offsets_of, part_at
+from stoker.columns.schema import Batch, Schema
 from stoker.errors import DataError
 from stoker.runner.ordered import map_in_order
 from stoker.sources.block_source import BlockSource, Range
-from stoker.sources.text.index import Index, Scan, index_of, index_threads
+from stoker.sources.text.index import Index, index_threads
 from stoker.sources.text.plain import Misread, Plain
 from stoker.storage.files import Extent, File
 
-# Gives these columns of a block's bytes, which hold so many rows. It raises `Misread` with a row, not with a byte.
-Decode: TypeAlias = Callable[[bytes, int, Sequence[str]], Batch]
+if TYPE_CHECKING:
+    from stoker.sources.text.folders import Folders
+
+# Gives these columns of some blocks' bytes, which hold so many rows. Those in the set may be `Coded`.
+# It raises `Misread` with a row, not with a byte.
+Decode: TypeAlias = Callable[[bytes, int, Sequence[str], frozenset[str]], Batch]
 
 _SMALL_FILE_BYTES = 2 << 20
 _BLOCKS_A_READ = 8
+# Each column of a parse costs some calls, so for every so many columns one more block is parsed at a time.
+_COLUMNS_A_BLOCK = 64
 
 
-def indexes_of(
-    paths: Sequence[str], encoding: str | None, recipe: object, begin: Callable[[Plain], Scan]
-) -> list[Index]:
+def indexes_of(paths: Sequence[str], encoding: str | None, make: Callable[[Plain], Index]) -> list[Index]:
     """Return each file's index. A large file is shared among threads, and small ones have a thread each."""
 
     def index(file: File) -> Index:
-        return index_of(Plain(file, encoding), recipe, begin)
+        return make(Plain(file, encoding))
 
     indexes: list[Index] = []
     for small, run in groupby(map(File.opened, paths), lambda file: file.size <= _SMALL_FILE_BYTES):
@@ -37,8 +41,13 @@ def indexes_of(
     return indexes
 
 
+def _ended(block: Array) -> bytes:
+    """Return a block's bytes with a line break at the end, which a file's last may lack."""
+    return block.tobytes() + (b"" if block[-1] in (10, 13) else b"\n")
+
+
 class TextSource(BlockSource):
-    """`sizes(index, name)` is the memory for each block of a column that is no plain array."""
+    """`sizes(index, name)` is the memory for each block of a column that the files store."""
 
     def __init__(
         self,
@@ -47,8 +56,10 @@ class TextSource(BlockSource):
         schema: Schema,
         sizes: Callable[[Index, str], Indices],
         choices: Mapping[str, object],
+        folders: "Folders | None" = None,
     ) -> None:
         self.format, self.schema, self._choices = format, schema, ascii(choices)
+        self._folders, self._in_folders = folders, frozenset(folders.schema if folders else ())
         indexes = [index for index, _ in parts]
         self.files = [index.plain.file for index in indexes]
         self._parts = [(index.plain, decode) for index, decode in parts]
@@ -59,12 +70,12 @@ class TextSource(BlockSource):
         self._offsets = np.concatenate([index.offsets[:-1] for index in indexes])
         self._lengths = np.concatenate([np.diff(index.offsets) for index in indexes])
 
-        def block_bytes(name: str, field: Field) -> Indices:
-            if dense_shape(field) is not None:
-                return counts * field.dtype.itemsize
+        def block_bytes(name: str) -> Indices:
+            if name in self._in_folders:  # The order is the same with them and without.
+                return np.zeros_like(counts)
             return np.concatenate([sizes(index, name) for index in indexes])
 
-        self.block_bytes = {name: block_bytes(name, field) for name, field in schema.items()}
+        self.block_bytes = {name: block_bytes(name) for name in schema}
 
     def __len__(self) -> int:
         return self._count
@@ -90,24 +101,38 @@ class TextSource(BlockSource):
         for owner, run in groupby(ranges, lambda asked: self._owners.item(asked.block)):
             together = list(run)
             for first in range(0, len(together), _BLOCKS_A_READ):
-                yield from self._read_together(*self._parts[owner], together[first : first + _BLOCKS_A_READ], columns)
+                yield from self._read_together(owner, together[first : first + _BLOCKS_A_READ], columns)
 
-    def _read_together(
-        self, plain: Plain, decode: Decode, ranges: Sequence[Range], columns: Sequence[str]
-    ) -> Iterator[Batch]:
-        blocks = [asked.block for asked in ranges]
+    def _read_together(self, owner: int, ranges: Sequence[Range], columns: Sequence[str]) -> Iterator[Batch]:
+        blocks, step = np.array([asked.block for asked in ranges]), 1 + len(columns) // _COLUMNS_A_BLOCK
         lengths = self._lengths[blocks]
-        stored = np.split(plain.read_ranges(self._offsets[blocks], lengths), np.cumsum(lengths)[:-1])
-        for asked, data in zip(ranges, stored, strict=True):
-            first, end = self.block_edges[asked.block : asked.block + 2].tolist()
-            try:
-                decoded = decode(data.tobytes(), end - first, columns)
-            except Misread as error:
-                plain.file.check()
-                raise DataError(f"{self.locate_row(first + error.args[0])} {error.args[1]}") from None
-            except (ValueError, TypeError, OverflowError) as error:  # the first pass read these bytes
-                raise plain.changed() from error
-            if any(len(column) != end - first for column in decoded.values()):
-                raise plain.changed()
-            whole = asked.stop - asked.start == end - first
-            yield decoded if whole else batch.cut(decoded, asked.start - first, asked.stop - first)
+        stored = np.split(self._parts[owner][0].read_ranges(self._offsets[blocks], lengths), np.cumsum(lengths)[:-1])
+        for at in range(0, len(ranges), step):
+            some = slice(at, at + step)
+            firsts = self.block_edges[blocks[some]]
+            edges = offsets_of(self.block_edges[blocks[some] + 1] - firsts)
+            data = b"".join(map(_ended, stored[some])) if step > 1 else stored[at].tobytes()
+            decoded = self._decode(owner, data, firsts, edges, columns, ranges[at].coded)
+            for asked, shift in zip(ranges[some], (edges[:-1] - firsts).tolist(), strict=True):
+                whole = asked.stop - asked.start == edges[-1]
+                yield decoded if whole else batch.cut(decoded, asked.start + shift, asked.stop + shift)
+
+    def _decode(
+        self, owner: int, data: bytes, firsts: Indices, edges: Indices, columns: Sequence[str], coded: frozenset[str]
+    ) -> Batch:
+        """`firsts` are the blocks' first rows in the source, and `edges` are where their rows lie in `data`."""
+        (plain, decode), count = self._parts[owner], int(edges[-1])
+        stored = [name for name in columns if name not in self._in_folders]
+        try:
+            decoded = decode(data, count, stored, coded) if stored else {}
+        except Misread as error:
+            plain.file.check()
+            block, row = part_at(edges, error.args[0])
+            raise DataError(f"{self.locate_row(int(firsts[block]) + row)} {error.args[1]}") from None
+        except (ValueError, TypeError, OverflowError) as error:  # the first pass read these bytes
+            raise plain.changed() from error
+        if any(len(column) != count for column in decoded.values()):
+            raise plain.changed()
+        if self._folders and (named := [name for name in columns if name in self._in_folders]):
+            decoded |= self._folders.columns(owner, count, named, coded)
+        return decoded
