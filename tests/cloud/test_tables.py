@@ -18,7 +18,7 @@ from tests.cloud.mocks import SECRET, bucket, site
 from tests.delta_tables import delete_rows
 from tests.plugins import install_example
 
-TABLE = pa.table({"id": range(60), "city": ["New York", "a/b"] * 30})
+TABLE = pa.table({"id": range(60), "city": ["New York", "a/b"] * 30, "grid": [[[1, 2]]] * 60})
 
 
 @pytest.fixture(autouse=True)

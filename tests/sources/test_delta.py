@@ -83,6 +83,20 @@ def test_strings_and_partition_values_may_be_coded(tmp_path):
     assert is_coded(data, "text", range(30)) and is_coded(data, "city", range(30))
 
 
+def test_nested_lists_are_arrays_if_the_live_rows_are_even(tmp_path):
+    columns = {"grid": [[[1, 2]], [[3]], [[4, 5]]], "path": [[[1, 2]], [], [[3, 4], [5, 6]]]}
+    delete_rows(write(tmp_path, pa.table({"id": [0, 1, 2], **columns})), lambda count: [1])
+    for _ in ("found", "remembered"):
+        check_table(data := stoker.open(tmp_path), scanned(tmp_path), "id")
+        assert [field.shape for field in data.schema.values()] == [(), (1, 2), (None, 2)]
+    assert stoker.open(tmp_path, version=0)[:]["grid"] == columns["grid"]
+
+
+def test_the_lengths_of_live_rows_need_no_read(tmp_path):
+    delete_rows(write(tmp_path, pa.table({"ids": [[7] * count for count in range(1, 41)]})), lambda count: [0, 20])
+    assert source_of(stoker.open(tmp_path)).lengths("ids").tolist() == [*range(2, 21), *range(22, 41)]
+
+
 def test_partition_values_have_the_tables_types(tmp_path):
     columns = {
         "day": [date(2024, 2, 29), None],

@@ -82,6 +82,15 @@ def test_a_blob_is_its_bytes(tmp_path, storage):
     check_table(stoker.open(tmp_path), pa.table({"blob": blobs[:3] + blobs[4:]}))
 
 
+def test_nested_lists_are_arrays_if_the_live_rows_are_even(tmp_path):
+    columns = {"grid": [[[1, 2]], [[3]], [[4, 5]]], "path": [[[1, 2]], [], [[3, 4], [5, 6]]]}
+    (table := lance.write_dataset(pa.table({"id": [0, 1, 2], **columns}), tmp_path)).delete("id = 1")
+    for _ in ("found", "remembered"):
+        check_table(data := stoker.open(tmp_path), table.to_table())
+        assert [field.shape for field in data.schema.values()] == [(), (1, 2), (None, 2)]
+    assert stoker.open(tmp_path, version=1)[:]["grid"] == columns["grid"]
+
+
 def test_a_shuffled_epoch_decodes_each_row_once_in_blocks_of_the_size_that_they_claim(tmp_path):
     texts = ["x" * (row % 2 * 1000) for row in range(20_000)]
     lance.write_dataset(pa.table({"id": range(20_000), "text": texts}), tmp_path)

@@ -18,7 +18,8 @@ def test_a_table_with_a_log_is_refused_by_name(log, name):
     file = write("lake/t/data/day=1/0.parquet")
     Path("lake/t", log).parent.mkdir()
     Path("lake/t", log).write_text("{}")
-    for path in ("lake", "lake/t", "lake/t/data", "lake/t/data/day=1", "lake/**/*.parquet", "lake/t/data/day=1/*"):
+    whole = () if name == "Delta" else ("lake", "lake/t")
+    for path in (*whole, "lake/t/data", "lake/t/data/day=1", "lake/**/*.parquet", "lake/t/data/day=1/*"):
         with pytest.raises(DataError, match=f"lake/t is an? {name} table"):
             stoker.open(path)
     assert values(stoker.open([file])) == [1]

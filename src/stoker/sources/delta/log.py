@@ -6,6 +6,7 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from hashlib import blake2b
 from typing import Any, NamedTuple
 from urllib.parse import unquote, urlsplit
 
@@ -54,6 +55,12 @@ class Snapshot(NamedTuple):
     variants: list[str]
     # In the order in which they were written.
     files: list[LiveFile]
+
+    @property
+    def fingerprint(self) -> str:
+        """Return a digest of the rows. A table never changes a file, so the log alone tells them."""
+        files = [(file.name, file.size) for file in self.files]
+        return blake2b(ascii((self.version, files)).encode(), digest_size=8).hexdigest()
 
 
 def read_snapshot(path: str, version: int | None) -> Snapshot:

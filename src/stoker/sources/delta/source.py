@@ -1,9 +1,8 @@
 """The live rows of one version of a Delta table, with a block for each row group of its files."""
 
 import errno
-from collections.abc import Mapping, Sequence
+from collections.abc import Generator, Mapping, Sequence
 from contextlib import closing
-from hashlib import blake2b
 from itertools import pairwise
 from typing import Any
 
@@ -18,12 +17,13 @@ from stoker.runner.ordered import map_in_order
 from stoker.sources.arrays import Arrays
 from stoker.sources.arrow.convert import ArrowArray, field_for, is_text, pa, take
 from stoker.sources.arrow.cursors import Decoder, Piece
-from stoker.sources.arrow.footers import Footer, ParsedFooters, bad_footer, contents, read_footer
+from stoker.sources.arrow.footers import Footer, ParsedFooters, all_contents, bad_footer, read_footer
 from stoker.sources.arrow.row_groups import Reading, RowGroups
 from stoker.sources.arrow.streamed import DAMAGE, Streamed, decoded_bytes
 from stoker.sources.delta.log import LiveFile, Snapshot
 from stoker.sources.delta.mapping import Route, Stored, find_columns, routes_in
 from stoker.sources.protocol import Source
+from stoker.sources.table_axes import nested_fields
 from stoker.storage.files import Extent, File
 from stoker.storage.remote import listing
 from stoker.storage.remote.urls import Url
@@ -36,12 +36,7 @@ class Delta(Streamed):
 
     def __init__(self, snapshot: Snapshot, shards: Sequence["_DataFile"], schema: Schema) -> None:
         super().__init__(shards, schema)
-        self._path, self.table_version = snapshot.path, snapshot.version
-        # A table never changes a file, so the log alone tells its rows.
-        summary = blake2b(str(snapshot.version).encode(), digest_size=8)
-        for file in snapshot.files:
-            summary.update(f"{file.name} {file.size}\n".encode())
-        self._fingerprint = summary.hexdigest()
+        self._path, self.table_version, self._fingerprint = snapshot.path, snapshot.version, snapshot.fingerprint
 
     @property
     def fingerprint(self) -> str:
@@ -67,7 +62,18 @@ def open_snapshot(snapshot: Snapshot, columns: Sequence[str] | None) -> Source:
     threads = 1 if remote or len(snapshot.files) <= _FOOTER_THREADS else _FOOTER_THREADS
     with closing(map_in_order(lambda live: _opened(snapshot, live), snapshot.files, threads)) as footers:
         shards = [_DataFile(*opened, live, layouts) for live, opened in zip(snapshot.files, footers, strict=True)]
-    return Delta(snapshot, shards, schema)
+
+    def scan(name: str) -> Generator[ArrowArray, None, None]:
+        for shard in shards:
+            sizes = shard.sizes(name, schema[name]).tolist()
+            for block in np.flatnonzero(shard.counts).tolist():
+                with closing(shard.decode(block, [name], sizes[block], frozenset())) as pieces:
+                    yield from (piece.arrays[name] for piece in pieces)
+
+    types = {name: route[-1].type for name, route in routes.items()}
+    return Delta(
+        snapshot, shards, {**schema, **nested_fields(types, scan, lambda: shards[0].file, snapshot.fingerprint)}
+    )
 
 
 def _chosen(snapshot: Snapshot, columns: Sequence[str] | None) -> dict[str, Route]:
@@ -125,11 +131,8 @@ class _DataFile:
             self._written = np.array([group.num_rows for group in groups], np.int64)
             spots = {name: stored.spot for name, stored in self._stored.items()}
             self._groups = RowGroups(file, footer, spots, self._written, layouts.reading)
-            self._contents = {
-                name: contents(file, groups, spot.leaves)
-                for name, spot in spots.items()
-                if dense_shape(field_for(spot.field)) != ()
-            }
+            uneven = {name: spot.leaves for name, spot in spots.items() if dense_shape(field_for(spot.field)) != ()}
+            self._contents = all_contents(file, groups, uneven)
         except DAMAGE as error:
             raise bad_footer(file, error) from error
         layouts.reading.parsed.keep(footer)

@@ -3,7 +3,7 @@
 Lance can fetch any row, but a run of small rows costs a fortieth as much for each. So fragments are cut into blocks.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -11,17 +11,19 @@ import numpy as np
 
 from stoker.columns import batch
 from stoker.columns.arrays import Indices, offsets_of
-from stoker.columns.schema import OBJECT_BYTES, OBJECTS, Batch, Field, dense_bytes, dense_shape
-from stoker.sources.arrow.convert import field_for, pa, to_coded, to_column
+from stoker.columns.schema import OBJECT_BYTES, OBJECTS, Batch, dense_bytes, dense_shape
+from stoker.sources.arrow.convert import ArrowArray, ArrowField, field_for, pa, to_coded, to_column
 from stoker.sources.block_source import BlockSource, Range
 from stoker.sources.lance.columns import array_in, chosen_names
 from stoker.sources.lance.table import Table
 from stoker.sources.protocol import Place
+from stoker.sources.table_axes import nested_fields
 
 # A block has the first size, or more if each column would get too little for its calls. The order depends on these.
 _BLOCK_BYTES, _COLUMN_BYTES, _MOST_BLOCK_BYTES = 2 << 20, 128 << 10, 8 << 20
 # Rows are sampled for their sizes: a few, and then as many more as these limits allow.
 _FIRST_SAMPLES, _MOST_SAMPLES, _MOST_SAMPLED_BYTES = 4, 512, 8 << 20
+_SURVEYED_ROWS = 1024
 # To fetch a row by itself takes as long as to scan this much.
 _SEEK_BYTES = 8 << 10
 # Without this, Lance gives a blob's place in a file instead of its bytes.
@@ -40,11 +42,21 @@ class Lance(BlockSource):
                 handle.dataset.scanner(names, blob_handling=way).projected_schema for way in (_BLOBS, None)
             )
         self._blobs = {name for name in names if read.field(name).type != described.field(name).type}
-        self.schema = {name: _field(read.field(name)) for name in names}
+        fields = {name: _as_read(read.field(name)) for name in names}
+        self.schema = {name: field_for(field) for name, field in fields.items()}
+        types = {name: field.type for name, field in fields.items()}
+        self.schema = {**self.schema, **nested_fields(types, self._whole, table.manifest, table.fingerprint)}
         self._row_bytes = sizes = self._column_bytes()
         wanted = min(max(_BLOCK_BYTES, _COLUMN_BYTES * len(names)), _MOST_BLOCK_BYTES)
         self.block_starts = _cut(self._fragment_starts, max(wanted // max(sum(sizes.values()), 1), 1))
         self.block_bytes = {name: np.diff(self.block_edges) * size for name, size in sizes.items()}
+
+    def _whole(self, name: str) -> Generator[ArrowArray, None, None]:
+        with self._table.reading() as handle:
+            for rows in handle.dataset.to_batches(
+                [name], batch_size=_SURVEYED_ROWS, batch_readahead=2, fragment_readahead=1
+            ):
+                yield from array_in(pa.Table.from_batches([rows]), name).chunks
 
     def _column_bytes(self) -> dict[str, int]:
         """Return the mean size of a row in each column, from a sample where the type does not tell it."""
@@ -119,10 +131,9 @@ class Lance(BlockSource):
         return found
 
 
-def _field(stored: Any) -> Field:
-    """Return what a column holds once it is read."""
-    empty = pa.Table.from_batches([], pa.schema([stored]))
-    return field_for(stored.with_type(array_in(empty, stored.name).type))
+def _as_read(stored: ArrowField) -> ArrowField:
+    """Return a field in the type that `array_in` gives it."""
+    return stored.with_type(array_in(pa.Table.from_batches([], pa.schema([stored])), stored.name).type)
 
 
 def _cut(edges: Indices, most: int) -> Indices:

@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 from stoker.arguments import need
 from stoker.errors import DataError
 from stoker.sources.table_stores import access_to, require_table_folder
+from stoker.storage.files import File, names_in
+from stoker.storage.paths import child
 from stoker.storage.remote.reading import current
 from stoker.storage.remote.urls import is_url
 from stoker.support.forks import PerProcess, after_fork
@@ -66,6 +68,11 @@ class Table:
             raise DataError(f"{self.path} was replaced by another table after it was opened; open it again")
         self._handles.get()[:] = [handle]
         return handle
+
+    def manifest(self) -> File:
+        """Return one of the table's manifests, under which to keep what is derived from it."""
+        folder = child(self.path, "_versions")
+        return File.at(child(folder, max(name for name in names_in(folder) if name.endswith(".manifest"))))
 
     def close(self) -> None:
         self._handles.get().clear()
