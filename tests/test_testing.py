@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import stoker
+from stoker.formats import Coded, ColumnSource, Dictionary, Extent, File
 from stoker.testing import check_source
 from tests.doubles import Blocks, Numbers, expected
 
@@ -72,3 +73,67 @@ def test_the_loader_refuses_a_source_that_drops_rows():
     source.read = lambda rows, columns: {"id": np.unique(rows)}
     with pytest.raises(stoker.DataError, match="returned 1 rows of 'id' when asked for 2"):
         stoker.Dataset(source)[[1, 1]]
+
+
+class Words(ColumnSource):
+    """Has every capability that concerns finished columns and files."""
+
+    format, file_starts = "words", np.array([0, 20, 60])
+
+    def __init__(self, folder):
+        for name in "ab":
+            (folder / name).write_bytes(bytes(60))
+        self.files = [File.opened(str(folder / name)) for name in "ab"]
+        self.schema = {"id": stoker.Field(np.dtype(np.int64)), "word": stoker.Field(np.dtype(object))}
+
+    def __len__(self):
+        return 60
+
+    def read_columns(self, rows, columns, place):
+        return {name: getattr(self, f"{name}s")(rows, place) for name in columns}
+
+    def ids(self, rows, place):
+        return np.add(rows, 0, out=place("id", rows.shape, np.dtype(np.int64)))
+
+    def words(self, rows, place):
+        return self.coded(rows) if "word" in place.coded else [["even", "odd"][row % 2] for row in rows]
+
+    def coded(self, rows):
+        return Coded(rows % 2, [Dictionary(2, lambda: ["even", "odd"])])
+
+    def locate_row(self, row):
+        return f"in {self.files[row >= 20].path}"
+
+    def byte_ranges(self, rows, columns):
+        return [Extent(self.files[0], rows, np.ones_like(rows))]
+
+
+WORDS = {"id": np.arange(60), "word": ["even", "odd"] * 30}
+
+
+def test_a_source_with_finished_columns_and_files_passes(tmp_path):
+    check_source(Words(tmp_path), WORDS)
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "message"),
+    [
+        ("ids", lambda self, rows, place: WORDS["id"] if rows.tolist() == [*range(60)] else +rows, "shares memory"),
+        ("ids", lambda self, rows, place: np.frombuffer(rows.tobytes(), np.int64), "shares memory"),
+        (
+            "coded",
+            lambda self, rows: Coded(rows % 2, [Dictionary(2, lambda: ["odd", "even"])]),
+            "column 'word' is 'odd'",
+        ),
+        ("coded", lambda self, rows: Coded(rows % 2, [Dictionary(3, lambda: ["even", "odd"])]), "wrong count"),
+        ("coded", lambda self, rows: Coded(rows % 3, [Dictionary(2, lambda: ["even", "odd"])]), "from -1 to 1"),
+        ("file_starts", np.array([0, 20, 59]), "end with the number of rows"),
+        ("file_starts", np.array([0, 20, 30, 60]), "one more entry than the 2 files"),
+        ("locate_row", lambda self, row: f"in {self.files[row > 20].path}", r"locate_row\(20\): it says"),
+        ("locate_row", lambda self, row: None, "some words"),
+        ("byte_ranges", lambda self, rows, columns: [Extent.between(self.files[0], 1, 61)], "outside the 60 bytes"),
+    ],
+)
+def test_each_breach_of_a_capability_is_found(tmp_path, name, value, message):
+    with pytest.raises(AssertionError, match=message):
+        check_source(type("Broken", (Words,), {name: value})(tmp_path), WORDS)

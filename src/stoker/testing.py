@@ -11,16 +11,18 @@ import numpy as np
 
 from stoker.collate.pad import Pad
 from stoker.columns import batch
-from stoker.columns.arrays import Indices
+from stoker.columns.arrays import Array, Indices
+from stoker.columns.coded import Coded
 from stoker.columns.convert import as_column
 from stoker.columns.ragged import Ragged
 from stoker.columns.schema import Batch, common_field, dense_shape, field_of
 from stoker.dataset.dataset import Dataset, view_of
 from stoker.errors import StokerWarning
 from stoker.loader.loader import Loader
-from stoker.order.schedule import Shuffle
+from stoker.order.shuffle import Shuffle
 from stoker.runner.ordered import map_in_order
 from stoker.sources.foreign import declared_schema
+from stoker.sources.protocol import Place, file_starts_of, files_of
 from stoker.views.leaf import Leaf
 
 __all__ = ["check_source"]
@@ -46,6 +48,9 @@ def check_source(source: Any, expected: Mapping[str, Any], *, picklable: bool = 
     with _doing("reading from four threads"):
         list(map_in_order(lambda rows: _check_read(source, columns, rows, None), [*_requests(count)] * 3, 4))
     _check_capabilities(source, columns, count)
+    if hasattr(source, "read_columns") and declared_schema(source) is not None:
+        _check_read_columns(source, columns, count)
+    _check_files(source, list(columns), count)
     _check_epochs(dataset, columns)
     if picklable:
         with _doing("after pickling"):
@@ -100,6 +105,80 @@ def _check_capabilities(source: Any, columns: Batch, count: int) -> None:
         if isinstance(column, Ragged) and hasattr(source, "lengths"):
             lengths = source.lengths(name)
             _require(lengths is None or np.array_equal(lengths, column.lengths), f"lengths({name!r}) is wrong")
+
+
+def _check_read_columns(source: Any, columns: Batch, count: int) -> None:
+    """Stoker delivers what this method returns as it is, so nothing later would make up for a fault in it."""
+    schema = declared_schema(source) or {}
+    objects = frozenset(name for name, field in schema.items() if field.dtype.hasobject)
+    for rows in filter(len, _requests(count)):
+        with _doing(f"in read_columns of the rows {np.array2string(rows, threshold=8)}"):
+            first, second = (source.read_columns(rows.copy(), list(columns), Place(_dirty)) for _ in range(2))
+            for name, column in first.items():
+                _require(not isinstance(column, Coded), f"column {name!r} is Coded, and place.coded does not have it")
+                _require(isinstance(column, np.ndarray | Ragged | list), f"column {name!r} is a {type(column)}")
+                fits = common_field(schema[name], field_of(column)) == schema[name]
+                _require(fits, f"column {name!r} is {field_of(column)}, and the schema says {schema[name]}")
+                _require_own_memory(name, column, second[name])
+            _compare(first, columns, rows)
+            if objects:
+                got = source.read_columns(rows.copy(), list(columns), Place(_dirty, objects))
+                _compare({name: _uncoded(name, column) for name, column in got.items()}, columns, rows)
+
+
+def _dirty(name: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+    """Return memory that holds something already, as a window's does."""
+    return np.ones(shape, dtype)
+
+
+def _require_own_memory(name: str, first: Any, second: Any) -> None:
+    """Whatever two reads of the same rows have in common belongs to the source."""
+    problem = f"column {name!r} shares memory with the source; copy it, or fill what place() gives"
+    if isinstance(first, Ragged):
+        _require_own_memory(name, first.values, second.values)
+        _require_own_memory(name, first.offsets, second.offsets)
+    elif isinstance(first, np.ndarray):
+        _require(not first.size or (first.flags.writeable and not np.shares_memory(first, second)), problem)
+    elif isinstance(first, list | dict):
+        _require(first is not second, problem)
+        parts = (part.values() if isinstance(part, dict) else part for part in (first, second))
+        for ours, theirs in zip(*parts, strict=False):
+            _require_own_memory(name, ours, theirs)
+
+
+def _uncoded(name: str, column: Any) -> Any:
+    if not isinstance(column, Coded):
+        return column
+    for dictionary in column.dictionaries:
+        _require(len(dictionary.values) == dictionary.count, f"a dictionary of {name!r} has the wrong count")
+        _require(all(value is not None for value in dictionary.values), f"a dictionary of {name!r} holds None")
+    total = sum(dictionary.count for dictionary in column.dictionaries)
+    inside = column.codes.dtype.kind == "i" and ((column.codes >= -1) & (column.codes < total)).all()
+    _require(inside, f"the codes of {name!r} must be signed integers from -1 to {total - 1}")
+    return column.tolist()
+
+
+def _check_files(source: Any, names: list[str], count: int) -> None:
+    starts = file_starts_of(source)
+    rises = starts.ndim == 1 and len(starts) > 1 and starts[0] == 0 and (np.diff(starts) >= 0).all()
+    _require(rises and starts[-1] == count, "file_starts must rise from 0, and end with the number of rows")
+    paths = []
+    if len(starts) > 2:
+        paths = list(getattr(source, "file_paths", None) or [file.path for file in files_of(source)])
+        _require(len(starts) == len(paths) + 1, f"file_starts must have one more entry than the {len(paths)} files")
+    for row in np.unique([*starts[:-1], *(starts[1:] - 1)]).tolist() if hasattr(source, "locate_row") else ():
+        if 0 <= row < count:
+            with _doing(f"in locate_row({row})"):
+                _require(isinstance(text := source.locate_row(row), str) and text, "it must return some words")
+                if named := [path for path in paths if path in text]:
+                    own = paths[starts.searchsorted(row, "right") - 1]
+                    _require(own in named or str(source) in text, f"it says {text!r}, and file_starts says {own}")
+    for rows in filter(len, map(np.unique, _requests(count))) if hasattr(source, "byte_ranges") else ():
+        with _doing("in byte_ranges"):
+            for file, offsets, sizes in source.byte_ranges(rows, names):
+                _require(offsets.shape == sizes.shape == (len(sizes),), "an extent must have a size for each offset")
+                inside = (offsets >= 0) & (sizes >= 0) & (offsets + sizes <= file.size)
+                _require(inside.all(), f"a range lies outside the {file.size} bytes of {file.path}")
 
 
 def _check_epochs(dataset: Dataset, columns: Batch) -> None:
