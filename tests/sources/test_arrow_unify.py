@@ -83,6 +83,11 @@ def test_a_value_that_would_change_names_both_files(array, other):
         union.conform("old", "x", array)
 
 
+def test_a_map_converts_only_its_own_rows():
+    maps = pa.array([[("a", 2**53 + 1)], None, [("b", 1)]], pa.map_(pa.string(), pa.int64()))
+    assert conform(maps[1:], pa.map_(pa.string(), pa.float64())).to_pylist() == [None, [("b", 1.0)]]
+
+
 def test_large_integers_and_decimals_that_a_float_holds_are_kept():
     assert conform(pa.array([2**60, -(2**63), None]), pa.float64()).to_pylist() == [2**60, -(2**63), None]
     assert conform(pa.array([Decimal("0.1")], pa.decimal128(38, 18)), pa.float64()).to_pylist() == [0.1]

@@ -24,7 +24,7 @@ from stoker.sources.arrow.convert import (
     to_coded,
     to_column,
 )
-from stoker.sources.arrow.gathers import Gather, number_gather, text_gather
+from stoker.sources.arrow.gathers import Gather, TextGather, number_gather, text_gather
 from stoker.sources.arrow.located import MOST_SHARED, Located, Picks
 
 _MOST_JOINED_BYTES = 1 << 30
@@ -75,13 +75,7 @@ class Chunks:
             self._gather, self._coded = dictionaries.strings, dictionaries.coded
         elif texts := text_gather(self._arrays):
             self._gather = lambda picks, _: to_column(texts(picks), OBJECTS)
-            self._coded = lambda picks, _: to_coded(self._checked(texts(picks)))
-
-    def _checked(self, texts: ArrowArray) -> ArrowArray:
-        """A dictionary's strings are decoded later, where no error could name the file."""
-        if not self._trusted:
-            texts.validate(full=True)
-        return texts
+            self._coded = partial(_coded_texts, texts, self._trusted)
 
     def __len__(self) -> int:
         return int(np.frombuffer(self._edges, np.int64)[-1])
@@ -114,6 +108,13 @@ class Chunks:
         return Chunks, (self._arrays, self.field, self._trusted, self._fit, self.nested)
 
 
+def _coded_texts(texts: TextGather, trusted: bool, picks: Picks, allocate: Allocate) -> Column:
+    array = texts(picks)
+    if not trusted:  # A dictionary's strings are decoded later, where no error could name the file.
+        array.validate(full=True)
+    return to_coded(array)
+
+
 class _Dictionaries:
     """Strings in dictionaries, which arrays that follow each other often share."""
 
@@ -128,7 +129,7 @@ class _Dictionaries:
             firsts.append((count - len(dictionary), len(dictionary)))
         self._firsts, self._counts = np.array(firsts, np.int64).T
         self._texts = Chunks(dictionaries, OBJECTS, trusted)
-        self._codes = Chunks([array.indices for array in arrays], field_for(arrays[0].type.index_type))._gather
+        self._codes = cast(Gather, number_gather([one.indices for one in arrays], field_for(arrays[0].type.index_type)))
         self._count, self._shared = count, cast(Dictionary | None, None)
         self._shares = count <= MOST_SHARED and not any(dictionary.null_count for dictionary in dictionaries)
 

@@ -109,12 +109,6 @@ def first_page(chunk: Any) -> int:
     return int(dictionary if 0 < dictionary < data else data)
 
 
-def contents(file: File, groups: list[Any], leaves: range) -> tuple[Indices, Indices]:
-    """Return what `all_contents` does, for one column."""
-    values, text = all_contents(file, groups, {"": leaves})[""]
-    return values, text
-
-
 def all_contents(file: File, groups: list[Any], columns: Mapping[str, range]) -> dict[str, Indices]:
     """Return two rows for each column: the values in its leaves in each row group, and the bytes of their strings."""
     filled = [(at, group) for at, group in enumerate(groups) if group.num_rows]

@@ -30,6 +30,7 @@ from stoker.sources.arrow.table_file import TableFile
 from stoker.storage.files import Extent, File, expecting
 
 _END_MARKS = (b"\xff\xff\xff\xff\0\0\0\0", b"\0\0\0\0")
+_SCANNED_ROWS = 1 << 14
 # What parsing a damaged header raises.
 _BAD_HEADER = (*DAMAGE, struct.error, ValueError, IndexError, OverflowError)
 
@@ -165,7 +166,8 @@ class IpcFile(TableFile):
             except DAMAGE:
                 yield None
             else:
-                yield dict(zip(columns, arrays, strict=True))
+                for start in range(0, len(arrays[0]), _SCANNED_ROWS):
+                    yield {name: array.slice(start, _SCANNED_ROWS) for name, array in zip(columns, arrays, strict=True)}
 
     def _spans(self, block: int) -> list[tuple[int, int]]:
         """Return the messages that a batch needs, and then its own."""

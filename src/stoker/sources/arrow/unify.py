@@ -4,9 +4,11 @@ DuckDB also turns numbers and times into text, and rounds what a type cannot hol
 """
 
 from collections.abc import Collection, Iterable
+from typing import cast
 
 import numpy as np
 
+from stoker.columns.arrays import Array
 from stoker.columns.schema import Field
 from stoker.errors import DataError
 from stoker.sources.arrow.convert import (
@@ -167,9 +169,7 @@ def conform(array: ArrowArray, type: ArrowType) -> ArrowArray:
     if types.is_struct(type):
         return _conform_struct(array, type)
     if types.is_map(type):
-        entries = [conform(array.keys, type.key_type), conform(array.items, type.item_type)]
-        items = pa.StructArray.from_arrays(entries, fields=[type.key_field, type.item_field])
-        return pa.Array.from_buffers(type, len(array), array.buffers()[:2], offset=array.offset, children=[items])
+        return _conform_map(array, type)
     if is_list(type):
         return _conform_list(array, type)
     if types.is_floating(type) and (types.is_integer(array.type) or types.is_decimal(array.type)):
@@ -204,6 +204,15 @@ def _conform_list(array: ArrowArray, type: ArrowType) -> ArrowArray:
     return pa.Array.from_buffers(type, len(array), [validity_of(array), *buffers], children=children)
 
 
+def _conform_map(array: ArrowArray, type: ArrowType) -> ArrowArray:
+    as_lists = pa.list_(array.values.type), len(array), array.buffers()[:2]
+    offsets, entries, _ = list_parts(pa.Array.from_buffers(*as_lists, offset=array.offset, children=[array.values]))
+    fields = [type.key_field, type.item_field]
+    parts = [conform(part, field.type) for part, field in zip(entries.flatten(), fields, strict=True)]
+    buffers = [validity_of(array), pa.py_buffer(offsets.astype(np.int32))]
+    return pa.Array.from_buffers(type, len(array), buffers, children=[pa.StructArray.from_arrays(parts, fields=fields)])
+
+
 def _to_floats(array: ArrowArray, type: ArrowType) -> ArrowArray:
     """Convert integers exactly, and decimals to the floats that are written with the same digits."""
     if pa.types.is_decimal(array.type):
@@ -212,7 +221,7 @@ def _to_floats(array: ArrowArray, type: ArrowType) -> ArrowArray:
             raise pa.ArrowInvalid(f"a decimal has more digits than {type} keeps")
         return floats
     # Arrow's own check refuses every large integer, even one that the float holds.
-    exact = np.ma.filled(to_column(array, Field(integer_dtype(array.type))), 0)
+    exact = np.ma.filled(cast(Array, to_column(array, Field(integer_dtype(array.type)))), 0)
     rounded = exact.astype(f"f{type.byte_width}")
     beyond = rounded >= float(np.iinfo(exact.dtype).max + 1)
     if (changed := beyond | (np.where(beyond, 0, rounded).astype(exact.dtype) != exact)).any():
