@@ -46,7 +46,7 @@ def test_only_live_rows_are_read(tmp_path, monkeypatch, seed):
     options = {"data_storage_version": ["2.0", "stable"][seed % 2], "enable_stable_row_ids": seed > 1}
     table = lance.write_dataset(rows(0, 300), tmp_path, max_rows_per_file=int(chance.integers(40, 200)), **options)
     table.delete(f"id IN {tuple(chance.choice(300, 50).tolist())} OR id BETWEEN 100 AND {chance.integers(100, 200)}")
-    table.update({"`a text`": "'changed'"}, "id % 11 = 0")
+    table.update({"id": "id + 1000"}, "id % 11 = 0")
     check_table(stoker.open(tmp_path), table.to_table())
 
 
