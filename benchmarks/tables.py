@@ -1,10 +1,18 @@
-"""200k rows of 16 decimals and an int64 label in CSV and in JSON Lines, shuffled in a window of 16 MiB."""
+"""200k rows of 16 decimals and an int64 label in CSV and in JSON Lines, shuffled in a window of 16 MiB.
 
+Then Stoker's own code for CSV dialects and row boundaries, each against the library that could replace it.
+"""
+
+import csv as python_csv
+import io
 import shutil
 import statistics
+import tempfile
 from functools import partial
-from time import perf_counter
+from pathlib import Path
+from time import perf_counter, process_time
 
+import duckdb
 import numpy as np
 from pyarrow import csv, json
 
@@ -21,6 +29,7 @@ from benchmarks.harness import (
     speeds_as_figures,
     warm,
 )
+from stoker.sources.text.csv_rows import Dialect
 
 ROWS, BATCH = 200_000, 1024
 FEATURES = [f"x{number}" for number in range(16)]
@@ -139,10 +148,83 @@ def figures(kind):
     ]
 
 
+def saved_tables():
+    """Yield one table in each of the ways that people and programs save it, with the rows that it holds."""
+    names = ["id", "name", "price"]
+    rows = [[number, f"item {number}" + ', "new"' * (number == 3), number + 0.25] for number in range(1, 21)]
+
+    def text(lines=(names, *rows), **dialect):
+        python_csv.writer(out := io.StringIO(), **{"lineterminator": "\n", **dialect}).writerows(lines)
+        return out.getvalue()
+
+    for mark in ",;\t|":
+        clean = partial(text, delimiter=mark)
+        ways = {
+            "clean": clean(),
+            "Windows": "\ufeff" + clean(lineterminator="\r\n"),
+            "mixed line ends": clean().replace("\n", "\r\n", 5),
+            "all quoted": clean(quoting=python_csv.QUOTE_ALL),
+            "backslashes": clean().replace('""new""', '\\"new\\"'),
+            "title": "Sales report\n\n" + clean(),
+            "padded title": clean([["Sales report", "", ""], [""] * 3, names, *rows]),
+            "comments": "# made by hand\n" + clean(),
+            "sep line": f"sep={mark}\n" + clean(),
+            "empty lines": clean([names, *rows[:5], [], *rows[5:], []]),
+            "line of spaces": clean([names, *rows[:5], ["  "], *rows[5:]]),
+            "empty rows": clean([names, *rows[:5], [""] * 3, *rows[5:]]),
+            "delimiters after rows": clean([names, *([*row, ""] for row in rows)]),
+        }
+        for way, content in ways.items():
+            yield f"{way} with {mark!r}", content, dict(zip(names, map(list, zip(*rows, strict=True)), strict=True))
+
+
+def dialects():
+    """The share of those files that each reads right with no option. A refusal is not right, and not misread."""
+    readers = {
+        "Stoker": lambda path: stoker.open(path)[:],
+        "DuckDB's sniffer": lambda path: duckdb.read_csv(path).to_arrow_table().to_pydict(),
+    }
+    verdicts = {name: [] for name in readers}
+    with tempfile.TemporaryDirectory() as folder:
+        for number, (_, content, table) in enumerate(saved_tables()):
+            (path := Path(folder, f"{number}.csv")).write_bytes(content.encode())
+            for name, read in readers.items():
+                try:
+                    got = {column: list(cells) for column, cells in read(str(path)).items()}
+                    verdicts[name].append("right" if got == table else "misread")
+                except (stoker.DataError, duckdb.Error):
+                    verdicts[name].append("refused")
+    for name, found in verdicts.items():
+        for verdict in ("right", "misread"):
+            least = 100 if (name, verdict) == ("Stoker", "right") else None
+            yield Figure(f"csv: dialects {verdict}, {name}", 100 * found.count(verdict) / len(found), "%", least=least)
+
+
+def row_boundaries():
+    """Blocks need the byte at which each row begins. pyarrow and DuckDB do not tell it, and Python's reader can."""
+    data = b"".join(b'%d,"a cell,\nof two lines",%s\n' % (number, b"0.12345," * 15 + b"1") for number in range(15_000))
+
+    def by_python():
+        stream = io.BytesIO(data)
+        return [stream.tell() for _ in python_csv.reader(map(bytes.decode, stream))]
+
+    def by_stoker():
+        return Dialect(",", '"', width=18).split(data, True)[1] + 1
+
+    def seconds(find):
+        began = process_time()
+        find()
+        return process_time() - began
+
+    assert by_stoker().tolist() == by_python()
+    ours, theirs = (min(seconds(find) for _ in range(5)) for find in (by_stoker, by_python))
+    return Figure("csv: finding rows, Stoker / Python's csv", theirs / ours, "×", least=2)
+
+
 def run():
     results = []
     for kind in READERS:
         for figure in figures(kind):
             figure.name = f"{kind}: {figure.name}"
             results.append(figure)
-    return results
+    return [*results, *dialects(), row_boundaries()]

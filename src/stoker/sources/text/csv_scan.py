@@ -42,7 +42,7 @@ def begin(options: Options, plain: Plain) -> Scan:
         written = list(options.names)
     names = _distinct(written)
     unnamed = [name for name, given in zip(names, written, strict=True) if not given]
-    facts = {"dialect": asdict(top.dialect), "names": names, "unnamed": unnamed}
+    facts: dict[str, object] = {"dialect": asdict(top.dialect), "names": names, "unnamed": unnamed}
     facts |= {"header": top.header, "assumed": top.assumed, "first": top.first}
     # Each column of a chunk or a block costs some calls, so those of a wide table are larger.
     chunk, block = min(max(len(names) << 14, 2 << 20), 16 << 20), min(max(len(names) << 12, 512 << 10), 4 << 20)
