@@ -169,3 +169,20 @@ def test_five_thousand_files_with_256_descriptors(tmp_path):
     """
     assert run_python(code, tmp_path) == "True\n"
     assert ids(stoker.open(tmp_path).batches(), "data") == list(range(10_000))
+
+
+def test_names_outside_latin_1_and_a_long_header(tmp_path):
+    names = ["é", "温度", "\U0001f600", "a\\u0041", "\\温", *(f"column_{number}" for number in range(1000))]
+    with open(tmp_path / "x.npy", "wb") as stream:
+        np.lib.format.write_array(stream, np.ones(2, [(name, "u1") for name in names]), (3, 0))
+    data = stoker.open(tmp_path / "x.npy")
+    assert data.columns == names and data[1]["温度"] == 1
+
+
+@pytest.mark.parametrize(
+    ("start", "problem"), [(b"\2\0\xff\xff\xff\xff", "over 1 MiB"), (b"\4\0", "unknown NPY version")]
+)
+def test_a_header_that_cannot_be_is_not_read(tmp_path, start, problem):
+    (tmp_path / "x.npy").write_bytes(b"\x93NUMPY" + start + bytes(100))
+    with pytest.raises(DataError, match=problem):
+        stoker.open(tmp_path / "x.npy")

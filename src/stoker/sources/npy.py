@@ -1,9 +1,9 @@
 """NumPy's own file format."""
 
-import ast
-import re
+import io
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from tokenize import TokenError
 from typing import Any
 
 import numpy as np
@@ -89,24 +89,45 @@ def parse_header(file: File, where: str, read: Callable[[int, int], bytes], size
             f'{where} has no NPY header; if it holds bare values, pass format="raw" with dtype= and shape=, '
             "or for tokens use stoker.tokens with dtype="
         )
-    version = head[6:7]
-    start = 10 if version == b"\x01" else 12
-    length = int.from_bytes(head[8:start], "little")
-    if version not in (b"\x01", b"\x02", b"\x03", b"") or any(head[7:8]) or length > _MOST_HEADER_BYTES:
-        raise DataError(f"{where} has an unknown NPY version, or a header over 1 MiB; save it with numpy.save")
-    if start + length > size:
-        raise DataError(f"{where} is cut short inside its header, at {size} bytes; copy or write it again")
-    raw = head[start : start + length] if start + length <= len(head) else read(start, length)
+    header = _Header(where, head, read, size)
     try:
-        text = raw.decode("utf-8" if version == b"\x03" else "latin-1")
-        # Python 2 wrote long integers with an L.
-        text = re.sub(r"""('[^']*'|"[^"]*")|(?<=\d)L\b""", r"\1", text)
-        header = retried(lambda: ast.literal_eval(text))
-        dtype, shape = np.lib.format.descr_to_dtype(header["descr"]), header["shape"]
-        if not isinstance(shape, tuple) or not all(type(axis) is int and 0 <= axis <= _MOST_ROWS for axis in shape):
-            raise ValueError(f"its shape is {shape!r:.80}")
-        if not isinstance(header["fortran_order"], bool) or dtype.shape or len(shape) > 32:
-            raise ValueError("its fields are not those of an array")
-    except (SyntaxError, ValueError, TypeError, LookupError, RecursionError, MemoryError) as error:
+        shape, fortran, dtype = retried(header.parsed)
+        if not all(type(axis) is int and 0 <= axis <= _MOST_ROWS for axis in shape) or dtype.shape or len(shape) > 32:
+            raise ValueError(f"no array has the dtype {dtype} and the shape {shape}")
+    except DataError:
+        raise
+    except (SyntaxError, TokenError, ValueError, TypeError, LookupError, RecursionError, MemoryError) as error:
         raise DataError(f"{where} has a damaged NPY header ({error!s:.120}); copy or write it again") from error
-    return Stored(file, start + length, dtype, shape, header["fortran_order"])
+    return Stored(file, header.position, dtype, shape, fortran)
+
+
+class _Header:
+    """The start of an NPY file, as a stream for NumPy that refuses to read far. `head` is its first bytes."""
+
+    def __init__(self, where: str, head: bytes, read: Callable[[int, int], bytes], size: int) -> None:
+        self._where, self._head, self._read, self._size = where, head, read, size
+        self.position = 0
+
+    def read(self, count: int = 0, /) -> bytes:
+        start, self.position = self.position, self.position + count
+        if count > _MOST_HEADER_BYTES:
+            raise DataError(f"{self._where} has an NPY header over 1 MiB; save it with numpy.save")
+        if self.position > self._size:
+            raise DataError(
+                f"{self._where} is cut short inside its header, at {self._size} bytes; copy or write it again"
+            )
+        return self._head[start : self.position] if self.position <= len(self._head) else self._read(start, count)
+
+    def parsed(self) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
+        """Return the shape, whether the order is Fortran's, and the dtype."""
+        self.position = 0
+        version = np.lib.format.read_magic(self)
+        if version == (1, 0):
+            return np.lib.format.read_array_header_1_0(self, _MOST_HEADER_BYTES)
+        if version == (2, 0):
+            return np.lib.format.read_array_header_2_0(self, _MOST_HEADER_BYTES)
+        if version != (3, 0):
+            raise DataError(f"{self._where} has an unknown NPY version; save it with numpy.save")
+        # NumPy has no public reader for version 3, which is version 2 in UTF-8. Escapes turn it into version 2.
+        text = self.read(int.from_bytes(self.read(4), "little")).decode().encode("latin-1", "backslashreplace")
+        return np.lib.format.read_array_header_2_0(io.BytesIO(len(text).to_bytes(4, "little") + text), len(text))
