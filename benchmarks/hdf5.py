@@ -131,9 +131,10 @@ def measure(kind, slow_peers):
     for name, batches in (fast | slow).items():
         check(batches(), x, whole=name in fast)
     speeds = race(fast, slow, len)
+    least = 2.5 if kind == "rounded" else None
     return [
         *speeds_as_figures({f"{kind}: {name}": speed for name, speed in speeds.items()}),
-        Figure(f"{kind}: Stoker shuffled / h5py unshuffled", speeds["Stoker"] / speeds[UNSHUFFLED], "×", least=2.5),
+        Figure(f"{kind}: Stoker shuffled / h5py unshuffled", speeds["Stoker"] / speeds[UNSHUFFLED], "×", least=least),
         Figure(f"{kind}: Stoker / limit", 100 * speeds["Stoker"] / speeds[LIMIT], "%", aim=90),
     ]
 

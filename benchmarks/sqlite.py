@@ -126,7 +126,7 @@ def run():
     by_hand = speeds["hand loop (one IN query a batch)"]
     return [
         *speeds_as_figures(speeds),
-        Figure("Stoker / hand loop", ours / by_hand, "×", least=4),
+        Figure("Stoker / hand loop", ours / by_hand, "×", least=4.5),
         Figure("the same, with the scan", first / by_hand, "×", least=4),
         Figure("Stoker / limit", 100 * ours / speeds["limit: ADBC ranges, 2 threads"], "%", aim=90),
     ]

@@ -1,6 +1,7 @@
 """500k rows of 64 float32 in Zarr v3, zstd, chunks of 1,024 rows, shuffled through a 32 MiB window."""
 
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import numcodecs
 import numpy as np
@@ -11,6 +12,7 @@ import zarr
 import stoker
 from benchmarks.harness import CPUS, Figure, made, race, shuffled_rows, speeds_as_figures
 from benchmarks.hdf5 import check
+from stoker.sources.zarr.arrays import Local
 
 ROWS, CHUNK, BATCH = 500_000, 1024, 1024
 STARTS = range(0, ROWS, CHUNK)
@@ -43,8 +45,26 @@ def by_index():
     return (torch.from_numpy(array.oindex[np.sort(rows)]) for rows in shuffled_rows(ROWS, BATCH))
 
 
+def in_tensorstore():
+    return tensorstore.open({"driver": "zarr3", "kvstore": {"driver": "file", "path": str(store())}}).result()
+
+
+def over_tensorstore():
+    """The same loader, with tensorstore reading each load's chunks into the window, in place of Stoker's own code."""
+    array = in_tensorstore()
+
+    def fill(_, wanted):
+        copies = [tensorstore.array(out, copy=False).write(array[first : first + len(out)]) for first, out in wanted]
+        for copy in copies:
+            copy.result()
+        return [len(out) for _, out in wanted]
+
+    with mock.patch.object(Local, "fill", fill):
+        yield from with_stoker()
+
+
 def with_tensorstore():
-    array = tensorstore.open({"driver": "zarr3", "kvstore": {"driver": "file", "path": str(store())}}).result()
+    array = in_tensorstore()
     for first in range(0, len(STARTS), 32):
         for read in [array[start : min(start + CHUNK, ROWS)].read() for start in STARTS[first : first + 32]]:
             yield read.result()
@@ -71,6 +91,7 @@ def run():
     limit, unshuffled = "limit: numcodecs on chunk files, unshuffled", "zarr slices, unshuffled"
     fast, slow = {"Stoker": with_stoker, unshuffled: slices}, {"hand loop (oindex)": by_index}
     fast["tensorstore chunk reads, unshuffled"] = with_tensorstore
+    fast["Stoker over tensorstore"] = over_tensorstore
     x = values()
     # The checks also bring the chunks into the page cache.
     for name, batches in (fast | slow | {limit: lambda: bare_decoding(keep=True)}).items():
@@ -78,6 +99,7 @@ def run():
     speeds = race(fast | {limit: bare_decoding}, slow, len, rounds=9)
     return [
         *speeds_as_figures(speeds),
-        Figure("Stoker / zarr unshuffled", speeds["Stoker"] / speeds[unshuffled], "×", least=1.3),
+        Figure("Stoker / zarr unshuffled", speeds["Stoker"] / speeds[unshuffled], "×", least=2.5),
+        Figure("Stoker / Stoker over tensorstore", speeds["Stoker"] / speeds["Stoker over tensorstore"], "×", least=1),
         Figure("Stoker / limit", 100 * speeds["Stoker"] / speeds[limit], "%", aim=90),
     ]

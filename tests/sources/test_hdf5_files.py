@@ -172,7 +172,7 @@ def test_thousands_of_files_need_few_descriptors(tmp_path):
 @pytest.mark.parametrize("count", [1000, 10_000, 100_000])
 def test_unsorted_rows_with_repeats_decode_each_chunk_once(path, monkeypatch, count):
     corners, decode = [], Reader._decode
-    monkeypatch.setattr(Reader, "_decode", lambda self, at, chunks: corners.append(at) or decode(self, at, chunks))
+    monkeypatch.setattr(Reader, "_decode", lambda self, at, *rest: corners.append(at) or decode(self, at, *rest))
     rows = np.random.default_rng(count).integers(0, 3000, count)
     got = stoker.open(path)[rows]
     assert np.array_equal(got["x"], X[rows]) and np.array_equal(got["y"], rows)
@@ -466,4 +466,4 @@ def test_a_raw_chunk_is_not_read_while_another_thread_is_inside_hdf5(tmp_path):
             chunk = other.submit(readers[0]._decode, (0, 0), (500, 8))
             with pytest.raises(TimeoutError):
                 chunk.result(0.1)
-        assert np.array_equal(chunk.result(), X[:500])
+        assert chunk.result().tobytes() == X[:500].tobytes()

@@ -131,8 +131,8 @@ def test_gzip_is_decoded_without_the_gil():
     size, done = 1 << 26, []
     packed = np.frombuffer(zlib.compress(bytes(size), 1), np.uint8)
     steps = [filters.Filter(h5py.h5z.FILTER_DEFLATE, (1,))]
-    filters.undo(packed, steps, 0, size)
-    thread = threading.Thread(target=lambda: done.append(filters.undo(packed, steps, 0, size)))
+    filters.undo(packed, steps, size)
+    thread = threading.Thread(target=lambda: done.append(filters.undo(packed, steps, size)))
     interval = sys.getswitchinterval()
     sys.setswitchinterval(60)  # so that this thread runs again only when the other lets go
     try:

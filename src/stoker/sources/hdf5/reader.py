@@ -14,6 +14,8 @@ from stoker.sources.hdf5.library import FAILURES, h5py
 
 # For chunks smaller than this, HDF5's own loop is faster than one in Python.
 _LEAST_RAW_BYTES = 8 << 10
+# No memory is kept for the stored bytes of a larger chunk.
+_MOST_SCRATCH_BYTES = 4 << 20
 
 
 class Reader:
@@ -34,7 +36,9 @@ class Reader:
         self._type: Any = None
         self._space: Any = None
         # Compression adds a little to a chunk that it cannot shrink.
-        self._scratch = np.empty(self._chunk_bytes * 9 // 8 + 64 if self._raw else 0, np.uint8)
+        small = self._raw and self._chunk_bytes <= _MOST_SCRATCH_BYTES
+        self._scratch = np.empty(self._chunk_bytes * 9 // 8 + 64, np.uint8) if small else None
+        self._steps = filters.applied(layout.filters, 0)
 
     def read(self, start: int, stop: int, out: Array | None = None) -> Array:
         """Return the rows, in `out` if that has their dtype."""
@@ -43,45 +47,67 @@ class Reader:
             out = np.empty(shape, self.dtype)
         if not out.size:
             return out
-        origin = (0,) * (len(shape) - 1)
-        if not self._raw:
-            self._through_h5py((start, *origin), shape, out)
-            return out
         chunks = self._layout.chunks
-        assert chunks is not None
-        if shape == chunks and not start % chunks[0] and (chunk := self._decode((start, *origin), chunks)) is not None:
-            _copy(chunk, out)
-            return out
-        axes = (range(0, size, step) for size, step in zip(shape[1:], chunks[1:], strict=True))
+        if not self._raw or chunks is None:
+            self._through_h5py((start, *(0,) * (len(shape) - 1)), shape, out)
+        elif chunks[1:] == shape[1:]:
+            self._read_whole_rows(start, stop, chunks, out)
+        else:
+            self._read_tiles(start, stop, chunks, out)
+        return out
+
+    def _read_whole_rows(self, start: int, stop: int, chunks: tuple[int, ...], out: Array) -> None:
+        """A chunk's rows are consecutive bytes of `out`, so the last filter writes them there."""
+        step, origin, target = chunks[0], (0,) * (len(chunks) - 1), out.reshape(-1).view(np.uint8)
+        width = self._chunk_bytes // step
+        for top in range(start - start % step, stop, step):
+            low, high = max(top, start), min(top + step, stop)
+            part = target[(low - start) * width : (high - start) * width]
+            if self._decode((top, *origin), chunks, (low - top) * width, part) is None:
+                self._through_h5py((low, *origin), (high - low, *chunks[1:]), out[low - start : high - start])
+
+    def _read_tiles(self, start: int, stop: int, chunks: tuple[int, ...], out: Array) -> None:
+        axes = (range(0, size, step) for size, step in zip(self._layout.shape[1:], chunks[1:], strict=True))
         for corner in product(range(start - start % chunks[0], stop, chunks[0]), *axes):
             first = max(corner[0], start)
             later = (slice(at, at + step) for at, step in zip(corner[1:], chunks[1:], strict=True))
-            target = out[(slice(first - start, corner[0] + chunks[0] - start), *later)]
-            if (chunk := self._decode(corner, chunks)) is None:
-                chunk = np.empty(target.shape, target.dtype)
-                self._through_h5py((first, *corner[1:]), target.shape[: len(shape)], chunk)
-            else:
-                chunk = chunk[first - corner[0] :][tuple(map(slice, target.shape))]
-            _copy(chunk, target)
-        return out
+            self._read_tile(corner, chunks, first, out[(slice(first - start, corner[0] + chunks[0] - start), *later)])
 
-    def _decode(self, corner: tuple[int, ...], chunks: tuple[int, ...]) -> Array | None:
-        """Return a whole chunk, or None if HDF5 must say what it holds, as for one that was never written."""
-        layout = self._layout
+    def _read_tile(self, corner: tuple[int, ...], chunks: tuple[int, ...], first: int, target: Array) -> None:
+        if (data := self._decode(corner, chunks)) is None:
+            tile = np.empty(target.shape, target.dtype)
+            self._through_h5py((first, *corner[1:]), target.shape[: len(chunks)], tile)
+        else:
+            tile = np.ndarray(chunks, self.dtype, data)[first - corner[0] :][tuple(map(slice, target.shape))]
+        _copy(tile, target)
+
+    def _decode(
+        self, corner: tuple[int, ...], chunks: tuple[int, ...], start: int = 0, out: Array | None = None
+    ) -> Array | None:
+        """Return the bytes of a chunk, or fill `out` with those from `start` on.
+
+        Return None if HDF5 must say what it holds, as for one that was never written.
+        """
+        layout, size = self._layout, self._chunk_bytes
         try:
             with h5py._objects.phil:  # h5py 3.14 does not take its lock here
-                skipped, data = self._dataset.read_direct_chunk(corner, out=self._scratch)
+                room = self._room_for(corner, out) if self._scratch is None else self._scratch
+                skipped, data = self._dataset.read_direct_chunk(corner, out=room)
         except FAILURES:
             return None
-        size = self._chunk_bytes
         # A file may leave its edge chunks unfiltered. No mask says so, and h5py cannot ask.
         if len(data) == size and any(at + n > end for at, n, end in zip(corner, chunks, layout.shape, strict=True)):
             return None
+        steps = filters.applied(layout.filters, skipped) if skipped else self._steps
         try:
-            data = filters.undo(self._scratch[: len(data)], layout.filters, skipped, size)
+            return filters.undo(room[: len(data)], steps, size, start, out)
         except filters.Damaged as problem:
             raise self._damaged(corner[0], min(corner[0] + chunks[0], layout.shape[0]), problem) from None
-        return np.ndarray(chunks, self.dtype, data)
+
+    def _room_for(self, corner: tuple[int, ...], out: Array | None) -> Array:
+        """Return memory for the stored bytes of a large chunk. They wait in `out` if they fit, which saves a copy."""
+        stored = min(self._dataset.get_chunk_info_by_coord(corner).size, self._chunk_bytes * 9 // 8 + 64)
+        return out if out is not None and stored <= len(out) else np.empty(stored, np.uint8)
 
     def _through_h5py(self, corner: tuple[int, ...], shape: tuple[int, ...], out: Array) -> None:
         if not out.dtype.hasobject:

@@ -5,6 +5,7 @@ import gzip
 import itertools
 import math
 import warnings
+import zlib
 from collections.abc import Callable, Coroutine, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -17,6 +18,9 @@ from stoker.sources.zips import Damage
 
 _STANDARD = ("blosc", "crc32c", "gzip", "zstd")
 _SLOTS = 1 << 20
+# These are zlib's `wbits` for the codecs that it decodes, and the bytes that it takes and gives at a time.
+_WRAPPERS = {"zlib": zlib.MAX_WBITS, "gzip": 16 + zlib.MAX_WBITS}
+_PACKED_PIECE, _PIECE = 256 << 10, 1 << 20
 
 
 def library(module: str = "zarr") -> Any:
@@ -64,7 +68,30 @@ _SIZES: dict[str, Callable[[Any], int | None]] = {
     "zstd": _zstd_size,
     "blosc": _blosc_size,
     "lz4": lambda packed: int.from_bytes(bytes(packed[:4]), "little"),
+    "shuffle": len,
 }
+
+
+def _inflate(packed: Any, codec: str, out: Array) -> Array:
+    """Fill `out` with zlib or gzip data, a piece at a time. numcodecs would hold all that it decodes to twice."""
+    rest, done, decoder = np.frombuffer(packed, np.uint8), 0, zlib.decompressobj(_WRAPPERS[codec])
+    while True:
+        given = rest[:_PACKED_PIECE]
+        piece = decoder.decompress(given.data, _PIECE)
+        if done + len(piece) > len(out):
+            raise Damage(f"it decodes to more than {len(out):,} bytes")
+        out.data[done : done + len(piece)] = piece
+        done += len(piece)
+        rest = rest[len(given) - len(decoder.unused_data if decoder.eof else decoder.unconsumed_tail) :]
+        if decoder.eof and codec == "gzip" and rest.any():  # another member follows
+            decoder = zlib.decompressobj(_WRAPPERS[codec])
+        elif decoder.eof:
+            break
+        elif not piece and not len(given):
+            raise Damage("it is cut short")
+    if done != len(out):
+        raise Damage(f"it decodes to {done:,} bytes, not {len(out):,}")
+    return out
 
 
 class Direct:
@@ -73,30 +100,36 @@ class Direct:
     def __init__(
         self, configs: Sequence[Mapping[str, Any]], dtype: np.dtype[Any], shape: Sequence[int], axes: Sequence[int]
     ) -> None:
-        codecs = [library("numcodecs").get_codec(dict(config)) for config in reversed(configs)]
-        self._steps: list[tuple[Any, Any]] = [
-            (gzip.decompress if codec.codec_id == "gzip" else codec.decode, _SIZES.get(codec.codec_id))
-            for codec in codecs
-        ]
+        self._codecs = [library("numcodecs").get_codec(dict(config)) for config in reversed(configs)]
+        # This step, and any shuffles after it, give as many bytes as the chunk has.
+        others = [number for number, codec in enumerate(self._codecs) if codec.codec_id != "shuffle"]
+        self._sized_step = None if dtype.hasobject or not others else others[-1]
         self._dtype, self._count = dtype, math.prod(shape)
         self._shape, self._axes = [shape[axis] for axis in axes], np.argsort(axes).tolist()
         self._plain = not dtype.hasobject and list(axes) == sorted(axes)
 
     def __call__(self, packed: Any, out: Array | None = None) -> Array:
         """Return the chunk, which is `out` if it could be decoded there. That must be contiguous and of its shape."""
-        for number, (decode, declared) in enumerate(self._steps, 1):
-            size = declared and declared(_as_bytes(packed))
-            fits = out is not None and self._plain and size == out.nbytes and out.dtype == self._dtype
-            if out is not None and fits and number == len(self._steps):
-                decode(packed, out.reshape(-1).view(np.uint8))
+        size, fits = self._count * self._dtype.itemsize, out is not None and self._plain and out.dtype == self._dtype
+        for number, codec in enumerate(self._codecs):
+            name, is_last = codec.codec_id, number == len(self._codecs) - 1
+            target = out.reshape(-1).view(np.uint8) if out is not None and fits and is_last else None
+            declared = _SIZES[name](_as_bytes(packed)) if name in _SIZES else None
+            if name in _WRAPPERS and number == self._sized_step:
+                packed = _inflate(_as_bytes(packed), name, np.empty(size, np.uint8) if target is None else target)
+            elif target is not None and declared == size:
+                codec.decode(packed, target)
+                packed = target
+            else:
+                packed = gzip.decompress(packed) if name == "gzip" else codec.decode(packed)
+            if out is not None and packed is target:
                 return out
-            packed = decode(packed)
         if isinstance(packed, np.ndarray) and packed.dtype.hasobject:
             values = packed.ravel("A").astype(self._dtype, copy=False)
-        elif len(raw := _as_bytes(packed)) == self._count * self._dtype.itemsize:
+        elif len(raw := _as_bytes(packed)) == size:
             values = np.frombuffer(raw, self._dtype)
         else:
-            raise Damage(f"it decodes to {len(raw):,} bytes, not {self._count * self._dtype.itemsize:,}")
+            raise Damage(f"it decodes to {len(raw):,} bytes, not {size:,}")
         return values.reshape(self._shape).transpose(self._axes)
 
 
