@@ -57,7 +57,7 @@ def test_public_files_give_what_sqlite3_gives(name):
         ("NUMERIC", 2.5, 1, "float64"),
         ("", 2**53 + 1, 0.5, "object"),
         ("", 0.5, -(2**63), "object"),
-        ("REAL", 0.1 + 0.2, "", "object"),
+        ("REAL", 0.1 + 0.2, "?", "object"),
         ("INTEGER", 7, "n/a", "object"),
         ("TEXT", "a\0b", b"\xff", "object"),
         ("REAL", None, None, "float64"),

@@ -9,8 +9,9 @@ from stoker.storage.handles import Handles
 
 
 @pytest.fixture
-def pool():
-    return Handles(StringIO.close, most=3)
+def pool(monkeypatch):
+    monkeypatch.setattr("stoker.storage.handles._MOST_IDLE", 3)
+    return Handles(StringIO.close)
 
 
 def used(pool, name, version=0):

@@ -11,14 +11,15 @@ from typing import Any, NamedTuple, TypeAlias
 from stoker.errors import DataError
 from stoker.sources.hdf5.library import FAILURES, decoded, encoded, h5py
 from stoker.sources.hdf5.remote import reading_through_hdf5
+from stoker.storage.descriptors import lacks_descriptors, too_many_open_files
 from stoker.storage.files import File
-from stoker.storage.handles import Handles
+from stoker.storage.handles import Handles, require_spare_descriptors
 from stoker.storage.remote.urls import is_url
 
 CHUNK_CACHE_BYTES = 1 << 20
 CHUNK_CACHE_SLOTS = 521
 _METADATA_CACHE_BYTES = 2 << 20
-_NOT_THE_DATA = (errno.ENOENT, errno.EACCES, errno.EMFILE, errno.ENFILE)
+_NOT_THE_DATA = (errno.ENOENT, errno.EACCES)
 # Formats that share an extension with HDF5.
 _LOOKALIKES = {
     b"MATLAB 5.0": "it is in MATLAB's older format, so save it again with -v7.3",
@@ -72,6 +73,8 @@ class OnDisk:
                 self.file.check()
                 return
         except DataError:
+            # To HDF5, a linked file that it has no descriptor for is a missing one.
+            require_spare_descriptors(path)
             # A file in the newest format is marked while it is written, and then only its writer can read it.
             if opened or (writer := _writer_of(path)) is None:
                 raise
@@ -215,6 +218,8 @@ def open_file(path: str) -> Any:
     try:
         return h5py.h5f.open(os.fsencode(path), h5py.h5f.ACC_RDONLY, fapl=access)
     except FAILURES as error:
+        if lacks_descriptors(error):
+            raise too_many_open_files(path) from None
         if getattr(error, "errno", None) in _NOT_THE_DATA:
             raise OSError(error.args[0], os.strerror(error.args[0]), path) from None
         raise DataError(f"{path} cannot be opened as HDF5 ({error}); {_advice(path, str(error))}") from None

@@ -23,6 +23,7 @@ from stoker.sources.hdf5.reader import Reader
 from stoker.sources.hdf5.remote import require_alone
 from stoker.sources.hdf5.source import Decoded, InPlace
 from stoker.sources.opened import Beside, Chain, Opened
+from stoker.storage.descriptors import lacks_descriptors
 
 # No metadata gives the size of variable-length values, so a few rows are measured at each of a few places.
 _PLACES, _PLACE_ROWS, _MOST_SAMPLE_BYTES = 8, 4, 4 << 20
@@ -37,7 +38,7 @@ def examined(holder: Holder) -> Iterator[Any]:
         try:
             yield root
         except FAILURES as error:
-            if str(holder) in str(error):
+            if str(holder) in str(error) or lacks_descriptors(error):
                 raise
             raise DataError(f"{holder} has damaged HDF5 metadata ({error}); copy or write it again") from error
 

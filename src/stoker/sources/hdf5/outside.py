@@ -12,6 +12,7 @@ from stoker.sources.hdf5.access import file_at, file_name, files_at, open_file
 from stoker.sources.hdf5.filters import Filter
 from stoker.sources.hdf5.layout import Layout
 from stoker.sources.hdf5.library import FAILURES, encoded, h5py
+from stoker.storage.descriptors import lacks_descriptors
 from stoker.storage.files import File
 
 _DEEPEST = 16
@@ -115,7 +116,7 @@ def _source(dataset: Any, name: str, array: str, label: str, depth: int) -> tupl
         with closing(root), closing(h5py.h5d.open(root, encoded(array))) as source:
             layout, inner = Layout.of(source), outside_of(source, label, depth + 1)
     except FAILURES as error:
-        if str(error).startswith(label):
+        if str(error).startswith(label) or lacks_descriptors(error):
             raise
         raise DataError(f"{label} takes rows from {array!r} in {name}, which cannot be read: {error}") from None
     # HDF5 reports missing external storage itself.

@@ -20,6 +20,7 @@ from stoker.sources.hdf5.library import FAILURES, h5py
 from stoker.sources.hdf5.netcdf import attributes_of
 from stoker.sources.hdf5.outside import Outside
 from stoker.storage.files import File
+from stoker.storage.handles import require_spare_descriptors
 
 # Small chunks are grouped until a block has this much of all the open arrays, and the second much of each.
 _BLOCK_BYTES, _LEAST_BLOCK_BYTES = 64 << 10, 4 << 10
@@ -87,6 +88,8 @@ class Piece:
                 # Kept open, it would hold descriptors that the pool does not count.
                 with closing(self._open_in(root)) as dataset:
                     yield dataset
+                    if self.outside.spans:  # a source that found no descriptor has been read as fill values
+                        require_spare_descriptors(str(self.holder))
                 # The holder checks its own file, and `Outside.sittings` the sources of a virtual dataset.
                 for file in filter(None, (self.file, *(() if self.outside.spans else self.outside.files))):
                     file.check()

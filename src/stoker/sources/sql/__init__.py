@@ -1,20 +1,25 @@
 """Tables, views and queries in SQLite, DuckDB and PostgreSQL."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack
+from functools import partial
 
 from stoker import arguments
 from stoker.arguments import require_columns
 from stoker.errors import DataError
 from stoker.messages import listing
-from stoker.sources.column_source import ColumnSource
+from stoker.sources.arrow.partitions import partition_values
+from stoker.sources.arrow.unify import spellings
 from stoker.sources.opened import Chain, Opened
 from stoker.sources.sql import text, urls
-from stoker.sources.sql.database import Database, Relation
+from stoker.sources.sql.database import Database, Relation, Types
 from stoker.sources.sql.duckdb import DuckDB
 from stoker.sources.sql.held import Held
 from stoker.sources.sql.keyed import Keyed
 from stoker.sources.sql.postgres import Postgres
+from stoker.sources.sql.source import SqlSource
 from stoker.sources.sql.sqlite import SQLite
+from stoker.sources.sql.union import Folders, unified
 from stoker.storage.derived import downloaded
 from stoker.storage.remote.urls import is_url
 
@@ -24,35 +29,32 @@ Names = Sequence[str] | None
 def open_sql(url: str, table: str | None, query: str | None, key: Names, columns: Names) -> Opened:
     scheme, rest = urls.split(url)
     if scheme == "postgresql":
-        return _open(Postgres(urls.server(rest)), table, query, key, columns)
-    return _open((SQLite if scheme == "sqlite" else DuckDB)(urls.path(scheme, rest)), table, query, key, columns)
+        database: Database = Postgres(urls.server(rest))
+    else:
+        database = (SQLite if scheme == "sqlite" else DuckDB)(urls.path(scheme, rest))
+    return _open([database], [{}], table, query, key, columns)[0]
 
 
-def open_sqlite(
-    paths: Sequence[str], columns: Names, *, table: str | None = None, query: str | None = None, key: Names = None
-) -> Opened:
-    return _open_each(SQLite, paths, table, query, key, columns)
-
-
-def open_duckdb(
-    paths: Sequence[str], columns: Names, *, table: str | None = None, query: str | None = None, key: Names = None
-) -> Opened:
-    return _open_each(DuckDB, paths, table, query, key, columns)
-
-
-def _open_each(
+def _open_files(
     kind: Callable[[str], Database],
     paths: Sequence[str],
-    table: str | None,
-    query: str | None,
-    key: Names,
     columns: Names,
+    *,
+    table: str | None = None,
+    query: str | None = None,
+    key: Names = None,
+    partitions: bool = True,
 ) -> Opened:
+    arguments.one_of("partitions", partitions, (True, False))
     # A pattern such as `data.db*` matches a database's journals too.
     journals = {path + ending for path in paths for ending in ("-wal", "-shm", "-journal", ".wal")}
     paths = [path for path in paths if path not in journals]
-    parts = [_open(_database(kind, path), table, query, key, columns) for path in paths]
+    folders = partition_values(paths) if partitions else [{} for _ in paths]
+    parts = _open((_database(kind, path) for path in paths), folders, table, query, key, columns)
     return parts[0] if len(parts) == 1 else Chain(parts, paths)
+
+
+open_sqlite, open_duckdb = partial(_open_files, SQLite), partial(_open_files, DuckDB)
 
 
 def _database(kind: Callable[[str], Database], path: str) -> Database:
@@ -63,22 +65,45 @@ def _database(kind: Callable[[str], Database], path: str) -> Database:
     return database
 
 
-def _open(database: Database, table: str | None, query: str | None, key: Names, columns: Names) -> ColumnSource:
+def _open(
+    databases: Iterable[Database],
+    folders: Sequence[Folders],
+    table: str | None,
+    query: str | None,
+    key: Names,
+    columns: Names,
+) -> list[SqlSource]:
+    """Return a source for each database, all with the same columns."""
     key = None if key is None else arguments.column_names("key", key)
     for name, given in (("key", key), ("columns", columns)):
         if given is not None and not given:
             raise ValueError(f"{name} is empty; name at least one column, or leave it out")
-    try:
-        relation = _relation(database, table, query)
-        types = database.describe(relation)
-        require_columns([*(columns or ()), *(key or ())], types, relation)
-        found = database.find_key(relation, types, key)
-        if found is None:
-            return Held(database, relation, types, list(columns or types))
-        return Keyed(database, relation, found, database.select(relation, {n: types[n] for n in columns or types}))
-    except BaseException:
-        database.pool.close()
-        raise
+    with ExitStack() as on_failure:
+        sources, offered = [], dict.fromkeys(name for values in folders for name in values)
+        for database in databases:
+            on_failure.callback(database.pool.close)
+            relation = _relation(database, table, query)
+            types = database.describe(relation)
+            offered |= dict.fromkeys(types)
+            sources.append(_source(database, relation, types, key, columns))
+        subject = str(sources[0]) + " and the other files" * (len(sources) > 1)
+        require_columns(columns or (), offered, subject)
+        outputs = unified(sources, folders)
+        names = spellings(columns or outputs[0], outputs[0])
+        require_columns(list(names.values()), outputs[0], subject)
+        for source, own in zip(sources, outputs, strict=True):
+            source.present({name: own[spelled] for name, spelled in names.items()})
+        on_failure.pop_all()
+    return sources
+
+
+def _source(database: Database, relation: Relation, types: Types, key: Names, columns: Names) -> SqlSource:
+    """Return a source for those of the columns that this database has."""
+    require_columns(key or (), types, relation)
+    chosen = [name for name in spellings(columns or types, types).values() if name in types]
+    if (found := database.find_key(relation, types, key)) is None:
+        return Held(database, relation, types, chosen)
+    return Keyed(database, relation, found, database.select(relation, types, chosen) if chosen else {})
 
 
 def _relation(database: Database, table: str | None, query: str | None) -> Relation:

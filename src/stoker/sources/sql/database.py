@@ -11,7 +11,9 @@ from stoker.arguments import need, repeats
 from stoker.errors import DataError
 from stoker.sources.sql import text
 from stoker.sources.sql.pool import Connection, Lost, Pool, Refused
+from stoker.storage.descriptors import too_many_open_files
 from stoker.storage.files import File
+from stoker.storage.handles import require_spare_descriptors
 
 pa = need("pyarrow", "sql", "pyarrow")
 
@@ -64,6 +66,11 @@ class Selected:
     examples: tuple[str, ...] = ()
     # A condition for the rows that had other values in release 0.2.0, whose `cache` entries must not be served.
     revised: str = ""
+    # How release 0.2.0 read it, if it was another kind of column then. Sizes and fingerprints still go by that.
+    former: "Selected | None" = None
+    # For SQLite: its place in a stored row, and whether no row had a value to take the type from.
+    position: int = 0
+    all_null: bool = False
 
 
 class Database(ABC):
@@ -98,7 +105,8 @@ class Database(ABC):
         """Return the key made of these columns, or else the relation's own, if it has one."""
 
     @abstractmethod
-    def select(self, relation: Relation, types: Types) -> dict[str, Selected]: ...
+    def select(self, relation: Relation, types: Types, names: Sequence[str]) -> dict[str, Selected]:
+        """Return how to read some of the columns that `describe` gave."""
 
     @abstractmethod
     def among(self, key: Key, literals: list[str]) -> str:
@@ -136,11 +144,17 @@ class Database(ABC):
         try:
             return self.pool.run(self.connect, work)
         except Refused as error:
-            failure = DataError(f"{subject} cannot be read: {error}; {_advice(str(error))}")
+            problem = str(error).lower()
+            failure = DataError(f"{subject} cannot be read: {error}; {_advice(problem)}")
         except Lost as error:
+            problem = str(error).lower()
             failure = ConnectionError(
                 f"the connection to {self} was lost, and retrying did not help: {error}; check that it is running"
             )
+        if "too many open files" in problem:
+            raise too_many_open_files(self.label)
+        if "unable to open" in problem or "failed to open" in problem:
+            require_spare_descriptors(self.label)
         raise failure
 
     def check(self) -> None:
@@ -196,12 +210,12 @@ _ADVICE = {
     ),
     ("is locked", "conflicting lock", "handle conflict"): "close the connection that is writing to it, or read a copy",
     ("readonly database",): "a write to it was cut short, so open it once with sqlite3 to roll that back",
-    ("unable to open",): "check that you may read the file and those beside it",
+    ("unable to open", "failed to open"): "check that you may read the file and those beside it",
     ("permission denied",): "read it as a user who may",
     ("type mismatch",): "values of another type were written after it was opened, so open it again",
 }
 
 
 def _advice(problem: str) -> str:
-    known = (advice for signs, advice in _ADVICE.items() if any(sign in problem.lower() for sign in signs))
+    known = (advice for signs, advice in _ADVICE.items() if any(sign in problem for sign in signs))
     return next(known, "a query must be one valid SELECT that writes nothing, and a changed table must be opened again")

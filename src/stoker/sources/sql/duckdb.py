@@ -4,7 +4,7 @@ import os
 import secrets
 import tempfile
 from collections.abc import Generator, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from typing import Any, cast
 
@@ -89,13 +89,14 @@ class DuckDB(Database):
         """Connecting to the file itself would share an instance, and its settings, with the user's connections."""
         driver = _driver()
         spill = os.path.join(tempfile.gettempdir(), f"stoker-duckdb-{secrets.token_hex(8)}")
-        instance = driver.connect(":memory:", config=_SETTINGS | {"temp_directory": spill})
+        attach = f"ATTACH {text.string(self.name)} AS {text.identifier(self._alias)} (READ_ONLY, TYPE duckdb)"
         try:
-            instance.execute(
-                f"ATTACH {text.string(self.name)} AS {text.identifier(self._alias)} (READ_ONLY, TYPE duckdb)"
-            )
+            with ExitStack() as on_failure:
+                instance = driver.connect(":memory:", config=_SETTINGS | {"temp_directory": spill})
+                on_failure.callback(instance.close)
+                instance.execute(attach)
+                on_failure.pop_all()
         except driver.Error as error:
-            instance.close()
             raise Refused(_words(error)) from None
         return instance
 
@@ -144,10 +145,10 @@ class DuckDB(Database):
             key = replace(key, guard=f"({content}) = {held}")
         return key
 
-    def select(self, relation: Relation, types: Types) -> dict[str, Selected]:
-        sql = f"SELECT {', '.join(map(text.column, types))} FROM {relation.sql} AS s"
+    def select(self, relation: Relation, types: Types, names: Sequence[str]) -> dict[str, Selected]:
+        sql = f"SELECT {', '.join(map(text.column, names))} FROM {relation.sql} AS s"
         found = self.run(relation, lambda connection: cast(_Connection, connection).types(sql))
-        return {name: duckdb_types.selected(text.column(name), type) for name, type in zip(types, found, strict=True)}
+        return {name: duckdb_types.selected(text.column(name), type) for name, type in zip(names, found, strict=True)}
 
     def among(self, key: Key, literals: list[str]) -> str:
         if key.literal is None:  # one string is parsed ten times faster than a list of numbers

@@ -10,45 +10,50 @@ import numpy as np
 
 from stoker.columns import batch
 from stoker.columns.arrays import Array, Indices, spread_rows
-from stoker.columns.schema import Batch, Field, dense_shape
+from stoker.columns.schema import Batch, dense_shape
 from stoker.errors import DataError
 from stoker.sources.block_source import BlockSource, Range
 from stoker.sources.protocol import Place
 from stoker.sources.sql import text
 from stoker.sources.sql.database import Database, Key, Relation, Selected, as_table, pa
 from stoker.sources.sql.keys import as_keys, read_keys
-from stoker.sources.sql.results import Projection, convert, digest, stable_bytes
+from stoker.sources.sql.results import Projection, Values, column_of, digest, stable_bytes
+from stoker.sources.sql.source import Output, SqlSource, field_of
 from stoker.storage import files
 
-_BLOCK_BYTES = 128 << 10
+_BLOCK_BYTES, _KEY_BYTES = 128 << 10, 8
 _MOST_RANGES, _LEAST_RANGE_ROWS = 100, 8
 # Sizes and the fingerprint come from rows spread over the data. A few tell how many more are affordable.
 _FIRST_SAMPLE, _MOST_SAMPLE, _SAMPLE_BYTES = 4, 256, 8 << 20
 
 
-class Keyed(BlockSource):
+class Keyed(SqlSource, BlockSource):
     def __init__(self, database: Database, relation: Relation, key: Key, selected: Mapping[str, Selected]) -> None:
         self.format, self.files = database.format, database.files
         self._database, self._relation, self._key, self._selected = database, relation, key, selected
         self._keys = read_keys(database, relation, key)
-        projection = Projection(selected.values())
-        nothing = self._run(projection, ["1 = 0"], 0)
-        self.schema = {name: self._convert(name, projection, nothing)[1] for name in selected}
+        self._note_types(self._fetch(np.empty(0, np.int64), selected)[0], selected)
         sample = self._sample(_FIRST_SAMPLE)
         affordable = _SAMPLE_BYTES * _FIRST_SAMPLE // max(sum(map(stable_bytes, sample.values())), 1)
         if min(affordable, len(self)) > _FIRST_SAMPLE:
             sample = self._sample(min(affordable, _MOST_SAMPLE))
         self._digest = self._keys.digest.hex() + digest(sample)
-        self._row_bytes = {name: max(stable_bytes(part) // max(len(part), 1), 1) for name, part in sample.items()}
-        rows = max(_BLOCK_BYTES // sum(self._row_bytes.values()), 1)
+        self._stored_bytes = {name: max(stable_bytes(part) // max(len(part), 1), 1) for name, part in sample.items()}
+        rows = max(_BLOCK_BYTES // (sum(self._stored_bytes.values()) or _KEY_BYTES), 1)
         self.block_starts = np.arange(0, len(self), rows, dtype=np.int64)
-        counts = np.diff(self.block_edges)
-        sizes = {size: counts * size for size in set(self._row_bytes.values())}
-        self.block_bytes = {name: sizes[size] for name, size in self._row_bytes.items()}
 
     def _sample(self, count: int) -> Batch:
         rows = spread_rows(len(self), count)
-        return self._rising(rows, list(self.schema)) if len(rows) else batch.empty(self.schema)
+        values, places = self._fetch(rows, {name: one.former or one for name, one in self._selected.items()})
+        order = np.arange(len(rows)) if places is None else places
+        return {name: batch.take(column_of(self, name, one, field_of(one)), order) for name, one in values.items()}
+
+    def present(self, outputs: Mapping[str, Output]) -> None:
+        super().present(outputs)
+        self._sizes_of_rows = {name: self._row_bytes(name) for name in outputs}
+        counts = np.diff(self.block_edges)
+        sizes = {size: counts * size for size in set(self._sizes_of_rows.values())}
+        self.block_bytes = {name: sizes[size] for name, size in self._sizes_of_rows.items()}
 
     def __len__(self) -> int:
         return self._keys.count
@@ -70,7 +75,7 @@ class Keyed(BlockSource):
 
     def _revised(self, columns: Sequence[str]) -> list[str]:
         search = f"SELECT 1 FROM {self._relation.sql} AS s WHERE"
-        conditions = {name: self._selected[name].revised for name in columns if self._selected[name].revised}
+        conditions = {name: one for name in self._stored_names(columns) if (one := self._selected[name].revised)}
         return [name for name, one in conditions.items() if self._database.rows(self, f"{search} {one} LIMIT 1")]
 
     def check_unchanged(self) -> None:
@@ -80,50 +85,50 @@ class Keyed(BlockSource):
         self._database.pool.close()
 
     def read_ranges(self, ranges: Sequence[Range], columns: Sequence[str]) -> Iterator[Batch]:
-        return (self._rising(np.arange(asked.start, asked.stop), columns) for asked in ranges)
+        return (self.read_columns(np.arange(asked.start, asked.stop), columns, Place()) for asked in ranges)
 
     def read_columns(self, rows: Indices, columns: Sequence[str], place: Place) -> Batch:
         """Read just these rows, with one query."""
         if not len(rows):
             return batch.empty({name: self.schema[name] for name in columns})
         rising, back = (rows, None) if (rows[1:] > rows[:-1]).all() else np.unique(rows, return_inverse=True)
-        found = self._rising(rising, columns, back, place)
-        place.decoded = len(rising) * sum(self._row_bytes[name] for name in columns)
-        return found
-
-    def _rising(
-        self, rows: Indices, columns: Sequence[str], back: Indices | None = None, place: Place | None = None
-    ) -> Batch:
-        """Return these distinct rows, or those at the places `back` among them."""
-        key, wanted = self._key, self._keys.at(rows)
-        identity = Selected((key.literal or key.columns[0],), examples=("''" if key.literal else "0",))
-        projection = Projection([identity, *(self._selected[name] for name in columns)])
-        result = self._run(projection, self._conditions(rows, wanted), len(rows))
-        places = self._places(rows, wanted, result.column(0))
+        values, places = self._fetch(rising, {name: self._selected[name] for name in self._stored_names(columns)})
+        self._require_same_types(values)
         if back is not None:
             places = back if places is None else places[back]
         found: Batch = {}
         for name in columns:
-            column, field = self._convert(name, projection, result)
-            if field != self.schema[name]:
-                raise DataError(
-                    f"column {name!r} of {self} was {self.schema[name]} when it was opened, and holds values of "
-                    "another type now; open it again"
-                )
-            shape = dense_shape(field)
-            if place is None or shape is None or type(column) is not np.ndarray:
-                shared = not isinstance(column, list) and places is None
-                order = np.arange(len(rows)) if shared else places
+            field, is_stored = self.schema[name], self._outputs[name].stored is not None
+            column = self._column(name, values, len(rows), name in place.coded)
+            order = places if is_stored else None
+            if (shape := dense_shape(field)) is None or type(column) is not np.ndarray:
+                if order is None and not isinstance(column, list):  # it may share Arrow's memory
+                    order = np.arange(len(rows))
                 found[name] = column if order is None else batch.take(column, order)
-            elif places is None:
+            elif order is None:
                 found[name] = out = place(name, (len(rows), *shape), field.dtype)
                 out[...] = column
             else:
-                found[name] = batch.take(column, places, partial(place, name))
+                found[name] = batch.take(column, order, partial(place, name))
+        place.decoded = len(rising) * sum(self._sizes_of_rows[name] for name in columns)
         return found
 
-    def _convert(self, name: str, projection: Projection, result: Any) -> tuple[Any, Field]:
-        return convert(self, name, self._selected[name], projection.parts(result, self._selected[name]))
+    def _fetch(self, rows: Indices, selected: Mapping[str, Selected]) -> tuple[dict[str, Values], Indices | None]:
+        """Return values that hold these rising rows, and where each row is among them, unless that is in order."""
+        key, wanted = self._key, self._keys.at(rows)
+        identity = Selected((key.literal or key.columns[0],), examples=("''" if key.literal else "0",))
+        projection = Projection([identity, *selected.values()])
+        result = self._run(projection, self._conditions(rows, wanted) if len(rows) else ["1 = 0"], len(rows))
+        places = self._places(rows, wanted, *projection.parts(result, identity)) if len(rows) else None
+        return {name: projection.values(self, name, one, result) for name, one in selected.items()}, places
+
+    def _require_same_types(self, values: Mapping[str, Values]) -> None:
+        for name, one in values.items():
+            if getattr(one, "type", None) != self.types[name] and field_of(one) != self.fields[name]:
+                raise DataError(
+                    f"column {name!r} of {self} was {self.fields[name]} when it was opened, and holds values of "
+                    "another type now; open it again"
+                )
 
     def _conditions(self, rows: Indices, wanted: Array) -> list[str]:
         key, breaks = self._key, np.flatnonzero(np.diff(rows) != 1)

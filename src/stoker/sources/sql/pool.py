@@ -8,14 +8,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator
 from typing import Any, TypeVar
 
+from stoker.storage.handles import Handles
 from stoker.support import abandoned_threads
 from stoker.support.forks import PerProcess, abandon, after_fork
-from stoker.support.lru import LRU
 
 Result = TypeVar("Result")
 
-# This limit is for the whole process, so that thousands of files need few descriptors.
-_MOST_IDLE = 32
 # These are the seconds to wait before each attempt.
 PAUSES = (0.0, 0.0, 0.1, 0.5, 2.0, 5.0)
 # A failed load is tried again block by block. For this long after giving up, a read gets one attempt.
@@ -58,16 +56,14 @@ class Connection(ABC):
         return False
 
 
-class _Process:
-    """What all the pools of one process share."""
-
-    def __init__(self) -> None:
-        # Whoever removes a connection from here owns it.
-        self.idle: LRU[Connection, Connection] = LRU(_MOST_IDLE, evicted=lambda connection, _: connection.close())
-        self.exiting = False
+def _close_own(connection: Connection) -> None:
+    if connection in _connections:
+        connection.close()
 
 
-_process = PerProcess(_Process)
+_HANDLES = Handles(_close_own)
+_exiting = PerProcess(threading.Event)
+# These are the connections that this process made.
 _connections: weakref.WeakSet[Connection] = weakref.WeakSet()
 # These threads are inside a driver.
 _working: set[int] = set()
@@ -75,9 +71,7 @@ _forked_in_query = False
 
 
 def _close_before_fork() -> None:
-    for connection in list(_connections):
-        if not connection.outlives_fork and _process.get().idle.pop(connection):
-            connection.close()
+    _HANDLES.close_those(lambda connection: not connection.outlives_fork)
 
 
 def _note_fork(_: object) -> None:
@@ -90,8 +84,8 @@ def _note_fork(_: object) -> None:
 
 
 def _at_exit() -> None:
-    process = _process.get()
-    process.exiting, deadline = True, time.monotonic() + _EXIT_SECONDS
+    _exiting.get().set()
+    deadline = time.monotonic() + _EXIT_SECONDS
     while _working and time.monotonic() < deadline:
         for connection in list(_connections):
             connection.interrupt()
@@ -99,33 +93,17 @@ def _at_exit() -> None:
 
 
 os.register_at_fork(before=_close_before_fork)
-after_fork(_process, _note_fork)
+after_fork(_HANDLES, _note_fork)
 abandoned_threads.at_exit(_at_exit)
-
-
-def _take(returned: list[Connection]) -> Connection | None:
-    """Remove the latest of a pool's connections that is still idle in this process, and return it."""
-    while True:
-        try:
-            connection = returned.pop()
-        except IndexError:
-            return None
-        if _process.get().idle.pop(connection):
-            return connection
-
-
-def _close_idle(returned: list[Connection]) -> None:
-    while connection := _take(returned):
-        connection.close()
 
 
 class Pool:
     """Lends the connections to one database. It is thread-safe, and a copy starts with none."""
 
     def __init__(self) -> None:
-        self._returned: list[Connection] = []
+        self._name = object()
         self._gave_up = -float("inf")
-        weakref.finalize(self, _close_idle, self._returned)
+        weakref.finalize(self, _HANDLES.close, self._name)
 
     def run(self, connect: Callable[[int], Connection], work: Callable[[Connection], Result]) -> Result:
         """Do the work, from its start again if the connection is lost. `connect` gets the attempt's number."""
@@ -136,7 +114,7 @@ class Pool:
             )
         try:
             _working.add(threading.get_ident())
-            if _process.get().exiting and threading.current_thread() in abandoned_threads.threads:
+            if _exiting.get().is_set() and threading.current_thread() in abandoned_threads.threads:
                 raise Lost("the program is ending")
             return self._retrying(connect, work)
         finally:
@@ -173,16 +151,15 @@ class Pool:
         raise Lost(problem)
 
     def _fresh(self) -> Connection | None:
-        while (connection := _take(self._returned)) and connection.is_stale():
+        while (connection := _HANDLES.take(self._name, None)) and connection.is_stale():
             connection.close()
         return connection
 
     def _keep(self, connection: Connection) -> None:
-        _process.get().idle.put(connection, connection)
-        self._returned.append(connection)
+        _HANDLES.keep(self._name, None, connection)
 
     def close(self) -> None:
-        _close_idle(self._returned)
+        _HANDLES.close(self._name)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Pool, ()

@@ -129,7 +129,8 @@ class Postgres(Database):
         literal = "'''' || s.ctid::text || '''/*' || s.xmin::text || '*/'"
         return Key("ctid", ("s.ctid",), literal, ("tid",), enforced=True, one_range=True, guard=f"{storage} = {number}")
 
-    def select(self, relation: Relation, types: Types) -> dict[str, Selected]:
+    def select(self, relation: Relation, types: Types, names: Sequence[str]) -> dict[str, Selected]:
+        types = {name: types[name] for name in names}
         return postgres_types.select(self, relation, types)
 
     def among(self, key: Key, literals: list[str]) -> str:

@@ -1,9 +1,9 @@
 """From a query's result to columns."""
 
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from hashlib import blake2b
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -12,8 +12,12 @@ from stoker.columns.arrays import is_masked
 from stoker.columns.ragged import Ragged
 from stoker.columns.schema import OBJECT_BYTES, OBJECTS, Column, Field
 from stoker.errors import DataError
-from stoker.sources.arrow.convert import field_for, to_column
+from stoker.sources.arrow.convert import ArrowArray, to_coded, to_column
 from stoker.sources.sql.database import Selected, pa
+
+# A column as the database gave it: an Arrow array, or a list of Python objects.
+Values: TypeAlias = ArrowArray | list[Any]
+_UNREADABLE = (UnicodeDecodeError, OverflowError, pa.ArrowException)
 
 
 class Projection:
@@ -21,7 +25,8 @@ class Projection:
 
     def __init__(self, selected: Iterable[Selected]) -> None:
         examples: dict[str, str] = {}
-        for one in selected:
+        # SQLite reads a long row's header again whenever it needs more of it, so the last column is asked for first.
+        for one in sorted(selected, key=lambda one: -one.position):
             examples |= zip(one.expressions, one.examples or [""] * len(one.expressions), strict=True)
         self.examples = list(examples.values())
         self.places = {expression: at for at, expression in enumerate(examples)}
@@ -30,22 +35,36 @@ class Projection:
     def parts(self, result: Any, selected: Selected) -> list[Any]:
         return [result.column(self.places[expression]) for expression in selected.expressions]
 
+    def values(self, subject: object, name: str, selected: Selected, result: Any) -> Values:
+        """Return one column of a result. `subject` and `name` are for errors."""
+        parts = self.parts(result, selected)
+        try:
+            for part in parts:
+                if _has_time_of_day(part.type):  # a database allows 24:00, which pyarrow would turn into 00:00
+                    part.validate(full=True)
+            return parts[0] if selected.combine is None else selected.combine(*parts)
+        except _UNREADABLE as error:
+            raise _unreadable(subject, name, error) from None
 
-def convert(subject: object, name: str, selected: Selected, parts: Sequence[Any]) -> tuple[Column, Field]:
+
+def column_of(subject: object, name: str, values: Values, field: Field, coded: bool = False) -> Column:
+    """Return values as a column. With `coded`, strings become `Coded`."""
+    if isinstance(values, list):
+        return values
     try:
-        for part in parts:
-            if _has_time_of_day(part.type):  # a database allows 24:00, which pyarrow would turn into 00:00
-                part.validate(full=True)
-        values = parts[0] if selected.combine is None else selected.combine(*parts)
-        if isinstance(values, list):
-            return values, OBJECTS
-        field = field_for(values.type)
-        return to_column(values, field), field
-    except (UnicodeDecodeError, OverflowError, pa.ArrowException) as error:
-        raise DataError(
-            f"column {name!r} of {subject} holds text that is not UTF-8, or a value that Python cannot hold "
-            f"({error!s:.100}); read it in a query, with a CAST to BLOB or TEXT"
-        ) from None
+        if coded and field == OBJECTS:
+            values.validate(full=True)  # its strings are made later, where an error could not name the column
+            return to_coded(values)
+        return to_column(values, field)
+    except _UNREADABLE as error:
+        raise _unreadable(subject, name, error) from None
+
+
+def _unreadable(subject: object, name: str, error: Exception) -> DataError:
+    return DataError(
+        f"column {name!r} of {subject} holds text that is not UTF-8, or a value that Python cannot hold "
+        f"({error!s:.100}); read it in a query, with a CAST to BLOB or TEXT"
+    )
 
 
 def _has_time_of_day(type: Any) -> bool:

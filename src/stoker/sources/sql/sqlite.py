@@ -139,14 +139,17 @@ class SQLite(Database):
             key = replace(key, guard=f"(SELECT {content} {source} WHERE {rowid} = {last}) = '{held}'")
         return key
 
-    def select(self, relation: Relation, types: Types) -> dict[str, Selected]:
+    def select(self, relation: Relation, types: Types, names: Sequence[str]) -> dict[str, Selected]:
+        # The last column comes first, for the reason that `Projection` gives.
+        positions = {name: position for position, name in enumerate(types)}
+        types = {name: types[name] for name in sorted(names, key=positions.__getitem__, reverse=True)}
         find, file = partial(sqlite_types.kinds_in, self, relation, types), self.files[0]
         # A view may read a clock, and a virtual table other files.
         if relation.kind in ("table", "without rowid") and file.size >= _LEAST_REMEMBERED_BYTES and self._is_still():
             kinds = sqlite_types.remembered(file, relation, types, find, self._is_still)
         else:
             kinds = find()
-        return sqlite_types.settle(types, kinds)
+        return {name: sqlite_types.selected(name, types[name], kinds[name], positions[name]) for name in names}
 
     def _is_still(self) -> bool:
         """Return whether the file alone holds the database, and is as it was before any connection was made."""

@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from itertools import pairwise
 from typing import Any, TypeAlias
@@ -16,7 +17,7 @@ from stoker.storage.files import File
 
 Kinds: TypeAlias = dict[str, set[str]]
 
-_VERSION, _HEADER_BYTES = 1, 100
+_VERSION, _HEADER_BYTES = 2, 100
 _EXAMPLES = {"integer": "0", "real": "0.0", "text": "''", "blob": "x''"}
 _GUESSED_FROM = 200
 _ROWS_A_THREAD = 100_000
@@ -64,7 +65,7 @@ def remembered(
                 kinds = {name: set(words) for name, words in json.load(stream)}
             except (ValueError, TypeError) as error:
                 raise DataError(f"it is damaged ({error})") from error
-        if kinds.keys() != types.keys() or not set().union(*kinds.values()) <= {*_EXAMPLES, "long"}:
+        if kinds.keys() != types.keys() or not set().union(*kinds.values()) <= {*_EXAMPLES, "long", "blank"}:
             raise DataError(f"it does not fit {relation}")
         return kinds
 
@@ -83,23 +84,30 @@ def remembered(
         return find()
 
 
-def settle(types: Types, kinds: Kinds) -> dict[str, Selected]:
-    return {name: _selected(text.column(name), types[name], kinds[name]) for name in types}
-
-
 def _census(database: Database, relation: Relation, source: str, types: Types) -> Kinds:
-    """Return the kinds of value in each column. An integer that no float64 holds is of the kind `long`."""
+    """Return the kinds of value in each column."""
     names = list(types)
     kinds: Kinds = {}
     for start in range(0, len(names), _COLUMNS_A_CENSUS):
         some = names[start : start + _COLUMNS_A_CENSUS]
-        lists = (
-            f"ifnull(group_concat(DISTINCT iif({_is_long(c)}, 'long', typeof({c}))), '')"
-            for c in map(text.column, some)
-        )
+        lists = (f"ifnull(group_concat(DISTINCT {_kind(text.column(name), types[name])}), '')" for name in some)
         [found] = database.rows(relation, f"SELECT {', '.join(lists)} FROM {source} AS s")
         kinds |= {name: set(words.split(",")) - {"", "null"} for name, words in zip(some, found, strict=True)}
     return kinds
+
+
+def _kind(column: str, declared: str) -> str:
+    """Return an expression for a value's type, with two more kinds.
+
+    An integer that no float64 holds is `long`. Text of spaces alone, where numbers can be stored, is `blank`.
+    """
+    if _affinity(declared) == "text":
+        return f"typeof({column})"
+    return f"CASE WHEN {_is_long(column)} THEN 'long' WHEN {_is_blank(column)} THEN 'blank' ELSE typeof({column}) END"
+
+
+def _is_blank(column: str) -> str:
+    return f"typeof({column}) = 'text' AND trim({column}) = ''"
 
 
 def _is_long(column: str) -> str:
@@ -111,9 +119,15 @@ def _misfit(relation: Relation, name: str, declared: str, kinds: set[str]) -> st
     if relation.kind in ("table", "without rowid") and _affinity(declared) == "real" and kinds <= {"real"}:
         # Such a column stores every number as a real, and all else sorts above numbers. This is quicker.
         return f"+{column} >= ''"
-    allowed = {"integer" if kind == "long" else kind for kind in kinds}
-    other = text.balanced("AND", [f"typeof({column}) != '{kind}'" for kind in (*sorted(allowed), "null")])
-    return f"{other} OR {_is_long(column)}" if kinds == {"integer", "real"} else other
+    other = text.balanced("AND", [f"typeof({column}) != '{kind}'" for kind in (*_types(kinds - {"blank"}), "null")])
+    if "blank" in kinds:
+        other = f"{other} AND NOT ({_is_blank(column)})"
+    return f"{other} OR {_is_long(column)}" if kinds - {"blank"} == {"integer", "real"} else other
+
+
+def _types(kinds: set[str]) -> list[str]:
+    """Return SQLite's own types for some kinds of value."""
+    return sorted({{"long": "integer", "blank": "text"}.get(kind, kind) for kind in kinds})
 
 
 def _any_row(database: Database, relation: Relation, condition: str) -> bool:
@@ -135,10 +149,21 @@ def _affinity(declared: str) -> str:
     return next((kind for kind, words in signs.items() if any(word in declared.upper() for word in words)), "")
 
 
-def _selected(column: str, declared: str, kinds: set[str]) -> Selected:
-    if kinds == {"integer", "real"}:
-        kinds = {"real"}
-    found = sorted({"integer" if kind == "long" else kind for kind in kinds}) or [_affinity(declared) or "text"]
+def selected(name: str, declared: str, kinds: set[str], position: int) -> Selected:
+    """Return how to read a column that holds these kinds of value. A blank among numbers is a missing one."""
+    column, numbers = text.column(name), kinds - {"blank"}
+    whole = replace(_whole(column, declared, kinds), position=position, all_null=not kinds)
+    if "blank" not in kinds:
+        return whole
+    without_blanks = _whole(f"iif({_is_blank(column)}, NULL, {column})", declared, numbers)
+    if without_blanks.examples not in ((_EXAMPLES["integer"],), (_EXAMPLES["real"],)):
+        return whole
+    return replace(without_blanks, former=whole, position=position, all_null=not numbers)
+
+
+def _whole(column: str, declared: str, kinds: set[str]) -> Selected:
+    """Return how to read every value as it is."""
+    found = _types({"real"} if kinds == {"integer", "real"} else kinds) or [_affinity(declared) or "text"]
     if len(found) == 1:
         return Selected((column,), examples=(_EXAMPLES[found[0]],))
     parts = tuple(f"iif(typeof({column}) = '{kind}', {column}, NULL)" for kind in _EXAMPLES)

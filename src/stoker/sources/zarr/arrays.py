@@ -18,6 +18,7 @@ from stoker.sources.zarr.layout import Index, essence, held_as, layout_of, may_r
 from stoker.sources.zarr.stores import Blob, Folder, Node, Prefix, Stamp, Zipped
 from stoker.sources.zips import Damage
 from stoker.storage import files
+from stoker.storage.descriptors import lacks_descriptors
 from stoker.storage.files import Extent
 
 _ABSENT = 2**64 - 1
@@ -103,9 +104,13 @@ class Local:
             self._ends = {top + step: self._sum_chunk(top + step - 1) for top in tops}
 
     def _sum_chunk(self, row: int) -> int:
-        with _Blobs(self._node) as blobs, suppress(Damage, OSError):
-            if blob := blobs.open(self._key((row // self.chunks[0], *[0] * (len(self.shape) - 1))), True):
-                return crc32(b"".join(blob.read(*span) for span in _sampled(blob)), blob.size & 0xFFFFFFFF)
+        try:
+            with _Blobs(self._node) as blobs:
+                if blob := blobs.open(self._key((row // self.chunks[0], *[0] * (len(self.shape) - 1))), True):
+                    return crc32(b"".join(blob.read(*span) for span in _sampled(blob)), blob.size & 0xFFFFFFFF)
+        except (Damage, OSError) as error:
+            if lacks_descriptors(error):
+                raise
         return -1
 
     def check(self) -> None:

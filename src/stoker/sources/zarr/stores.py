@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from stoker.errors import DataError
 from stoker.sources.zips import Cursor, Damage, list_entries
+from stoker.storage.descriptors import lacks_descriptors, naming_the_limit, open_descriptor
 from stoker.storage.files import Extent, File, exists, is_folder
 from stoker.storage.remote.listing import below
 from stoker.storage.remote.urls import Url, is_url, located
@@ -56,7 +57,7 @@ class Folder:
 
     def open(self, key: str, in_parts: bool = False) -> Blob | None:
         try:
-            descriptor = os.open(f"{self.path}/{key}", os.O_RDONLY | os.O_NONBLOCK)
+            descriptor = open_descriptor(f"{self.path}/{key}", os.O_RDONLY | os.O_NONBLOCK)
         except (FileNotFoundError, NotADirectoryError):
             return None
         status = os.fstat(descriptor)
@@ -70,12 +71,19 @@ class Folder:
             return False
         return True
 
+    @naming_the_limit()
     def files_below(self, prefix: str) -> list[str]:
-        return sorted(f"{top}/{name}" for top, _, names in os.walk(f"{self.path}/{prefix}") for name in names)
+        def unlisted(error: OSError) -> None:
+            if lacks_descriptors(error):
+                raise error
+
+        walk = os.walk(f"{self.path}/{prefix}", onerror=unlisted)
+        return sorted(f"{top}/{name}" for top, _, names in walk for name in names)
 
     def check(self) -> None:
         """Nothing stands for a folder as a whole. Each array checks its own metadata."""
 
+    @naming_the_limit()
     def folders(self, prefix: str) -> list[str]:
         """Leave out links to the folders above."""
         here = os.path.join(os.path.realpath(f"{self.path}/{prefix}"), "")
@@ -152,7 +160,7 @@ class Zipped:
         if in_parts and entry.is_stored and self.file.remote:
             return Blob(entry.size, entry.crc, offset=start, remote=self.file)
         if in_parts and entry.is_stored:
-            return Blob(entry.size, entry.crc, os.open(self.path, os.O_RDONLY), start)
+            return Blob(entry.size, entry.crc, open_descriptor(self.path), start)
         return Blob(entry.size, entry.crc, held=Cursor(entry, start).read(entry.size))
 
     def has(self, key: str) -> bool:
