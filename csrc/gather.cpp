@@ -1,5 +1,8 @@
-// Row gather from arrays in memory, even and ragged.
+// Row gather from arrays in memory, even, ragged and kept as records.
+#include <vector>
+
 #include "copy.h"
+#include "records.h"
 #include "stream.h"
 
 #ifdef __x86_64__
@@ -74,6 +77,20 @@ void copy(nb::handle source_array, nb::handle out_array) {
   writer.finish();
 }
 
+void copy_each(nb::list source_arrays, nb::list out_arrays) {
+  require(source_arrays.size() == out_arrays.size(), "there must be an out for each source");
+  std::deque<Rows> sources, outs;
+  int64_t bytes = 0;
+  for (size_t i = 0; i < source_arrays.size(); ++i) {
+    const Rows& source = sources.emplace_back(source_arrays[i], Rows::kContiguous);
+    const Rows& out = outs.emplace_back(out_arrays[i], Rows::kWritable);
+    require(out.count == source.count && out.width == source.width, "out does not fit the rows");
+    bytes += out.count * out.width;
+  }
+  const NoGil released(0, bytes);
+  for (size_t i = 0; i < outs.size(); ++i) std::copy_n(sources[i].data, outs[i].count * outs[i].width, outs[i].data);
+}
+
 void gather_ragged(nb::handle values_array, Indices starts, Indices offsets, nb::handle out_array) {
   const Rows values(values_array, Rows::kContiguous), out(out_array, Rows::kWritable);
   const int64_t count = length(starts), width = values.width;
@@ -89,6 +106,42 @@ void gather_ragged(nb::handle values_array, Indices starts, Indices offsets, nb:
     require(0 <= first && first <= last && last <= out.count, "offsets must rise, and stay inside out");
     require(start >= 0 && start <= values.count - (last - first), "a row lies outside the values");
     std::memcpy(out.data + first * width, values.data + start * width, (last - first) * width);
+  }
+}
+
+void interleave(nb::list columns, nb::handle out_array) {
+  const Rows out(out_array, Rows::kWritable);
+  const Fields fields(columns, Rows::kStrided, out.count);
+  require(fields.width == out.width, "out does not fit the columns");
+  const NoGil released(0, out.count * out.width);
+  std::vector<char> tile(std::min(kTileRows, out.count) * out.width);
+  char* records[kTileRows];
+  for (int64_t i = 0; i < std::min(kTileRows, out.count); ++i) records[i] = tile.data() + i * out.width;
+  const auto write_all = [&](auto writer) {
+    for (int64_t done = 0; done < out.count; done += kTileRows) {
+      const int64_t count = std::min(kTileRows, out.count - done);
+      fields.move<false>(records, done, count);
+      writer.write(tile.data(), count * out.width);
+    }
+    writer.finish();
+  };
+  if (!out.width) return;
+  if (worth_streaming(out.count * out.width)) write_all(StreamWriter(out.data));
+  else write_all(PlainWriter(out.data));
+}
+
+void gather_columns(nb::handle source_array, Indices rows, nb::list outs) {
+  const Rows source(source_array, Rows::kContiguous);
+  const int64_t total = length(rows);
+  const Fields fields(outs, Rows::kWritable, total);
+  require(fields.width == source.width, "the columns do not fit the records");
+  const NoGil released(total, total * source.width);
+  const char* from[2 * kTileRows];
+  for (int64_t done = 0; done < total; done += kTileRows) {
+    const int64_t known = std::min(2 * kTileRows, total - done);
+    locate(source.data, source.count, source.stride, rows.data() + done, known, from);
+    for (int64_t i = kTileRows; i < known; ++i) prefetch(from[i], source.width);
+    fields.move<true>(const_cast<char* const*>(from), done, std::min(kTileRows, known));
   }
 }
 
@@ -114,7 +167,10 @@ STOKER_VECTORIZED void copy_rows(const char* const* from, int64_t count, int64_t
 
 void bind_gather(nb::module_& module) {
   module.def("copy", copy);
+  module.def("copy_each", copy_each);
   module.def("gather", gather);
+  module.def("gather_columns", gather_columns);
+  module.def("interleave", interleave);
   module.def("gather_ragged", gather_ragged);
 }
 

@@ -135,6 +135,37 @@ def test_so_does_a_large_gather_to_the_start_of_a_line_or_the_middle(width, skew
     assert np.array_equal(out, source[rows]) and set(memory[:start]) | set(memory[start + out.size :]) == {7}
 
 
+@given(
+    SEEDS, st.lists(st.tuples(DTYPES, st.sampled_from([(), (), (), (3,)]), st.integers(1, 9)), min_size=1, max_size=4)
+)
+def test_records_equal_the_columns_bytes_side_by_side(seed, kinds):
+    generator = np.random.default_rng(seed)
+    count = int(generator.choice([1, 3, 37, 64, 20_001]))
+    columns = [noise(generator, (2 * count, *shape), dtype) for dtype, shape, copies in kinds for _ in range(copies)]
+    columns = [column[::2] if generator.random() < 0.1 else column[:count] for column in columns]
+    want = np.hstack([np.frombuffer(column.tobytes(), "u1").reshape(count, -1) for column in columns])
+    _kernels.interleave(columns, records := np.empty_like(want))
+    assert_array_equal(records, want)
+    rows = generator.integers(0, count, generator.integers(100))
+    outs, copies = ([np.empty_like(column[rows]) for column in columns] for _ in range(2))
+    _kernels.gather_columns(records, rows, outs)
+    _kernels.copy_each(outs, copies)
+    assert [copy.tobytes() for copy in copies] == [column[rows].tobytes() for column in columns]
+
+
+def test_records_refuse_what_does_not_fit():
+    column, records = np.zeros(4, "f4"), np.zeros((4, 8), "u1")
+    for columns in ([column], [column] * 3, [column, column[:3]], [column, np.zeros(4, object)]):
+        with pytest.raises(ValueError):
+            _kernels.interleave(columns, records)
+        with pytest.raises(ValueError):
+            _kernels.gather_columns(records, np.arange(4), columns)
+    with pytest.raises(IndexError):
+        _kernels.gather_columns(records, np.array([0, 1, 2, 4]), [column, column.copy()])
+    with pytest.raises(ValueError):
+        _kernels.copy_each([column], [np.zeros(3, "f4")])
+
+
 @given(SEEDS, DTYPES, st.sampled_from([(), (3,)]), st.booleans(), st.sampled_from([8, 3000]), st.integers(0, 40))
 def test_pad_and_ragged_gather_equal_loops(seed, dtype, item, left, longest, least_rows):
     generator = np.random.default_rng(seed)

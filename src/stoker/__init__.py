@@ -19,7 +19,7 @@ from stoker.engine.stats import Stats
 from stoker.errors import DataError, StateError, StokerError, StokerWarning, WorkerError
 from stoker.loader.loader import Loader
 from stoker.loader.token_reader import TokenReader
-from stoker.order.schedule import Shuffle
+from stoker.order.shuffle import Shuffle
 from stoker.sources.protocol import Source
 
 if TYPE_CHECKING:

@@ -35,6 +35,15 @@ def unshuffle(source: NDArray[np.uint8], width: int, start: int, out: NDArray[np
 def fletcher32(data: NDArray[np.uint8]) -> tuple[int, int]:
     """Returns the sum of the big-endian 16-bit words, and the sum of their running sums, modulo 65,535."""
 
+def copy_each(sources: list[NDArray[Any]], outs: list[NDArray[Any]], /) -> None:
+    """Copy each contiguous array to the one at its place in `outs`, byte for byte."""
+
+def interleave(columns: list[NDArray[Any]], out: NDArray[Any], /) -> None:
+    """Fill each row of `out` with the bytes of that row of every column in turn."""
+
+def gather_columns(records: NDArray[Any], rows: _Indices, outs: list[NDArray[Any]], /) -> None:
+    """Undo `interleave` for `records[rows]`, into contiguous columns."""
+
 def gather_ragged(values: NDArray[Any], starts: _Indices, offsets: _Indices, out: NDArray[Any]) -> None:
     """Fills `out[offsets[i]:offsets[i + 1]]` from `values[starts[i]:]`."""
 

@@ -17,9 +17,11 @@ from numpy.testing import assert_array_equal
 import stoker
 from stoker import DataError
 from stoker.dataset.dataset import view_of
+from stoker.engine.overflow import Allowance
 from stoker.engine.window import Window
 from stoker.order.spans import Spans
 from stoker.storage.remote.reading import Abandoned
+from stoker.views.request import Context
 from tests.cloud.mocks import soon
 from tests.proxy import refusal
 from tests.support import few_blocks, run_python
@@ -190,7 +192,7 @@ def test_pause_stops_requests_and_close_leaves_no_thread(s3, put, our_threads):
 
 def test_a_window_that_is_dropped_gives_up_its_stalled_requests(s3, put, our_threads):
     data, dropped = s3.open(put()), threading.Event()
-    window = Window.in_memory(view_of(data), Spans.between(0, len(X)), np.empty, np.empty, dropped.is_set)
+    window = Window.in_memory(view_of(data), Spans.between(0, len(X)), Allowance(0), Context(stopped=dropped.is_set))
     s3.proxy.fault = lambda asked: dropped.set() or "silence"
     with pytest.raises(Abandoned):
         window.fill()

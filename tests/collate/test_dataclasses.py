@@ -149,3 +149,16 @@ def test_a_rank_with_no_rows_gets_the_class_with_empty_fields(batched):
     data = stoker.Dataset(Batches(), batched=True) if batched else [Text([1, 2], 0)]
     batches = [next(iter(Loader(data, 1, rank=rank, world_size=2))) for rank in range(2)]
     assert {type(batch) for batch in batches} == {Text} and sorted(len(batch.ids) for batch in batches) == [0, 1]
+
+
+@pytest.mark.parametrize("shape", [(), (2,)], ids=["first axis", "later axis"])
+def test_by_length_cuts_their_fields(shape):
+    rows = [Text(np.ones((*shape, length), int), "a") for length in (9, 3)]
+    batches = list(Loader(rows, stoker.ByLength("ids", max_tokens=4, truncate=True)))
+    assert {type(batch) for batch in batches} == {Text} and sorted(batch.ids.shape[-1] for batch in batches) == [3, 4]
+
+
+def test_their_fields_count_towards_prefetch():
+    from stoker.columns.batch import size_of
+
+    assert size_of(Text(np.zeros(1000), Text(np.zeros(500), np.zeros(1)))) == 12_008

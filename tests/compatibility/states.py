@@ -11,6 +11,7 @@ from tests.compatibility.archives import Case, load, save
 from tests.compatibility.samples import SAMPLES
 from tests.support import few_blocks
 
+_START = {"epoch": 0, "position": 0, "cuts": [], "loop": None}
 LENGTHS = [1 + row * row % 11 for row in range(120)]
 
 
@@ -51,7 +52,7 @@ class Counter:
 
 
 def _values(batch):
-    return batch["tokens" if "segment_ids" in batch else "id"].tolist()
+    return batch["tokens" if "segment_ids" in batch and "tokens" in batch else "id"].tolist()
 
 
 def _take(loader, steps):
@@ -80,7 +81,10 @@ def case(make, legs=((2, 5), (2, None)), prepare=lambda: None, needs=()):
         return batches
 
     def read():
-        return [run(load(f"before-leg-{number}.json"), *leg)[0] for number, leg in enumerate(legs)]
+        states = [load(f"before-leg-{number}.json") for number in range(len(legs))]
+        # The first leg had no state. One at the very start makes the loader follow the orders of that version.
+        states[0] = None if "strands" in states[1][0] else [states[1][0] | _START]
+        return [run(before, *leg)[0] for before, leg in zip(states, legs, strict=True)]
 
     return Case(prepare, write, read, needs, in_place=False)
 
@@ -128,6 +132,14 @@ def _resample(block=None):
     return stoker.Dataset(Rows(90, block)).resample(np.arange(90) % 4, length=110)
 
 
+def _rare_rows():
+    return stoker.Dataset(Rows(90, 7)).resample(np.where(np.arange(90) < 3, 30, 1))
+
+
+def _unique_lengths():
+    return stoker.from_arrays({"id": np.arange(101), "lengths": [[1] * (1 + row * 37 % 101) for row in range(101)]})
+
+
 def _stream(sharded=False):
     def rows(index=0, count=1):
         return ({"id": row} for row in range(index, 91, count))
@@ -143,6 +155,11 @@ _GROUPINGS = {
     "by-length-buckets": lambda: stoker.ByLength("tokens", max_rows=4, boundaries=[3, 6, 11]),
     "packed": lambda: stoker.Packed("tokens", 12, 2),
     "packed-split": lambda: stoker.Packed("tokens", 8, 2, split=True),
+}
+
+_REGROUPINGS = {
+    "by-length": lambda: stoker.ByLength("lengths", max_tokens=400),
+    "packed": lambda: stoker.Packed("lengths", 150, 2),
 }
 
 CASES = {
@@ -165,6 +182,15 @@ CASES = {
     "resample-blocks": case(loader(partial(_resample, 7), shuffle=WINDOWS), RESIZED),
     **{name: case(loader(_plain, one, shuffle=True), RESIZED) for name, one in _GROUPINGS.items()},
     **{f"{name}-blocks": case(loader(_blocks, one, shuffle=WINDOWS), RESIZED) for name, one in _GROUPINGS.items()},
+    "blocks-on-disk": case(loader(partial(Rows, 6000, 2000), lambda: 40, shuffle=stoker.Shuffle("200KiB")), RESIZED),
+    "strands": case(
+        loader(partial(Rows, 30_000, 1500), lambda: 4, shuffle=stoker.Shuffle("200KiB", disk="1MiB")), RESIZED
+    ),
+    "resample-rare": case(loader(_rare_rows, shuffle=WINDOWS), RESIZED),
+    **{
+        f"{name}-regrouped": case(loader(_unique_lengths, one, shuffle=True), RESIZED)
+        for name, one in _REGROUPINGS.items()
+    },
     "stream": case(loader(_stream, shuffle=True), RESIZED),
     "stream-sharded": case(loader(partial(_stream, sharded=True), shuffle=True)),
     "stream-stateful": case(loader(lambda: stoker.from_iterable(Counter(), buffer=16, sharded=False), shuffle=True)),

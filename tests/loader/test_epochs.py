@@ -227,7 +227,7 @@ def test_a_state_from_other_data_of_the_same_size_is_refused(first, second):
 
 
 @pytest.mark.parametrize(
-    "change", [{"version": 2}, {"position": 11}, {"position": -1}, {"epoch": "1"}, {"cuts": [[0, 1]]}, {"lanes": 0}]
+    "change", [{"version": 3}, {"position": 11}, {"position": -1}, {"epoch": "1"}, {"cuts": [[0, 1]]}, {"lanes": 0}]
 )
 def test_a_damaged_state_is_refused(change):
     with pytest.raises(StateError):

@@ -5,7 +5,7 @@ from collections import Counter
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import stoker
@@ -151,10 +151,36 @@ def test_eight_ranks_decode_sorted_blocks_about_once(grouping):
     assert sorted(rows) == list(range(6000)) and decode_ratio(stats) < 1.1
 
 
-def test_the_orders_are_pinned():
+@given(st.integers(0, 999), st.integers(300, 900), st.sampled_from(["max_rows", "max_tokens", "packed"]))
+@settings(max_examples=15)
+def test_rows_of_unique_length_are_regrouped_within_their_budget(seed, count, kind):
+    lengths = np.random.default_rng(seed).choice(np.arange(200, 2000), count, replace=False)
+    data = stoker.from_arrays({"wave": [np.ones(length, np.int8) for length in lengths]}).with_index()
+    grouping = {
+        "max_rows": ByLength("wave", max_rows=16),
+        "max_tokens": ByLength("wave", max_tokens=20_000),
+        "packed": Packed("wave", 5000, 1),
+    }[kind]
+    loader, epochs = Loader(data, grouping, shuffle=True, seed=seed, workers=0), []
+    for _ in range(2):
+        steps, batches = len(loader), list(loader)
+        assert len(batches) == steps == len(loader) and sorted(ids(batches, "index")) == list(range(count))
+        assert sum(int(batch["wave"].sum()) for batch in batches) == lengths.sum()
+        assert all(
+            len(batch["wave"]) <= 16 if kind == "max_rows" else batch["wave"].size <= 20_000 for batch in batches
+        )
+        epochs.append({frozenset(batch["index"].tolist()) for batch in batches})
+    assert len(epochs[0] & epochs[1]) < len(epochs[0]) / 2 and loader.stats().padding < 0.1
+
+
+def test_the_orders_of_version_1_are_pinned():
+    def in_version_1(loader):
+        loader.load_state_dict(loader.state_dict() | {"version": 1})
+        return loader
+
     source = Documents([3, 1, 4, 1, 5, 2, 6, 5, 3, 5], 2)
     orders = [
-        [batch["id"].tolist() for batch in Loader(source, grouping, shuffle=shuffle, seed=1)]
+        [batch["id"].tolist() for batch in in_version_1(Loader(source, grouping, shuffle=shuffle, seed=1))]
         for shuffle in (True, Shuffle(600))
         for grouping in (ByLength("tokens", max_tokens=10), Packed("tokens", 8, 1), Packed("tokens", 12, 1, split=True))
     ]

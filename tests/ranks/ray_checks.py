@@ -56,6 +56,13 @@ def test_reading_is_done_on_the_cluster_and_each_block_is_decoded_once():
         assert not source.reads and loader.stats().decoded_bytes == pytest.approx(400_000, rel=0.3)
 
 
+def test_blocks_that_go_through_the_disk_are_decoded_once_too():
+    data, shuffle = stoker.Dataset(Blocks([4000] * 5)).map(dict), Shuffle("1MiB")
+    with Loader(data, 500, shuffle=shuffle, workers=Workers(2)) as loader:
+        assert plain(loader) == plain(Loader(data, 500, shuffle=shuffle))
+        assert loader.stats().decoded_bytes == 2_000_000
+
+
 def test_mixes_packing_streams_and_bad_rows():
     weighted = stoker.Dataset(Documents(np.arange(200) % 9 + 1, 5)).resample(np.arange(200) % 3)
     for data, size in (

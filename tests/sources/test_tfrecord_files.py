@@ -222,7 +222,7 @@ def test_the_order_is_the_same_with_a_dali_index_and_with_compression(tmp_path):
 
     def order(path, **options):
         data = stoker.open(path, **options)
-        return epoch_on_ranks(data, 64, 1, "y", shuffle=stoker.Shuffle("300KiB"))[0].tolist()
+        return epoch_on_ranks(data, 64, 1, "y", shuffle=stoker.Shuffle("300KiB", disk=0))[0].tolist()
 
     given = {"y": "int64", "ids": ("int64", (None,))}
     expected = order(plain, schema=given)

@@ -55,3 +55,15 @@ for path in ("images", "images/*/*.jpg", "a.tar", "a.tgz", "a.npz", "many"):
     attempt(lambda data=stoker.open(path): repr(data[:]))
 """
     assert set(run_python(PRELUDE + code, folder).splitlines()) == {"same", "named"}
+
+
+def test_no_row_is_skipped_for_it():
+    import stoker
+    from stoker.storage.descriptors import too_many_open_files
+
+    def read(row):
+        raise too_many_open_files("a.jpg")
+
+    with pytest.raises(OSError, match="ulimit -n") as caught:
+        list(stoker.Loader(stoker.from_arrays([1, 2]).map_rows(read), 2, skip_errors=9))
+    assert caught.value.filename == "a.jpg"

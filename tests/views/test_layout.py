@@ -24,8 +24,8 @@ def test_the_mode_follows_from_the_layout(tmp_path):
     assert mode(sparse(1 << 22, 256)) == mode(wide) == mode(stoker.zip([wide, sparse(1 << 19, 8)])) == "full"
     assert mode(stoker.tokens(tmp_path / f"{1 << 19}-4096", 64, dtype="u2")) == "full"
     assert mode(sparse((1 << 22) + 1, 256)) == mode(narrow) == mode(stoker.zip([wide, narrow])) == "blocks"
-    assert mode(Blocks([10**5] * 100)) == mode(stoker.concat([Blocks([10**5] * 100), Items(3)])) == "blocks"
-    assert mode(Blocks([10] * 100)) == "full"
+    assert mode(Blocks([10**5] * 200)) == mode(stoker.concat([Blocks([10**5] * 200), Items(3)])) == "blocks"
+    assert mode(Blocks([10] * 100)) == mode(Blocks([10**5] * 100)) == "full"
 
 
 def test_a_window_of_few_blocks_is_warned_of_and_the_named_memory_cures_it():

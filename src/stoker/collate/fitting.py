@@ -11,6 +11,7 @@ from stoker.collate.packing import even_sequences
 from stoker.collate.padding import Padding
 from stoker.columns.arrays import Array, Indices
 from stoker.columns.convert import is_record, transpose
+from stoker.columns.dataclass_rows import fields_of, has_fields, with_fields
 from stoker.columns.kinds import has_parts
 from stoker.columns.ragged import Ragged, Scattered, unchecked
 from stoker.columns.schema import Batch, Schema
@@ -117,6 +118,8 @@ class Fitting:
         rows = zip(*columns.values(), strict=True)
         if isinstance(read[0], Mapping):
             return [dict(zip(read[0], parts, strict=True)) for parts in rows]
+        if has_fields(read[0]):
+            return [with_fields(type(read[0]), dict(zip(columns, parts, strict=True))) for parts in rows]
         return list(map(getattr(read[0], "_make", type(read[0])), rows))
 
     def _cut_columns(self, batch: Batch, lengths: Indices, stacked: Collection[str]) -> Batch:
@@ -139,5 +142,7 @@ class Fitting:
             return row
         if isinstance(row, Mapping):
             return {name: cut(part, name) for name, part in row.items()}
+        if has_fields(row):
+            return with_fields(type(row), {name: cut(part, name) for name, part in fields_of(row).items()})
         parts: Sequence[Any] = [cut(part) for part in row] if record else ()
         return getattr(row, "_make", type(row))(parts) if record else row[: self._longest]

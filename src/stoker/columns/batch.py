@@ -14,6 +14,7 @@ import numpy as np
 from stoker.columns import arrays, coded, ragged, times
 from stoker.columns.arrays import Allocate, Array, Indices, is_masked, native, offsets_of
 from stoker.columns.coded import Coded
+from stoker.columns.dataclass_rows import fields_of, has_fields
 from stoker.columns.ragged import Ragged
 from stoker.columns.schema import Batch, Column, Field, Schema, field_of, is_ragged
 from stoker.errors import DataError
@@ -163,6 +164,8 @@ def size_of(value: Any, depth: int = 4) -> int:
     size = getattr(value, "nbytes", None) if not hasattr(value, "is_sparse") or not value.is_sparse else None
     if isinstance(size, int):
         return size
+    if has_fields(value):
+        value = fields_of(value)
     if isinstance(value, Mapping):
         value = list(value.values())
     if not isinstance(value, list | tuple) or not value or not depth:

@@ -4,10 +4,11 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from stoker.engine.overflow import Allowance
 from stoker.engine.window import Window, by_view
 from stoker.order.spans import Spans
 from stoker.views.layout import leaves
-from stoker.views.request import WindowRows
+from stoker.views.request import Context, WindowRows
 from stoker.views.view import View
 
 # Of a larger block, so much is kept from the row that is asked for.
@@ -35,6 +36,7 @@ class LastBlock:
         rows = range(*blocks.edges[block : block + 2].tolist())
         if (fitting := len(rows) * _MOST_BYTES // max(int(blocks.sizes[block]), 1)) < len(rows):
             rows = range(row, min(row + max(fitting, 1), rows.stop))
-        (window := Window.in_memory(self._view, Spans.between(rows.start, rows.stop))).fill()
+        spans, context = Spans.between(rows.start, rows.stop), Context(explains=False)
+        (window := Window.in_memory(self._view, spans, Allowance(_MOST_BYTES), context)).fill()
         self._held = rows, (windows := by_view([window]))
         return windows

@@ -9,6 +9,8 @@ import numpy as np
 
 from stoker.columns.arrays import Array, Indices
 from stoker.delivery.base import Delivery
+from stoker.engine.scratch import FULL
+from stoker.storage.descriptors import lacks_descriptors
 from stoker.storage.remote.urls import is_url
 from stoker.support.search import find_faults
 from stoker.views.leaf import Leaf
@@ -54,9 +56,10 @@ def _is_users_source(view: View) -> bool:
 
 
 def is_skippable(error: BaseException) -> bool:
-    """Say whether an error may be the rows' fault. That of a store that is down, or that refuses us, is not."""
+    """Say whether an error may be the rows' fault. That of a store that is down, or of a full disk, is not."""
     unreached = isinstance(error, ConnectionError | PermissionError) and is_url(str(error.filename))
-    return isinstance(error, Exception) and not (isinstance(error, MemoryError) or unreached)
+    exhausted = isinstance(error, MemoryError) or getattr(error, "errno", None) in FULL
+    return isinstance(error, Exception) and not (exhausted or unreached or lacks_descriptors(error))
 
 
 def numbers_of(pieces: Array) -> Indices:

@@ -95,7 +95,7 @@ class EpochJobs:
         window = self._persistent.get(view) if spec.persistent else None
         if window is None:
             dropped = self._abandoned if spec.persistent else self._stopped.is_set
-            window = self._workshop.executor.window(view, spec.contents(), dropped)
+            window = self._workshop.executor.window(view, spec, dropped)
         if spec.persistent:
             self._persistent[view] = window
         self._open.append(_Open(epoch, spec, window))

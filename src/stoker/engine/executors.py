@@ -5,8 +5,10 @@ from collections.abc import Callable, Iterator, Sequence
 from stoker.columns.arrays import Array
 from stoker.engine.buffers import Pool
 from stoker.engine.builder import BatchBuilder, Result
+from stoker.engine.overflow import Allowance
+from stoker.engine.spill import SpilledBlocks
 from stoker.engine.window import Window
-from stoker.order.spans import Spans
+from stoker.order.arrangements import Spill, WindowSpec
 from stoker.views.request import Context
 from stoker.views.view import View
 
@@ -16,11 +18,18 @@ class Executor:
 
     def __init__(self, window_pool: Pool, scratch_pool: Pool, skip_errors: int) -> None:
         self._window_pool, self._scratch_pool, self._skip_errors = window_pool, scratch_pool, skip_errors
+        self._disks: dict[tuple[View, Spill], SpilledBlocks] = {}
 
-    def window(self, root: View, spans: Spans, dropped: Callable[[], bool]) -> Window:
-        """Return an empty window for these rows. `dropped` says when it is no longer wanted."""
-        memory = self._window_pool.allocate, self._scratch_pool.allocate
-        return Window.in_memory(root, spans, *memory, dropped, finds_damage=self._skip_errors > 0)
+    def window(self, root: View, spec: WindowSpec, dropped: Callable[[], bool]) -> Window:
+        """Return an empty window for some of a view's rows. `dropped` says when it is no longer wanted."""
+        allowance = Allowance(spec.memory, self._window_pool.allocate)
+        context = Context(allocate=self._scratch_pool.allocate, stopped=dropped, explains=False)
+        disk = None
+        if spec.spill is not None:
+            if (name := (root.original, spec.spill)) not in self._disks:
+                self._disks[name] = SpilledBlocks(root, spec.spill)
+            disk = self._disks[name]
+        return Window.in_memory(root, spec.contents(), allowance, context, disk, finds_damage=self._skip_errors > 0)
 
     def run(self, builder: BatchBuilder, pieces: Array, bounds: Sequence[int], context: Context) -> Iterator[Result]:
         """Return the batches between the bounds, as `BatchBuilder.run` does."""
@@ -28,4 +37,5 @@ class Executor:
 
     def close(self, then: Callable[[], None]) -> None:
         """End the workers. `then` ends the threads that wait for them."""
+        self._disks.clear()
         then()

@@ -51,14 +51,15 @@ class GroupPlanner(Planner):
 
     def _grouped(self, drawing: Drawing) -> tuple[View, Groups]:
         order, rule = self._options.order, self._fitting.rule
+        regroups = drawing.shuffle is not None and self._options.state_version > 1
         view, arrangement = arrange(self._root, order, drawing)
         lengths = self._lengths.of(view)
         self._fitting.refuse_long(lengths, view.locate)
         if not isinstance(arrangement, Deck) or drawing.lanes == 1:
-            return view, Groups(arrangement, lengths, rule, drawing.cuts)
+            return view, Groups(arrangement, lengths, rule, drawing.cuts, regroups)
         cuts = even_cuts(rule.costs(lengths[arrangement.dealt_rows()].astype("i8")), drawing.lanes)
         view, arrangement = arrange(self._root, order, replace(drawing, cuts=tuple(cuts)))
-        return view, Groups(arrangement, lengths, rule, cuts)
+        return view, Groups(arrangement, lengths, rule, cuts, regroups)
 
     def _identify(self) -> dict[str, Any]:
         order = self._options.order

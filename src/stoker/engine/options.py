@@ -9,7 +9,9 @@ from stoker import arguments
 from stoker.collate.collator import LoaderCollator
 from stoker.collate.grouping import ByLength
 from stoker.engine.builder import BatchBuilder
-from stoker.order.schedule import Order, Shuffle
+from stoker.order.schedule import Order
+from stoker.order.shuffle import Shuffle
+from stoker.order.state import VERSION
 from stoker.runner.pace import Prefetch
 from stoker.support.lazy import cached_property
 from stoker.views.layout import choose_order, leaves
@@ -53,6 +55,8 @@ class Options:
     device: Any = None
     # A scan makes one pass, and calls the user's functions in the rows' order.
     is_scan: bool = False
+    # The version of the states that it saves, whose orders it follows.
+    state_version: int = VERSION
 
     @property
     def collator(self) -> LoaderCollator:

@@ -7,7 +7,8 @@ from stoker.engine.options import Options
 from stoker.order import state as states
 from stoker.order.arrangements import WindowSpec
 from stoker.order.plans import Plan
-from stoker.order.schedule import MOST_LANES, Drawing, Schedule
+from stoker.order.schedule import Drawing, Schedule
+from stoker.order.shuffle import MOST_LANES
 from stoker.order.state import Position, State
 from stoker.support.lazy import cached_property
 from stoker.views.layout import arrange
@@ -43,7 +44,7 @@ class Planner:
         return self.steps(schedule, Position(epoch))
 
     def encode(self, state: State, schedule: Schedule) -> dict[str, Any]:
-        return states.encode(state, self.identity)
+        return states.encode(state, self.identity, self._options.state_version)
 
     def decode(self, saved: Mapping[str, Any], schedule: Schedule) -> State:
         return states.decode(saved, self.identity, MOST_LANES, lambda state: self.count(schedule, state.position))

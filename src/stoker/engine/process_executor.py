@@ -21,7 +21,7 @@ from stoker.engine.stream_reader import Share, StreamMark, StreamReader
 from stoker.messages import listing
 from stoker.order.blocks import Blocks
 from stoker.order.keys import key
-from stoker.order.schedule import Shuffle
+from stoker.order.shuffle import Shuffle
 from stoker.runner.processes.launch import start_pool
 from stoker.runner.processes.pool import Ticket, Worker
 from stoker.runner.processes.serving import Server
@@ -54,7 +54,7 @@ class ProcessExecutor(Executor):
         self._lock = threading.Lock()
 
     def close(self, then: Callable[[], None]) -> None:
-        self._pool.close(then)
+        super().close(partial(self._pool.close, then))
 
     def _sent(self, view: View) -> View:
         if view.varies or runs_user_code(view):

@@ -21,10 +21,13 @@ from stoker.columns.schema import Batch
 from stoker.engine.buffers import Pool
 from stoker.engine.builder import BatchBuilder, Result, numbers_of
 from stoker.engine.executors import Executor
+from stoker.engine.loaded_rows import LoadedRows
 from stoker.engine.options import Options
+from stoker.engine.reading import load_cuts, needed_rows
 from stoker.engine.service import Outcome, Service, Work, gathered, users_code
-from stoker.engine.window import Window, load_cuts, needed_rows
+from stoker.engine.window import Window
 from stoker.errors import WorkerError
+from stoker.order.arrangements import WindowSpec
 from stoker.order.spans import Spans
 from stoker.runner.processes.shipping import pickled_with_classes
 from stoker.runner.processes.values import Values
@@ -55,9 +58,14 @@ class RayExecutor(Executor):
         self._make = ray.remote(_make).options(**task_options)
         self._closed = threading.Event()
 
-    def window(self, root: View, spans: Spans, dropped: Callable[[], bool]) -> Window:
-        """Return a window that holds, for each view, a list of references into Ray's object store."""
-        needed = needed_rows(root, spans)
+    def window(self, root: View, spec: WindowSpec, dropped: Callable[[], bool]) -> Window:
+        """Return a window that holds, for each view, a list of references into Ray's object store.
+
+        One that needs the disk is filled here, as no task keeps the blocks that it has decoded for the next.
+        """
+        if spec.spill is not None:
+            return super().window(root, spec, dropped)
+        needed = needed_rows(root, spec.contents())
         pieces: dict[View, list[Any]] = {view: [] for view in needed}
         loads = (
             partial(self.load, view, own.cut(*cut), pieces[view])
@@ -77,7 +85,10 @@ class RayExecutor(Executor):
         pieces.append(piece)
 
     def run(self, builder: BatchBuilder, pieces: Array, bounds: Sequence[int], context: Context) -> Iterator[Result]:
-        held: list[Any] = [references for windows in context.windows.values() for references in windows]
+        windows: list[Any] = [window for windows in context.windows.values() for window in windows]
+        held = [references for references in windows if isinstance(references, list)]
+        if len(held) < len(windows):
+            held.append(list(self._from_here(builder.root, numbers_of(pieces), context)))
         work = _pickled(self._values, Work.of(builder, pieces, bounds, context))
         context.meter.enter("worker", "a task in Ray")
         _require_ray()
@@ -89,6 +100,16 @@ class RayExecutor(Executor):
             copy[:] = part
         outcome: Outcome = self._values.loads(pickled, own)
         return outcome.delivered(self._delivery, context.meter)
+
+    def _from_here(self, root: View, rows: Indices, context: Context) -> Iterator["_Piece"]:
+        """Yield what some rows are made from, out of the windows that this process holds."""
+        for view, spans in needed_rows(root, Spans.of_rows(rows)).items():
+            for window in context.windows.get(view, ()):
+                if isinstance(window, LoadedRows):
+                    positions = window.find(own := spans.rows())[0]
+                    if len((request := Request.of(own[positions >= 0], context)).rows):
+                        columns = gathered(window.take(positions[positions >= 0], request))
+                        yield _Piece(self._numbers[view], Spans.of_rows(request.rows), columns, request.stacked)
 
     def _result(self, task: Any, stopped: Callable[[], bool]) -> Any:
         while not (stopped() or self._closed.is_set()):
@@ -107,7 +128,7 @@ class RayExecutor(Executor):
 
     def close(self, then: Callable[[], None]) -> None:
         self._closed.set()
-        then()
+        super().close(then)
 
 
 def _require_ray() -> None:

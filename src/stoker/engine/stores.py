@@ -1,30 +1,97 @@
-"""One column of a window. Threads put pieces into it, each at its own positions; then rows are taken."""
+"""The columns of a window. Threads put pieces into them, each at its own positions; then rows are taken."""
 
+import pickle
 import threading
-from typing import Protocol
+from abc import ABC, abstractmethod
+from contextlib import suppress
+from typing import Any
 
 import numpy as np
 
+from stoker import _kernels
 from stoker.columns import arrays, batch, nulls, ragged
-from stoker.columns.arrays import Allocate, Array, Indices, is_masked
+from stoker.columns.arrays import Array, Indices, is_masked
 from stoker.columns.ragged import Ragged
-from stoker.columns.schema import Column, Field, dense_shape, field_of
+from stoker.columns.schema import Batch, Column, Field, Schema, dense_bytes, dense_shape, field_of
+from stoker.engine.overflow import Allowance, Overflow
+from stoker.engine.reading import bytes_of
 from stoker.views.request import Request
 
-
-class Store(Protocol):
-    def put(self, first: int, piece: Column) -> bool:
-        """Store a piece. Return False if it is not of this store's kind."""
-
-    def take(self, name: str, positions: Indices, request: Request) -> Column: ...
+# A row of a narrower column costs a whole cache line to fetch, so several such are kept together by row.
+_NARROW_BYTES, _LEAST_FIELDS = 32, 4
 
 
-def store_for(field: Field, count: int, expected_bytes: int, allocate: Allocate) -> Store:
-    if field.dtype.hasobject:
-        return ListStore(count)
-    if (shape := dense_shape(field)) is not None:
-        return DenseStore(allocate((count, *shape), field.dtype))
-    return RaggedStore(field, count, expected_bytes, allocate)
+class Stores:
+    """Holds `count` rows, which are expected to take so many bytes."""
+
+    def __init__(self, schema: Schema, count: int, expected_bytes: int, allowance: Allowance) -> None:
+        allowance.expect(expected_bytes, certain=count * dense_bytes(schema))
+        narrow = {name: field for name, field in schema.items() if 0 < dense_bytes({name: field}) <= _NARROW_BYTES}
+        narrow = narrow if len(narrow) >= _LEAST_FIELDS else {}
+        self._schema, self._records = schema, RecordStore(narrow, count, allowance) if narrow else None
+        self._dense: dict[str, DenseStore] = {}
+        self._columns: dict[str, DenseStore | UnevenStore] = {}
+        for name, field in schema.items():
+            if field.dtype.hasobject:
+                self._columns[name] = ListStore(field, count, allowance)
+            elif (shape := dense_shape(field)) is None:
+                self._columns[name] = RaggedStore(field, count, allowance, expected_bytes)
+            elif name not in narrow:
+                self._columns[name] = self._dense[name] = DenseStore(allowance.allocate((count, *shape), field.dtype))
+        self.has_only_arrays = len(self._dense) == len(schema)
+
+    def arrays(self, positions: range) -> dict[str, Array]:
+        """Return the memory of some rows, for the columns that can be decoded straight into it."""
+        return {name: store.array[positions.start : positions.stop] for name, store in self._dense.items()}
+
+    def put(self, first: int, piece: Batch) -> bool:
+        """Store a piece. Return False if its columns are not those of the schema."""
+        return (
+            piece.keys() == self._schema.keys()
+            and (self._records is None or self._records.put(first, piece))
+            and all(store.put(first, piece[name]) for name, store in self._columns.items())
+        )
+
+    def take(self, positions: Indices, request: Request) -> Batch:
+        taken = {name: store.take(name, positions, request) for name, store in self._columns.items()}
+        if self._records is None:
+            return taken
+        taken |= self._records.take(positions, request)
+        return {name: taken[name] for name in self._schema}
+
+
+class RecordStore:
+    """Narrow columns side by side, so that a row of them all is one read from memory."""
+
+    def __init__(self, schema: Schema, count: int, allowance: Allowance) -> None:
+        # Fields of one size lie together, since the kernels move several of those at once.
+        names = sorted(schema, key=lambda name: -dense_bytes({name: schema[name]}))
+        self._fields = {name: (schema[name].dtype, dense_shape(schema[name]) or ()) for name in names}
+        self._records = allowance.allocate((count, dense_bytes(schema)), np.dtype(np.uint8))
+        self._missing: dict[str, Array] = {}
+
+    def put(self, first: int, piece: Batch) -> bool:
+        columns: list[Array] = []
+        for name, (dtype, shape) in self._fields.items():
+            column = piece[name]
+            if not isinstance(column, np.ndarray) or field_of(column) != (dtype, shape):
+                return False
+            if is_masked(column):
+                if name not in self._missing:
+                    self._missing.setdefault(name, np.zeros((len(self._records), *shape), bool))
+                self._missing[name][first : first + len(column)] = np.ma.getmaskarray(column)
+            columns.append(np.ascontiguousarray(column, dtype))
+        _kernels.interleave(columns, self._records[first : first + len(columns[0])])
+        return True
+
+    def take(self, positions: Indices, request: Request) -> Batch:
+        count, place = len(positions), request.place
+        outs = {name: place(name, (count, *shape), dtype) for name, (dtype, shape) in self._fields.items()}
+        _kernels.gather_columns(self._records, positions, list(outs.values()))
+        return {
+            **outs,
+            **{name: np.ma.MaskedArray(outs[name], mask[positions]) for name, mask in list(self._missing.items())},
+        }
 
 
 class DenseStore:
@@ -51,26 +118,57 @@ class DenseStore:
         return out if self._missing is None else np.ma.MaskedArray(out, self._missing[positions])
 
 
-class RaggedStore:
+class UnevenStore(ABC):
+    """A column whose size is known only as it comes. What its window has no memory for goes to the disk."""
+
+    def __init__(self, field: Field, count: int, allowance: Allowance) -> None:
+        self._field, self._count, self._allowance = field, count, allowance
+        self._overflow: Overflow | None = None
+        self._lock = threading.Lock()
+
+    @abstractmethod
+    def put(self, first: int, piece: Column) -> bool: ...
+
+    @abstractmethod
+    def _from_memory(self, positions: Indices, request: Request) -> Column: ...
+
+    def _to_disk(self, first: int, piece: Ragged | list[Any]) -> None:
+        with self._lock:
+            self._overflow = self._overflow or Overflow(self._field, self._count, self._allowance.file)
+        self._overflow.put(first, piece)
+
+    def take(self, name: str, positions: Indices, request: Request) -> Column:
+        if self._overflow is None or not (on_disk := self._overflow.holds(positions)).any():
+            return self._from_memory(positions, request)
+        far, near = np.flatnonzero(on_disk), np.flatnonzero(~on_disk)
+        pieces = [(far, self._overflow.take(positions[far])), (near, self._from_memory(positions[near], request))]
+        return batch.interleave([(at, {name: piece}) for at, piece in pieces if len(at)], request.context.allocate)[
+            name
+        ]
+
+
+class RaggedStore(UnevenStore):
     """Pieces lie in the order they came. Memory that is never touched costs nothing, so it asks for plenty."""
 
-    def __init__(self, field: Field, count: int, expected_bytes: int, allocate: Allocate) -> None:
-        self._field, self._allocate = field, allocate
+    def __init__(self, field: Field, count: int, allowance: Allowance, expected_bytes: int) -> None:
+        super().__init__(field, count, allowance)
         self._starts, self._lengths = np.zeros((2, count), np.int64)
         self._values = np.empty((0, *(axis or 0 for axis in field.shape[1:])), field.dtype)
         self._used, self._expected_bytes = 0, expected_bytes
-        self._lock = threading.Lock()
 
     def put(self, first: int, piece: Column) -> bool:
         if isinstance(piece, np.ndarray) and piece.ndim > 1:
             piece = ragged.from_even(piece)
         if not isinstance(piece, Ragged) or field_of(piece) != self._field or nulls.first_null(piece) is not None:
             return False
+        if not self._allowance.claim(piece.values.nbytes):
+            self._to_disk(first, piece)
+            return True
         with self._lock:
             start, stop = self._used, self._used + len(piece.values)
             if stop > len(self._values):
                 expected = self._expected_bytes // max(piece.values[:1].nbytes, 1)
-                grown = self._allocate((2 * max(stop, expected), *self._values.shape[1:]), self._field.dtype)
+                grown = self._allowance.allocate((2 * max(stop, expected), *self._values.shape[1:]), self._field.dtype)
                 grown[:start] = self._values[:start]
                 self._values = grown
             self._values[start:stop], self._used = piece.values, stop
@@ -78,19 +176,25 @@ class RaggedStore:
         self._lengths[first : first + len(piece)] = piece.lengths
         return True
 
-    def take(self, name: str, positions: Indices, request: Request) -> Column:
+    def _from_memory(self, positions: Indices, request: Request) -> Column:
         starts, lengths = self._starts.take(positions), self._lengths.take(positions)
         return ragged.Scattered(self._values, starts, lengths, request.context.allocate)
 
 
-class ListStore:
-    def __init__(self, count: int) -> None:
+class ListStore(UnevenStore):
+    def __init__(self, field: Field, count: int, allowance: Allowance) -> None:
+        super().__init__(field, count, allowance)
         self._items: list[object] = [None] * count
 
     def put(self, first: int, piece: Column) -> bool:
-        if isinstance(piece, list):
-            self._items[first : first + len(piece)] = piece
-        return isinstance(piece, list)
+        if not isinstance(piece, list):
+            return False
+        if not self._allowance.claim(bytes_of(piece)):
+            with suppress(pickle.PicklingError, TypeError, AttributeError):  # objects that only memory can hold
+                self._to_disk(first, piece)
+                return True
+        self._items[first : first + len(piece)] = piece
+        return True
 
-    def take(self, name: str, positions: Indices, request: Request) -> Column:
+    def _from_memory(self, positions: Indices, request: Request) -> Column:
         return batch.take(self._items, positions)

@@ -21,20 +21,19 @@ from stoker.engine.options import OnCluster, Options, Processes, checked_shuffle
 from stoker.engine.pipeline import EpochEnded, Pipeline
 from stoker.engine.stats import Stats
 from stoker.loader.loops import Loop, Running, Tuples
+from stoker.loader.migration import in_version, tree_to_shuffle
 from stoker.loader.ranks import Gather, agreed_ranks, checked_group, gatherer, given_ranks, require_agreement
 from stoker.loader.roll_call import RollCall
 from stoker.order.cursor import Cursor
-from stoker.order.schedule import Schedule, Shuffle
-from stoker.order.state import Position, State
+from stoker.order.schedule import Schedule
+from stoker.order.shuffle import Shuffle
+from stoker.order.state import VERSION, Position, State
 from stoker.runner.pace import Prefetch
 from stoker.runner.runner import FORKED
 from stoker.support.forks import abandon, after_fork
 from stoker.support.launchers import Place, doubt_about_tasks, find_place, framework_place, torch_distributed
 from stoker.views.layout import poor_mixing
-from stoker.views.mix import Mix
 from stoker.views.stream import stream_in
-from stoker.views.turns import as_mix
-from stoker.views.unlisted import unlisted
 
 _SHARED = "rows files data seed shuffle memory blocks batching lengths buffer lanes epoch position cuts loop".split()  # noqa: SIM905
 
@@ -71,8 +70,7 @@ class Loader:
         self._group, self._made_in = checked_group(group), os.getpid()
         self._dataset = dataset if isinstance(dataset, Dataset) else Dataset(dataset)
         root, shuffling, delivery = view_of(self._dataset), checked_shuffle(shuffle), delivery_for(output, device)
-        if shuffling is not None:
-            root = as_mix(unlisted(root).view, shuffling)
+        self._shuffle, root = shuffling, tree_to_shuffle(root, shuffling)
         self._options = Options(
             BatchBuilder(root, LoaderCollator(root, batch_size, collate_fn, fixed=delivery.is_global), delivery),
             Prefetch.of(prefetch),
@@ -216,14 +214,12 @@ class Loader:
         self._jumped()
 
     def _migrate_for(self, state: Any) -> None:
-        """Release 0.2.0 shuffled the turns of a mix inside a `concat` again, and its states go on in that order."""
-        builder = self._options.builder
-        if self._options.shuffle and isinstance(builder.root.numbering, Mix) and isinstance(state, Mapping):
-            root = unlisted(view_of(self._dataset)).view
-            if root.fingerprint != builder.root.fingerprint and state.get("data") == f"{root.fingerprint:016x}":
-                self.close()
-                self._options = replace(self._options, builder=builder.over(root))
-                self._open()
+        """Follow the orders of a state's version. Without a shuffle there is only one."""
+        version = state.get("version") if isinstance(state, Mapping) else None
+        if self._shuffle is not None and version in (1, VERSION) and version != self._options.state_version:
+            self.close()
+            self._options = in_version(self._options, view_of(self._dataset), self._shuffle, version)
+            self._open()
 
     def pause(self) -> None:
         """Stop background work. Finished batches can still be taken."""
@@ -269,7 +265,7 @@ class Loader:
         return other
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in ("_dataset", "_options", "_lanes", "_made_in")} | {
+        return {name: getattr(self, name) for name in ("_dataset", "_options", "_shuffle", "_lanes", "_made_in")} | {
             "_cursor": copy(self._cursor),
             "_group": None,
         }

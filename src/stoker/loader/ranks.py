@@ -10,7 +10,7 @@ import numpy as np
 from stoker import arguments, messages
 from stoker.errors import StateError
 from stoker.order.keys import key
-from stoker.order.schedule import MOST_LANES
+from stoker.order.shuffle import MOST_LANES
 from stoker.support.launchers import Place, jax_distributed, torch_distributed
 
 # Every rank calls it with as many numbers below 2^31, and gets those of all.

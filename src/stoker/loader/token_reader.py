@@ -10,7 +10,7 @@ from stoker.dataset.build import tokens
 from stoker.delivery.base import Delivery
 from stoker.delivery.choice import delivery_for
 from stoker.loader.loader import Loader
-from stoker.order.schedule import Shuffle
+from stoker.order.shuffle import Shuffle
 from stoker.storage.paths import Paths
 from stoker.support.launchers import doubt_about_tasks, framework_place
 
@@ -96,5 +96,7 @@ def _within(window: int, in_batch: int, token_bytes: int, options: dict[str, Any
     shuffle = options.get("shuffle")
     if shuffle is True or isinstance(shuffle, Shuffle):
         given = Shuffle() if shuffle is True else shuffle
-        options = options | {"shuffle": Shuffle(window * token_bytes, mode=given.mode or "blocks", lanes=given.lanes)}
+        options = options | {
+            "shuffle": Shuffle(window * token_bytes, mode=given.mode or "blocks", lanes=given.lanes, disk=0)
+        }
     return {"prefetch": queued, **options}

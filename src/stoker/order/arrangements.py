@@ -11,6 +11,16 @@ from stoker.order.keys import Indices
 from stoker.order.spans import Spans
 
 
+class Spill(NamedTuple):
+    """Says that large blocks are decoded to the disk, from which windows take them in pieces."""
+
+    piece_bytes: int
+    # How many blocks a lane is part way through at a time, or 0 if the disk holds them all.
+    strands: int
+    # The fraction of the data that the disk holds.
+    share: float
+
+
 class WindowSpec(NamedTuple):
     """A window that is needed over a `span` of places, or in a plan, of steps."""
 
@@ -22,6 +32,9 @@ class WindowSpec(NamedTuple):
     part: Hashable = None
     # Whether it was cut from the window before it only to save memory, so that sequences may be grouped across both.
     continues: bool = False
+    # The bytes that it was planned to take, which is all that it may take if its rows turn out to be larger.
+    memory: int = 0
+    spill: Spill | None = None
 
 
 class Arrangement(ABC):
@@ -30,8 +43,8 @@ class Arrangement(ABC):
     # How many windows one place may need.
     most_windows = 1
 
-    def __init__(self, count: int) -> None:
-        self.count = count
+    def __init__(self, count: int, memory: int = 0) -> None:
+        self.count, self._memory = count, memory
 
     @abstractmethod
     def rows(self, places: Indices) -> Indices:
@@ -45,8 +58,8 @@ class Arrangement(ABC):
 class InOrder(Arrangement):
     """The rows between each pair of `edges` are a window, which `inner_edges` may cut again to save memory."""
 
-    def __init__(self, count: int, edges: Sequence[int] = (), inner_edges: Sequence[int] = ()) -> None:
-        super().__init__(count)
+    def __init__(self, count: int, edges: Sequence[int] = (), memory: int = 0, inner_edges: Sequence[int] = ()) -> None:
+        super().__init__(count, memory)
         self._edges, self._inner = sorted({*edges, *inner_edges}), set(inner_edges).difference(edges)
 
     def rows(self, places: Indices) -> Indices:
@@ -55,20 +68,22 @@ class InOrder(Arrangement):
     def windows_for(self, start: int, stop: int) -> Iterator[WindowSpec]:
         for low, high in pairwise(min(max(edge, start), stop) for edge in self._edges):
             if low < high:
-                yield WindowSpec(range(low, high), partial(Spans.between, low, high), continues=low in self._inner)
+                contents = partial(Spans.between, low, high)
+                yield WindowSpec(range(low, high), contents, continues=low in self._inner, memory=self._memory)
 
 
 class Permuted(Arrangement):
-    """If it is `held`, all the rows are one window."""
+    """If it is given `memory`, all the rows are one window."""
 
-    def __init__(self, count: int, permutation: int, held: bool, persistent: bool) -> None:
-        super().__init__(count)
-        self._permutation, self._held, self._persistent = permutation, held, persistent
+    def __init__(self, count: int, permutation: int, memory: int, persistent: bool) -> None:
+        super().__init__(count, memory)
+        self._permutation, self._persistent = permutation, persistent
 
     def rows(self, places: Indices) -> Indices:
         _kernels.permute(places, self.count, self._permutation)
         return places
 
     def windows_for(self, start: int, stop: int) -> Iterator[WindowSpec]:
-        if self._held and start < stop:
-            yield WindowSpec(range(start, stop), partial(Spans.between, 0, self.count), self._persistent)
+        if self._memory and start < stop:
+            contents = partial(Spans.between, 0, self.count)
+            yield WindowSpec(range(start, stop), contents, self._persistent, memory=self._memory)

@@ -23,7 +23,7 @@ class Blocks:
 
     `sizes` are the bytes that its rows take in memory, and `costs` the bytes that are decoded twice if it is
     read in two parts. A position is a row, unless `rows` maps one to the other. If it `streams`, a block that is
-    read in consecutive parts is decoded only once.
+    read in consecutive parts is decoded only once. Any part of a block holds `overlap` bytes beyond its share.
     """
 
     edges: Indices
@@ -31,6 +31,7 @@ class Blocks:
     costs: Indices
     rows: Indices | None = None
     streams: bool = False
+    overlap: int = 0
 
     @staticmethod
     def virtual(count: int, row_bytes: int) -> "Blocks":
@@ -51,6 +52,12 @@ class Blocks:
         return int(self.sizes.sum())
 
     @cached_property
+    def typical(self) -> int:
+        """The size of the block that holds the middle byte, when they are sorted by size."""
+        rising = np.sort(self.sizes)
+        return max(int(rising[np.cumsum(rising).searchsorted(self.total // 2)]), 1)
+
+    @cached_property
     def _before(self) -> Indices:
         return np.cumsum(self.sizes) - self.sizes
 
@@ -62,6 +69,24 @@ class Blocks:
         share = (positions - self.edges[block]) / (self.edges[block + 1] - self.edges[block])
         before: Indices = self._before[block] + (self.sizes[block] * share).astype(np.int64)
         return before
+
+    def position_at(self, offsets: Indices) -> Indices:
+        """Return the position that so many bytes come before."""
+        block = np.minimum(self._before.searchsorted(offsets, "right") - 1, len(self) - 1)
+        share = (offsets - self._before[block]) / np.maximum(self.sizes[block], 1)
+        positions: Indices = self.edges[block] + (np.diff(self.edges)[block] * share).astype(np.int64)
+        return positions
+
+    def split(self, parts: Indices) -> "Blocks":
+        """Return these blocks, each cut into its number of near-equal parts, or into rows if it has fewer."""
+        counts = np.diff(self.edges)
+        parts = parts.clip(1, counts)
+        owners = np.repeat(np.arange(len(self)), parts)
+        turns = np.arange(len(owners)) - np.repeat(np.cumsum(parts) - parts, parts)
+        whole, odd = np.divmod(counts[owners], parts[owners])
+        edges = np.append(self.edges[owners] + turns * whole + np.minimum(turns, odd), self.count)
+        own = np.maximum(self.sizes[owners] - self.overlap, 0) * (np.diff(edges) / counts[owners])
+        return replace(self, edges=edges, sizes=np.ceil(own).astype(np.int64) + self.overlap, costs=self.costs[owners])
 
     def grown(self, row_bytes: int) -> "Blocks":
         """Return the same blocks with so many more bytes in each row, or fewer."""
@@ -83,7 +108,8 @@ class Blocks:
         counts = np.diff(edges)
         kept = counts > 0
         sizes = np.ceil(self.sizes * (counts / np.diff(self.edges))).astype(np.int64)
-        return Blocks(np.append(edges[:-1][kept], len(index)), sizes[kept], self.costs[kept], rows, self.streams)
+        edges = np.append(edges[:-1][kept], len(index))
+        return replace(self, edges=edges, sizes=sizes[kept], costs=self.costs[kept], rows=rows)
 
 
 def one_after_another(parts: Sequence[Blocks]) -> Blocks:
@@ -98,6 +124,7 @@ def one_after_another(parts: Sequence[Blocks]) -> Blocks:
         np.concatenate([part.costs for part in parts]),
         rows,
         _all_stream(parts),
+        max(part.overlap for part in parts),
     )
 
 
@@ -118,7 +145,7 @@ def side_by_side(parts: Sequence[Blocks]) -> Blocks:
             step += -(-step // 4)
     sizes = sum(np.diff(part.bytes_before(best)) for part in aligned) + np.diff(best) * (strays // leader.count)
     costs = sum((part.costs[part.holding(best[:-1])] for part in aligned), np.zeros(len(sizes), np.int64))
-    return Blocks(best, sizes, costs, leader.rows, _all_stream(parts))
+    return Blocks(best, sizes, costs, leader.rows, _all_stream(parts), sum(part.overlap for part in parts))
 
 
 def _all_stream(parts: Sequence[Blocks]) -> bool:

@@ -1,8 +1,8 @@
 """An epoch as a sequence of groups: batches by length, or packed rows.
 
 The places of an arrangement are cut into pools, each inside one window and one lane, and groups are made within a
-pool. Their shapes are fixed once, so their number is the same in every epoch. An epoch permutes the pools of each
-lane, the groups of each pool, and the sequences of each class.
+pool. Their number is fixed once, and so is the same in every epoch. An epoch permutes the pools of each lane, the
+groups of each pool and the sequences of each class, and regroups sequences whose classes are small.
 """
 
 import threading
@@ -32,7 +32,10 @@ class _Pool(NamedTuple):
 class Groups:
     """`lengths` are by row, and `cuts` are the places at which lanes begin, after the first."""
 
-    def __init__(self, arrangement: Arrangement, lengths: NDArray[Any], rule: Rule, cuts: Sequence[int]) -> None:
+    def __init__(
+        self, arrangement: Arrangement, lengths: NDArray[Any], rule: Rule, cuts: Sequence[int], regroups: bool
+    ) -> None:
+        self.regroups = regroups
         self.most_windows, self.lengths, self.rule = arrangement.most_windows, lengths, rule
         self.lanes = [list(self._pools(arrangement, *lane)) for lane in pairwise([0, *cuts, arrangement.count])]
         # With as many groups in each, lanes end where pools do, and no window is decoded for two.
@@ -56,7 +59,9 @@ class Groups:
             if not self.rule.keeps_empty and not lengths.all():
                 rows, lengths = rows[lengths > 0], lengths[lengths > 0]
             if len(rows):
-                yield _Pool(narrowed(rows), self.rule.shape(lengths), need)
+                shape = self.rule.shape(lengths)
+                spare = self.rule.spare_groups(lengths, len(shape.bounds) - 1) if self.regroups else 0
+                yield _Pool(narrowed(rows), shape._replace(bounds=divided(shape.bounds, spare)), need)
 
 
 def _groups_in(pools: Sequence[_Pool]) -> int:
@@ -70,10 +75,18 @@ def even_cuts(costs: NDArray[Any], lanes: int) -> list[int]:
     return cuts
 
 
+def _moved(pools: list[_Pool], draw: int) -> list[_Pool]:
+    """Permute a lane's pools. Those that go through strands are only rotated, to keep the same blocks on the disk."""
+    if any(spec.spill and spec.spill.strands for spec in pools[0].specs):
+        return pools[(first := draw % len(pools)) :] + pools[:first]
+    return [pools[at] for at in permuted(0, len(pools), len(pools), draw)]
+
+
 class _Filled(NamedTuple):
     rows: NDArray[Any]  # by slot, or in their turn if slots are tokens
     offsets: Indices | None  # of those rows' tokens
     groups: Indices  # in their turn
+    bounds: Indices
 
 
 class GroupOrder(Arrangement):
@@ -85,7 +98,7 @@ class GroupOrder(Arrangement):
         self._pools: list[_Pool] = []
         for lane, pools in enumerate(groups.lanes):
             if moves_pools and epoch_key is not None and pools:
-                pools = [pools[at] for at in permuted(0, len(pools), len(pools), key(epoch_key, "pools", lane))]
+                pools = _moved(pools, key(epoch_key, "pools", lane))
             self._pools += pools
         self._starts = np.cumsum([0, *(_groups_in([pool]) for pool in self._pools)])
         self._filled: dict[int, _Filled] = {}
@@ -116,8 +129,7 @@ class GroupOrder(Arrangement):
         return pieces, pieces["group"].searchsorted(np.arange(len(places) + 1))
 
     def _pieces(self, at: int, turns: Indices, labels: Indices) -> NDArray[Any]:
-        rows, offsets, groups = self._fill(at)
-        bounds = self._pools[at].shape.bounds
+        rows, offsets, groups, bounds = self._fill(at)
         lows, highs = firsts, ends = bounds[groups[turns]], bounds[groups[turns] + 1]
         if offsets is not None:
             firsts, ends = offsets.searchsorted(lows, "right") - 1, offsets.searchsorted(highs)
@@ -143,9 +155,12 @@ class GroupOrder(Arrangement):
             rows = rows[permuted(0, len(rows), len(rows), key(self._key, "ties", at))]
         classes = rule.classes(lengths[rows].astype(np.int64))
         rows = rows[np.argsort(narrowed(classes.max() - classes), kind="stable")]
+        if self._key is not None and self._groups.regroups:
+            draw = key(self._key, "regrouping", at)
+            bounds, takes = rule.regrouped(lengths[rows].astype(np.int64), Shape(bounds, takes), draw)
         rows = rows if takes is None else rows[takes]
         offsets = np.append(0, np.cumsum(lengths[rows], dtype=np.int64)) if rule.cuts else None
         if self._key is not None:
-            return _Filled(rows, offsets, permuted(0, count, count, key(self._key, "groups", at)))
+            return _Filled(rows, offsets, permuted(0, count, count, key(self._key, "groups", at)), bounds)
         firsts = bounds[:-1] if rule.cuts else np.minimum.reduceat(rows, bounds[:-1])
-        return _Filled(rows, offsets, np.argsort(firsts, kind="stable"))
+        return _Filled(rows, offsets, np.argsort(firsts, kind="stable"), bounds)

@@ -111,7 +111,9 @@ class BlockPlan(PlacePlan):
         for low, high, offset in zip(ahead.starts.tolist(), ahead.stops.tolist(), ahead.offsets.tolist(), strict=False):
             for spec in self._arrangement.windows_for(low, high):
                 first, last = (self._step(lane, along.start + offset + spec.span[end] - low) for end in (0, -1))
-                yield spec._replace(span=range(first, last + 1))
+                # Each of the rank's lanes has its own blocks on the disk.
+                spill = spec.spill and spec.spill._replace(share=spec.spill.share * len(self._lanes))
+                yield spec._replace(span=range(first, last + 1), spill=spill)
 
     def rows(self, first: int, last: int) -> tuple[Indices, list[int]]:
         turns = [self._turn(edge) for edge in self.steps.edges(first, last)]

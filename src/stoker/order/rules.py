@@ -8,9 +8,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stoker import _kernels
-from stoker.order.keys import Indices
+from stoker.order.keys import Indices, key, permuted
 
 ENDLESS = 1 << 62
+# Neighbouring batches trade rows, within about this share of a pool's batches.
+_NEIGHBOURHOODS = 256
+# Where a length is shared by fewer sequences than this on average, trading places among equals changes little.
+_FEW_EQUALS = 4
 
 
 class Shape(NamedTuple):
@@ -38,6 +42,14 @@ class Rule(ABC):
 
     @abstractmethod
     def shape(self, lengths: Indices) -> Shape: ...
+
+    def spare_groups(self, lengths: Indices, groups: int) -> int:
+        """Return how many more groups than the least `regrouped` needs, to have room for other ways of grouping."""
+        return 0
+
+    def regrouped(self, lengths: Indices, shape: Shape, draw: int) -> Shape:
+        """Return as many groups, drawn afresh. The lengths are those of the sequences, sorted by falling class."""
+        return shape
 
 
 @dataclass(frozen=True)
@@ -76,6 +88,20 @@ class Budget(Rule):
             firsts = firsts[: _kernels.follow(self._fitting(falling), firsts)]
         return Shape(np.append(firsts, len(falling)))
 
+    def regrouped(self, lengths: Indices, shape: Shape, draw: int) -> Shape:
+        """Within each run of neighbouring batches, the rows that would fit any of them trade places."""
+        sizes = np.diff(shape.bounds)
+        if self.boundaries or _has_many_equals(self.classes(lengths), max(_FEW_EQUALS, 2 * len(lengths) // len(sizes))):
+            return shape
+        span = max(len(sizes) // _NEIGHBOURHOODS, 2)
+        runs = (np.arange(len(sizes)) + key(draw, "offset") % span) // span
+        largest = np.maximum.reduceat(sizes, np.flatnonzero(np.diff(runs, prepend=-1)))
+        runs = np.repeat(runs, sizes)
+        free = np.flatnonzero(self._fitting(lengths) >= largest[runs])
+        mixed, takes = free[permuted(0, len(free), len(free), draw)], np.arange(len(lengths))
+        takes[free] = mixed[np.argsort(narrowed(runs[mixed]), kind="stable")]
+        return Shape(shape.bounds, takes)
+
 
 @dataclass(frozen=True)
 class BestFit(Rule):
@@ -93,6 +119,24 @@ class BestFit(Rule):
         rows = np.empty(len(lengths), np.int64)
         _kernels.best_fit(_falling(self.classes(lengths)), self.seq_len, rows)
         return Shape(np.append(0, np.cumsum(np.bincount(rows))), narrowed(np.argsort(rows, kind="stable")))
+
+    def spare_groups(self, lengths: Indices, groups: int) -> int:
+        return 0 if _has_many_equals(self.classes(lengths), _FEW_EQUALS) else min(groups // 32, 2 + groups // 500)
+
+    def regrouped(self, lengths: Indices, shape: Shape, draw: int) -> Shape:
+        """Deal the sequences into a few heaps at random and pack each apart, if that takes no more rows."""
+        groups = len(shape.bounds) - 1
+        if _has_many_equals(self.classes(lengths), _FEW_EQUALS):
+            return shape
+        for attempt, heaps in enumerate((4, 3, 2, 2, 2)):
+            owners = permuted(0, len(lengths), len(lengths), key(draw, attempt)) % heaps
+            members = [own for heap in range(heaps) if len(own := np.flatnonzero(owners == heap))]
+            shapes = [self.shape(lengths[own]) for own in members]
+            sizes = np.concatenate([np.diff(one.bounds) for one in shapes])
+            if len(sizes) <= groups:
+                takes = np.concatenate([own[one.takes] for own, one in zip(members, shapes, strict=True)])
+                return Shape(divided(np.append(0, np.cumsum(sizes)), groups - len(sizes)), takes)
+        return shape
 
 
 @dataclass(frozen=True)
@@ -117,6 +161,11 @@ def narrowed(numbers: NDArray[Any]) -> NDArray[Any]:
     """Return the same numbers, none of which is negative, in less memory. NumPy sorts 16 bits in linear time."""
     most = numbers.max(initial=0)
     return numbers.astype(np.uint16 if most < 1 << 16 else np.int32 if most < 1 << 31 else np.int64, copy=False)
+
+
+def _has_many_equals(classes: Indices, many: int) -> bool:
+    """Return whether a class has so many sequences on average."""
+    return len(classes) >= many * len(np.unique(narrowed(classes)))
 
 
 def _falling(lengths: Indices) -> Indices:

@@ -4,42 +4,18 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Literal
 
-from stoker import arguments
-from stoker.order.arrangements import Arrangement, InOrder, Permuted
+from stoker.order.arrangements import Arrangement, InOrder, Permuted, Spill
 from stoker.order.blocks import Blocks
 from stoker.order.keys import digest, key
 from stoker.order.plans import BlockPlan, FullPlan, PlacePlan
+from stoker.order.shuffle import USUAL_MEMORY, Shuffle
 from stoker.order.state import Position
 from stoker.order.steps import Steps
-from stoker.order.windows import Deck, lane_edge, window_edges
+from stoker.order.strands import Strands
+from stoker.order.windows import Deck, blocks_in_window, lane_edge, window_edges
 
-MOST_LANES = 1 << 20
 # Unshuffled windows only keep a block from being decoded twice, and small ones start sooner.
 _UNSHUFFLED_BYTES = 32 << 20
-
-
-@dataclass(frozen=True, init=False)
-class Shuffle:
-    """How to shuffle.
-
-    `memory` is the size of one lane's window, of which two are held. `mode` is "full" or "blocks", and by
-    default follows from the data's layout. `lanes` is how many streams of blocks the ranks share, by default
-    one for each rank of the first run.
-    """
-
-    memory: int
-    mode: Literal["full", "blocks"] | None
-    lanes: int | None
-
-    def __init__(
-        self, memory: int | str = "256MiB", *, mode: Literal["full", "blocks"] | None = None, lanes: int | None = None
-    ) -> None:
-        arguments.one_of("mode", mode, ("full", "blocks", None))
-        if lanes is not None and arguments.integer("lanes", lanes, 1) > MOST_LANES:
-            raise ValueError(f"lanes must be at most {MOST_LANES:,}, not {lanes:,}; one a rank is usual")
-        object.__setattr__(self, "memory", arguments.byte_size("memory", memory))
-        object.__setattr__(self, "mode", mode)
-        object.__setattr__(self, "lanes", None if lanes is None else int(lanes))
 
 
 @dataclass(frozen=True)
@@ -68,8 +44,11 @@ class Order:
     mode: Literal["none", "full", "blocks"]
     reason: str
     blocks: Blocks | None = None
-    memory: int = Shuffle().memory
+    memory: int = USUAL_MEMORY
     parts: tuple["Order", ...] = ()  # of a mix
+    spill: Spill | None = None
+    # What it was chosen for, which in a part of a mix is that part's share.
+    shuffle: Shuffle | None = None
 
     @property
     def windows(self) -> int:
@@ -87,14 +66,33 @@ class Order:
         """Of the blocks."""
         if self.blocks is None:
             return key(*(part.digest for part in self.parts))
-        return digest(self.blocks.edges, self.blocks.sizes)
+        stored = digest(self.blocks.edges, self.blocks.sizes)
+        return stored if self.spill is None else key(stored, self.spill.piece_bytes, self.spill.strands)
+
+    @property
+    def disk(self) -> int:
+        """The most bytes that one lane decodes to the disk."""
+        if self.blocks is None or self.spill is None:
+            return sum(part.disk for part in self.parts)
+        return int(self.blocks.total * self.spill.share) if self.blocks.costs.any() else 0
+
+    def dealt_blocks(self) -> Blocks:
+        """Return the units that are dealt, which are pieces of the blocks if the disk holds all of those."""
+        assert self.blocks is not None
+        if self.spill is None or self.spill.strands:
+            return self.blocks
+        return self.blocks.split(self.blocks.sizes // self.spill.piece_bytes)
 
     def arranged(self, drawing: Drawing, persistent: bool = True) -> Arrangement:
         if self.mode == "none":
             return self._in_order()
         if self.mode == "full" or self.blocks is None:
-            return Permuted(self.count, drawing.key, self.blocks is not None, persistent)
-        return Deck(self.blocks, self.memory, drawing.lanes, drawing.cuts, drawing.key)
+            return Permuted(self.count, drawing.key, 0 if self.blocks is None else self.memory, persistent)
+        if self.spill is not None and self.spill.strands:
+            return Strands(self.blocks, self.memory, drawing.lanes, drawing.cuts, drawing.key, self.spill)
+        blocks = self.dealt_blocks()
+        strata = blocks_in_window(blocks, self.memory, drawing.lanes)
+        return Deck(blocks, self.memory, strata, drawing.cuts, drawing.key, self.spill)
 
     def _in_order(self) -> InOrder:
         """Return the unshuffled arrangement. A part of a mix may have less `memory` than an unshuffled window takes."""
@@ -102,9 +100,9 @@ class Order:
             return InOrder(self.count)
         edges = unshuffled_windows(self.blocks)
         if self.memory >= _UNSHUFFLED_BYTES or self.blocks.rows is not None:
-            return InOrder(self.count, edges)
+            return InOrder(self.count, edges, _UNSHUFFLED_BYTES if self.blocks.rows is None else USUAL_MEMORY)
         inner = [edge for low, high in pairwise(edges) for edge in window_edges(self.blocks, low, high, self.memory)]
-        return InOrder(self.count, edges, inner)
+        return InOrder(self.count, edges, self.memory, inner)
 
 
 @dataclass(frozen=True)
@@ -142,4 +140,4 @@ def unshuffled_windows(blocks: Blocks) -> list[int]:
     if blocks.rows is None:
         return window_edges(blocks, 0, blocks.count, _UNSHUFFLED_BYTES)
     # Reordered rows may touch every block in each window, so these are few and large.
-    return window_edges(Blocks.virtual(blocks.count, blocks.total // blocks.count), 0, blocks.count, Order.memory)
+    return window_edges(Blocks.virtual(blocks.count, blocks.total // blocks.count), 0, blocks.count, USUAL_MEMORY)

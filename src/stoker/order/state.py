@@ -9,7 +9,8 @@ from typing import Any
 from stoker.arguments import integer
 from stoker.errors import StateError
 
-VERSION = 1
+# Version 1 has the same keys, and counts positions in the orders of release 0.2.0.
+VERSION = 2
 
 # What a state must share with the loader that takes it, and how to say that it does not.
 _IDENTITY = {
@@ -21,7 +22,7 @@ _IDENTITY = {
     "seed": "the state has seed={saved}, and this loader has seed={now}",
     "shuffle": "the state has the shuffle mode {saved!r}, and this loader has {now!r}",
     "memory": "the state has Shuffle(memory={saved}), and this loader has Shuffle(memory={now})",
-    "blocks": "the data's blocks have changed, by other chunks or other columns",
+    "blocks": "the data's blocks have changed, by other chunks, other columns or another Shuffle(disk=...)",
     # A state has these only if it counts batches by length or packed rows.
     "batching": "the state has the batching {saved}, and this loader has {now}",
     "lengths": "the sequences' lengths or the data's blocks have changed",
@@ -58,9 +59,9 @@ class State:
     loop: int | None  # the epoch in which the running `for` began, if it runs through several
 
 
-def encode(state: State, identity: Mapping[str, Any]) -> dict[str, Any]:
+def encode(state: State, identity: Mapping[str, Any], version: int) -> dict[str, Any]:
     return {
-        "version": VERSION,
+        "version": version,
         "epoch": state.position.epoch,
         "position": state.position.row,
         "cuts": [list(cut) for cut in state.position.cuts],
@@ -74,7 +75,7 @@ def decode(saved: Any, identity: Mapping[str, Any], most_lanes: int, count: Call
     """`count` gives the positions in a state's epoch."""
     if not isinstance(saved, Mapping) or "version" not in saved:
         raise StateError(f"{reprlib.repr(saved)} is not a loader's state; pass what Loader.state_dict() returned")
-    if saved["version"] != VERSION:
+    if saved["version"] not in (1, VERSION):
         raise StateError(
             f"the state has version {reprlib.repr(saved['version'])}, and this Stoker reads {VERSION}; upgrade it"
         )

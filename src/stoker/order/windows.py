@@ -8,10 +8,11 @@ from itertools import pairwise
 import numpy as np
 
 from stoker import _kernels
-from stoker.order.arrangements import Arrangement, WindowSpec
+from stoker.order.arrangements import Arrangement, Spill, WindowSpec
 from stoker.order.blocks import Blocks
 from stoker.order.keys import Indices, key, permuted
 from stoker.order.spans import Spans
+from stoker.support.lru import LRU
 
 
 def lane_edge(count: int, lanes: int, lane: int) -> int:
@@ -61,24 +62,34 @@ def deal(count: int, strata: int, dealing: int) -> Indices:
 class Deck(Arrangement):
     """One epoch in block mode.
 
-    The blocks are dealt for so many `lanes`, that sequence is cut at `cuts` and each stretch into windows, and the
+    The blocks are dealt by so many `strata`, that sequence is cut at `cuts` and each stretch into windows, and the
     rows of each window are permuted.
     """
 
-    def __init__(self, blocks: Blocks, memory: int, lanes: int, cuts: Sequence[int], epoch_key: int) -> None:
-        super().__init__(blocks.count)
-        order = deal(len(blocks), blocks_in_window(blocks, memory, lanes), epoch_key)
+    def __init__(
+        self, blocks: Blocks, memory: int, strata: int, cuts: Sequence[int], epoch_key: int, spill: Spill | None = None
+    ) -> None:
+        super().__init__(blocks.count, memory)
+        order = deal(len(blocks), strata, epoch_key)
         self._spans = Spans(blocks.edges[order], blocks.edges[order + 1])
         self._dealt = Blocks(self._spans.offsets, blocks.sizes[order], blocks.costs[order], None, blocks.streams)
-        self._rows, self._memory, self._key = blocks.rows, memory, epoch_key
+        self._rows, self._key, self._spill = blocks.rows, epoch_key, spill
         self._cuts = [0, *cuts, blocks.count]
         self._windows: dict[int, list[int]] = {}
+        self._recent = LRU[range, Spans](2 * len(self._cuts))
+
+    def _window_edges(self, start: int, stop: int) -> list[int]:
+        """Cut a stretch of places into windows."""
+        return window_edges(self._dealt, start, stop, self._memory)
+
+    def _positions(self, window: range) -> Spans:
+        """Return the positions among the blocks that a window holds."""
+        return self._spans.cut(window.start, window.stop)
 
     def _window(self, place: int) -> range:
         stretch = bisect_right(self._cuts, place) - 1
         if stretch not in self._windows:
-            start, stop = self._cuts[stretch : stretch + 2]
-            self._windows[stretch] = window_edges(self._dealt, start, stop, self._memory)
+            self._windows[stretch] = self._window_edges(*self._cuts[stretch : stretch + 2])
         edges = self._windows[stretch]
         at = bisect_right(edges, place)
         return range(edges[at - 1], edges[at])
@@ -86,7 +97,8 @@ class Deck(Arrangement):
     def windows_for(self, start: int, stop: int) -> Iterator[WindowSpec]:
         while start < stop:
             window = self._window(start)
-            yield WindowSpec(range(start, min(stop, window.stop)), partial(self._contents, window))
+            span = range(start, min(stop, window.stop))
+            yield WindowSpec(span, partial(self._contents, window), memory=self._memory, spill=self._spill)
             start = window.stop
 
     def rows(self, places: Indices) -> Indices:
@@ -97,16 +109,15 @@ class Deck(Arrangement):
             inside, left = left[:count], left[count:]
             inside -= window.start
             _kernels.permute(inside, len(window), key(self._key, "window", window.start))
-            inside += window.start
-            self._spans.rows_at(inside, window.start, window.stop)
+            self._recent.get_or_make(window, partial(self._positions, window)).rows_at(inside, 0, len(window))
         return places if self._rows is None else self._rows[places]
 
     def dealt_rows(self) -> Indices:
-        """Return the rows as they lie before any window is permuted, which does not depend on the cuts."""
+        """Return the rows as they lie before they are cut into lanes, which does not depend on the cuts."""
         return self._spans.rows() if self._rows is None else self._rows[self._spans.rows()]
 
     def _contents(self, window: range) -> Spans:
-        spans = self._spans.cut(window.start, window.stop)
+        spans = self._positions(window)
         return spans.merged() if self._rows is None else Spans.of_rows(self._rows[spans.rows()])
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from stoker import _kernels
 from stoker.arguments import require_columns
 from stoker.columns import nulls
 from stoker.columns.arrays import Array
@@ -235,34 +236,33 @@ class Stack(ColumnView):
             self._check({name: field_of(column) for name, column in batch.items()})
         describe = self._describe(request)
         parts: list[Any] = [cast(part, batch[part], self._dtype, describe) for part in self._parts]
+        for name, part in zip(self._parts, parts, strict=True):
+            if not self._chosen and part is not batch[name]:
+                _refuse_lost(name, batch[name], np.asarray(part), describe)
         matrix = request.place(self._name, (len(request.rows), len(parts)), self._dtype)
-        np.stack([np.asarray(part) for part in parts], axis=1, out=matrix)
-        if not self._chosen and matrix.size:
-            self._refuse_lost(batch, matrix, describe)
-        if any(nulls.first_null(part) is not None for part in parts):
+        _kernels.interleave(parts, matrix)
+        if any(type(part) is not np.ndarray and nulls.first_null(part) is not None for part in parts):
             matrix = settle_mask(np.ma.MaskedArray(matrix, np.stack(list(map(np.ma.getmaskarray, parts)), axis=1)))
         return _added(self._rest(batch), self._name, matrix)
-
-    def _refuse_lost(self, batch: Batch, matrix: Array, describe: Callable[[int], str]) -> None:
-        """Compare only the features that have a large value, or a zero that may have been a tiny float."""
-        sizes = np.abs(matrix)
-        large = np.asarray((sizes >= WHOLE_IN_FLOAT32).any(axis=0))
-        for at in np.flatnonzero(large | (sizes == 0).any(axis=0)).tolist():
-            column = batch[part := self._parts[at]]
-            if not large[at] and _has_same_zeros(column, matrix[:, at]):
-                continue
-            exact = np.asarray(cast(part, column, np.dtype(np.float64), describe))
-            for row in np.flatnonzero(lost_values(exact, matrix[:, at]))[:1].tolist():
-                raise DataError(
-                    f"column {part!r} holds {exact[row]} in {describe(row)}, which would be {matrix[row, at].item()} "
-                    'in float32; give stack dtype="float64", or dtype="float32" to round it'
-                )
 
     def pruned(self, wanted: frozenset[str]) -> View:
         if self._name not in wanted and self.schema is not None:
             return self.child.pruned(wanted - self._part_set)
         child = self.child.pruned(wanted - {self._name} | self._part_set)
         return Stack(child, self._name, self._parts, self._dtype, self._chosen)
+
+
+def _refuse_lost(name: str, column: Column, narrow: Array, describe: Callable[[int], str]) -> None:
+    """Compare a feature with its float32 only if it has a large value, or a zero that may have been a tiny float."""
+    is_large = np.fmax.reduce(np.abs(narrow), initial=0) >= WHOLE_IN_FLOAT32
+    if not is_large and _has_same_zeros(column, narrow):
+        return
+    exact = np.asarray(cast(name, column, np.dtype(np.float64), describe))
+    for row in np.flatnonzero(lost_values(exact, narrow))[:1].tolist():
+        raise DataError(
+            f"column {name!r} holds {exact[row]} in {describe(row)}, which would be {narrow[row].item()} "
+            'in float32; give stack dtype="float64", or dtype="float32" to round it'
+        )
 
 
 def _has_same_zeros(column: Column, narrow: Array) -> bool:

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from itertools import chain, repeat
 from typing import Any
 
@@ -12,8 +13,10 @@ from stoker.columns import ragged
 from stoker.columns.arrays import Indices, offsets_of
 from stoker.columns.coded import Coded
 from stoker.columns.ragged import Ragged
-from stoker.columns.schema import Batch, Column, Field
+from stoker.columns.schema import OBJECT_BYTES, OBJECTS, Batch, Column, Field, dense_bytes, dense_shape
 from stoker.errors import DataError
+from stoker.order.blocks import Blocks
+from stoker.support.lazy import cached_property
 from stoker.views.columns import ColumnView, select
 from stoker.views.request import Context, Request
 from stoker.views.view import View, Vocabularies
@@ -128,6 +131,17 @@ class Encode(ColumnView):
                     "add it to them, or pass unknown= a code for all such"
                 )
         return np.ma.MaskedArray(np.where(unlisted, 0, codes), unlisted)
+
+    @cached_property
+    def blocks(self) -> Blocks:
+        """A window that holds the codes has no Python objects for them."""
+        blocks, before = super().blocks, (self.child.schema or {}).get(self._name)
+        if self.has_old_blocks or not self.holdable or self.schema is None or before != OBJECTS:
+            return blocks
+        least = np.diff(blocks.edges) * dense_bytes(self.schema)
+        if all(dense_shape(field) is not None for field in self.schema.values()):
+            return replace(blocks, sizes=least)
+        return replace(blocks, sizes=np.maximum(blocks.grown(-OBJECT_BYTES).sizes, least))
 
     def vocabularies(self, inherited: Vocabularies) -> Vocabularies:
         return {**inherited, self._name: self.recipe[1]}

@@ -9,7 +9,8 @@ from typing import NamedTuple
 from stoker.columns.arrays import Indices
 from stoker.messages import counted, size_text
 from stoker.order.arrangements import Arrangement, WindowSpec
-from stoker.order.schedule import Drawing, Order, Shuffle
+from stoker.order.schedule import Drawing, Order
+from stoker.order.shuffle import STRATA, USUAL_MEMORY, Shuffle, Sizing, budgets, enough_strata, share_of, size_window
 from stoker.order.windows import blocks_in_window
 from stoker.storage.records import SMALL_BYTES
 from stoker.views.leaf import Leaf
@@ -17,7 +18,7 @@ from stoker.views.view import View
 
 _PAGE_BYTES = 4096
 # With fewer blocks than this in the windows of all lanes, sorted data gives visibly lopsided batches.
-_FEW_BLOCKS, _ENOUGH_BLOCKS = 32, 128
+_FEW_BLOCKS = 32
 
 
 def leaves(root: View) -> list[Leaf]:
@@ -63,22 +64,28 @@ def arrange(root: View, order: Order, drawing: Drawing) -> Arranged:
     return Arranged(view, order.arranged(drawing, persistent=not root.varies))
 
 
-def order_of_parts(count: int, parts: Sequence[View], shuffle: Shuffle | None) -> Order:
-    """Choose an order for each part.
-
-    The parts that need windows share the memory equally, but for what the small ones leave.
-    """
+def order_of_parts(count: int, parts: Sequence[View], weights: Sequence[float], shuffle: Shuffle | None) -> Order:
+    """Choose an order for each part of a mix, in the least memory with which they need the least disk."""
     orders = [choose_order(part, shuffle) for part in parts]
     if shuffle is None:
-        share = max(Shuffle().memory // max(sum(order.windows for order in orders), 1), 1)
+        share = max(USUAL_MEMORY // max(sum(order.windows for order in orders), 1), 1)
         return Order(count, "none", "shuffle is off", parts=tuple(replace(order, memory=share) for order in orders))
     sizes = {at: order.blocks.total if order.blocks else math.inf for at, order in enumerate(orders) if order.windows}
-    memory = shuffle.memory
-    for done, at in enumerate(sorted(sizes, key=sizes.__getitem__)):
-        share = max(int(min(memory // (len(sizes) - done), sizes[at])), 1)
-        orders[at], memory = choose_order(parts[at], Shuffle(share, mode=shuffle.mode)), memory - share
-    leading = max(orders, key=lambda order: order.mode == "blocks")
-    return Order(count, leading.mode, leading.reason, None, shuffle.memory, tuple(orders))
+    whole = math.fsum(weights)
+
+    def sharing(budget: int) -> Order:
+        """The parts that need windows share the memory equally, but for what the small ones leave."""
+        shared, left = list(orders), budget
+        for done, at in enumerate(sorted(sizes, key=sizes.__getitem__)):
+            share = max(int(min(left // (len(sizes) - done), sizes[at])), 1)
+            shared[at] = choose_order(parts[at], share_of(shuffle, share, weights[at] / whole, len(sizes)))
+            left -= share
+        leading = max(shared, key=lambda order: order.mode == "blocks")
+        return Order(count, leading.mode, leading.reason, None, budget, tuple(shared), None, shuffle)
+
+    least, *larger = budgets(shuffle)
+    order = sharing(least)
+    return min([order, *map(sharing, larger)], key=lambda order: order.disk) if order.disk else order
 
 
 def choose_order(root: View, shuffle: Shuffle | None) -> Order:
@@ -105,29 +112,41 @@ def choose_order(root: View, shuffle: Shuffle | None) -> Order:
             reason = "the files are uncompressed, and rows of 4 KiB or more are cheap to read one by one"
     if not count or not (wants_blocks or chunked):
         return Order(count, "full", reason)
-    if root.blocks.total <= shuffle.memory:
+    # A reader's files are blocks too, but it alone knows what a part of one costs.
+    memory, spill = size_window(root.blocks, shuffle) if chunked or mapped else Sizing(budgets(shuffle)[0])
+    if root.blocks.total <= memory:
         reason = f"all {size_text(root.blocks.total)} fit one window, so they are decoded once"
-        return Order(count, "full", reason, root.blocks, shuffle.memory)
-    return Order(count, "blocks", reason, root.blocks, shuffle.memory) if wants_blocks else Order(count, "full", reason)
+        return Order(count, "full", reason, root.blocks, memory)
+    if not wants_blocks:
+        return Order(count, "full", reason)
+    return Order(count, "blocks", reason, root.blocks, memory, spill=spill, shuffle=shuffle)
+
+
+def strata_in_window(order: Order, lanes: int) -> int:
+    """Return how many stretches of the data a window draws from, in block mode."""
+    if order.spill is not None and order.spill.strands:
+        return order.spill.strands
+    return blocks_in_window(order.dealt_blocks(), order.memory, lanes)
 
 
 def poor_mixing(order: Order, lanes: int, sharing: int = 1) -> str | None:
-    """Return a warning, if the windows hold too few blocks to mix sorted data.
+    """Return a warning, if the user's limits or the size of a row leave too few strata to mix sorted data.
 
     So many parts of a mix share the memory.
     """
     if order.parts:
         sharing *= order.windows
         return next(filter(None, (poor_mixing(part, lanes, sharing) for part in order.parts)), None)
-    if order.mode != "blocks" or order.blocks is None:
+    if order.mode != "blocks" or order.blocks is None or order.count <= 2 * len(order.blocks):
         return None
-    blocks = order.blocks
-    held = blocks_in_window(blocks, order.memory, lanes)
-    if held * lanes >= min(_FEW_BLOCKS, len(blocks)) and len(blocks) > 1:
+    blocks, held = order.blocks, strata_in_window(order, lanes)
+    # A small part of a mix needs fewer strata.
+    few = min(_FEW_BLOCKS, enough_strata(order.shuffle or Shuffle()))
+    if held * lanes >= few or (held * lanes >= len(blocks) > 1 and order.spill is None):
         return None
-    enough = sharing * min(blocks.total, blocks.total * -(-_ENOUGH_BLOCKS // lanes) // len(blocks))
+    enough = sharing * min(blocks.total, blocks.total * -(-STRATA // lanes) // len(blocks))
     return (
-        f"a shuffle window of {size_text(order.memory)} holds only {held} of the {counted(len(blocks), 'block')}, "
-        "so batches will be poorly mixed if the data is sorted; "
+        f"a shuffle window of {size_text(order.memory)} holds only {held} of the "
+        f"{counted(len(order.dealt_blocks()), 'block')}, so batches will be poorly mixed if the data is sorted; "
         f'shuffle=Shuffle(memory="{-(-enough >> 20)}MiB") would mix it well'
     )

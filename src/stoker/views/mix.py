@@ -11,8 +11,9 @@ from stoker.columns.arrays import Indices
 from stoker.order.arrangements import WindowSpec
 from stoker.order.blocks import Blocks
 from stoker.order.keys import key
-from stoker.order.schedule import Drawing, Order, Shuffle
+from stoker.order.schedule import Drawing, Order
 from stoker.order.shares import Shares
+from stoker.order.shuffle import Shuffle
 from stoker.order.spans import Spans
 from stoker.support.lazy import cached_property
 from stoker.views.combine import Concat
@@ -40,13 +41,13 @@ class Mix(Concat, SelfOrdered):
 
     def order(self, shuffle: Shuffle | None) -> Order:
         if shuffle not in self._orders:
-            self._orders[shuffle] = order_of_parts(self.count, self.children, shuffle)
+            self._orders[shuffle] = order_of_parts(self.count, self.children, self._weights, shuffle)
         return self._orders[shuffle]
 
     def shuffles(self, shuffle: Shuffle | None) -> list[Shuffle | None]:
         """Return each part's shuffle. A mix within this one has only its share of the memory."""
         orders = self.order(shuffle).parts
-        return [Shuffle(order.memory, mode=shuffle.mode) if shuffle and order.parts else shuffle for order in orders]
+        return [order.shuffle if order.parts else shuffle for order in orders]
 
     def _children_in(self, drawing: Drawing) -> Sequence[View]:
         """Return the parts unchanged, since their passes are not the mix's epochs."""
@@ -154,7 +155,8 @@ class _Passes:
             return
         fits = self._order.fits and not part.varies
         if fits and part.blocks.total <= self._order.memory:
-            yield WindowSpec(range(start, stop), partial(Spans.between, 0, count), persistent=True, part=part)
+            contents = partial(Spans.between, 0, count)
+            yield WindowSpec(range(start, stop), contents, persistent=True, part=part, memory=self._order.memory)
             return
         for low, high in pairwise([start, *range(start - start % count + count, stop, count), stop]):
             first, (view, arrangement) = low - low % count, self._pass(low // count)

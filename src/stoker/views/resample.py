@@ -37,11 +37,30 @@ class Resample(Take):
     def blocks(self) -> Blocks:
         blocks, index = self.child.blocks, self._index
         distinct = index[np.append(True, index[1:] > index[:-1])]
-        return replace(blocks.subset(index), sizes=blocks.subset(distinct).sizes)
+        drawn = replace(blocks.subset(index), sizes=blocks.subset(distinct).sizes)
+        return drawn if self.has_old_blocks else _spread(drawn, 2 * -(-self.count // len(blocks)))
 
     @cached_property
     def recipe(self) -> str | int:
         return key("resample", self.count, digest(self.weights.view(np.int64)))
+
+
+def _spread(blocks: Blocks, draws: int) -> Blocks:
+    """Make a block of each so many draws of the blocks that have more, so that no window gets them all.
+
+    Each takes its turn through all of the block's rows, and so decodes it again. With `draws` at twice the mean, that
+    adds at most half as many blocks as there were.
+    """
+    counts = np.diff(blocks.edges)
+    parts = np.maximum(counts // draws, 1)
+    if (parts == 1).all():
+        return blocks
+    positions = np.arange(blocks.count)
+    for block in np.flatnonzero(parts > 1).tolist():
+        own = positions[blocks.edges[block] : blocks.edges[block + 1]]
+        own[:] = own[np.argsort(np.arange(len(own)) % parts[block], kind="stable")]
+    rows = positions if blocks.rows is None else blocks.rows[positions]
+    return replace(blocks.split(parts), sizes=np.repeat(blocks.sizes, parts), rows=rows)
 
 
 def checked_weights(weights: Any, count: int, what: str) -> Array:

@@ -22,6 +22,8 @@ from stoker.views.view import View
 
 # The most that is decoded of a block that streams, to get its first rows.
 _STREAMED_BYTES = 8 << 20
+# Blocks that are joined to more than this would mix poorly, so fewer are, and a larger share is decoded twice.
+_LARGE_BYTES, _MOST_WASTE = 2 << 20, 0.45
 
 
 class Sliding(View):
@@ -129,11 +131,15 @@ class Sliding(View):
             extra = np.ceil(beyond) if inner.costs.any() else beyond
             if inner.streams:
                 extra = np.minimum(extra, beyond + _STREAMED_BYTES * len(inner) / int(inner.costs.sum()))
-            joined = max(math.ceil(np.rint(extra * 1024).mean() / 1024 / WASTE), 1)
+            overhang = np.rint(extra * 1024).mean() / 1024
+            joined = max(math.ceil(overhang / WASTE), 1)
+            if not self.has_old_blocks:
+                joined = min(joined, max(math.ceil(overhang / _MOST_WASTE), _LARGE_BYTES // inner.typical, 1))
         starts = np.arange(0, len(blocks), joined)
-        sizes = np.add.reduceat(blocks.sizes, starts) * self.stride + reach * (inner.total // inner.count)
+        overlap = reach * (inner.total // inner.count)
+        sizes = np.add.reduceat(blocks.sizes, starts) * self.stride + overlap
         edges = np.append(blocks.edges[starts], self.count)
-        return Blocks(edges, sizes, np.add.reduceat(blocks.costs, starts), blocks.rows, blocks.streams)
+        return Blocks(edges, sizes, np.add.reduceat(blocks.costs, starts), blocks.rows, blocks.streams, overlap)
 
     @cached_property
     def fingerprint(self) -> int:

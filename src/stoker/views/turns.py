@@ -1,6 +1,6 @@
 """Shuffling a `concat` that has a mix among its parts."""
 
-from stoker.order.schedule import Shuffle
+from stoker.order.shuffle import Shuffle
 from stoker.views.columns import WithIndex
 from stoker.views.combine import Concat
 from stoker.views.layout import choose_order

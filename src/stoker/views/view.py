@@ -50,6 +50,8 @@ class View(ABC):
     hides_split = False
     # Whether its rows can be read out of turn, to see what its columns are like.
     can_probe = True
+    # Whether its `blocks` are those that version 1 of a state was saved with.
+    has_old_blocks = False
     _probed: Schema | None = None
 
     def __init__(self, count: int, children: Sequence["View"] = ()) -> None:

@@ -12,7 +12,7 @@ from stoker.compat.mindspore._values import Row, rows_of
 from stoker.dataset.dataset import Dataset, view_of
 from stoker.engine.builder import runs_user_code
 from stoker.loader.loader import Loader
-from stoker.order.schedule import Shuffle
+from stoker.order.shuffle import Shuffle
 from stoker.support.lazy import cached_property
 from stoker.views.request import Stopped
 from stoker.views.stream import stream_in

@@ -29,7 +29,7 @@ from stoker.compat.mindspore._samplers import Sampler, chosen_sampler, is_random
 from stoker.compat.mindspore._values import Row, as_value, require_columns, rows_of
 from stoker.dataset import build, dataset
 from stoker.engine.options import Processes
-from stoker.order.schedule import Shuffle
+from stoker.order.shuffle import Shuffle
 from stoker.views.layout import choose_order
 from stoker.views.stream import is_iterable_dataset, stream_in
 

@@ -7,6 +7,7 @@ the usual case. All else, damage included, is `Unusual`, and is left to pyarrow 
 import zlib
 from collections import deque
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -61,7 +62,8 @@ class Lists:
         _expect(chunk.compression in _CODECS and not chunk.file_path)
         self._type, self._dtype, self._left = type, np.dtype(dtype), count
         stored = self._dtype if self._dtype.itemsize >= 4 else np.dtype("<i4")
-        self._pages = _decoded(stream, chunk, stored, column.max_definition_level)
+        self._decode = partial(_decoded, stream, chunk, stored, column.max_definition_level)
+        self._pages = self._decode()
         # Values that have been decoded and not yet taken, and where each row starts among them.
         self._parts: deque[Array] = deque()
         self._starts, self._held = np.empty(0, np.int64), 0
@@ -103,6 +105,19 @@ class Lists:
         _expect(at == len(flat))
         return True
 
+    def lengths(self) -> Indices:
+        """Return the length of every row, from the levels alone."""
+        parts, count = [], 0
+        try:
+            for starts, values in self._decode(with_values=False):
+                parts.append(starts + count)
+                count += len(values)
+        except _FAILURES as error:
+            raise Unusual from error
+        edges = np.concatenate([*parts, [count]])
+        _expect(len(edges) == self._left + 1 and edges[0] == 0)
+        return np.diff(edges)
+
     def _decode_past(self, rows: int) -> None:
         """A row may go on in the next page, so it has ended only once another has begun."""
         while len(self._starts) <= rows and (page := next(self._pages, None)):
@@ -123,14 +138,16 @@ class Lists:
         return buffer
 
 
-def _decoded(stream: Any, chunk: Any, dtype: np.dtype[Any], present: int) -> Iterator[tuple[Indices, Array]]:
-    """Yield, for each data page, where its rows start, and its values."""
+def _decoded(
+    stream: Any, chunk: Any, dtype: np.dtype[Any], present: int, with_values: bool = True
+) -> Iterator[tuple[Indices, Array]]:
+    """Yield, for each data page, where its rows start, and its values or else as many empty rows."""
     codec, left, dictionary = _CODECS[chunk.compression], chunk.num_values, None
     for header, body in _pages(stream, first_page(chunk), chunk.total_compressed_size):
         kind, size = header[1], header[2]
         if kind == _DICTIONARY:
             _expect(dictionary is None and header[7][2] in (_PLAIN, _PLAIN_DICTIONARY))
-            dictionary = _plain(_unpacked(body, codec, size), dtype, header[7][1])
+            dictionary = _plain(_unpacked(body, codec, size), dtype, header[7][1]) if with_values else None
             continue
         _expect(kind in (_DATA, _DATA_V2))
         count, encoding, repetition, definition, data = (_split if kind == _DATA else _split_v2)(header, body, codec)
@@ -139,7 +156,9 @@ def _decoded(stream: Any, chunk: Any, dtype: np.dtype[Any], present: int) -> Ite
             continue
         starts = _scratch(count, np.dtype(np.int64))
         _expect((rows := _kernels.list_starts(repetition, definition, present, starts)) is not None)
-        if encoding == _PLAIN:
+        if not with_values:
+            values = np.empty((count, 0))
+        elif encoding == _PLAIN:
             values = _plain(data, dtype, count)
         elif dictionary is not None and encoding in (_PLAIN_DICTIONARY, _RLE_DICTIONARY):
             _expect(_kernels.look_up(data, dictionary, values := _scratch(count, dtype)))

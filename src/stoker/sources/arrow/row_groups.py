@@ -11,7 +11,7 @@ from stoker.columns.arrays import Array, Indices
 from stoker.columns.schema import Batch
 from stoker.sources.arrow import int96, pages
 from stoker.sources.arrow.choice import Layout
-from stoker.sources.arrow.convert import ArrowArray, pa
+from stoker.sources.arrow.convert import ArrowArray, field_for, is_text, pa
 from stoker.sources.arrow.cursors import Decoder, Piece
 from stoker.sources.arrow.footers import Footer, ParsedFooters, first_page, pq
 from stoker.sources.arrow.streamed import DAMAGE, damaged
@@ -19,6 +19,12 @@ from stoker.storage.files import Extent, File
 
 # A piece is copied out while it is still in the CPU's cache, unless each column would get too little for its calls.
 _PIECE_BYTES, _COLUMN_BYTES, _MOST_PIECE_BYTES = 1 << 20, 64 << 10, 8 << 20
+# Strings may be far larger than the footer suggests, so the first piece has so few rows, and pieces grow so fast.
+_FIRST_ROWS, _GROWTH = 64, 16
+# The columns of a larger row group are decoded on Arrow's threads, as a window holds too few groups to occupy ours.
+_THREADED_BYTES = 64 << 20
+# Writers give up on a dictionary of about half this size.
+_MOST_DICTIONARY_BYTES = 2 << 20
 _BUFFER_BYTES = 64 << 10
 _PROBED_ROWS = 1024
 
@@ -34,15 +40,25 @@ class Reading:
     int96_unit: str
     unit_given: bool
 
-    def reader(self, stream: Any, metadata: Any, unit: str | None = None) -> Any:
+    def reader(self, stream: Any, metadata: Any, unit: str | None = None, dictionaries: Sequence[int] = ()) -> Any:
         return pq.ParquetFile(
             stream,
+            read_dictionary=dictionaries or None,
             metadata=metadata,
             buffer_size=_BUFFER_BYTES,
             pre_buffer=False,
             coerce_int96_timestamp_unit=unit or self.int96_unit,
             page_checksum_verification=True,
         )
+
+
+@dataclass
+class _Pace:
+    """How one row group is being decoded. `rows` is the size of the next piece."""
+
+    rows: int
+    coded: frozenset[str] = frozenset()
+    threaded: bool = False
 
 
 class RowGroups:
@@ -68,7 +84,7 @@ class RowGroups:
         block = int(np.flatnonzero(self.counts)[0])
         with suppress(*DAMAGE), self._open(block, names) as ours, self._open(block, names) as theirs:
             micro, nano = (
-                next(self._arrays(stream, block, names, _PROBED_ROWS, unit))[1]
+                next(self._arrays(stream, block, names, _Pace(_PROBED_ROWS), unit))[1]
                 for stream, unit in ((ours, "us"), (theirs, "ns"))
             )
             if not self._shared.unit_given and all(int96.is_exact(micro[name], nano[name]) for name in names):
@@ -117,42 +133,54 @@ class RowGroups:
         count, start = int(self.counts[block]), 0
         wanted = min(max(_PIECE_BYTES, _COLUMN_BYTES * len(columns)), _MOST_PIECE_BYTES)
         step = -(-count // max(round(size / wanted), 1))
+        texts = [name for name in columns if field_for(self._layout[name].field).dtype.hasobject]
+        threaded = size >= _THREADED_BYTES and len(columns) > 1 and not self.file.remote
+        pace, row_bytes = _Pace(min(step, _FIRST_ROWS) if texts else step, coded, threaded), size / count
         with self._open(block, columns) as stream:
             try:
-                for rows, arrays in self._exact(self._pieces(stream, block, columns, step), block, columns, step):
-                    yield Piece(start, start + rows, arrays, size * rows // count)
+                for rows, arrays in self._exact(self._pieces(stream, block, columns, pace), block, columns):
+                    held = sum(map(_bytes_of, arrays.values())) if texts else size * rows // count
+                    if texts:
+                        # Large rows are forgotten only slowly, as they tend to come in runs.
+                        row_bytes = max(held / rows, row_bytes / 2 if start else 1)
+                        pace.rows = max(min(int(wanted / row_bytes), rows * _GROWTH), 1)
+                    yield Piece(start, start + rows, arrays, held)
                     start += rows
             except DAMAGE as error:
                 self.file.check()
-                name = next((name for name in columns if self._fails(stream, block, name, step)), columns[0])
+                name = next(
+                    (name for name in columns if self._fails(stream, block, name, _Pace(pace.rows))), columns[0]
+                )
                 first = int(self.counts[:block].sum())
                 raise damaged(self.file.path, name, first + start, first + count, error) from error
 
-    def _exact(self, pieces: _Pieces, block: int, columns: Sequence[str], step: int) -> _Pieces:
+    def _exact(self, pieces: _Pieces, block: int, columns: Sequence[str]) -> _Pieces:
         """Pass the pieces on, unless an INT96 time in them has wrapped or lost digits."""
         if not (names := self._doubted(columns)):
             yield from pieces
             return
         unit = self._shared.int96_unit
         with self._open(block, names) as stream:
-            others = self._arrays(stream, block, names, step, int96.OTHER_UNIT[unit])
-            for (rows, arrays), (_, other) in zip(pieces, others, strict=True):
+            others = self._arrays(stream, block, names, in_step := _Pace(0), int96.OTHER_UNIT[unit])
+            for rows, arrays in pieces:
+                in_step.rows = rows
+                _, other = next(others)
                 for name in names:
                     int96.require_exact(self.file.path, name, unit, arrays[name], other[name])
                 yield rows, arrays
 
-    def _pieces(self, stream: Any, block: int, columns: Sequence[str], step: int) -> _Pieces:
+    def _pieces(self, stream: Any, block: int, columns: Sequence[str], pace: _Pace) -> _Pieces:
         """Lists of numbers come straight from their pages, until one is unusual. Then pyarrow goes on from there."""
         done = 0
         try:
             if self._usual and (lists := self._lists(stream, block, columns)):
-                for rows, arrays in self._arrays(stream, block, [name for name in columns if name not in lists], step):
+                for rows, arrays in self._arrays(stream, block, [name for name in columns if name not in lists], pace):
                     yield rows, arrays | {name: reader.take(rows) for name, reader in lists.items()}
                     done += rows
                 return
         except pages.Unusual:
             self._usual = False
-        for rows, arrays in self._arrays(stream, block, columns, step):
+        for rows, arrays in self._arrays(stream, block, columns, pace):
             if done < rows:
                 yield rows - done, {name: array[done:] for name, array in arrays.items()} if done else arrays
             done = max(done - rows, 0)
@@ -167,32 +195,57 @@ class RowGroups:
                 lists[name] = pages.Lists(stream, chunk, column, spot.field.type, int(self.counts[block]))
         return lists
 
-    def _arrays(self, stream: Any, block: int, columns: Sequence[str], step: int, unit: str | None = None) -> _Pieces:
+    def _arrays(self, stream: Any, block: int, columns: Sequence[str], pace: _Pace, unit: str | None = None) -> _Pieces:
         left = int(self.counts[block])
         if not columns:
-            yield from ((min(step, left - start), {}) for start in range(0, left, step))
+            yield from ((min(pace.rows, left - start), {}) for start in range(0, left, pace.rows))
             return
         spots = {name: self._layout[name] for name in columns}
         leaves = sorted({leaf for spot in spots.values() for leaf in spot.leaves})
         positions = {position: at for at, position in enumerate(sorted({spot.position for spot in spots.values()}))}
-        reader = self._shared.reader(stream, self._shared.parsed.get(self._packed), unit).reader
-        for piece in reader.iter_batches(step, [block], column_indices=leaves, use_threads=False):
+        metadata = self._shared.parsed.get(self._packed)
+        texts = [spot.leaves.start for name, spot in spots.items() if name in pace.coded and is_text(spot.field.type)]
+        coded = [leaf for leaf in texts if _is_all_in_dictionary(metadata.row_group(block).column(leaf))]
+        reader = self._shared.reader(stream, metadata, unit, coded).reader
+        for piece in reader.iter_batches(pace.rows, [block], column_indices=leaves, use_threads=pace.threaded):
             left -= piece.num_rows
             if left < 0:
                 break
             arrays = piece.columns
             yield piece.num_rows, {name: spot.within(arrays[positions[spot.position]]) for name, spot in spots.items()}
+            reader.set_batch_size(pace.rows)
         if left:
             raise pa.ArrowInvalid(f"its pages hold {'fewer' if left > 0 else 'more'} rows than the footer says")
 
-    def _fails(self, stream: Any, block: int, name: str, step: int) -> bool:
+    def _fails(self, stream: Any, block: int, name: str, pace: _Pace) -> bool:
         try:
-            for _ in self._arrays(stream, block, [name], step):
+            for _ in self._arrays(stream, block, [name], pace):
                 pass
         except DAMAGE:
             return True
         return False
 
     def lengths(self, block: int, name: str) -> Indices | None:
-        """Return the length of each row of a list column, or None if only decoding its values can tell."""
+        """Return the length of each row of a list column, or None if only decoding its values can tell.
+
+        A null, or damage, is left for that to report.
+        """
+        if name not in self._layout or self.file.remote:
+            return None
+        with suppress(pages.Unusual, *DAMAGE), self._open(block, [name]) as stream:
+            if lists := self._lists(stream, block, [name]):
+                found = lists[name].lengths()
+                self.file.check()
+                return found
         return None
+
+
+def _is_all_in_dictionary(chunk: Any) -> bool:
+    """Return whether a chunk is no larger than a dictionary and its codes. Arrow would make one of all the rest."""
+    most = _MOST_DICTIONARY_BYTES + 4 * chunk.num_values
+    return bool(chunk.has_dictionary_page and chunk.total_uncompressed_size <= most)
+
+
+def _bytes_of(array: ArrowArray) -> int:
+    """Return the size of an array's rows. A dictionary is as large whatever their number."""
+    return int((array.indices if isinstance(array, pa.DictionaryArray) else array).get_total_buffer_size())

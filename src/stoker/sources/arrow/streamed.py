@@ -1,16 +1,22 @@
 """What Parquet and compressed Arrow files share: blocks that are decoded from their start, a piece at a time."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing
 from functools import partial
-from typing import Protocol
+from itertools import takewhile
+from typing import Any, Protocol
 
 import numpy as np
 
+from stoker import _kernels
 from stoker.columns import batch
 from stoker.columns.arrays import Array, Indices, is_masked, offsets_of, store
-from stoker.columns.schema import OBJECT_BYTES, Batch, Column, Field, Schema, dense_bytes, is_ragged
+from stoker.columns.coded import Coded, Dictionary
+from stoker.columns.schema import OBJECT_BYTES, OBJECTS, Batch, Column, Field, Schema, dense_bytes, is_ragged
 from stoker.errors import DataError
-from stoker.sources.arrow.convert import ArrowArray, pa, take, to_column
+from stoker.runner.cpus import usable_cpus
+from stoker.runner.ordered import map_in_order
+from stoker.sources.arrow.convert import ArrowArray, ArrowType, pa, take, to_coded, to_column
 from stoker.sources.arrow.cursors import Cursors, Decoder, Visit
 from stoker.sources.block_source import BlockSource, Range
 from stoker.sources.protocol import Place
@@ -74,6 +80,8 @@ class Streamed(BlockSource):
             name: np.concatenate([shard.sizes(name, field) for shard in shards])[kept] for name, field in schema.items()
         }
         self._cursors = PerProcess(Cursors)
+        scalars = {name: field.dtype for name, field in schema.items() if not field.shape and field.dtype.kind in "iuf"}
+        self._plain_types = {name: pa.from_numpy_dtype(dtype) for name, dtype in scalars.items()}
 
     def __len__(self) -> int:
         return self._count
@@ -89,6 +97,19 @@ class Streamed(BlockSource):
     def locate_row(self, row: int) -> str:
         number = int(self._file_starts.searchsorted(row, "right")) - 1
         return f"row {row - self._file_starts[number]} of {self.files[number].path}"
+
+    def lengths(self, column: str) -> Indices | None:
+        """Return the length of every row of a ragged column, if each block can tell without decoding its values."""
+
+        def in_block(block: int) -> Indices | None:
+            return self._shards[self._owners[block]].lengths(int(self._numbers[block]), column)
+
+        with closing(map_in_order(in_block, range(len(self.block_starts)), usable_cpus())) as found:
+            parts: list[Any] = list(takewhile(lambda part: part is not None, found))
+        if len(parts) < len(self.block_starts):
+            return None
+        lengths: Indices = np.concatenate([np.zeros(0, np.int64), *parts])
+        return lengths
 
     def close(self) -> None:
         self._cursors.get().close()
@@ -118,7 +139,9 @@ class Streamed(BlockSource):
         spans = self._by_block(wanted) if len(rows) else []
         if all(wanted[high - 1] - wanted[low] == high - low - 1 for _, low, high in spans):
             return super().read_columns(rows, columns, place)
-        ranges = [Range(block, int(wanted[low]), int(wanted[high - 1]) + 1, {}) for block, low, high in spans]
+        ranges = [
+            Range(block, int(wanted[low]), int(wanted[high - 1]) + 1, {}, place.coded) for block, low, high in spans
+        ]
         parts = [
             self._read_block(asked, wanted[low:high], columns)
             for asked, (_, low, high) in zip(ranges, spans, strict=True)
@@ -136,7 +159,10 @@ class Streamed(BlockSource):
         shard, row, stop = self._shards[owner], asked.start - base, asked.stop - base
         size = sum(int(self.block_bytes[name][asked.block]) for name in columns)
         begin = partial(shard.decode, int(self._numbers[asked.block]), columns, size, asked.coded)
-        visit, filling = Visit((asked.block, *columns), end - base, begin, row, stop), _Filling(columns, asked.out)
+        visit, filling = (
+            Visit((asked.block, asked.coded, *columns), end - base, begin, row, stop),
+            _Filling(columns, asked.out),
+        )
         rows = None if rows is None else rows - base
         cursors = self._cursors.get()
         with cursors.visiting(visit):
@@ -145,10 +171,14 @@ class Streamed(BlockSource):
                 last, picks = min(piece.stop, stop), None
                 if rows is not None:
                     picks, rows = np.split(rows, [int(rows.searchsorted(last))])
-                for name in columns:
-                    array = piece.arrays[name].slice(row - piece.start, last - row)
+                span = slice(row - piece.start, last - piece.start)
+                for name in filling.add_plain(piece.arrays, span, self._plain_types) if rows is None else columns:
+                    array, field = piece.arrays[name][span], self.schema[name]
                     try:
-                        filling.add(name, _picked(array, None if picks is None else picks - row, self.schema[name]))
+                        if name in asked.coded and field == OBJECTS:
+                            filling.add_coded(name, array if picks is None else take(array, picks - row))
+                        else:
+                            filling.add(name, _picked(array, None if picks is None else picks - row, field))
                     except (*DAMAGE, DataError) as error:
                         there = base - int(self._file_starts[owner])
                         raise damaged(shard.file.path, name, there + row, there + last, error) from error
@@ -171,6 +201,35 @@ class _Filling:
         self._out, self._filled = {name: out[name] for name in columns if name in out}, dict.fromkeys(out, 0)
         self._parts: dict[str, list[Column]] = {name: [] for name in columns if name not in out}
         self._masks: dict[str, Array] = {}
+        self._columns = columns
+        self._dictionaries: dict[str, tuple[ArrowArray, Dictionary]] = {}
+
+    def add_plain(self, arrays: Mapping[str, ArrowArray], span: slice, types: Mapping[str, ArrowType]) -> list[str]:
+        """Copy the columns that have these types and no nulls, all in one call. Return the names of the others."""
+        sources, outs, others, count = [], [], [], span.stop - span.start
+        for name in self._columns:
+            array, out = arrays[name], self._out.get(name)
+            if out is None or name not in types or array.null_count or not types[name].equals(array.type):
+                others.append(name)
+                continue
+            first = self._filled[name]
+            self._filled[name] = first + count
+            sources.append(
+                np.frombuffer(array.buffers()[1], out.dtype, count, (array.offset + span.start) * out.itemsize)
+            )
+            outs.append(out[first : first + count])
+        _kernels.copy_each(sources, outs)
+        return others
+
+    def add_coded(self, name: str, array: ArrowArray) -> None:
+        """Add strings as codes. Arrow gives each piece of a chunk its own copy of one dictionary."""
+        column: Any = to_coded(array)
+        if isinstance(column, Coded) and isinstance(array, pa.DictionaryArray):
+            last = self._dictionaries.get(name)
+            if last is not None and not last[0].null_count and array.dictionary.equals(last[0]):
+                column = Coded(column.codes, [last[1]])
+            self._dictionaries[name] = array.dictionary, column.dictionaries[0]
+        self._parts[name].append(column)
 
     def add(self, name: str, column: Column) -> None:
         if name in self._parts:

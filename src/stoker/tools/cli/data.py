@@ -11,10 +11,11 @@ from rich.text import Text
 
 from stoker.dataset import build
 from stoker.dataset.dataset import Dataset, view_of
+from stoker.engine.scratch import SCRATCH
 from stoker.messages import counted, listing, name_of, size_text
-from stoker.order.schedule import Shuffle
-from stoker.order.windows import blocks_in_window
-from stoker.views.layout import choose_order, leaves, poor_mixing
+from stoker.order.shuffle import Shuffle
+from stoker.storage.home import cache_folder
+from stoker.views.layout import choose_order, leaves, poor_mixing, strata_in_window
 
 _DATABASE = re.compile(r"(sqlite|duckdb|postgres)[\w+]*://")
 # A shell takes the quotes off, so in these what looks like a number is text.
@@ -76,7 +77,7 @@ def open_data(paths: Sequence[str], options: Mapping[str, Any], seq_len: int | N
 def facts_of(dataset: Dataset, shuffle: Shuffle) -> list[tuple[str, str]]:
     root = view_of(dataset)
     sources, order = leaves(root), choose_order(root, shuffle)
-    files = {file.path: file.size for leaf in sources for file in getattr(leaf.source, "files", ())}
+    files = {file.path: file.size for leaf in sources for file in leaf.files}
     formats = listing(dict.fromkeys(getattr(leaf.source, "format", None) or name_of(leaf.source) for leaf in sources))
     names = {name: name if name.isprintable() else repr(name) for name in dataset.schema}
     width = max(map(len, names.values()), default=0)
@@ -92,8 +93,11 @@ def facts_of(dataset: Dataset, shuffle: Shuffle) -> list[tuple[str, str]]:
     ]
     if order.mode == "blocks" and (blocks := order.blocks) is not None:
         each = f"{counted(len(blocks), 'block')} of about {counted(blocks.count // len(blocks), 'row')}"
-        held = blocks_in_window(blocks, order.memory, 1)
-        facts.append(("Blocks", f"{each}; a window of {size_text(order.memory)} holds {held:,}"))
+        held = f"{'holds' if order.spill is None else 'draws from'} {strata_in_window(order, 1):,}"
+        facts.append(("Blocks", f"{each}; a window of {size_text(order.memory)} {held}{' places' * bool(order.spill)}"))
+    if order.disk:
+        why = "since the blocks are too large to mix in memory; Shuffle(disk=...) changes that"
+        facts.append(("Disk", f"each rank decodes up to {size_text(order.disk)} into {cache_folder(SCRATCH)}, {why}"))
     if warning := poor_mixing(order, 1):
         facts.append(("Warning", warning))
     return facts

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 from rich.console import Console
 
-from stoker.order.schedule import Shuffle
+from stoker.order.shuffle import Shuffle
 from stoker.tools.cli.data import facts_of, facts_table, naming_flags, open_data, parse_options
 
 
@@ -19,7 +19,7 @@ def inspect(
         typer.Option("--option", "-o", metavar="NAME=VALUE", help="An option of the format, such as dtype=float32."),
     ] = None,
     seq_len: Annotated[int | None, typer.Option(help="Read tokens, in rows of this length.")] = None,
-    memory: Annotated[str, typer.Option(help="The size of a shuffle window.")] = "256MiB",
+    memory: Annotated[str | None, typer.Option(help="The size of a shuffle window, if not the default.")] = None,
 ) -> None:
     """Show the rows, columns and layout of some data, and the shuffle that would be chosen."""
     shuffle, options = Shuffle(memory), parse_options(option, format=format, columns=column)

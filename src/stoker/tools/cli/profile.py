@@ -16,7 +16,7 @@ from rich.text import Text
 
 from stoker.engine.options import Processes
 from stoker.messages import counted
-from stoker.order.schedule import Shuffle
+from stoker.order.shuffle import Shuffle
 from stoker.storage.home import private_folder
 from stoker.tools.cli.data import facts_of, facts_table, naming_flags, open_data, parse_options
 
@@ -42,7 +42,7 @@ def profile(
     samples_per_file: Annotated[int | None, _of(_DATA, "For a reader that does not count them.")] = None,
     batch_size: Annotated[int, _of(_LOADER, "Rows in a batch.", "--batch-size", "-b", min=1)] = 256,
     shuffle: Annotated[bool, _of(_LOADER, "Whether to shuffle.")] = True,
-    memory: Annotated[str, _of(_LOADER, "The size of a shuffle window.")] = "256MiB",
+    memory: Annotated[str | None, _of(_LOADER, "The size of a shuffle window, if not the default.")] = None,
     mode: Annotated[str | None, _of(_LOADER, "The shuffle's mode.", metavar="full|blocks")] = None,
     workers: Annotated[int | None, _of(_LOADER, "Threads, or 0 to work inline.", min=0)] = None,
     processes: Annotated[int | None, _of(_LOADER, "Worker processes, for a reader.", min=1)] = None,
@@ -94,7 +94,7 @@ def profile(
             dataset = open_data(paths, options, seq_len)
         with dataset:
             study = run_study(dataset, given, step, seconds, tune, watch)
-            hidden = ("Warning",) if shuffle else ("Warning", "Shuffle", "Blocks")
+            hidden = ("Warning",) if shuffle else ("Warning", "Shuffle", "Blocks", "Disk")
             facts = {name: fact for name, fact in facts_of(dataset, shuffling or Shuffle()) if name not in hidden}
             if reader:
                 facts["Layout"] = f"{counted(len(dataset), 'sample')}, read by {reader}"

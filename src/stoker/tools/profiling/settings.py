@@ -6,7 +6,8 @@ from typing import Any
 from stoker.dataset.dataset import Dataset, view_of
 from stoker.engine.options import Processes
 from stoker.loader.loader import Loader
-from stoker.order.schedule import Order, Shuffle
+from stoker.order.schedule import Order
+from stoker.order.shuffle import USUAL_MEMORY, Shuffle
 from stoker.runner.cpus import usable_cpus
 from stoker.runner.pace import Prefetch
 from stoker.views.layout import choose_order, leaves
@@ -46,7 +47,7 @@ class Settings:
 
 def _written(value: object) -> str:
     if isinstance(value, Shuffle):
-        parts = [f'memory="{_size(value.memory)}"'] * (value.memory != Shuffle().memory)
+        parts = [] if value.memory is None else [f'memory="{_size(value.memory)}"']
         parts += [f'mode="{value.mode}"'] * (value.mode is not None)
         return f"Shuffle({', '.join(parts)})" if parts else "True"
     if isinstance(value, Processes):
@@ -85,12 +86,14 @@ def other_batches(dataset: Dataset, best: Settings, stepping: bool, decode_ratio
     """Return changes that the model would see."""
     changes, order, sources = [], best.order(dataset), leaves(view_of(dataset))
     if best.shuffle is not None and not order.fits:
-        if order.mode == "full" and (best.shuffle.mode or view_of(dataset).blocks.total > best.shuffle.memory):
+        if order.mode == "full" and (
+            best.shuffle.mode or view_of(dataset).blocks.total > (best.shuffle.memory or USUAL_MEMORY)
+        ):
             # A reader's blocks are its files, so files of one sample gain nothing.
             if not has_reader(dataset) or len(dataset) > sum(len(leaf.source.files) for leaf in sources):
                 changes.append(replace(best, shuffle=Shuffle(best.shuffle.memory, mode="blocks")))
         elif order.mode == "blocks" and decode_ratio > WASTEFUL:
-            changes.append(replace(best, shuffle=Shuffle(_MORE * best.shuffle.memory, mode=best.shuffle.mode)))
+            changes.append(replace(best, shuffle=Shuffle(_MORE * order.memory, mode=best.shuffle.mode)))
     # A larger batch would have a longer step, by how much only the model knows.
     if not stepping and _MORE * best.batch_size * best.world_size <= len(dataset):
         changes.append(replace(best, batch_size=_MORE * best.batch_size))

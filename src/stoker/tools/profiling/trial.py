@@ -13,7 +13,6 @@ import numpy as np
 from stoker.dataset.dataset import Dataset, view_of
 from stoker.engine.stats import Stats
 from stoker.loader.loader import Loader
-from stoker.order.schedule import Shuffle
 from stoker.tools.profiling.settings import Settings
 from stoker.tools.report import Steps
 
@@ -32,6 +31,8 @@ class Trial:
     total: Stats
     cores: float
     disk_bytes: int | None
+    # The most that is decoded before it is needed.
+    ahead_bytes: int = 0
 
     @property
     def rate(self) -> float:
@@ -43,9 +44,8 @@ class Trial:
 
     @property
     def decode_ratio(self) -> float:
-        """Return a lower bound, since up to two windows were decoded for rows that the run did not reach."""
-        ahead = 2 * (self.settings.shuffle or Shuffle()).memory
-        return max((self.total.decoded_bytes - ahead) / (self.total.needed_bytes or math.inf), 1)
+        """Return a lower bound, since some were decoded for rows that the run did not reach."""
+        return max((self.total.decoded_bytes - self.ahead_bytes) / (self.total.needed_bytes or math.inf), 1)
 
 
 class _Mark(NamedTuple):
@@ -156,7 +156,8 @@ def measure(
     steps = Steps(starts, fetched - starts, ended - fetched)
     stats = _between(first, last, steps)
     disk = None if first.disk is None or last.disk is None else last.disk - first.disk
-    return Trial(settings, steps, stats, last.stats, (last.cpu - first.cpu) / (last.time - first.time), disk)
+    ahead = 2 * (order := settings.order(dataset)).memory + order.disk
+    return Trial(settings, steps, stats, last.stats, (last.cpu - first.cpu) / (last.time - first.time), disk, ahead)
 
 
 def _between(first: _Mark, last: _Mark, steps: Steps) -> Stats:

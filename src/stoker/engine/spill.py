@@ -1,0 +1,169 @@
+"""Blocks that are too large to mix in memory, decoded once to the disk so that windows can take pieces of them."""
+
+import pickle
+import sys
+import threading
+from bisect import bisect_right
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from stoker.columns import batch
+from stoker.columns.arrays import Allocate, offsets_of
+from stoker.columns.schema import Batch
+from stoker.engine.builder import is_skippable
+from stoker.engine.reading import Steps, bytes_of, extents, held_views
+from stoker.engine.scratch import ScratchFile
+from stoker.messages import size_text
+from stoker.order.arrangements import Spill
+from stoker.order.spans import Spans
+from stoker.storage.files import Extent
+from stoker.support.lru import LRU
+from stoker.views.request import Context, Request
+from stoker.views.view import View
+
+# A file is freed once all its blocks have been dropped, so each holds only a small part of them.
+_FILES = 16
+# Such files, and windows that still need a block, keep some for longer, so only this share of the limit is planned.
+_PLANNED = 0.75
+# Rows in so small a part at the start of a block, as a sliding window reaches into the next, are decoded again instead.
+_HEAD, _LEAST_BYTES_WITH_HEAD = 64, 16 << 20
+# So is a block that a piece holds so many of.
+_SMALL = 4
+_ALIGNMENT, _LEAST_PAGE_BYTES = 64, 256 << 10
+
+
+class _Page(NamedTuple):
+    """Consecutive rows as a pickle, and after it the buffers of its arrays."""
+
+    rows: range
+    offset: int
+    sizes: list[int]
+
+
+class SpilledBlock:
+    """Holds no rows until it is filled. One that cannot be decoded holds those before the fault."""
+
+    def __init__(self, view: View, number: int, page_bytes: int, file: Callable[[], ScratchFile]) -> None:
+        self.view, self.rows = view, range(*view.blocks.edges[number : number + 2].tolist())
+        self.size = int(view.blocks.sizes[number])
+        self._page_bytes, self._next_file = page_bytes, file
+        self._pages: list[_Page] = []
+        self._stacked: set[str] = set()
+        self._lock = threading.Lock()
+        self.is_filled = False
+
+    def extents(self) -> Iterator[Extent]:
+        return extents(self.view, Spans.between(self.rows.start, self.rows.stop))
+
+    def fill(self, context: Context) -> None:
+        """Decode it, or wait for the thread that is doing so."""
+        with self._lock:
+            if self.is_filled:
+                return
+            self._file, self._pages = self._next_file(), []
+            try:
+                self._decode(context)
+            except Exception as error:
+                # Bad rows are found, and fail in their turn, when they are read from the source.
+                if not is_skippable(error):
+                    raise
+            self.is_filled = True
+
+    def _decode(self, context: Context) -> None:
+        spans = Spans.between(self.rows.start, self.rows.stop)
+        for positions in (steps := Steps(self.view)).over(spans, range(len(spans))):
+            context.check()
+            rows = self.rows[positions.start : positions.stop]
+            request = Request.of(np.arange(rows.start, rows.stop), context)
+            piece = steps.measured(self.view.read(request), len(rows))
+            self._stacked |= request.stacked
+            pages = min(max(round(sum(map(bytes_of, piece.values())) / self._page_bytes), 1), len(rows))
+            for low, high in pairwise(len(rows) * page // pages for page in range(pages + 1)):
+                self._pages.append(self._written(rows[low:high], batch.cut(piece, low, high)))
+
+    def _written(self, rows: range, columns: Batch) -> _Page:
+        buffers: list[pickle.PickleBuffer] = []
+        parts: list[Any] = [
+            pickle.dumps(columns, 5, buffer_callback=buffers.append),
+            *(buffer.raw() for buffer in buffers),
+        ]
+        padded = [piece for part in parts for piece in (part, bytes(-len(part) % _ALIGNMENT))]
+        # Many narrow columns cost less to join than to write one by one.
+        return _Page(rows, self._file.append([b"".join(padded)] if len(parts) > 8 else padded), list(map(len, parts)))
+
+    @property
+    def filled_to(self) -> int:
+        return self._pages[-1].rows.stop if self._pages else self.rows.start
+
+    def read(self, request: Request) -> Iterator[tuple[int, Batch]]:
+        """Yield some rising rows that it holds a page at a time, each time with their number."""
+        rows = request.rows
+        request.stacked |= self._stacked
+        while len(rows):
+            page = self._pages[bisect_right(self._pages, int(rows[0]), key=lambda page: page.rows.stop)]
+            own, rows = np.split(rows, [int(rows.searchsorted(page.rows.stop))])
+            columns, first = self._loaded(page, request.context.allocate), int(own[0]) - page.rows.start
+            if own[-1] - own[0] == len(own) - 1:
+                yield len(own), batch.cut(columns, first, first + len(own))
+            else:
+                yield len(own), {name: batch.take(column, own - page.rows.start) for name, column in columns.items()}
+
+    def _loaded(self, page: _Page, allocate: Allocate) -> Batch:
+        sizes = np.array(page.sizes, np.int64)
+        starts = offsets_of(sizes + -sizes % _ALIGNMENT)
+        data = allocate((int(starts[-1]),), np.dtype(np.uint8))
+        self._file.read(np.array([page.offset]), starts[-1:], data)
+        pickled, *buffers = (
+            data[start : start + size] for start, size in zip(starts.tolist(), page.sizes, strict=False)
+        )
+        columns: Batch = pickle.loads(pickled.data, buffers=buffers)
+        return columns
+
+
+class SpilledBlocks:
+    """The blocks of one dataset that are on the disk. Those that were used longest ago make room for new ones."""
+
+    def __init__(self, root: View, spill: Spill) -> None:
+        total = sum(view.blocks.total for view in held_views(root))
+        self._piece_bytes, room = spill.piece_bytes, int(total * min(spill.share, 1))
+        self._blocks = LRU[tuple[View, int], SpilledBlock](
+            int(_PLANNED * room) if room < total else total, lambda block: block.size
+        )
+        need = (
+            f"The data's blocks are too large to mix in memory, so up to {size_text(room)} of them are decoded there; "
+            "Shuffle(disk=...) sets a smaller limit, and disk=0 suits data that is stored shuffled"
+        )
+        self._next_file = _Files(need, room // _FILES if room < total else sys.maxsize)
+
+    def needed(self, view: View, spans: Spans) -> dict[int, SpilledBlock]:
+        """Return, by their numbers, those blocks of some rows that are read through the disk."""
+        blocks, found = view.blocks, {}
+        touched = Spans(blocks.holding(spans.starts), blocks.holding(spans.stops - 1) + 1).merged().rows()
+        starts, stops = blocks.edges[touched], blocks.edges[touched + 1]
+        is_worth_it = _SMALL * blocks.costs[touched] >= self._piece_bytes
+        only_head = spans.count_below(stops) == spans.count_below(starts + (stops - starts) // _HEAD)
+        only_head &= blocks.streams & (blocks.costs[touched] >= _LEAST_BYTES_WITH_HEAD)
+        for number, is_cheap in zip(touched[is_worth_it].tolist(), only_head[is_worth_it].tolist(), strict=True):
+            if not is_cheap or (view, number) in self._blocks:
+                make = partial(
+                    SpilledBlock, view, number, max(self._piece_bytes // 2, _LEAST_PAGE_BYTES), self._next_file
+                )
+                found[number] = self._blocks.get_or_make((view, number), make)
+        return found
+
+
+class _Files:
+    """Gives the file to write to, which is a new one once the last has grown to `most` bytes."""
+
+    def __init__(self, need: str, most: int) -> None:
+        self._need, self._most = need, most
+        self._file: ScratchFile | None = None
+
+    def __call__(self) -> ScratchFile:
+        if self._file is None or self._file.size >= self._most:
+            self._file = ScratchFile(self._need)
+        return self._file
