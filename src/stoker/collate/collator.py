@@ -25,7 +25,6 @@ from stoker.columns.schema import Batch, is_ragged
 from stoker.delivery.base import Delivery
 from stoker.support.functions import Portable
 from stoker.views.request import Request
-from stoker.views.stream import require_length
 from stoker.views.view import View
 from stoker.views.vocabularies import vocabularies
 
@@ -54,7 +53,6 @@ class LoaderCollator:
             from stoker.collate.fitting import Fitting
 
             self.batch_size: int | ByLength | Packed = batch_size
-            require_length(root, type(batch_size).__name__)
             self.fitting = Fitting(batch_size, self.padding or Padding())
             self.fitting.check(root.schema)
         else:

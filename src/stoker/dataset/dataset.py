@@ -22,6 +22,8 @@ from stoker.support.lazy import cached_property
 from stoker.views import columns as column_views
 from stoker.views import encode, splitting, subsets
 from stoker.views.draws import current_drawing
+from stoker.views.flow_mix import as_flow
+from stoker.views.flows import Filter, FlatMap, Flow, flow_in
 from stoker.views.layout import leaves
 from stoker.views.leaf import BareArray, Leaf
 from stoker.views.limits import require_within_limits
@@ -32,7 +34,7 @@ from stoker.views.precision import as_given
 from stoker.views.request import Context, Request, Turns
 from stoker.views.resample import Resample, checked_weights
 from stoker.views.sliding import Sliding
-from stoker.views.stream import Stream, is_iterable_dataset, require_length, stream_in
+from stoker.views.stream import Stream, is_iterable_dataset, require_length
 from stoker.views.unlisted import unlisted
 from stoker.views.user_code import BatchObject, RowObject, Step, Transform
 from stoker.views.view import View
@@ -66,7 +68,7 @@ class Dataset:
         return dict(self._view.schema or self._probed or {})
 
     def _first_rows(self) -> Batch:
-        if stream_in(self._view) is not None:
+        if not self._view.numbering.has_length:
             return next(scan(self._view, lambda view, request, bounds: view.batches(request, bounds), _PROBED_ROWS), {})
         request = _request(np.arange(min(len(self), _PROBED_ROWS)))
         return self._view.with_usual_kinds(self._view.read(request), request)
@@ -78,7 +80,7 @@ class Dataset:
     def __repr__(self) -> str:
         schema = self._view.schema or self._probed
         columns = messages.listing((f"{name}: {field}" for name, field in (schema or {}).items()), 20)
-        rows = "a stream" if stream_in(self._view) else messages.counted(len(self), "row")
+        rows = messages.counted(len(self), "row") if self._view.numbering.has_length else "a stream"
         return f"Dataset({rows}; {columns or 'columns known once it is read'})"
 
     def __getitem__(self, key: Any) -> Any:
@@ -152,6 +154,8 @@ class Dataset:
 
     def with_index(self, name: str = "index") -> "Dataset":
         """Add each row's number in this dataset."""
+        if flow_in(self._view) is not None:
+            require_length(self._view, "with_index")
         return Dataset(column_views.WithIndex(self._view, arguments.column_names("name", [name])[0]))
 
     def distinct(self, column: str, *, workers: Workers = None) -> list[Any]:
@@ -261,6 +265,28 @@ class Dataset:
         """Call `fn` on each row for the new one. With `random=True` it also gets a `numpy.random.Generator`."""
         arguments.function("fn", fn)
         return Dataset(MapRows(self._view, fn, random))
+
+    def filter(self, fn: Callable[[Batch], Any]) -> "Dataset":
+        """Keep the rows for which `fn`, given a batch, returns true. It runs as rows are read, so the length is lost.
+
+        `where` keeps the length, by scanning now, and `cache` gives it back.
+        """
+        arguments.function("fn", fn)
+        return Dataset(Filter(as_flow(self._view), fn))
+
+    def flat_map(self, fn: Callable[[Batch], Mapping[str, Any]]) -> "Dataset":
+        """Call `fn` on each batch for a new one, which may have any number of rows. The length is lost until `cache`."""
+        arguments.function("fn", fn)
+        return Dataset(FlatMap(as_flow(self._view), fn))
+
+    def stream(self) -> "Dataset":
+        """Return the same rows without their length, so that a loader packs and mixes them on the fly."""
+        view = as_flow(self._view)
+        return Dataset(view if flow_in(view) else Flow(view))
+
+    def locate(self, row: int) -> str:
+        """Say which file a row comes from, and which of its rows that is."""
+        return self._view.locate(as_row(arguments.integer("row", row), len(self)))
 
     def cache(self, folder: str | os.PathLike[str], *, key: str | None = None, workers: Workers = None) -> "Dataset":
         """Decode every row into `folder` now, unless that has been done, and then serve them from there.

@@ -13,6 +13,7 @@ from stoker.engine.scratch import FULL
 from stoker.storage.descriptors import lacks_descriptors
 from stoker.storage.remote.urls import is_url
 from stoker.support.search import find_faults
+from stoker.views.flows import Filter, FlatMap
 from stoker.views.leaf import Leaf
 from stoker.views.maps import Map, MapRows
 from stoker.views.request import Context, Request
@@ -76,7 +77,7 @@ class BatchBuilder:
         self.has_object = any(isinstance(view, UserObject | Stream) for view in views)
         stages = {
             "read": self.has_object or any(map(_is_users_source, views)),
-            "transform": any(isinstance(view, Map | MapRows) for view in views),
+            "transform": any(isinstance(view, Map | MapRows | Filter | FlatMap) for view in views),
             "collate": collator.function is not None,
         }
         self.user_stages = frozenset(stage for stage, runs in stages.items() if runs)

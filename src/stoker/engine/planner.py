@@ -1,9 +1,10 @@
 """From a loader's options to the plan of any epoch."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from stoker.engine.options import Options
+from stoker.errors import StateError
 from stoker.order import state as states
 from stoker.order.arrangements import WindowSpec
 from stoker.order.plans import Plan
@@ -42,6 +43,21 @@ class Planner:
 
     def length(self, schedule: Schedule, epoch: int) -> int:
         return self.steps(schedule, Position(epoch))
+
+    @property
+    def own_keys(self) -> tuple[str, ...]:
+        """The keys of a state whose values may differ between ranks."""
+        return ()
+
+    def require_equal_steps(self, schedule: Schedule) -> None:
+        """Raise if the ranks could end a loop on different steps."""
+
+    def joined(self, saved: Sequence[Any], schedule: Schedule) -> Mapping[str, Any]:
+        """Return the state that this rank goes on from, given those of all the ranks of a run."""
+        if not saved or any(state != saved[0] for state in saved):
+            raise StateError("the list must hold the states that a loader's ranks had after the same step")
+        first: Mapping[str, Any] = saved[0]
+        return first
 
     def encode(self, state: State, schedule: Schedule) -> dict[str, Any]:
         return states.encode(state, self.identity, self._options.state_version)

@@ -63,6 +63,15 @@ class StreamPlanner(Planner):
         buffer = self._options.shuffle and _stream_of(self._options).buffer
         return super()._identify() | {"rows": "uncounted", "shuffle": "buffer" if buffer else "none", "buffer": buffer}
 
+    @property
+    def own_keys(self) -> tuple[str, ...]:
+        return ("position",) if _stream_of(self._options).sharded else ()
+
+    def joined(self, saved: Sequence[Any], schedule: Schedule) -> Mapping[str, Any]:
+        if self.own_keys and len(saved) == schedule.world_size:
+            saved = saved[schedule.rank : schedule.rank + 1]
+        return super().joined(saved[:1] if self.own_keys else saved, schedule)
+
     def _share(self, schedule: Schedule) -> list[int] | None:
         return [schedule.rank, schedule.world_size] if _stream_of(self._options).sharded else None
 

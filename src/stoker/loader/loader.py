@@ -3,7 +3,7 @@
 import os
 import sys
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from copy import copy
 from dataclasses import replace
@@ -33,7 +33,7 @@ from stoker.runner.runner import FORKED
 from stoker.support.forks import abandon, after_fork
 from stoker.support.launchers import Place, doubt_about_tasks, find_place, framework_place, torch_distributed
 from stoker.views.layout import poor_mixing
-from stoker.views.stream import stream_in
+from stoker.views.stream import Stream
 
 _SHARED = "rows files data seed shuffle memory blocks batching lengths buffer lanes epoch position cuts loop".split()  # noqa: SIM905
 
@@ -175,7 +175,7 @@ class Loader:
         if agree is None and self.world_size > 1:
             agree = partial(_all_say, gatherer(self._group, self._options.timeout))
         agree = agree or bool
-        for batch in self:
+        for batch in Loop(self, agreed=True):
             if not agree(True):
                 return
             yield batch
@@ -185,9 +185,8 @@ class Loader:
         """Raise `StateError` on every rank if they differ in data, seed, batching or position. All must call it."""
         if self.world_size > 1:
             options, state = self._options, self.state_dict()
-            # The ranks of a stream that splits itself are each in a place of their own.
-            is_sharded = (stream := stream_in(options.builder.root)) is not None and stream.sharded
-            facts = {name: state.get(name) for name in _SHARED if name != "position" or not is_sharded}
+            own = self._pipeline.planner.own_keys
+            facts = {name: state.get(name) for name in _SHARED if name not in own}
             facts |= {"batch_size": self.batch_size, "drop_last": options.drop_last, "epochs": self._cursor.epochs}
             require_agreement(self.rank, facts, self.world_size, gatherer(self._group, checked_timeout(timeout)))
 
@@ -200,13 +199,20 @@ class Loader:
             self._jumped()
 
     def state_dict(self) -> dict[str, Any]:
-        """Return the place just after the last batch that was delivered, as JSON. It is the same on every rank."""
+        """Return the place just after the last batch that was delivered, as JSON.
+
+        It is the same on every rank, unless the rows are made on the fly.
+        """
         schedule = self._schedule()
         lanes = schedule.lanes if self._options.order.mode == "blocks" else None
         return self._pipeline.planner.encode(self._cursor.state(lanes), schedule)
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Go on from a state, on any number of ranks. Raise `StateError` if it is from another order."""
+    def load_state_dict(self, state: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> None:
+        """Go on from a state, or from the list of all ranks' states, on any number of ranks.
+
+        Raise `StateError` if it is from another order.
+        """
+        state = self._pipeline.planner.joined(state, self._schedule()) if isinstance(state, list | tuple) else state
         self._migrate_for(state)
         loaded = self._pipeline.planner.decode(state, self._schedule())
         self._cursor.load(loaded)
@@ -293,8 +299,9 @@ class Loader:
         self._pipeline.moved()
 
     def _require_stated_stream(self, world_size: int) -> None:
-        if (stream := stream_in(self._options.builder.root)) is not None:
-            stream.require_stated(world_size)
+        for view in self._options.builder.root.walk():
+            if isinstance(view, Stream):
+                view.require_stated(world_size)
 
     def _require_usable(self) -> None:
         if not self._finalizer.alive:
@@ -306,8 +313,11 @@ class Loader:
             abandon(self._pipeline)
             self._open()
 
-    def _begin(self, replaced: Running | None = None) -> Running:
-        """Start a loop. `replaced` is the one that the same iterator had, which only an endless one may outlive."""
+    def _begin(self, replaced: Running | None = None, agreed: bool = False) -> Running:
+        """Start a loop. `replaced` is the one that the same iterator had, which only an endless one may outlive.
+
+        With `agreed`, the ranks agree on where it ends.
+        """
         self._require_usable()
         if replaced is not None and (replaced.end is not None or self._running is not None):
             raise RuntimeError(
@@ -317,6 +327,8 @@ class Loader:
         self._ranks = self._ranks or framework_place()
         if self._ranks is None and (doubt := doubt_about_tasks()):
             raise ValueError(doubt)
+        if not agreed and self._cursor.epochs is not None:
+            self._pipeline.planner.require_equal_steps(self._schedule())
         before = self._cursor.position
         if not self._cursor.settle_look() and self._cursor.epochs is not None:
             self._roll_call.check()  # in case the loop before was left early

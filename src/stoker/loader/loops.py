@@ -25,14 +25,15 @@ class Running:
 class Looped(Protocol):
     """What a loop needs of its loader."""
 
-    def _begin(self, replaced: Running | None) -> Running: ...
+    def _begin(self, replaced: Running | None, agreed: bool) -> Running: ...
     def _leave(self, running: Running, finished: bool) -> None: ...
 
 
 class Loop:
     """One `for`. It does nothing until the first batch is asked for, and can be asked again after an error."""
 
-    def __init__(self, loader: Looped) -> None:
+    def __init__(self, loader: Looped, agreed: bool = False) -> None:
+        self._agreed = agreed
         self._loader: Looped | None = loader
         self._running: Running | None = None
         self._threads = 0
@@ -48,7 +49,7 @@ class Loop:
                 raise RuntimeError("two threads are taking batches from one loop at once; give each its own loader")
             while (loader := self._loader) is not None:
                 if (running := self._running) is None or not running.is_current:
-                    running = self._running = loader._begin(running)
+                    running = self._running = loader._begin(running, self._agreed)
                 if running.end is not None and running.cursor.epoch >= running.end:
                     self._loader = None
                     loader._leave(running, finished=True)

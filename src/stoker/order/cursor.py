@@ -57,7 +57,9 @@ class Cursor:
         # A trainer that saved after an epoch's last batch may enter that epoch again before it moves on.
         self._owes_empty_pass = self._loaded and self.row == 0 and epoch == self.epoch - 1
         if not self._owes_empty_pass and not (self._loaded and epoch == self.epoch):
-            self.start_epoch(epoch)
+            # The parts of a mix on the fly keep their places from the end of one epoch to the start of the next.
+            if self.row or epoch != self.epoch:
+                self.start_epoch(epoch)
             self._loop, self._loaded = None, False
 
     def start_epoch(self, epoch: int) -> None:

@@ -1,5 +1,6 @@
 """The user's options for a shuffle, and how large a window they give on some blocks."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Self
 
@@ -74,6 +75,15 @@ def share_of(shuffle: Shuffle, memory: int, weight: float, parts: int) -> Shuffl
         # The parts' strata add up, but are not spread as evenly as one dataset's.
         _strata=min(max(round(2 * weight * shuffle._strata), 2 * _FEWEST_WHOLE), shuffle._strata),
     )
+
+
+def saved_share(shuffle: Shuffle) -> list[int | None]:
+    """Return what a state needs to give a part of a mix the same order again, whatever the other parts are then."""
+    return [shuffle.memory, shuffle.disk, shuffle._most_memory, shuffle._strata]
+
+
+def loaded_share(shuffle: Shuffle, saved: Sequence[int | None]) -> Shuffle:
+    return shuffle._changed(**dict(zip(("memory", "disk", "_most_memory", "_strata"), saved, strict=True)))
 
 
 def enough_strata(shuffle: Shuffle) -> int:

@@ -43,26 +43,12 @@ class Concat(View):
         known = [
             (label, part.schema) for label, part in zip(self._labels, parts, strict=True) if part.schema is not None
         ]
-        self._common = self._agree(known) if known else None
+        self._common = agreed_schema(known, advice) if known else None
         self.schema = self._common if len(known) == len(parts) else None
 
     def of(self, parts: Sequence[View]) -> "Concat":
         """Return the same combination of other parts."""
         return Concat(parts, self._labels, self._advice)
-
-    def _agree(self, schemas: Sequence[tuple[str, Schema]]) -> Schema:
-        first_label, common = schemas[0][0], dict(schemas[0][1])
-        for label, schema in schemas[1:]:
-            if odd := sorted(schema.keys() ^ common.keys()):
-                has, lacks = (label, first_label) if odd[0] in schema else (first_label, label)
-                raise DataError(f"{has} has the column {odd[0]!r} and {lacks} does not; {self._advice}")
-            for name, field in schema.items():
-                if (both := common_field(common[name], field)) is None:
-                    raise DataError(
-                        f"column {name!r} is {common[name]} in {first_label} and {field} in {label}; {self._advice}"
-                    )
-                common[name] = both
-        return common
 
     def _shares(self, request: Request) -> Iterator[tuple[View, Indices, Request]]:
         """Yield each part that has some of the rows, their places, and the request for them."""
@@ -175,6 +161,20 @@ class Concat(View):
     @cached_property
     def blocks(self) -> Blocks:
         return one_after_another([part.blocks for part in self.children])
+
+
+def agreed_schema(schemas: Sequence[tuple[str, Schema]], advice: str) -> Schema:
+    """Return the columns that several labelled parts have, each in a type that holds the values of all."""
+    first_label, common = schemas[0][0], dict(schemas[0][1])
+    for label, schema in schemas[1:]:
+        if odd := sorted(schema.keys() ^ common.keys()):
+            has, lacks = (label, first_label) if odd[0] in schema else (first_label, label)
+            raise DataError(f"{has} has the column {odd[0]!r} and {lacks} does not; {advice}")
+        for name, field in schema.items():
+            if (both := common_field(common[name], field)) is None:
+                raise DataError(f"column {name!r} is {common[name]} in {first_label} and {field} in {label}; {advice}")
+            common[name] = both
+    return common
 
 
 def _in_place(pieces: Sequence[tuple[Indices, Any]]) -> list[Any]:

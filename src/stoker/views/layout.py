@@ -91,6 +91,10 @@ def order_of_parts(count: int, parts: Sequence[View], weights: Sequence[float], 
 def choose_order(root: View, shuffle: Shuffle | None) -> Order:
     if isinstance(leader := root.numbering, SelfOrdered):
         return leader.order(shuffle)
+    return replace(_from_layout(root, shuffle), shuffle=shuffle)
+
+
+def _from_layout(root: View, shuffle: Shuffle | None) -> Order:
     count, sources = root.count, leaves(root)
     chunked = any(leaf.access == "chunked" for leaf in sources)
     if shuffle is None:
@@ -119,7 +123,7 @@ def choose_order(root: View, shuffle: Shuffle | None) -> Order:
         return Order(count, "full", reason, root.blocks, memory)
     if not wants_blocks:
         return Order(count, "full", reason)
-    return Order(count, "blocks", reason, root.blocks, memory, spill=spill, shuffle=shuffle)
+    return Order(count, "blocks", reason, root.blocks, memory, spill=spill)
 
 
 def strata_in_window(order: Order, lanes: int) -> int:

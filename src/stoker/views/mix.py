@@ -33,10 +33,14 @@ class Mix(Concat, SelfOrdered):
 
     varies, holdable = True, False
     _drawn = ("_passes",)
+    # The names that the user gave the parts, and the column whose items the weights count.
+    names: Sequence[str] | None = None
+    by: str | None = None
 
     def __init__(self, parts: Sequence[View], labels: Sequence[str], weights: Sequence[float], length: int) -> None:
         super().__init__(parts, labels, "make them agree with select, rename or cast")
         self.count, self._weights, self._shares_of_turns = length, list(weights), Shares(weights)
+        self.given_weights = list(weights)
         self._orders: dict[Shuffle | None, Order] = {}
 
     def order(self, shuffle: Shuffle | None) -> Order:

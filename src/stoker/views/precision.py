@@ -8,6 +8,7 @@ from stoker.columns.schema import Field
 from stoker.sources.arrays import Arrays
 from stoker.views.columns import Cast, Rename, Stack
 from stoker.views.encode import Encode
+from stoker.views.flows import FlatMap, Flow
 from stoker.views.leaf import Leaf
 from stoker.views.user_code import UserCode
 from stoker.views.view import View
@@ -25,7 +26,8 @@ def as_given(view: View, names: Collection[str], dtype: np.dtype[np.generic]) ->
     if isinstance(view, Leaf) and view.is_trusted:
         exact = isinstance(view.source, Arrays) and view.source.as_given(names)
         return Leaf(exact, tuple(view.schema or ())) if exact else view
-    if isinstance(view, UserCode) or not view.children:
+    passes_on = isinstance(view, Flow) and not isinstance(view, FlatMap)
+    if (isinstance(view, UserCode) and not passes_on) or not view.children:
         other = view.over(view.children)
         other.exact = view.exact.union(names)
         return other

@@ -72,6 +72,8 @@ class Context:
     skip_errors: int = 0
     # Rows that were pulled from a stream, by their numbers.
     given: dict[int, Any] = field(default_factory=dict)
+    # The batch that a flow has made, while the views above the flow read it.
+    flowing: Batch | None = None
     # Asks up to so many of the loader's idle threads to call a function.
     offer: Callable[[Callable[[], None], int], None] | None = None
 

@@ -50,7 +50,7 @@ class Stream(UserCode):
     """
 
     form = "rows"
-    can_probe = False
+    has_length = can_probe = False
 
     def __init__(self, thing: Any, buffer: int = BUFFER_ROWS, sharded: bool | None = None) -> None:
         super().__init__(1)
@@ -129,4 +129,9 @@ def require_length(view: View, what: str) -> None:
         raise TypeError(
             f"{what} needs to know the rows, and {stream} is a stream of unknown length; "
             "do that in the stream's own code, or save the rows and open them"
+        )
+    if not view.numbering.has_length:
+        raise TypeError(
+            f"{what} needs to know the rows, and their number after {view.numbering} is not known; "
+            "do that before it, or call cache first"
         )

@@ -12,6 +12,7 @@ import numpy as np
 from stoker.order.spans import Spans
 from stoker.views.columns import WithIndex
 from stoker.views.combine import Concat, Zip
+from stoker.views.flow_mix import FlowMix
 from stoker.views.listed import Listed
 from stoker.views.mix import Mix
 from stoker.views.resample import Resample
@@ -37,7 +38,7 @@ def unlisted(view: View) -> Unlisted:
     order = parts[0].order
     if isinstance(view, Mix):
         return Unlisted(view.of(children))
-    if all(part.order is None for part in parts):
+    if isinstance(view, FlowMix) or all(part.order is None for part in parts):
         return Unlisted(view.over(children))
     if isinstance(view, Concat):
         return Unlisted(view.over(children), _one_after_another(parts))

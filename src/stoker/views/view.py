@@ -48,6 +48,8 @@ class View(ABC):
     exact: frozenset[str] = frozenset()
     # Whether its rows are a part of a split whose other parts cannot be reached through it.
     hides_split = False
+    # Whether `count` is the number of its rows. It is asked of a view's `numbering`.
+    has_length = True
     # Whether its rows can be read out of turn, to see what its columns are like.
     can_probe = True
     # Whether its `blocks` are those that version 1 of a state was saved with.
