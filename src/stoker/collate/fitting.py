@@ -65,6 +65,12 @@ class Fitting:
         given |= {"multiple_of": rule.multiple_of > 1 and rule.multiple_of, "length": rule.least}
         return f"ByLength({', '.join(f'{name}={value}' for name, value in given.items() if value)})"
 
+    def lengths_in(self, batch: Batch) -> Indices:
+        """Return the length that each row of a batch in memory is planned with. Its nulls must have been refused."""
+        require_columns([self.column], batch)
+        shapes = shapes_in(self.column, batch[self.column])
+        return np.ascontiguousarray(shapes[:, (shapes != shapes[:1]).any(0).argmax()])
+
     def refuse_long(self, lengths: Array, describe: Callable[[int], str]) -> None:
         grouping, longest = self.grouping, int(lengths.max(initial=0))
         if grouping.truncate or longest <= self._longest:
