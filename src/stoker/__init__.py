@@ -10,10 +10,11 @@ from stoker.collate.grouping import ByLength, Packed
 from stoker.collate.pad import Pad
 from stoker.columns.ragged import Ragged
 from stoker.columns.schema import Batch, Field
-from stoker.dataset.build import concat, from_arrays, from_iterable, mix, sql, tokens
+from stoker.dataset.build import concat, from_arrays, from_iterable, sql, tokens
 from stoker.dataset.build import open as open
 from stoker.dataset.build import zip as zip
 from stoker.dataset.dataset import Dataset
+from stoker.dataset.mixing import mix
 from stoker.engine.options import Processes
 from stoker.engine.stats import Stats
 from stoker.errors import DataError, StateError, StokerError, StokerWarning, WorkerError

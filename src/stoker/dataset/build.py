@@ -14,9 +14,7 @@ from stoker.storage.paths import Paths
 from stoker.storage.remote.urls import Url, opening, shown
 from stoker.views.columns import select
 from stoker.views.combine import Concat, Zip
-from stoker.views.mix import Mix
 from stoker.views.opened import view_from
-from stoker.views.resample import checked_weights
 from stoker.views.splitting import require_same_split
 from stoker.views.stream import BUFFER_ROWS, Stream
 from stoker.views.view import View
@@ -157,32 +155,16 @@ def tokens(
 
 def concat(datasets: Iterable[Any]) -> Dataset:
     """Return the rows of each dataset in turn. They must have the same columns."""
-    views, labels = _parts("concat", datasets)
+    views, labels = labelled_views("concat", datasets)
     require_same_vocabularies(views, labels)
     return Dataset(Concat(views, labels, "make them agree with select, rename or cast"))
 
 
 def zip(datasets: Iterable[Any]) -> Dataset:
     """Return the columns of every dataset, side by side. They must have the same number of rows."""
-    views, labels = _parts("zip", datasets)
+    views, labels = labelled_views("zip", datasets)
     require_same_split(views)
     return Dataset(Zip(views, labels, "cut them to one length with take"))
-
-
-def mix(datasets: Iterable[Any], weights: Sequence[float], *, length: int | None = None) -> Dataset:
-    """Draw `length` rows an epoch from the parts in exact proportion, by default as many as they have.
-
-    Each part has its own shuffle, and starts a new pass whenever it runs out. They must have the same columns.
-    """
-    views, labels = _parts("mix", datasets)
-    shares = checked_weights(weights, len(views), "dataset").tolist()
-    kept = [at for at, share in enumerate(shares) if share]
-    if empty := [at for at in kept if not views[at].count]:
-        raise ValueError(f"{labels[empty[0]]} has no rows to fill its share of the mix; give it the weight 0")
-    length = sum(view.count for view in views) if length is None else arguments.integer("length", length, 1)
-    views, labels = [views[at] for at in kept], [labels[at] for at in kept]
-    require_same_vocabularies(views, labels)
-    return Dataset(Mix(views, labels, [shares[at] for at in kept], length))
 
 
 def from_iterable(factory: Any, *, buffer: int = BUFFER_ROWS, sharded: bool | None = None) -> Dataset:
@@ -195,7 +177,8 @@ def from_iterable(factory: Any, *, buffer: int = BUFFER_ROWS, sharded: bool | No
     return Dataset(Stream(factory, arguments.integer("buffer", buffer, 1), sharded))
 
 
-def _parts(function: str, datasets: Iterable[Any]) -> tuple[list[View], list[str]]:
+def labelled_views(function: str, datasets: Iterable[Any]) -> tuple[list[View], list[str]]:
+    """Return the views of a list of datasets, and what errors call them."""
     if isinstance(datasets, Dataset | Mapping) or not isinstance(datasets, Iterable):
         raise TypeError(f"{function} takes a list of datasets, as in {function}([first, second])")
     if not (views := [view_of(dataset) for dataset in datasets]):

@@ -102,7 +102,9 @@ class Mix(Concat, SelfOrdered):
             yield view, places, request.part(places, rows)
 
     def of(self, parts: Sequence[View]) -> "Mix":
-        return Mix(parts, self._labels, self._weights, self.count)
+        other = Mix(parts, self._labels, self._weights, self.count)
+        other.names, other.by, other.given_weights = self.names, self.by, self.given_weights
+        return other
 
     def locate(self, row: int) -> str:
         view, _, request = next(self._shares(Request.of(np.array([row]), Context())))
