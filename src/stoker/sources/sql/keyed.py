@@ -74,9 +74,11 @@ class Keyed(SqlSource, BlockSource):
         return self.files_version(self._relation.sql, self._key.columns, files.version(logs), *self._revised(columns))
 
     def _revised(self, columns: Sequence[str]) -> list[str]:
+        """Return the columns that had other values in release 0.2.0, such as structs that gain others' members."""
         search = f"SELECT 1 FROM {self._relation.sql} AS s WHERE"
         conditions = {name: one for name in self._stored_names(columns) if (one := self._selected[name].revised)}
-        return [name for name, one in conditions.items() if self._database.rows(self, f"{search} {one} LIMIT 1")]
+        found = [name for name, one in conditions.items() if self._database.rows(self, f"{search} {one} LIMIT 1")]
+        return found + [name for name in columns if self._outputs[name].widen is not None]
 
     def check_unchanged(self) -> None:
         self._database.check()

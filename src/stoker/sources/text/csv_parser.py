@@ -24,6 +24,8 @@ from stoker.sources.text.plain import Misread
 
 # The note of a file that has "" for a cell. Its writer tells an empty text from a missing one.
 QUOTED_EMPTY = "quoted empty"
+# With a column's position after them, the notes that it has a cell which may stand for a null, or an escape in one.
+GAP, ESCAPE = "gap in", "escape in"
 
 
 @dataclass
@@ -45,6 +47,12 @@ class Parser:
         nulls = any(cells.null_count for cells in arrays.values())
         if nulls and self.dialect.has_quoted_empty(data, starts, ends):
             survey.notes[QUOTED_EMPTY] = Seen()
+        escapes = self.dialect.escaped and b"\\" in data
+        for position, (name, cells) in enumerate(arrays.items()):
+            if cells.null_count or "spaced gap" in survey.kinds[name]:
+                survey.notes[f"{GAP} {position}"] = Seen()
+            if escapes and compute.match_substring_regex(cells, r'[\\"]').true_count:
+                survey.notes[f"{ESCAPE} {position}"] = Seen()
         if not self.options.quote_given:
             typed = {
                 at: [cell for cell in missing if cell or arrays[name].null_count]

@@ -12,7 +12,7 @@ from stoker.columns.schema import OBJECT_BYTES, OBJECTS, Field, Schema
 from stoker.sources.text.csv_columns import respelled, stored_columns
 from stoker.sources.text.csv_indexes import csv_indexes
 from stoker.sources.text.csv_options import Options
-from stoker.sources.text.csv_parser import QUOTED_EMPTY, Parser
+from stoker.sources.text.csv_parser import ESCAPE, GAP, QUOTED_EMPTY, Parser
 from stoker.sources.text.csv_rows import Dialect
 from stoker.sources.text.csv_types import Types
 from stoker.sources.text.folders import Folders
@@ -39,19 +39,27 @@ def open_table(
     types = Types(indexes, decimal, dtypes)
     readings = {name: types.readings(name) for name in names if name in stored}
     quoted_empty = any(QUOTED_EMPTY in index.notes for index in indexes)
-    parts = []
+    parts, revised = [], set[str]()
     for number, index in enumerate(indexes):
         dialect = Dialect(**index.facts["dialect"])
         # Without quotes, these are how the file's writer spells a missing text.
         bare = ["NA"] * dialect.quotes_text + [""] * (quoted_empty or bool(job_of(index.plain.file.path)))
         parser = Parser(dialect, index.facts["names"], options, bare)
         parts.append((index, partial(parser.decode, {name: found[number] for name, found in readings.items()})))
+        revised |= _noted(index, ESCAPE) | (_noted(index, GAP) if bare and options.null_values is None else set())
     fields = {name: Field(found[0].dtype) for name, found in readings.items()} | folders.schema
     choices = {"options": options, "decimal": decimal, "dtypes": dtypes, "encoding": encoding, **options.rare}
     # Saved states depend on the sizes, in which a column with a missing cell between spaces counts as text.
     gapped = {name for index in indexes for name, kinds in index.kinds.items() if "spaced gap" in kinds} - set(dtypes)
     sizes = partial(_sizes, fields | dict.fromkeys(gapped, OBJECTS))
-    return TextSource("csv", parts, {name: fields[name] for name in names}, sizes, choices, folders)
+    schema = {name: fields[name] for name in names}
+    texts = {name for name in revised if schema.get(name) == OBJECTS}
+    return TextSource("csv", parts, schema, sizes, choices, folders, revised=texts)
+
+
+def _noted(index: Index, note: str) -> set[str]:
+    """Return the columns of a file that have a note."""
+    return {name for position, name in enumerate(index.facts["names"]) if f"{note} {position}" in index.notes}
 
 
 def _sizes(fields: Schema, index: Index, name: str) -> Indices:

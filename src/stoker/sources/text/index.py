@@ -19,7 +19,7 @@ from stoker.sources.text.limits import LONGEST_ROW, MOST_COLUMNS
 from stoker.sources.text.plain import Misread, Plain
 from stoker.storage.derived import derived
 
-_VERSION = 4
+_VERSION = 5
 
 
 class Seen(NamedTuple):

@@ -1,6 +1,6 @@
 """Text files as one source, whose blocks are parsed whole."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from itertools import groupby
 from typing import TYPE_CHECKING, TypeAlias
 
@@ -47,7 +47,10 @@ def _ended(block: Array) -> bytes:
 
 
 class TextSource(BlockSource):
-    """`sizes(index, name)` is the memory for each block of a column that the files store."""
+    """`sizes(index, name)` is the memory for each block of a column that the files store.
+
+    The `revised` columns may have had other values in release 0.2.0, whose `cache` entries must not be served.
+    """
 
     def __init__(
         self,
@@ -57,8 +60,9 @@ class TextSource(BlockSource):
         sizes: Callable[[Index, str], Indices],
         choices: Mapping[str, object],
         folders: "Folders | None" = None,
+        revised: Collection[str] = (),
     ) -> None:
-        self.format, self.schema, self._choices = format, schema, ascii(choices)
+        self.format, self.schema, self._choices, self._revised = format, schema, ascii(choices), revised
         self._folders, self._in_folders = folders, frozenset(folders.schema if folders else ())
         indexes = [index for index, _ in parts]
         self.files = [index.plain.file for index in indexes]
@@ -86,7 +90,7 @@ class TextSource(BlockSource):
         return self._file_starts
 
     def content_version(self, columns: Sequence[str]) -> str:
-        return self.files_version(self._choices)
+        return self.files_version(self._choices, *(name for name in columns if name in self._revised))
 
     def locate_row(self, row: int) -> str:
         number, there = part_at(self._file_starts, row)
