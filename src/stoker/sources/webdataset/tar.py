@@ -7,6 +7,26 @@ from typing import BinaryIO
 
 from stoker.errors import DataError
 
+_MOST_HEADER_BYTES = 1 << 20
+# The types of member whose contents are a header for the next one.
+_HEADERS = (
+    tarfile.XHDTYPE,
+    tarfile.XGLTYPE,
+    tarfile.SOLARIS_XHDTYPE,
+    tarfile.GNUTYPE_LONGNAME,
+    tarfile.GNUTYPE_LONGLINK,
+)
+
+
+class _Member(TarInfo):
+    """Refuses a huge header, which `tarfile` would read whole. `_proc_member` is its hook for subclasses."""
+
+    def _proc_member(self, archive: tarfile.TarFile) -> TarInfo:
+        if self.type in _HEADERS and not 0 <= self.size <= _MOST_HEADER_BYTES:
+            raise tarfile.ReadError(f"a header's size cannot be right: {self.size:,} bytes, where the limit is 1 MiB")
+        member: TarInfo = super()._proc_member(archive)  # type: ignore[misc]
+        return member
+
 
 def members(stream: BinaryIO, size: int, label: str) -> Iterator[TarInfo]:
     """Yield every member in order, also through archives that were joined end to end. `label` is for messages."""
@@ -14,7 +34,7 @@ def members(stream: BinaryIO, size: int, label: str) -> Iterator[TarInfo]:
     while True:
         try:
             stream.seek(at)
-            with tarfile.TarFile(fileobj=stream, encoding="utf-8") as archive:
+            with tarfile.TarFile(fileobj=stream, encoding="utf-8", tarinfo=_Member) as archive:
                 for member in iter(archive.next, None):
                     archive.members.clear()  # type: ignore[attr-defined]  # It would keep them all.
                     if member.size < 0:
