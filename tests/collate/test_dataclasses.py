@@ -162,3 +162,42 @@ def test_their_fields_count_towards_prefetch():
     from stoker.columns.batch import size_of
 
     assert size_of(Text(np.zeros(1000), Text(np.zeros(500), np.zeros(1)))) == 12_008
+
+
+@dataclass
+class Wrapped:
+    values: Any
+
+    def __array__(self, dtype=None, copy=None):
+        return np.asarray(self.values, dtype)
+
+
+@dataclass
+class Words:
+    items: Any
+
+    def __len__(self):
+        return len(self.items)
+
+    def __getitem__(self, at):
+        return self.items[at]
+
+
+@dataclass
+class Pair:
+    x: Any
+    y: Any
+
+    def __iter__(self):
+        return iter((self.x, self.y))
+
+
+@pytest.mark.parametrize("value", [Wrapped([1, 2]), Words(["a", "b"])])
+def test_arrays_and_containers_are_not_split_into_their_fields(value):
+    assert list(next(iter(Loader(stoker.from_arrays([0, 1]).map_rows(lambda row: value).select("data"), 2)))) == [
+        "data"
+    ]
+
+
+def test_a_record_that_can_be_unpacked_is_still_one():
+    assert next(iter(Loader([Pair(1, 2), Pair(3, 4)], 2))).y.tolist() == [2, 4]

@@ -1,14 +1,20 @@
 """Taking a dataclass apart into its fields, and making one from them."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 
 def has_fields(value: Any) -> bool:
-    """Say whether a value is an instance of a dataclass that has fields, and is no container of another kind."""
-    fields = getattr(type(value), "__dataclass_fields__", None)
-    return bool(fields) and not isinstance(value, Mapping | tuple | list)
+    """Say whether a value is a record: an instance of a dataclass that has fields, and is no array or container."""
+    kind = type(value)
+    return bool(getattr(kind, "__dataclass_fields__", None)) and not _is_container(kind)
+
+
+def _is_container(kind: type) -> bool:
+    """Say whether a class's fields are only how it keeps its items, as those of `zarr.Array` are."""
+    is_array = any(hasattr(kind, name) for name in ("__array__", "__array_interface__", "__dlpack__"))
+    return is_array or issubclass(kind, Collection) or (hasattr(kind, "__len__") and hasattr(kind, "__getitem__"))
 
 
 def fields_of(record: Any) -> dict[str, Any]:
