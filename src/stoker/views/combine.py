@@ -9,7 +9,8 @@ import numpy as np
 
 from stoker.columns import batch
 from stoker.columns.arrays import Indices, offsets_of
-from stoker.columns.schema import Batch, Schema, common_field, dense_bytes, dense_shape
+from stoker.columns.ragged import Ragged, absent_rows
+from stoker.columns.schema import OBJECTS, Batch, Column, Field, Schema, common_field, dense_bytes, dense_shape
 from stoker.errors import DataError
 from stoker.messages import listing
 from stoker.order.blocks import Blocks, one_after_another, side_by_side
@@ -19,11 +20,13 @@ from stoker.sources.arrays import require_equal_lengths
 from stoker.support.lazy import cached_property
 from stoker.views.columns import select
 from stoker.views.limits import require_countable
-from stoker.views.request import Request
+from stoker.views.request import Context, Request
 from stoker.views.stream import require_length
 from stoker.views.view import View
 
 T = TypeVar("T")
+
+_PROBED_ROWS = 8
 
 
 class Concat(View):
@@ -40,8 +43,11 @@ class Concat(View):
         super().__init__(int(self._starts[-1]), parts)
         forms = {part.form for part in parts}
         self.form = "rows" if forms == {"rows"} else "columns"
+        lists = dict.fromkeys(_nested_lists(parts), OBJECTS)
         known = [
-            (label, part.schema) for label, part in zip(self._labels, parts, strict=True) if part.schema is not None
+            (label, part.schema | lists)
+            for label, part in zip(self._labels, parts, strict=True)
+            if part.schema is not None
         ]
         self._common = agreed_schema(known, advice) if known else None
         self.schema = self._common if len(known) == len(parts) else None
@@ -115,7 +121,7 @@ class Concat(View):
 
     def _conformed(self, columns: Batch) -> Batch:
         if self.schema is not None:
-            return {name: batch.conform(columns[name], field) for name, field in self.schema.items()}
+            return {name: _conformed(columns[name], field) for name, field in self.schema.items()}
         if self._common is not None and columns.keys() != self._common.keys():
             raise DataError(
                 f"some rows have the columns {listing(self._common)} and others {listing(columns)}; {self._advice}"
@@ -161,6 +167,36 @@ class Concat(View):
     @cached_property
     def blocks(self) -> Blocks:
         return one_after_another([part.blocks for part in self.children])
+
+
+def _conformed(column: Column, field: Field) -> Column:
+    """Widen a column. The null rows of a `Ragged` that becomes lists are None."""
+    wider = batch.conform(column, field)
+    if field == OBJECTS and isinstance(column, Ragged) and (absent := absent_rows(column)) is not None:
+        return [None if is_null else row for row, is_null in zip(wider, absent.tolist(), strict=True)]
+    return wider
+
+
+def _nested_lists(parts: Sequence[View]) -> Iterator[str]:
+    """Yield the columns that are lists of lists of numbers in some parts, and arrays in those where they are even."""
+    schemas = {part: part.schema for part in parts if part.schema is not None}
+    for name in next(iter(schemas.values()), ()):
+        uneven = [part for part, schema in schemas.items() if schema.get(name) == OBJECTS]
+        even = [schema.get(name) for schema in schemas.values() if schema.get(name) != OBJECTS] if uneven else []
+        depths = {len(field.shape) if field and field.dtype.kind in "biuf" else 0 for field in even}
+        if len(depths) == 1 and (depth := depths.pop()) > 1:
+            firsts = (Request.of(np.arange(min(part.count, _PROBED_ROWS)), Context()) for part in uneven)
+            probes = (select(part, (name,)).read(first)[name] for part, first in zip(uneven, firsts, strict=True))
+            if all(_are_numbers(rows, depth) for rows in probes):
+                yield name
+
+
+def _are_numbers(items: Any, depth: int) -> bool:
+    """Say whether each item is null, or numbers within so many levels of lists."""
+    present = [item for item in items if item is not None]
+    if not depth:
+        return all(isinstance(item, int | float) for item in present)
+    return all(isinstance(item, list) and _are_numbers(item, depth - 1) for item in present)
 
 
 def agreed_schema(schemas: Sequence[tuple[str, Schema]], advice: str) -> Schema:
