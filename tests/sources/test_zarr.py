@@ -212,7 +212,8 @@ def test_open_arrays_and_groups_are_read_without_loading_them(tmp_path, local):
 def test_a_shuffled_epoch_decodes_each_chunk_about_once(tmp_path, ranks, shards):
     root = group(tmp_path, rows=1000, id=np.arange(20000))
     root.create_array("x", data=noise(20000, 64), chunks=(256, 64), shards=shards)
-    ids, stats = epoch_on_ranks(stoker.open(tmp_path), 100, ranks, "id", shuffle=stoker.Shuffle("512KiB"))
+    whole_blocks = stoker.Shuffle("512KiB", disk=0)
+    ids, stats = epoch_on_ranks(stoker.open(tmp_path), 100, ranks, "id", shuffle=whole_blocks)
     np.testing.assert_array_equal(np.sort(ids), np.arange(20000))
     assert 0.99 <= decode_ratio(stats) <= 1.2
 

@@ -4,6 +4,7 @@ import subprocess
 import sys
 from contextlib import closing
 
+import h5py
 import numpy as np
 
 
@@ -29,6 +30,15 @@ def test_inspect_takes_a_formats_options(tmp_path):
     shown = command("inspect", path, "--format", "raw", "-o", "dtype=float32", "-o", "shape=64")
     assert "Shuffle blocks: 2 GiB of rows under 4 KiB" in shown and "32,768 blocks of about 256 rows" in shown
     assert "inputs int64[512]" in command("inspect", path, "--seq-len", 512, "-o", "dtype=uint16")
+
+
+def test_inspect_shows_the_disk_that_large_blocks_take(tmp_path, monkeypatch):
+    monkeypatch.setenv("STOKER_CACHE", str(tmp_path / "cache"))
+    with h5py.File(tmp_path / "x.h5", "w") as file:
+        file.create_dataset("x", (32 << 20, 64), "f4", chunks=(1 << 20, 64), compression="gzip")
+    shown = command("inspect", tmp_path / "x.h5")
+    assert f"Disk each rank decodes up to 8 GiB into {tmp_path}/cache/" in shown and "Warning" not in shown
+    assert "Disk" not in command("inspect", tmp_path / "x.h5", "--memory", "8GiB")
 
 
 def test_inspect_takes_a_database_url_and_says_how_to_give_options(tmp_path):
