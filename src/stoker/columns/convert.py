@@ -1,5 +1,6 @@
 """Users' values as columns."""
 
+from array import array as c_array
 from collections.abc import Mapping, Sequence
 from itertools import chain
 from typing import Any
@@ -159,6 +160,8 @@ def _from_sequences(name: str, items: Sequence[Any], kinds: set[type], gaps: boo
             values = join_arrays(present)
         except TypeError as error:
             raise DataError(f"the rows of column {name!r} differ in dtype: {error}; give them one") from None
+    elif kinds == {list} and (tokens := _tokens(present)) is not None:
+        values = tokens
     else:
         values = from_values(name, list(chain.from_iterable(present)), floats, depth + 1)
     if not isinstance(values, np.ndarray):
@@ -168,6 +171,21 @@ def _from_sequences(name: str, items: Sequence[Any], kinds: set[type], gaps: boo
         return values.reshape(len(items), lengths[0], *values.shape[1:])
     absent = np.fromiter((item is None for item in items), bool, len(items)) if gaps else None
     return ragged.unchecked(values, offsets_of(np.array(lengths)), absent)
+
+
+def _tokens(rows: Sequence[list[Any]]) -> Array | None:
+    """Return lists of integers end to end, several times as fast as NumPy can. Negative or other values give None."""
+    first = next(filter(None, rows), None)
+    if first is None or type(first[0]) is not int:
+        return None
+    values = c_array("L")
+    try:
+        for row in rows:
+            values.fromlist(row)
+    except (TypeError, OverflowError):
+        return None
+    signed = np.frombuffer(values, "l")
+    return signed.astype(np.int64) if signed.min() >= 0 else None
 
 
 def position_name(position: int) -> str:

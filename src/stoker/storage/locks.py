@@ -4,10 +4,10 @@ import fcntl
 from contextlib import suppress
 
 
-def take(descriptor: int, wait: bool = False) -> bool | None:
+def take(descriptor: int, wait: bool = False, shared: bool = False) -> bool | None:
     """Take the lock. Return False if another process has it, and None on a file system that has no locks."""
     try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+        fcntl.flock(descriptor, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | (0 if wait else fcntl.LOCK_NB))
     except OSError as error:
         return False if isinstance(error, BlockingIOError) else None
     return True
