@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 from numbers import Real
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from stoker import arguments
 from stoker.collate.collator import LoaderCollator
@@ -14,9 +14,13 @@ from stoker.order.shuffle import Shuffle
 from stoker.order.state import VERSION
 from stoker.runner.pace import Prefetch
 from stoker.support.lazy import cached_property
-from stoker.views.layout import choose_order, leaves
+from stoker.views.flow_mix import mix_in, parts_of
+from stoker.views.flows import base_of
+from stoker.views.layout import choose_order, leaves, order_of_parts
 from stoker.views.leaf import Leaf
-from stoker.views.stream import stream_in
+
+if TYPE_CHECKING:
+    from stoker.collate.fitting import Fitting
 
 
 @dataclass(frozen=True)
@@ -66,6 +70,15 @@ class Options:
         return collator
 
     @property
+    def fitting(self) -> "Fitting | None":
+        return None if self.is_scan else self.collator.fitting
+
+    @property
+    def is_confined(self) -> bool:
+        """Whether all work stays in one thread, as the user's object must unless they say that it is thread-safe."""
+        return self.workers == 0 or (self.workers is None and self.builder.has_object)
+
+    @property
     def processes(self) -> int:
         """There are none unless there is code of the user's for them to run."""
         wanted = self.workers.count if isinstance(self.workers, Processes) else 0
@@ -78,7 +91,14 @@ class Options:
 
     @cached_property
     def order(self) -> Order:
-        return choose_order(self.builder.root, self.shuffle)
+        """The order of the rows, or of those that a flow is made from."""
+        root = self.builder.root
+        if mix_in(root) is None:
+            return choose_order(base_of(root), self.shuffle)
+        parts = parts_of(root)
+        return order_of_parts(
+            root.count, [base_of(part.view) for part in parts], [part.weight for part in parts], self.shuffle
+        )
 
     @cached_property
     def leaves(self) -> list[Leaf]:
@@ -103,7 +123,7 @@ class Options:
     def _has_only_full_steps(self) -> bool:
         builder = self.builder
         assert self.ranks is not None
-        countable = self.collator.fitting is None and stream_in(builder.root) is None
+        countable = self.collator.fitting is None and builder.root.numbering.has_length
         return countable and builder.root.count % (self.collator.positions * self.ranks[1]) == 0
 
     def advice(self) -> dict[str, str]:

@@ -2,6 +2,7 @@
 
 import logging
 import threading
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from copy import deepcopy
 from dataclasses import replace
@@ -40,11 +41,19 @@ _WARM_UP = 32
 _ONE_CORE = 0.3, 1.3
 # A job must be long enough to repay visiting each source, and starting a task on a cluster.
 _SECONDS_A_SOURCE, _MOST_JOB_SECONDS = 0.0005, 0.25
+# Stands for the batch of an epoch's end, when that turns out to have none.
+NOTHING = object()
 _NO_MORE: Iterator[Any] = iter(())
 
 
 class EpochEnded(Exception):
     """An epoch has ended with no batch, as a stream's may."""
+
+
+def too_many(row: BadRow, limit: int) -> BaseException:
+    """Return the error of the first bad row that may not be skipped."""
+    row.error.add_note(f"{row.where} is one bad row more than skip_errors={limit} allows in an epoch")
+    return row.error
 
 
 class LoopJobs(Protocol):
@@ -74,16 +83,8 @@ class Pipeline:
     def __init__(self, options: Options, planner: Planner, cursor: Cursor) -> None:
         self._options, self.planner, self._cursor = options, planner, cursor
         builder = options.builder
-        # Unless the user says that their object is thread-safe, it stays in one thread.
-        confined = options.workers == 0 or (options.workers is None and builder.has_object)
-        self._runner = Runner(
-            int(options.timeout is not None) if confined else options.threads or usable_cpus(),
-            timeout=options.timeout,
-            persistent=confined and builder.has_object,
-            # Any process that a thread starts would inherit its priority.
-            low_priority=isinstance(options.workers, int | None) and not builder.user_stages,
-            watched=options.workers is None,
-        )
+        threads = int(options.timeout is not None) if options.is_confined else options.threads or usable_cpus()
+        self._runner = self._new_runner(threads)
         self._pool, self._window_pool = Pool(max(options.prefetch.size // 2, _LEAST_IDLE_BYTES)), Pool(None)
         self._arrive = builder.delivery.arrive if builder.delivery.travels else None
         # It is called whenever the pipeline is about to wait for a job.
@@ -104,6 +105,17 @@ class Pipeline:
         self._meter = Meter()
         self._rows = self._batches = self._bytes = self._skipped = self._skipped_in_epoch = 0
         self._waited = self._elapsed = self._clock = 0.0
+
+    def _new_runner(self, threads: int) -> Runner:
+        options, builder = self._options, self._options.builder
+        return Runner(
+            threads,
+            timeout=options.timeout,
+            persistent=options.is_confined and builder.has_object,
+            # Any process that a thread starts would inherit its priority.
+            low_priority=isinstance(options.workers, int | None) and not builder.user_stages,
+            watched=options.workers is None,
+        )
 
     @property
     def forked(self) -> bool:
@@ -217,21 +229,24 @@ class Pipeline:
                 leaf.check_unchanged()
         if self._jobs is None:
             assert self._schedule is not None
-            self._workshop = self._workshop or self._new_workshop()
+            self._workshop = self._workshop or self._new_workshop(options)
             self._jobs = self._new_jobs(self._workshop, self._schedule)
             self._runner.start(self._jobs)
-        # A loop that mostly waits leaves no time to spare for an epoch that may never be asked for.
-        mostly_waits = self._batches > _WARM_UP and 2 * self._waited > self._elapsed
-        stays_in_loop = options.builder.has_object or options.is_scan or mostly_waits
-        last = self._end - 1 if stays_in_loop and self._end is not None else cursor.epoch + 1
+        last = self._end - 1 if self._stays_in_loop and self._end is not None else cursor.epoch + 1
         self._jobs.horizon = min(last, cursor.epoch + 1)
+
+    @property
+    def _stays_in_loop(self) -> bool:
+        """Whether to leave alone the epoch after the loop's last, which may never be asked for."""
+        mostly_waits = self._batches > _WARM_UP and 2 * self._waited > self._elapsed
+        return self._options.builder.has_object or self._options.is_scan or mostly_waits
 
     def _new_jobs(self, workshop: Workshop, schedule: Schedule) -> LoopJobs:
         plan = partial(self.planner.plan, schedule)
         return EpochJobs(workshop, plan, self._cursor.position, self._persistent, self._runner.threads > 0)
 
-    def _new_workshop(self) -> Workshop:
-        options, builder = self._options, self._options.builder
+    def _new_workshop(self, options: Options) -> Workshop:
+        builder = options.builder
         context = Context(
             options.seed,
             allocate=builder.delivery.allocator(self._pool.allocate),
@@ -244,10 +259,10 @@ class Pipeline:
         if isinstance(options.workers, OnCluster):
             seconds = _MOST_JOB_SECONDS
         pace = Pace(options.prefetch, self._runner.threads, options.threads or 0, seconds)
-        return Workshop(builder, self._new_executor(), context, pace, self._finish_in())
+        return Workshop(builder, self._new_executor(options), context, pace, self._finish_in())
 
-    def _new_executor(self) -> Executor:
-        options, pools = self._options, (self._window_pool, self._pool)
+    def _new_executor(self, options: Options) -> Executor:
+        pools = self._window_pool, self._pool
         if isinstance(options.workers, OnCluster):
             from stoker.engine.ray_executor import RayExecutor
 
@@ -275,10 +290,7 @@ class Pipeline:
     def _skip(self, rows: Sequence[BadRow]) -> None:
         allowed = self._options.skip_errors - self._skipped_in_epoch
         if len(rows) > allowed:
-            where, error = rows[allowed]
-            limit = self._options.skip_errors
-            error.add_note(f"{where} is one bad row more than skip_errors={limit} allows in an epoch")
-            raise error
+            raise too_many(rows[allowed], self._options.skip_errors)
         for where, error in rows:
             log.warning("skipped %s: %s: %s", where, type(error).__name__, error)
             release(error)
@@ -362,3 +374,26 @@ class Pipeline:
         cores = meter.cpu / (stats.elapsed_seconds or 1)
         on_one_core = isinstance(options.workers, int | None) and _ONE_CORE[0] < cores < _ONE_CORE[1]
         return replace(stats, gil_bound=on_one_core and stats.bottleneck in options.builder.user_stages)
+
+
+class OpenEndedPipeline(Pipeline, ABC):
+    """For epochs whose end is known only when it comes."""
+
+    @property
+    def _keeps_ahead(self) -> bool:
+        """To get back to where it is could mean reading a stream again from its start."""
+        return True
+
+    def peek(self) -> Any:
+        self._pass_an_end()
+        return super().peek()
+
+    def _pass_an_end(self) -> None:
+        """Raise `EpochEnded` if the epoch turns out to have no more batches."""
+        if self._front()[0] is NOTHING:
+            self._pass_nothing()
+            raise EpochEnded
+
+    @abstractmethod
+    def _pass_nothing(self) -> None:
+        """Move the cursor past a result that is no batch."""

@@ -13,7 +13,7 @@ from stoker import arguments, messages
 from stoker.engine.builder import Result
 from stoker.engine.jobs import Workshop, handed_out
 from stoker.engine.options import Options
-from stoker.engine.pipeline import EpochEnded, Pipeline
+from stoker.engine.pipeline import NOTHING, OpenEndedPipeline
 from stoker.engine.planner import Planner
 from stoker.engine.stream_reader import Share, StreamMark, StreamReader
 from stoker.errors import StateError
@@ -24,7 +24,6 @@ from stoker.runner.job import Job
 from stoker.views.request import Context
 from stoker.views.stream import Stream, stream_in
 
-_NOTHING = object()
 # The keys of a state that differ between the ranks of a stream that splits itself.
 _OWN = ("epoch", "position", "loop")
 
@@ -227,15 +226,10 @@ class StreamJobs:
         return len(pulled.numbers), pulled.mark
 
 
-class StreamPipeline(Pipeline):
+class StreamPipeline(OpenEndedPipeline):
     def _new_jobs(self, workshop: Workshop, schedule: Schedule) -> StreamJobs:
         self._place = _place_of(self._cursor.position, self._options)
         return StreamJobs(workshop, self._options, schedule, self._cursor.position)
-
-    @property
-    def _keeps_ahead(self) -> bool:
-        """To get back to where it is could mean reading the stream again from its start."""
-        return True
 
     def _receive(self, job: Job) -> None:
         if not isinstance(job, _Pull) or job.error is not None:
@@ -245,23 +239,16 @@ class StreamPipeline(Pipeline):
         self._place = _Place((job.reader + 1) % len(marks), tuple(marks))
         position = None if all(mark.ended for mark in marks) else sum(mark.rows for mark in marks)
         if position is None and not job.results:
-            job.results.append((_NOTHING, 0, ()))
+            job.results.append((NOTHING, 0, ()))
         self._results, self._marks, job.results = handed_out(deque(job.results)), iter([(rows, position)]), []
 
-    def peek(self) -> Any:
-        self._pass_an_end()
-        return super().peek()
-
-    def _pass_an_end(self) -> None:
-        """Raise `EpochEnded` if the epoch turns out to have no more batches."""
+    def _pass_nothing(self) -> None:
         cursor = self._cursor
-        if self._front()[0] is _NOTHING:
-            if not cursor.row and self._end is None:
-                self.stop()
-                raise ValueError(f"epochs=None would wait for ever: {_stream_of(self._options)} makes no batch")
-            cursor.start_epoch(cursor.epoch + 1)
-            self.moved()
-            raise EpochEnded
+        if not cursor.row and self._end is None:
+            self.stop()
+            raise ValueError(f"epochs=None would wait for ever: {_stream_of(self._options)} makes no batch")
+        cursor.start_epoch(cursor.epoch + 1)
+        self.moved()
 
     def next(self) -> Any:
         cursor = self._cursor

@@ -69,7 +69,7 @@ class Part(NamedTuple):
 
 
 def as_flow(view: View) -> View:
-    """Return a dataset that is about to lose its length. A mix with named parts goes on the fly, so that it can change."""
+    """Return a dataset that is about to lose its length. A named mix goes on the fly, so that it can change."""
     mix = view.numbering
     if not isinstance(mix, Mix) or mix.names is None:
         return view

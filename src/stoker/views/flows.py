@@ -172,12 +172,14 @@ def base_of(view: View) -> View:
 def chunks(view: View, request: Request, bounds: Sequence[int]) -> Iterator[Chunk]:
     """Return what the base's rows between each pair of bounds become. It reads now, as `View.batches` does."""
     if (flow := flow_in(view)) is None:
-        return map(_first, view.whole_batches(request, bounds), request.split(bounds))
+        return map(partial(_first, view), view.whole_batches(request, bounds), request.split(bounds))
     return map(partial(_through, view, flow, request), chunks(flow.child, request, bounds))
 
 
-def _first(columns: Batch, request: Request) -> Chunk:
-    return Chunk(columns, request.rows, request.ids, stacked=frozenset(request.stacked))
+def _first(base: View, columns: Batch, request: Request) -> Chunk:
+    """A base that can be probed has given each column its usual kind."""
+    stacked = frozenset(() if base.numbering.can_probe else request.stacked)
+    return Chunk(columns, request.rows, request.ids, stacked=stacked)
 
 
 def _through(view: View, flow: Flow, whole: Request, chunk: Chunk) -> Chunk:
