@@ -10,7 +10,7 @@ MARK = "<!-- `make bench` writes all that follows. -->"
 CHARTED = ["rows", "small", "cold", "tokens", "ragged", "hdf5", "zarr", "parquet", "sqlite", "tfrecord"]
 SHOWN = [
     *CHARTED,
-    *("wide", "categories", "packed", "sorted", "lance", "plugin", "plumbing"),
+    *("wide", "categories", "packed", "sorted", "prepare", "on_the_fly", "lance", "plugin", "plumbing"),
     *("map", "mix", "postgres", "tables", "images", "cloud", "stores", "tokenize", "lengths", "mixing", "step"),
     *("startup", "memory", "defaults", "dropin", "mindspore", "dlio", "trainers", "ray"),
 ]

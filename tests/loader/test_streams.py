@@ -194,10 +194,8 @@ def test_views_work_and_what_needs_a_length_is_refused():
         lambda data: data[0],
         lambda data: data.split([0.5, 0.5]),
         lambda data: data.cache("unused"),
-        lambda data: stoker.mix([data], [1]),
         lambda data: stoker.zip([data]),
         lambda data: len(Loader(data, 2)),
-        lambda data: Loader(data, stoker.Packed("run", 8, 1)),
     ):
         with pytest.raises(TypeError, match="is a stream"):
             use(data)

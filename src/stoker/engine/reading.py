@@ -15,7 +15,6 @@ from stoker.views.view import View
 
 # Loads are large enough to keep a disk's queue full, and many enough to share among threads.
 _LEAST_LOAD_BYTES, _MOST_LOAD_BYTES, _LOADS = 1 << 20, 4 << 20, 8
-# A step is larger where each column would otherwise get too little for its calls.
 _STEP_BYTES, _COLUMN_BYTES, _MOST_STEP_BYTES = 8 << 20, 128 << 10, 32 << 20
 # Rows whose size is only estimated are first read so few at a time, and then so many times more.
 _FIRST_ROWS, _GROWTH = 64, 16
@@ -58,7 +57,7 @@ def load_cuts(view: View, spans: Spans, entered: Collection[int] = ()) -> list[i
     They are on the edges of blocks, except in those whose numbers are among `entered`.
     """
     blocks, count, row_bytes = view.blocks, len(spans), view.blocks.total / view.count
-    size = min(max(count * row_bytes / _LOADS, _LEAST_LOAD_BYTES), _MOST_LOAD_BYTES)
+    size = min(max(count * row_bytes / _LOADS, _LEAST_LOAD_BYTES), _at_least_for_columns(view, _MOST_LOAD_BYTES))
     marks = np.arange(0, count, max(int(size / max(row_bytes, 8)), 1), dtype=np.int64)
     owners = blocks.holding(spans.rows_at(marks.copy(), 0, count))
     if blocks.streams and owners[0] == owners[-1] and count * row_bytes >= 2 * _MOST_STEP_BYTES and not entered:
@@ -68,13 +67,18 @@ def load_cuts(view: View, spans: Spans, entered: Collection[int] = ()) -> list[i
     return [*dict.fromkeys(edges.tolist()), count]
 
 
+def _at_least_for_columns(view: View, size: int) -> int:
+    """Return a size for one read, which is larger where each column would otherwise get too little for its calls."""
+    columns = sum(len(leaf.schema or ()) for leaf in leaves(view))
+    return min(max(size, _COLUMN_BYTES * columns), _MOST_STEP_BYTES)
+
+
 class Steps:
     """Cuts a read into steps of bounded memory, going by the size that its rows have turned out to have."""
 
     def __init__(self, view: View) -> None:
         self._blocks, schema = view.blocks, view.schema or {}
-        columns = sum(len(leaf.schema or ()) for leaf in leaves(view))
-        self._bytes = min(max(_STEP_BYTES, _COLUMN_BYTES * columns), _MOST_STEP_BYTES)
+        self._bytes = _at_least_for_columns(view, _STEP_BYTES)
         self._estimate = self._seen = max(view.blocks.total / view.count, 1)
         self._is_known = bool(schema) and all(dense_shape(field) is not None for field in schema.values())
         self._rows = (

@@ -102,7 +102,7 @@ class Streamed(BlockSource):
         """Return the length of every row of a ragged column, if each block can tell without decoding its values."""
 
         def in_block(block: int) -> Indices | None:
-            return self._shards[self._owners[block]].lengths(int(self._numbers[block]), column)
+            return self._shards[int(self._owners[block])].lengths(int(self._numbers[block]), column)
 
         with closing(map_in_order(in_block, range(len(self.block_starts)), usable_cpus())) as found:
             parts: list[Any] = list(takewhile(lambda part: part is not None, found))
