@@ -11,6 +11,7 @@ import numpy as np
 
 from stoker import arguments
 from stoker.collate.conventions import LABELS
+from stoker.collate.documents import Documents
 from stoker.collate.grouping import ByLength, Packed
 from stoker.collate.packing import pack_columns, packed_rows, padding_for
 from stoker.collate.pad import Pad, padding_of
@@ -49,6 +50,7 @@ class LoaderCollator:
             self.padding = replace(self.padding, encoded=_encoded_lists(root), fixed=fixed)
         self.fitting: fitting.Fitting | None = None
         self._packed = batch_size if isinstance(batch_size, Packed) else None
+        self._documents = Documents() if self._packed and self._packed.split else None
         if isinstance(batch_size, ByLength | Packed):
             from stoker.collate.fitting import Fitting
 
@@ -95,6 +97,8 @@ class LoaderCollator:
             reads = map(view.read_finished, request.split(bounds, skip_empty=True))
         elif self._form == "rows":
             reads = view.row_batches(request, _without_empty(bounds))
+        elif self._documents is not None and not view.reads_runs:
+            reads = self._documents.batches(view, request, pieces, _without_empty(bounds))
         else:
             reads = view.batches(request, _without_empty(bounds))
         return self._each_batch(reads, view, request, pieces, bounds, delivery)

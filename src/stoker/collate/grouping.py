@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from stoker import arguments
+from stoker.order.joint_budget import MOST_COLUMNS
 
 _LONGEST_ROW = 1 << 26
 
@@ -16,9 +17,11 @@ class ByLength:
     `max_tokens` caps a batch's rows times its padded length, and `max_rows` its rows. With `boundaries`, a batch is
     any rows of one bucket, and each boundary is the first length of the next. A row that is over `max_tokens` by
     itself is an error, unless `truncate` cuts its end.
+
+    With a list of columns, `max_tokens` caps the sum of their padded sizes, and `truncate` cuts the longest first.
     """
 
-    column: str
+    column: str | tuple[str, ...]
     max_tokens: int | None
     max_rows: int | None
     boundaries: tuple[int, ...] | None
@@ -26,7 +29,7 @@ class ByLength:
 
     def __init__(
         self,
-        column: str,
+        column: str | Iterable[str],
         *,
         max_tokens: int | None = None,
         max_rows: int | None = None,
@@ -41,12 +44,14 @@ class ByLength:
             boundaries = tuple(arguments.integer("a boundary", boundary, 1) for boundary in boundaries)
             if not boundaries or any(low >= high for low, high in pairwise(boundaries)):
                 raise ValueError(f"boundaries must be one or more lengths that rise, not {list(boundaries)}")
+        if not 0 < len(names := arguments.column_names("column", column)) <= MOST_COLUMNS:
+            raise ValueError(f"ByLength counts from 1 to {MOST_COLUMNS} columns, not {len(names)}; name the sequences")
         vars(self).update(
-            column=arguments.column_names("column", [column])[0],
+            column=names[0] if len(names) == 1 else names,
             max_tokens=None if max_tokens is None else arguments.integer("max_tokens", max_tokens, 1),
             max_rows=None if max_rows is None else arguments.integer("max_rows", max_rows, 1),
             boundaries=boundaries,
-            truncate=bool(truncate),
+            truncate=_checked_truncate(truncate),
         )
 
 
@@ -87,7 +92,16 @@ class Packed:
             seq_len=int(seq_len),
             rows=arguments.integer("rows", rows, 1),
             split=bool(split),
-            truncate=bool(truncate),
+            truncate=_checked_truncate(truncate),
             cu_seqlens=bool(cu_seqlens),
             hugging_face=bool(hugging_face),
         )
+
+
+def _checked_truncate(truncate: object) -> bool:
+    if isinstance(truncate, str):
+        raise TypeError(
+            f"truncate must be True or False here, not {truncate!r}; to cut the start of a row, give ByLength "
+            'truncate=True and the loader collate_fn=Pad(truncate="left")'
+        )
+    return bool(truncate)

@@ -9,7 +9,7 @@ import numpy as np
 
 from stoker.collate.conventions import ATTENTION_MASK, IGNORED, LABELS, LOSS_MASKS
 from stoker.collate.grouping import Packed
-from stoker.collate.padding import Padding, Setting, pad_columns
+from stoker.collate.padding import Padding, Setting, pad_columns, where_rows_lie
 from stoker.columns import ragged
 from stoker.columns.arrays import Array, Indices, offsets_of
 from stoker.columns.batch import to_rows
@@ -36,7 +36,8 @@ def pack_columns(
         sizes = pieces["length"]  # They are cut once their padding is dropped.
     sequences = _sequences(packed, batch, pieces["length"], setting)
     values = {
-        name: Scattered(*_lying(column, starts), sizes, setting.allocate).values for name, column in sequences.items()
+        name: Scattered(*where_rows_lie(column, starts), sizes, setting.allocate).values
+        for name, column in sequences.items()
     }
     if packed.hugging_face:
         values, sizes = _for_causal_model(packed, values, sizes, batch.keys())
@@ -105,12 +106,6 @@ def even_sequences(name: str, batch: Batch, lengths: Indices, stacked: Collectio
         if isinstance(column, np.ndarray) and column.ndim > 1 and (lengths == column.shape[1]).all()
         if other in stacked or not uneven
     }
-
-
-def _lying(column: Ragged, starts: Indices) -> tuple[Array, Indices]:
-    if isinstance(column, Scattered):
-        return column.source, column.starts + starts
-    return np.ascontiguousarray(column.values), column.offsets[:-1] + starts
 
 
 def padding_for(packed: Packed, padding: Padding, sequences: Collection[str]) -> Padding:

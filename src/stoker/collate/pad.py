@@ -17,9 +17,9 @@ class Pad:
 
     `value` may be a mapping by column. Unless that names them, `labels` is padded with -100, and the masks of
     transformers and TRL with what keeps padding out of the loss. Uneven columns outside `columns` stay `Ragged`.
-    `length` is a fixed length, and a longer row is an error unless `truncate` cuts its end. `mask` adds
-    `<column>_mask` and `lengths` adds `<column>_length`; a mapping gives other names. `fill_batch` fills a short batch
-    and adds the column `valid`; outside a `Loader`, give it the batch size.
+    `length` is a fixed length, and a longer row is an error unless `truncate` cuts its end, or with "left" its start.
+    `mask` adds `<column>_mask` and `lengths` adds `<column>_length`; a mapping gives other names. `fill_batch` fills a
+    short batch and adds the column `valid`; outside a `Loader`, give it the batch size.
 
     Called with a list of rows, it is a `collate_fn` for PyTorch's own DataLoader.
     """
@@ -31,7 +31,7 @@ class Pad:
         columns: str | Iterable[str] | None = None,
         multiple_of: int = 1,
         length: int | None = None,
-        truncate: bool = False,
+        truncate: bool | Literal["left", "right"] = False,
         side: Literal["left", "right"] = "right",
         mask: bool | Mapping[str, str] = False,
         lengths: bool | Mapping[str, str] = False,
@@ -41,12 +41,14 @@ class Pad:
             if np.ndim(item) or np.asarray(item).dtype.kind == "O":
                 raise TypeError(f"value must be a number, or a mapping from columns to numbers, not {item!r}")
         arguments.one_of("side", side, ("left", "right"))
+        if isinstance(truncate, str):
+            arguments.one_of("truncate", truncate, (True, False, "left", "right"))
         self._padding = padding = Padding(
             dict(value) if isinstance(value, Mapping) else value,
             None if columns is None else arguments.column_names("columns", columns),
             arguments.integer("multiple_of", multiple_of, 1),
             None if length is None else arguments.integer("length", length, 1),
-            bool(truncate),
+            "left" if truncate == "left" else bool(truncate),
             side,
             _extra_names("mask", mask),
             _extra_names("lengths", lengths),

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -33,7 +33,7 @@ class Padding:
     columns: tuple[str, ...] | None = None
     multiple_of: int = 1
     length: int | None = None
-    truncate: bool = False
+    truncate: bool | Literal["left"] = False
     side: str = "right"
     mask: bool | dict[str, str] = False
     lengths: bool | dict[str, str] = False
@@ -206,15 +206,20 @@ def _pad_ragged(
         return parts
 
     filler = padding.filler(name, column.dtype)
-    if isinstance(column, Scattered):
-        yield name, lay_out(column.source, column.starts, filler)
-    else:
-        yield name, lay_out(np.ascontiguousarray(column.values), column.offsets[:-1], filler)
+    skipped = column.lengths - lengths if padding.truncate == "left" else 0
+    yield name, lay_out(*where_rows_lie(column, skipped), filler)
     mask_name, lengths_name = padding.extras(name)
     if mask_name is not None:
         yield mask_name, lay_out(np.ones(widths.max(), bool), np.zeros_like(lengths), np.zeros((), bool))
     if lengths_name is not None:
         yield lengths_name, [_filled(Padding(), name, lengths[low:high], height) for low, high in pairwise(bounds)]
+
+
+def where_rows_lie(column: Ragged, skipped: Indices | int) -> tuple[Array, Indices]:
+    """Return the array that holds a column's items, and where each row starts there once so many are skipped."""
+    if isinstance(column, Scattered):
+        return column.source, column.starts + skipped
+    return np.ascontiguousarray(column.values), column.offsets[:-1] + skipped
 
 
 def _are_arrays(items: Any) -> bool:

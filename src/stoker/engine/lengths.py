@@ -1,8 +1,10 @@
-"""How long each row of a column is, found with as little reading as can be."""
+"""How long each row of some columns is, found with as little reading as can be."""
 
+import logging
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import partial
+from time import monotonic
 
 import numpy as np
 
@@ -14,6 +16,8 @@ from stoker.columns.shapes import shapes_in
 from stoker.engine.builder import is_skippable
 from stoker.engine.options import Workers
 from stoker.engine.scan import scan
+from stoker.messages import listing
+from stoker.order.joint_budget import combined
 from stoker.order.rules import narrowed
 from stoker.support.search import Fault, find_faults
 from stoker.views.columns import Cast, Select, select
@@ -25,29 +29,40 @@ from stoker.views.request import Request
 from stoker.views.subsets import Part, Take
 from stoker.views.view import View
 
+log = logging.getLogger("stoker")
+_LONG_SECONDS = 5.0
+
 
 class Lengths:
     """Reads each stored row once, however often it is drawn.
 
     With `skip_errors`, a row that cannot be read counts as one item, so that it fails again in its turn.
+    Shapes are kept as `[rows, columns, axes]`.
     """
 
-    def __init__(self, column: str, skip_errors: int, workers: Workers) -> None:
-        self._column, self._skip_errors, self._workers = column, skip_errors, workers
+    def __init__(self, columns: str | tuple[str, ...], skip_errors: int, workers: Workers) -> None:
+        self._columns = (columns,) if isinstance(columns, str) else columns
+        self._skip_errors, self._workers = skip_errors, workers
+        self._named = f"column{'s' * (len(self._columns) > 1)} {listing(map(repr, self._columns))}"
+        self._has_advised = False
         self._known: dict[tuple[View, ...], Array] = {}
-        # Up to two of the sizes that each axis has been seen with.
-        self._sizes: defaultdict[int, set[int]] = defaultdict(set)
+        # Up to two of the sizes that each axis of each column has been seen with.
+        self._sizes: defaultdict[tuple[int, ...], set[int]] = defaultdict(set)
 
     def of(self, view: View) -> Array:
-        """Return each row's size on the first axis in which rows differ, such as T in `[80, T]`."""
-        shapes = self._shapes(view)
-        axis = next((axis for axis in range(shapes.shape[1]) if len(self._sizes[axis]) > 1), 0)
-        return np.ascontiguousarray(shapes[:, axis])
+        """Return each row's size on the first axis in which rows differ, such as T in `[80, T]`.
 
-    def _noted(self, shapes: Indices) -> Indices:
+        The sizes of several columns are `combined`.
+        """
+        shapes = self._shapes(view)
+        uneven = [place for place in np.ndindex(shapes.shape[1:]) if len(self._sizes[place]) > 1]
+        axes = [min((axis for own, axis in uneven if own == at), default=0) for at in range(len(self._columns))]
+        return combined(shapes[:, range(len(axes)), axes].T)
+
+    def _noted(self, shapes: Indices, column: int) -> Indices:
         for axis, sizes in enumerate(shapes.T if len(shapes) else ()):
-            if len(self._sizes[axis]) < 2:
-                self._sizes[axis] |= {int(sizes.min()), int(sizes.max())}
+            if len(self._sizes[column, axis]) < 2:
+                self._sizes[column, axis] |= {int(sizes.min()), int(sizes.max())}
         return shapes
 
     def _shapes(self, view: View, above: tuple[View, ...] = ()) -> Array:
@@ -75,52 +90,70 @@ class Lengths:
         return self._scanned(_beneath(above, view))
 
     def _measure(self, view: View, above: tuple[View, ...]) -> Array:
-        view = select(_beneath(above, view), (self._column,))
-        stored = self._stored(view)
-        return self._scanned(view) if stored is None else narrowed(stored)
+        view = select(_beneath(above, view), self._columns)
+        stored = [narrowed(own) for at in range(len(self._columns)) if (own := self._stored(view, at)) is not None]
+        return _side_by_side(stored) if len(stored) == len(self._columns) else self._scanned(view)
 
     def _scanned(self, view: View) -> Array:
-        read = partial(_shapes_or_faults if self._skip_errors else _shapes, self._column)
-        found, good, bad = [np.zeros((0, 1), np.uint16)], 0, 0
+        read = partial(_shapes_or_faults if self._skip_errors else _shapes, self._columns)
+        found, good, bad = [np.zeros((0, len(self._columns), 1), np.uint16)], 0, 0
+        began = monotonic()
         try:
-            for shapes, faults in scan(view, read, workers=self._workers, label=f"Lengths of {self._column}"):
+            for shapes, faults in scan(view, read, workers=self._workers, label=f"Lengths of {listing(self._columns)}"):
                 good, bad = good + len(shapes) - len(faults), bad + len(faults)
                 # Where no row at all can be read, the fault is not the rows'.
                 if not good and bad > self._skip_errors:
                     raise faults[0].error
-                self._noted(np.delete(shapes, [fault.places.start for fault in faults], axis=0))
+                sound = np.delete(shapes, [fault.places.start for fault in faults], axis=0)
+                for at in range(len(self._columns)):
+                    self._noted(sound[:, at], at)
                 found.append(narrowed(shapes))
+                self._advise(monotonic() - began, good + bad, view.count)
         except Exception as error:
-            error.add_note(f"while finding the lengths of column {self._column!r}")
+            error.add_note(f"while finding the lengths of {self._named}")
             raise
         return _joined(found)
 
-    def _stored(self, view: View) -> Indices | None:
-        """Return the lengths, where a schema or an index has them."""
-        if view.schema is not None and (shape := dense_shape(view.schema[self._column])):
-            return self._noted(np.broadcast_to(np.array(shape), (view.count, len(shape))))
-        if isinstance(view, Leaf) and view.schema and view.schema[self._column].shape:
-            lengths = view.lengths(self._column)
-            return None if lengths is None else self._noted(lengths[:, None])
+    def _advise(self, seconds: float, done: int, rows: int) -> None:
+        """Say once how a long scan can be avoided."""
+        if seconds > _LONG_SECONDS and not self._has_advised:
+            self._has_advised = True
+            log.warning(
+                f"Finding the lengths of {self._named} has taken {seconds:.0f} s for {done:,} of {rows:,} rows. Each "
+                "rank reads them all, and runs their maps, at every start. To avoid that, prepare them once with "
+                "data.cache(folder), or batch them on the fly with data.stream()"
+            )
+
+    def _stored(self, view: View, at: int) -> Indices | None:
+        """Return the shapes in one of the columns, where a schema or an index has them."""
+        name = self._columns[at]
+        if view.schema is not None and (shape := dense_shape(view.schema[name])):
+            return self._noted(np.broadcast_to(np.array(shape), (view.count, len(shape))), at)
+        if isinstance(view, Leaf) and view.schema and view.schema[name].shape:
+            lengths = view.lengths(name)
+            return None if lengths is None else self._noted(lengths[:, None], at)
         if type(view) not in (Select, Cast, Take, Part, Listed, Concat):
             return None
-        parts = [part for child in view.children if (part := self._stored(child)) is not None]
+        parts = [part for child in view.children if (part := self._stored(child, at)) is not None]
         if len(parts) < len(view.children):
             return None
         return parts[0][view.source_rows(np.arange(view.count))] if isinstance(view, Take) else _joined(parts)
 
 
-def _shapes(name: str, view: View, request: Request, bounds: Sequence[int]) -> Iterator[tuple[Indices, list[Fault]]]:
+def _shapes(
+    names: Sequence[str], view: View, request: Request, bounds: Sequence[int]
+) -> Iterator[tuple[Indices, list[Fault]]]:
     def measured(batch: Batch, own: Request) -> tuple[Indices, list[Fault]]:
-        require_columns([name], batch)
-        return shapes_in(name, refuse(batch, partial(view.describe, own), to_pad=True)[name]), []
+        require_columns(names, batch)
+        batch = refuse(batch, partial(view.describe, own), to_pad=True)
+        return _side_by_side([shapes_in(name, batch[name]) for name in names]), []
 
     found = map(measured, view.batches(request, bounds), request.split(bounds))
     return iter(list(found)) if view.reads_runs else found
 
 
 def _shapes_or_faults(
-    name: str, view: View, request: Request, bounds: Sequence[int]
+    names: Sequence[str], view: View, request: Request, bounds: Sequence[int]
 ) -> Iterator[tuple[Indices, list[Fault]]]:
     """Return what `_shapes` does, with a row that cannot be read counted as one item.
 
@@ -131,10 +164,10 @@ def _shapes_or_faults(
         parts: dict[int, Indices] = {}
 
         def attempt(places: range) -> None:
-            parts[places.start] = next(_shapes(name, view, own.slice(places.start, places.stop), [0, len(places)]))[0]
+            parts[places.start] = next(_shapes(names, view, own.slice(places.start, places.stop), [0, len(places)]))[0]
 
         faults = list(find_faults(len(own.rows), attempt, is_fault=_fails_on_every_rank))
-        parts |= {fault.places.start: np.ones((1, 1), np.int64) for fault in faults}
+        parts |= {fault.places.start: np.ones((1, len(names), 1), np.int64) for fault in faults}
         return _joined([parts[start] for start in sorted(parts)]), faults
 
     return iter(list(map(measured, request.split(bounds))))
@@ -150,12 +183,20 @@ def _fails_on_every_rank(error: Exception) -> bool:
 
 
 def _joined(parts: Sequence[Array]) -> Array:
-    """Join the shapes of several parts.
+    return np.concatenate(_with_equal_axes(parts))
 
-    A part that has fewer axes than another, such as a bad row, counts as 1 on the rest.
-    """
-    axes = max(part.shape[1] for part in parts)
-    return np.concatenate([np.pad(part, ((0, 0), (0, axes - part.shape[1])), constant_values=1) for part in parts])
+
+def _side_by_side(columns: Sequence[Array]) -> Array:
+    return np.stack(_with_equal_axes(columns), axis=1)
+
+
+def _with_equal_axes(parts: Sequence[Array]) -> list[Array]:
+    """Return shapes in which a part that has fewer axes than another, such as a bad row, counts as 1 on the rest."""
+    axes = max(part.shape[-1] for part in parts)
+    return [
+        np.concatenate([part, np.ones((*part.shape[:-1], axes - part.shape[-1]), part.dtype)], axis=-1)
+        for part in parts
+    ]
 
 
 def _beneath(above: tuple[View, ...], view: View) -> View:

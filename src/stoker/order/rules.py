@@ -64,9 +64,11 @@ class Budget(Rule):
     most: int
     keeps_empty = True
 
+    def rounded(self, lengths: Indices) -> Indices:
+        return lengths + -lengths % self.multiple_of if self.multiple_of > 1 else lengths
+
     def _widths(self, lengths: Indices) -> Indices:
-        rounded = lengths + -lengths % self.multiple_of if self.multiple_of > 1 else lengths
-        return rounded.clip(max(self.least, 1), self.most)
+        return self.rounded(lengths).clip(max(self.least, 1), self.most)
 
     def _fitting(self, lengths: Indices) -> Indices:
         return np.minimum(self.max_tokens // self._widths(lengths), self.max_rows)
