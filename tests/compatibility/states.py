@@ -60,9 +60,12 @@ def _take(loader, steps):
 
 
 def case(make, legs=((2, 5), (2, None)), prepare=lambda: None, needs=()):
-    """Each leg has so many ranks and steps, and starts from the states of the one before. The last runs two loops."""
+    """Each leg has so many ranks and steps, and starts from the states of the one before. The last runs two loops.
 
-    def run(states, world_size, steps):
+    A leg may have its own `make` as a third item.
+    """
+
+    def run(states, world_size, steps, make=make):
         batches, after = [], []
         for rank in range(world_size):
             with make(rank=rank, world_size=world_size) as loader, few_blocks():
@@ -128,6 +131,16 @@ def _mix():
     return stoker.mix([Rows(9), Rows(80, 6, 100), Rows(70, 7, 200)], [1, 3, 2], length=100)
 
 
+def _changing_mix(block=None, batching=lambda: 4, shuffle=True):
+    """Weights change, a part leaves and comes back, and one leg changes only the ranks."""
+
+    def of(**weights):
+        parts = {"a": Rows(9), "b": Rows(80, block, 100), "c": Rows(70, block, 200)}
+        return loader(lambda: stoker.mix({name: parts[name] for name in weights}, weights), batching, shuffle=shuffle)
+
+    return case(of(a=1, b=3), ((2, 3), (3, 2, of(b=1, c=2)), (2, 2, of(b=1, c=2)), (2, None, of(a=1, b=1, c=4))))
+
+
 def _resample(block=None):
     return stoker.Dataset(Rows(90, block)).resample(np.arange(90) % 4, length=110)
 
@@ -178,6 +191,13 @@ CASES = {
     "mix-blocks": case(loader(_mix, shuffle=stoker.Shuffle(5000)), RESIZED),
     "concat-after-mix": _resumed(case(loader(_concat_after_mix, shuffle=WINDOWS), RESIZED)),
     "mix-packed": case(loader(_mix, _GROUPINGS["packed"], shuffle=stoker.Shuffle(5000))),
+    "named-mix": _changing_mix(),
+    "named-mix-unshuffled": _changing_mix(shuffle=False),
+    "named-mix-blocks": _changing_mix(6, shuffle=stoker.Shuffle(5000)),
+    **{
+        f"named-mix-{name}": _changing_mix(6, _GROUPINGS[name], stoker.Shuffle(5000))
+        for name in ("by-length", "packed", "packed-split")
+    },
     "resample": case(loader(_resample, shuffle=True), RESIZED),
     "resample-blocks": case(loader(partial(_resample, 7), shuffle=WINDOWS), RESIZED),
     **{name: case(loader(_plain, one, shuffle=True), RESIZED) for name, one in _GROUPINGS.items()},

@@ -13,6 +13,7 @@ from stoker.messages import listing
 from stoker.order.schedule import Drawing
 from stoker.views.flow_mix import FlowMix
 from stoker.views.mix import Mix
+from stoker.views.named_mix import NamedMix
 from stoker.views.resample import checked_weights
 from stoker.views.view import View
 from stoker.views.vocabularies import require_same_vocabularies
@@ -48,7 +49,7 @@ def mix(
     # In a list, a part with the weight 0 still counts towards the length of an epoch.
     rows = sum(view.count for at, view in enumerate(views) if view.numbering.has_length and (shares[at] or not names))
     given = np.asarray(weights, np.float64)[kept].tolist()
-    views, labels, shares = ([items[at] for at in kept] for items in (views, labels, shares))
+    views, labels, shares = [views[at] for at in kept], [labels[at] for at in kept], [shares[at] for at in kept]
     names = names and [names[at] for at in kept]
     for view, label in zip(views, labels, strict=True):
         if view.numbering.has_length and not view.count:
@@ -59,14 +60,14 @@ def mix(
             raise ValueError("a part of this mix has no length, so the mix has none; leave length= out, or cache it")
         return Dataset(FlowMix(views, names or None, given, by))
     rows = rows if length is None else arguments.integer("length", length, 1)
-    if by is not None:
-        lengths = Lengths(by, 0, None)
+    lengths = None if by is None else Lengths(by, 0, None)
+    if lengths is not None:
         means = [_mean_length(lengths, view) for view in views]
         if 0 in means:
             raise ValueError(f"{labels[means.index(0)]} has no items in {by!r} to fill its share; give it the weight 0")
         shares = [share / mean for share, mean in zip(shares, means, strict=True)]
-    mixed = Mix(views, labels, shares, rows)
-    mixed.names, mixed.by, mixed.given_weights = names or None, by, given
+    mixed = NamedMix(views, names, shares, rows) if names else Mix(views, labels, shares, rows)
+    mixed.by, mixed.given_weights, mixed.measured = by, given, lengths
     return Dataset(mixed)
 
 

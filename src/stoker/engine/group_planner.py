@@ -1,6 +1,7 @@
 """Planning epochs of batches by length, or of packed rows."""
 
 import threading
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -13,9 +14,12 @@ from stoker.order.groups import GroupOrder, Groups, even_cuts
 from stoker.order.keys import digest, key
 from stoker.order.schedule import Drawing, Schedule
 from stoker.order.state import Position
-from stoker.order.windows import Deck
+from stoker.order.turn_groups import TurnGroups, TurnOrder
+from stoker.order.windows import Deck, places_left
 from stoker.support.lru import LRU
 from stoker.views.layout import arrange
+from stoker.views.mix import Mix
+from stoker.views.named_mix import named_mix_in
 from stoker.views.view import View
 
 _KEPT_EPOCHS = 2
@@ -24,13 +28,24 @@ _KEPT_EPOCHS = 2
 class GroupPlanner(Planner):
     """Each position is a batch by length, or a packed row."""
 
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: Options, lengths: Lengths | None = None) -> None:
         super().__init__(options)
         assert options.collator.fitting is not None
         self._fitting = options.collator.fitting
-        self._lengths = Lengths(self._fitting.column, options.skip_errors, options.workers)
+        if lengths is None and isinstance(self._root, Mix) and self._root.by == self._fitting.column:
+            lengths = self._root.measured
+        self._lengths = lengths or Lengths(self._fitting.column, options.skip_errors, options.workers)
         self._known: LRU[Drawing, tuple[View, Groups]] = LRU(_KEPT_EPOCHS)
         self._lock = threading.Lock()
+        # The order of the epoch that states are being saved in. Looking it up does not wait for the next one's plan.
+        self._saved_in: LRU[Drawing, GroupOrder] = LRU(1)
+
+    @property
+    def has_equal_epochs(self) -> bool:
+        return not self._root.varies
+
+    def over(self, options: Options) -> "GroupPlanner":
+        return GroupPlanner(options, self._lengths)
 
     def count(self, schedule: Schedule, start: Position) -> int:
         return self._groups(schedule.fitted(self._options.order, start))[1].count
@@ -38,11 +53,23 @@ class GroupPlanner(Planner):
     def plan(self, schedule: Schedule, start: Position) -> Epoch:
         options = self._options
         start = schedule.fitted(options.order, start)
-        view, groups = self._groups(start)
-        epoch_key = None if options.shuffle is None else key(options.seed, start.epoch)
-        order = GroupOrder(groups, epoch_key, moves_pools=not self._root.varies)
+        view, order = self._ordered(start)
         steps, splits = schedule.steps(order.count, start.row), self._fitting.rule.keeps_empty
         return Epoch(view, GroupPlan(order, partial(schedule.plan, order, start), steps, splits))
+
+    def _ordered(self, start: Position) -> tuple[View, GroupOrder]:
+        options, (view, groups) = self._options, self._groups(start)
+        epoch_key = None if options.shuffle is None else key(options.seed, start.epoch)
+        if isinstance(groups, TurnGroups):
+            return view, TurnOrder(groups, epoch_key)
+        return view, GroupOrder(groups, epoch_key, moves_pools=not self._root.varies)
+
+    def _owed(self, position: Position) -> Mapping[str, Any] | None:
+        if not position.row:
+            return None
+        order = self._saved_in.get_or_make(self._drawing(position), lambda: self._ordered(position)[1])
+        assert isinstance(order, TurnOrder)
+        return order.owed(places_left(order.count, position.cuts, position.row))
 
     def _groups(self, start: Position) -> tuple[View, Groups]:
         drawing = self._drawing(start if self._root.varies else replace(start, epoch=0))
@@ -55,6 +82,8 @@ class GroupPlanner(Planner):
         view, arrangement = arrange(self._root, order, drawing)
         lengths = self._lengths.of(view)
         self._fitting.refuse_long(lengths, view.locate)
+        if (mix := named_mix_in(view)) is not None:
+            return view, TurnGroups(arrangement, lengths, rule, drawing.cuts, regroups, mix.pass_ends, mix.items_left())
         if not isinstance(arrangement, Deck) or drawing.lanes == 1:
             return view, Groups(arrangement, lengths, rule, drawing.cuts, regroups)
         cuts = even_cuts(rule.costs(lengths[arrangement.dealt_rows()].astype("i8")), drawing.lanes)

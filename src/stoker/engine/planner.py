@@ -3,10 +3,12 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from stoker.engine import mix_states
 from stoker.engine.options import Options
 from stoker.errors import StateError
 from stoker.order import state as states
 from stoker.order.arrangements import WindowSpec
+from stoker.order.ledger import Ledger
 from stoker.order.plans import Plan
 from stoker.order.schedule import Drawing, Schedule
 from stoker.order.shuffle import MOST_LANES
@@ -45,6 +47,11 @@ class Planner:
         return self.steps(schedule, Position(epoch))
 
     @property
+    def has_equal_epochs(self) -> bool:
+        """Whether every epoch has the same number of steps."""
+        return True
+
+    @property
     def own_keys(self) -> tuple[str, ...]:
         """The keys of a state whose values may differ between ranks."""
         return ()
@@ -60,7 +67,28 @@ class Planner:
         return first
 
     def encode(self, state: State, schedule: Schedule) -> dict[str, Any]:
-        return states.encode(state, self.identity, self._options.state_version)
+        saved = states.encode(state, self.identity, self._options.state_version)
+        if self._ledger is not None:
+            saved["mix"] = mix_states.encoded(self._ledger, self._options, self._owed(state.position))
+        return saved
+
+    @cached_property
+    def _ledger(self) -> Ledger | None:
+        return mix_states.ledger_of(self._options)
+
+    def _owed(self, position: Position) -> Mapping[str, Any] | None:
+        """Return what is left of a mix's epoch, if that does not follow from the position."""
+        return None
+
+    def takeover(self, saved: Any) -> mix_states.Takeover | None:
+        """Return how a mix with named parts goes on from a state, which may be from another mix."""
+        if self._ledger is None or not isinstance(saved, Mapping) or saved.get("version") not in (1, states.VERSION):
+            return None
+        return mix_states.taken_over(saved, self._options, self._ledger)
+
+    def over(self, options: Options) -> "Planner":
+        """Return the planner for the options of a takeover."""
+        return Planner(options)
 
     def decode(self, saved: Mapping[str, Any], schedule: Schedule) -> State:
         return states.decode(saved, self.identity, MOST_LANES, lambda state: self.count(schedule, state.position))

@@ -1,5 +1,6 @@
 """`Loader`: how a dataset is delivered."""
 
+import logging
 import os
 import sys
 import weakref
@@ -13,10 +14,12 @@ from typing import Any, Self
 from stoker import arguments, messages
 from stoker.collate.collator import LoaderCollator
 from stoker.collate.grouping import ByLength, Packed
+from stoker.columns.arrays import Indices
 from stoker.dataset.dataset import Dataset, view_of
 from stoker.delivery.choice import delivery_for
 from stoker.engine.assembly import pipeline_for
 from stoker.engine.builder import BatchBuilder
+from stoker.engine.mix_states import Takeover
 from stoker.engine.options import OnCluster, Options, Processes, checked_shuffle, checked_timeout, checked_workers
 from stoker.engine.pipeline import EpochEnded, Pipeline
 from stoker.engine.stats import Stats
@@ -24,6 +27,7 @@ from stoker.loader.loops import Loop, Running, Tuples
 from stoker.loader.migration import in_version, tree_to_shuffle
 from stoker.loader.ranks import Gather, agreed_ranks, checked_group, gatherer, given_ranks, require_agreement
 from stoker.loader.roll_call import RollCall
+from stoker.loader.seeking import StepRows, after_steps
 from stoker.order.cursor import Cursor
 from stoker.order.schedule import Schedule
 from stoker.order.shuffle import Shuffle
@@ -35,7 +39,12 @@ from stoker.support.launchers import Place, doubt_about_tasks, find_place, frame
 from stoker.views.layout import poor_mixing
 from stoker.views.stream import Stream
 
-_SHARED = "rows files data seed shuffle memory blocks batching lengths buffer lanes epoch position cuts loop".split()  # noqa: SIM905
+log = logging.getLogger("stoker")
+
+_SHARED = (
+    *("rows", "files", "data", "seed", "shuffle", "memory", "blocks", "batching", "lengths", "buffer", "mix"),
+    *("lanes", "epoch", "position", "cuts", "loop"),
+)
 
 
 class Loader:
@@ -98,6 +107,7 @@ class Loader:
         self._running: Running | None = None
         self._roll_call = RollCall(self._group, options.timeout)
         self._warned = self._ran_at_fork = False
+        self._step_rows: StepRows | None = None
         self._pipeline = pipeline_for(options, self._cursor)
         self._pipeline.before_waiting = self._roll_call.check_if_due
         self._finalizer = weakref.finalize(self, _close, self._pipeline, self._roll_call)
@@ -160,6 +170,39 @@ class Loader:
             cursor.go_back_to(before)
             self._pipeline.leave(keep=not moved)
 
+    def rows_at(self, step: int) -> Indices:
+        """Return the numbers of this rank's rows in a step of the current epoch, without reading them or moving.
+
+        `dataset[rows]` gives those rows and `dataset.locate(row)` says where one is stored. The rows of a mix or a
+        resample change with the epoch, so their numbers start at 2**62 and name the rows that it draws from.
+        """
+        self._require_length("rows_at", "which rows a step has")
+        step, cursor = arguments.integer("step", step, 0), self._cursor
+        start = Position(cursor.epoch, cursor.resumed, cursor.cuts if cursor.resumed else ())
+        asked = self._pipeline.planner, self._schedule(), start
+        if self._step_rows is None or self._step_rows.asked != asked:
+            self._step_rows = StepRows(*asked, view_of(self._dataset), self._shuffle is not None)
+        return self._step_rows.at(step)
+
+    def skip(self, n: int) -> None:
+        """Move past the next `n` batches without reading them, into later epochs if need be. Each rank calls it."""
+        self._require_length("skip", "where a batch ends")
+        self._require_usable()
+        if not arguments.integer("n", n, 0):
+            return
+        cursor = copy(self._cursor)
+        end = cursor.begin_skip() if self._running is None else self._running.end
+        cursor.skip_to(after_steps(self._pipeline.planner, self._schedule(), cursor.position, int(n)), end)
+        self._cursor.go_back_to(cursor)
+        self._pipeline.moved()
+
+    def _require_length(self, method: str, unknown: str) -> None:
+        if not view_of(self._dataset).numbering.has_length:
+            raise TypeError(
+                f"{method} needs a dataset with a length: in a stream, or after filter or flat_map, only reading can "
+                f"tell {unknown}; cache the dataset, or iterate the loader"
+            )
+
     def tuples(self, *columns: str) -> Iterator[tuple[Any, ...]]:
         """Return the same loop, with each batch as a tuple of these columns, or of all."""
         names = arguments.column_names("tuples", columns)
@@ -210,22 +253,42 @@ class Loader:
     def load_state_dict(self, state: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> None:
         """Go on from a state, or from the list of all ranks' states, on any number of ranks.
 
-        Raise `StateError` if it is from another order.
+        Raise `StateError` if it is from another order. A mix with named parts may have changed, and then the state's
+        epoch starts again, with each part going on where it was.
         """
-        state = self._pipeline.planner.joined(state, self._schedule()) if isinstance(state, list | tuple) else state
-        self._migrate_for(state)
-        loaded = self._pipeline.planner.decode(state, self._schedule())
+        planner = self._pipeline.planner
+        saved: Any = planner.joined(state, self._schedule()) if isinstance(state, list | tuple) else state
+        if (takeover := planner.takeover(saved)) is not None:
+            loaded = self._take_over(saved, takeover)
+        else:
+            self._migrate_for(saved)
+            loaded = self._pipeline.planner.decode(saved, self._schedule())
         self._cursor.load(loaded)
         self._lanes = loaded.lanes or self._lanes
         self._jumped()
+
+    def _take_over(self, state: Mapping[str, Any], takeover: Takeover) -> State:
+        """Follow the mix that a state leads to, and return the place in it. A state that is refused changes nothing."""
+        options, planner = takeover.options, self._pipeline.planner
+        planner = planner if options is self._options else planner.over(options)
+        loaded = takeover.start or planner.decode(state, self._schedule())
+        if options is not self._options:
+            self._reopen(options)
+            self._pipeline.planner = planner
+        if takeover.news:
+            log.warning("%s; each part goes on where it was, and the epoch counts from here", takeover.news)
+        return loaded
+
+    def _reopen(self, options: Options) -> None:
+        self.close()
+        self._options = options
+        self._open()
 
     def _migrate_for(self, state: Any) -> None:
         """Follow the orders of a state's version. Without a shuffle there is only one."""
         version = state.get("version") if isinstance(state, Mapping) else None
         if self._shuffle is not None and version in (1, VERSION) and version != self._options.state_version:
-            self.close()
-            self._options = in_version(self._options, view_of(self._dataset), self._shuffle, version)
-            self._open()
+            self._reopen(in_version(self._options, view_of(self._dataset), self._shuffle, version))
 
     def pause(self) -> None:
         """Stop background work. Finished batches can still be taken."""

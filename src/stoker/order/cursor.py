@@ -15,6 +15,7 @@ class Cursor:
         self.cuts: tuple[tuple[int, int], ...] = ()
         self.strands: Any = None
         self.taken = 0  # the batches that the latest loop has delivered
+        self.resumed = 0  # the position at which a loaded state entered this epoch
         self._loop: int | None = None
         self._loaded = False  # and not yet iterated
         self._owes_empty_pass = False
@@ -31,7 +32,7 @@ class Cursor:
 
     def load(self, state: State) -> None:
         self.epoch, self.row, self.cuts = state.position.epoch, state.position.row, state.position.cuts
-        self.strands = state.position.strands
+        self.strands, self.resumed = state.position.strands, state.position.row
         self._loop, self._loaded, self._owes_empty_pass = state.loop, True, False
         self._may_look, self._before_look = self.epochs is not None, None
 
@@ -64,6 +65,24 @@ class Cursor:
 
     def start_epoch(self, epoch: int) -> None:
         self.epoch, self.row, self.cuts, self.strands = epoch, 0, (), None
+        self.resumed = 0
+
+    def begin_skip(self) -> int | None:
+        """Move to where the next `for` would start, and return the epoch before which it would end."""
+        self.settle_look()
+        owed, self._owes_empty_pass = self._owes_empty_pass, False
+        end = self.begin_loop()
+        self._loaded, self._owes_empty_pass, self._before_look = True, owed, None
+        self._may_look = self.epochs is not None
+        return end
+
+    def skip_to(self, position: Position, end: int | None) -> None:
+        """Move on in a loop that ends before the epoch `end`. A later `for` starts wherever this goes beyond that."""
+        if position.epoch != self.epoch:
+            self.start_epoch(position.epoch)
+        self.row, self.cuts, self._before_look = position.row, position.cuts, None
+        if end is not None and self.epochs is not None and self.epoch >= end:
+            self._loaded, self._loop = True, self.epoch - (self.epoch - end) % self.epochs if self.epochs > 1 else None
 
     def begin_loop(self) -> int | None:
         """Move to where a new `for` starts, and return the epoch before which it ends."""

@@ -27,6 +27,7 @@ class _Pool(NamedTuple):
     rows: NDArray[Any]
     shape: Shape
     specs: list[WindowSpec]
+    places: range
 
 
 class Groups:
@@ -49,6 +50,7 @@ class Groups:
     def _pools(self, arrangement: Arrangement, start: int, stop: int) -> Iterator[_Pool]:
         specs = list(arrangement.windows_for(start, stop))
         edges = sorted({start, stop, *(spec.span.start for spec in specs if not (spec.persistent or spec.continues))})
+        edges = self._pool_edges(edges)
         needs: list[list[WindowSpec]] = [[] for _ in edges[1:]]
         for spec in specs:
             for need in needs[bisect_right(edges, spec.span.start) - 1 : bisect_left(edges, spec.span.stop)]:
@@ -61,7 +63,11 @@ class Groups:
             if len(rows):
                 shape = self.rule.shape(lengths)
                 spare = self.rule.spare_groups(lengths, len(shape.bounds) - 1) if self.regroups else 0
-                yield _Pool(narrowed(rows), shape._replace(bounds=divided(shape.bounds, spare)), need)
+                yield _Pool(narrowed(rows), shape._replace(bounds=divided(shape.bounds, spare)), need, range(low, high))
+
+    def _pool_edges(self, edges: list[int]) -> list[int]:
+        """Return where a lane's pools begin and end, given where its windows do."""
+        return edges
 
 
 def _groups_in(pools: Sequence[_Pool]) -> int:
@@ -149,7 +155,7 @@ class GroupOrder(Arrangement):
             return self._filled[at]
 
     def _filling(self, at: int) -> _Filled:
-        rows, (bounds, takes), _ = self._pools[at]
+        rows, (bounds, takes), _, _ = self._pools[at]
         rule, lengths, count = self._groups.rule, self._groups.lengths, len(bounds) - 1
         if self._key is not None:
             rows = rows[permuted(0, len(rows), len(rows), key(self._key, "ties", at))]

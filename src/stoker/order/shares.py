@@ -3,12 +3,14 @@
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
+from typing import TypeVar
 
 from stoker import _kernels
 from stoker.order.keys import Indices
 
 # The product of two numbers below this fits 64 bits.
 _FINEST = 1 << 31
+Turns = TypeVar("Turns", int, Indices)
 
 
 class Shares:
@@ -29,12 +31,19 @@ class Shares:
             self._ratio = (sums[middle - 1] / sums[-1]).limit_denominator(_FINEST).as_integer_ratio()
             self._halves = Shares(weights[:middle], first), Shares(weights[middle:], first + middle)
 
-    def _left(self, turns: int) -> int:
+    @property
+    def ratios(self) -> list[int]:
+        """All that the turns depend on, whatever the scale of the weights."""
+        if self._halves is None:
+            return [self._first]
+        return [*self._ratio, *self._halves[0].ratios, *self._halves[1].ratios]
+
+    def _left(self, turns: Turns) -> Turns:
         """Return how many of so many turns go to the first half."""
         share, whole = self._ratio
         return turns // whole * share + (turns % whole * share + whole // 2) // whole
 
-    def drawn(self, part: int, turns: int) -> int:
+    def drawn(self, part: int, turns: Turns) -> Turns:
         """Return how many of the first turns are a part's."""
         if self._halves is None:
             return turns

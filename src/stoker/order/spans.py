@@ -70,6 +70,12 @@ class Spans:
         """Return the row at each position."""
         return self.rows_at(np.array(positions, np.int64), 0, len(self))
 
+    def picked(self, positions: "Spans") -> "Spans":
+        """Return the rows at some positions, which are merged spans."""
+        cuts = np.union1d(positions.offsets, positions.count_below(self.offsets))
+        starts = self.at(positions.at(cuts[:-1]))
+        return Spans(starts, starts + np.diff(cuts))
+
     def inverse(self) -> "Spans":
         """Return the spans that give each row's position. These must hold every row from 0 once."""
         rising = np.argsort(self.starts)

@@ -11,6 +11,7 @@ from stoker.errors import StateError
 
 # Version 1 has the same keys, and counts positions in the orders of release 0.2.0.
 VERSION = 2
+DAMAGED = "the state is damaged; pass what Loader.state_dict() returned, unchanged"
 
 # What a state must share with the loader that takes it, and how to say that it does not.
 _IDENTITY = {
@@ -79,7 +80,7 @@ def decode(saved: Any, identity: Mapping[str, Any], most_lanes: int, count: Call
         raise StateError(
             f"the state has version {reprlib.repr(saved['version'])}, and this Stoker reads {VERSION}; upgrade it"
         )
-    damaged = StateError("the state is damaged; pass what Loader.state_dict() returned, unchanged")
+    damaged = StateError(DAMAGED)
     saved, identity = {**_OPTIONAL, **saved}, {**_OPTIONAL, **identity}
     try:
         cuts = tuple((_whole(row), _whole(lanes)) for row, lanes in saved["cuts"])

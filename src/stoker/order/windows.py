@@ -127,10 +127,16 @@ def places_of_lanes(count: int, cuts: Sequence[tuple[int, int]], wanted: Sequenc
     A cut is a position in the epoch and a number of lanes: what was left there was joined and cut again.
     Position p, counted from the last cut, is taken from lane `p % lanes`.
     """
-    left = Spans.between(0, count)
-    for (began, lanes), (ended, _) in pairwise(cuts):
-        edges = [lane_edge(len(left), lanes, lane) for lane in range(lanes + 1)]
-        taken = [len(range(lane, ended - began, lanes)) for lane in range(lanes)]
-        left = Spans.chain([left.cut(edges[lane] + taken[lane], edges[lane + 1]) for lane in range(lanes)])
-    lanes = cuts[-1][1]
+    row, lanes = cuts[-1]
+    left = places_left(count, cuts[:-1], row)
     return [left.cut(lane_edge(len(left), lanes, lane), lane_edge(len(left), lanes, lane + 1)) for lane in wanted]
+
+
+def places_left(count: int, cuts: Sequence[tuple[int, int]], row: int) -> Spans:
+    """Return the places that have not been taken at a position, in rising order. No span runs on into another lane."""
+    left = Spans.between(0 if cuts else row, count)
+    for (began, lanes), (ended, _) in pairwise([*cuts, (row, 0)]):
+        lane = np.arange(lanes + 1)
+        edges = lane * (len(left) // lanes) + np.minimum(lane, len(left) % lanes)
+        left = left.picked(Spans(edges[:-1] - (lane[:-1] - (ended - began)) // lanes, edges[1:]))
+    return left

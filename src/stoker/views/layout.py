@@ -80,12 +80,17 @@ def order_of_parts(count: int, parts: Sequence[View], weights: Sequence[float], 
             share = max(int(min(left // (len(sizes) - done), sizes[at])), 1)
             shared[at] = choose_order(parts[at], share_of(shuffle, share, weights[at] / whole, len(sizes)))
             left -= share
-        leading = max(shared, key=lambda order: order.mode == "blocks")
-        return Order(count, leading.mode, leading.reason, None, budget, tuple(shared), None, shuffle)
+        return with_parts(Order(count, "full", "", memory=budget, shuffle=shuffle), shared)
 
     least, *larger = budgets(shuffle)
     order = sharing(least)
     return min([order, *map(sharing, larger)], key=lambda order: order.disk) if order.disk else order
+
+
+def with_parts(order: Order, parts: Sequence[Order]) -> Order:
+    """Return the order of a shuffled mix whose parts have these. It is in block mode if any of them is."""
+    leading = max(parts, key=lambda part: part.mode == "blocks")
+    return replace(order, mode=leading.mode, reason=leading.reason, parts=tuple(parts))
 
 
 def choose_order(root: View, shuffle: Shuffle | None) -> Order:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from functools import lru_cache, partial
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 
@@ -32,10 +33,12 @@ class Mix(Concat, SelfOrdered):
     """Row i of epoch e is turn `e * count + i` of the parts' shares. Its rows are shuffled already."""
 
     varies, holdable = True, False
-    _drawn = ("_passes",)
+    _drawn: tuple[str, ...] = ("_passes",)
     # The names that the user gave the parts, and the column whose items the weights count.
     names: Sequence[str] | None = None
     by: str | None = None
+    # The engine's `Lengths` that measured that column, for a loader to use again.
+    measured: Any = None
 
     def __init__(self, parts: Sequence[View], labels: Sequence[str], weights: Sequence[float], length: int) -> None:
         super().__init__(parts, labels, "make them agree with select, rename or cast")
@@ -45,8 +48,11 @@ class Mix(Concat, SelfOrdered):
 
     def order(self, shuffle: Shuffle | None) -> Order:
         if shuffle not in self._orders:
-            self._orders[shuffle] = order_of_parts(self.count, self.children, self._weights, shuffle)
+            self._orders[shuffle] = self._order(shuffle)
         return self._orders[shuffle]
+
+    def _order(self, shuffle: Shuffle | None) -> Order:
+        return order_of_parts(self.count, self.children, self._weights, shuffle)
 
     def shuffles(self, shuffle: Shuffle | None) -> list[Shuffle | None]:
         """Return each part's shuffle. A mix within this one has only its share of the memory."""
@@ -57,38 +63,41 @@ class Mix(Concat, SelfOrdered):
         """Return the parts unchanged, since their passes are not the mix's epochs."""
         return self.children
 
+    @property
+    def _first_turn(self) -> int:
+        return self.drawing.epoch * self.count
+
     @cached_property
-    def _passes(self) -> list["_Passes"]:
-        drawing, first = self.drawing, self.drawing.epoch * self.count
-        if first + self.count > MOST_ROWS:
+    def _passes(self) -> list["Passes"]:
+        drawing = self.drawing
+        if self._first_turn + self.count > MOST_ROWS:
             raise ValueError(
                 f"a mix has 2**62 rows over all its epochs, and epoch {drawing.epoch:,} of {self.count:,} rows is past "
                 "them; use a smaller length or epoch"
             )
-        edges = [first + cut for cut in (0, *drawing.cuts, self.count)]
-        parts = zip(self.children, self.order(drawing.shuffle).parts, self.shuffles(drawing.shuffle), strict=True)
-        return [
-            _Passes(
-                part,
-                order,
-                Drawing(key(drawing.seed, "part", at), 0, shuffle),
-                [self._shares_of_turns.drawn(at, edge) for edge in edges],
-            )
-            for at, (part, order, shuffle) in enumerate(parts)
-        ]
+        parts = zip(self.order(drawing.shuffle).parts, self.shuffles(drawing.shuffle), strict=True)
+        return [self._passes_of(at, order, shuffle) for at, (order, shuffle) in enumerate(parts)]
+
+    def _passes_of(self, at: int, order: Order, shuffle: Shuffle | None) -> "Passes":
+        edges = [self._shares_of_turns.drawn(at, self._first_turn + cut) for cut in (0, *self.drawing.cuts, self.count)]
+        return Passes(self.children[at], order, Drawing(key(self.drawing.seed, "part", at), 0, shuffle), edges)
 
     def origins(self, rows: Indices) -> Iterator[tuple[View, Indices, Indices]]:
         """Yield each view that has some of the rows, their rising places, and their numbers there."""
+        return (origin[1:] for origin in self.origins_by_part(rows))
+
+    def origins_by_part(self, rows: Indices) -> Iterator[tuple[int, View, Indices, Indices]]:
+        """Yield what `origins` does, after the number of the part that each view is, or is one pass of."""
         passes, in_order = self._passes, bool((rows[1:] >= rows[:-1]).all())
         order = np.arange(len(rows)) if in_order else np.argsort(rows, kind="stable")
-        turns = (rows if in_order else rows[order]) + self.drawing.epoch * self.count
+        turns = (rows if in_order else rows[order]) + self._first_turn
         for part, places, draws in self._shares_of_turns.draws(turns, order):
             for view, span, inner in passes[part].rows(draws):
                 rising = slice(None) if in_order else np.argsort(places[span])
-                yield view, places[span][rising], inner[rising]
+                yield part, view, places[span][rising], inner[rising]
 
     def windows_for(self, start: int, stop: int) -> Iterator[WindowSpec]:
-        shares, first = self._shares_of_turns, self.drawing.epoch * self.count
+        shares, first = self._shares_of_turns, self._first_turn
         turns = range(first + start, first + stop)
         for part, passes in enumerate(self._passes):
             for spec in passes.windows_for(shares.drawn(part, turns.start), shares.drawn(part, turns.stop)):
@@ -102,9 +111,15 @@ class Mix(Concat, SelfOrdered):
             yield view, places, request.part(places, rows)
 
     def of(self, parts: Sequence[View]) -> "Mix":
-        other = Mix(parts, self._labels, self._weights, self.count)
-        other.names, other.by, other.given_weights = self.names, self.by, self.given_weights
+        other = self._with_parts(parts)
+        other.by, other.given_weights, other.measured = self.by, self.given_weights, self.measured
         return other
+
+    def _with_parts(self, parts: Sequence[View]) -> "Mix":
+        return Mix(parts, self._labels, self._weights, self.count)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"measured": None}
 
     def locate(self, row: int) -> str:
         view, _, request = next(self._shares(Request.of(np.array([row]), Context())))
@@ -123,7 +138,7 @@ class Mix(Concat, SelfOrdered):
         return key("mix", self.count, *(part.fingerprint for part in self.children), *map(float.hex, self._weights))
 
 
-class _Passes:
+class Passes:
     """One part's endless draws. Its windows end at `edges`, which are those of the mix's epoch and lanes."""
 
     def __init__(self, part: View, order: Order, drawing: Drawing, edges: Sequence[int]) -> None:
@@ -156,14 +171,17 @@ class _Passes:
                 yield part, slice(None), places
 
     def windows_for(self, start: int, stop: int) -> Iterator[WindowSpec]:
-        part, count = self._part, self._part.count
+        part = self._part
         if start == stop or not self._order.windows:
             return
-        fits = self._order.fits and not part.varies
-        if fits and part.blocks.total <= self._order.memory:
-            contents = partial(Spans.between, 0, count)
+        if self._order.fits and not part.varies and part.blocks.total <= self._order.memory:
+            contents = partial(Spans.between, 0, part.count)
             yield WindowSpec(range(start, stop), contents, persistent=True, part=part, memory=self._order.memory)
-            return
+        else:
+            yield from self._passing_windows(start, stop)
+
+    def _passing_windows(self, start: int, stop: int) -> Iterator[WindowSpec]:
+        count, fits = self._part.count, self._order.fits and not self._part.varies
         for low, high in pairwise([start, *range(start - start % count + count, stop, count), stop]):
             first, (view, arrangement) = low - low % count, self._pass(low // count)
             for spec in arrangement.windows_for(low - first, high - first):
