@@ -48,6 +48,12 @@ def test_a_quoted_empty_cell_revises_the_other_files_too(tmp_path):
     assert data[:]["t"] == ["a", "b", None, "c"] and "t" in revised(data) and "n" not in revised(data)
 
 
+def test_a_lone_list_in_a_spark_part_is_revised(tmp_path):
+    (path := tmp_path / SPARK.replace("csv", "json")).write_text('{"d": [{"d": "a"}]}\n')
+    data = stoker.open(path)
+    assert data[0] == {"d": [{"d": "a"}]} and revised(data) == {"d"}
+
+
 def test_structs_that_gain_members_are_revised(tmp_path):
     for number, struct in enumerate(["{'a': 1}", "{'a': 2, 'b': 3}"]):
         with duckdb.connect(tmp_path / f"{number}.duckdb") as database:

@@ -64,7 +64,10 @@ def open_rows(
     if layout and layout.field is None:
         choices["orient"] = layout.form
     parts = [(one, partial(parser.decode, one.facts["bare"])) for one in indexes]
-    return TextSource(format, parts, {name: fields[name] for name in names}, parser.sizes, choices, folders)
+    # Release 0.2.0 took the only list in a Spark part of one row for a list of rows.
+    lone = [one.kinds for one in indexes if job_of(one.plain.file.path) and one.counts.sum() == len(one.kinds) == 1]
+    revised = {name for found in lone for name in found if format == "json" and "list" in found[name]}
+    return TextSource(format, parts, {name: fields[name] for name in names}, parser.sizes, choices, folders, revised)
 
 
 class _Parser:
