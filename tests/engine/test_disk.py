@@ -138,6 +138,14 @@ def test_rows_beyond_a_windows_memory_are_kept_on_the_disk(on_disk, shuffle):
     assert sorted(seen) == list(range(3000)) and most > 5 << 20 and on_disk() == 0
 
 
+def test_the_users_limit_on_the_disk_holds_when_the_estimate_is_wrong(on_disk):
+    source = Underestimated()
+    source.block_starts, source.block_bytes = np.arange(0, 3000, 250), 200_000
+    with pytest.raises(OSError, match=r"larger than their metadata.*Shuffle\(disk"):
+        list(Loader(source, 100, shuffle=Shuffle("512KiB", disk="4MiB")))
+    assert on_disk() == 0 and Shuffle(disk="0B").disk == 0
+
+
 @pytest.mark.parametrize("options", [{}, {"use_dictionary": False, "column_encoding": "DELTA_BYTE_ARRAY"}])
 def test_strings_that_the_footer_hides_stay_within_their_window(tmp_path, options):
     long = ["a" * 20_000 + str(row % 2) for row in range(500)]

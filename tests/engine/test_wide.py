@@ -69,6 +69,12 @@ def test_encode_makes_a_string_for_each_distinct_value_and_not_for_each_row(word
     assert np.array_equal(data[rows]["w"], codes[rows] % 51)
 
 
+def test_encoding_does_not_look_like_decoding_again(words):
+    with Loader(words[0].encode("word", WORDS, unknown=0), 1000) as loader:
+        list(loader)
+        assert loader.stats().decoded_bytes == pytest.approx(loader.stats().needed_bytes, rel=0.01)
+
+
 def test_nulls_and_unlisted_values_are_told_apart_in_a_dictionary(words):
     data, codes = words
     assert np.array_equal(data.encode("word", WORDS).fill_null({"word": -1})[:]["word"], codes)

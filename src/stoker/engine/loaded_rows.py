@@ -19,6 +19,7 @@ from stoker.order.spans import Spans
 from stoker.storage.remote.reading import current
 from stoker.support.meter import Meter
 from stoker.support.search import find_faults
+from stoker.views.combine import Concat
 from stoker.views.layout import leaves
 from stoker.views.leaf import Leaf
 from stoker.views.request import Context, Request
@@ -40,7 +41,7 @@ class LoadedRows:
         self._steps = Steps(view)
         sources = leaves(view)
         self._row_bytes = view.blocks.total / view.count
-        self._chunked = any(leaf.access == "chunked" for leaf in sources)
+        self._decoded_row_bytes = _decoded_bytes(view) / view.count
         self._finds_damage = finds_damage and all(leaf.is_trusted for leaf in sources)
         self._stores: Stores | None = None
         self._left_out: Array | None = None
@@ -151,7 +152,7 @@ class LoadedRows:
         meter = request.context.meter
         meter.enter("read", "a window")
         request.stacked |= self._stacked
-        meter.needed += len(positions) * self._row_bytes * self._chunked
+        meter.needed += len(positions) * self._decoded_row_bytes
         return self._stores.take(positions, request) if self._stores else {}
 
     def refuse_damaged(self, request: Request) -> None:
@@ -161,6 +162,14 @@ class LoadedRows:
                 if request.damaged is not None:
                     request.damaged.update((row, _anew(error)) for row in request.ids[hit].tolist())
                 raise _anew(error)
+
+
+def _decoded_bytes(view: View) -> float:
+    """Return what a view's rows take as their sources decode them, which may be more than a window holds of them."""
+    if isinstance(view, Leaf):
+        return view.blocks.total * (view.access == "chunked")
+    below = view.count if isinstance(view, Concat) else view.children[0].count
+    return sum(map(_decoded_bytes, view.children)) * view.count / max(below, 1)
 
 
 def _anew(error: Exception) -> Exception:

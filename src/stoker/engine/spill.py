@@ -1,12 +1,15 @@
 """Blocks that are too large to mix in memory, decoded once to the disk so that windows can take pieces of them."""
 
+import errno
 import pickle
 import sys
 import threading
+import weakref
 from bisect import bisect_right
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from itertools import pairwise
+from math import inf
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,7 +31,7 @@ from stoker.views.view import View
 # A file is freed once all its blocks have been dropped, so each holds only a small part of them.
 _FILES = 16
 # Such files, and windows that still need a block, keep some for longer, so only this share of the limit is planned.
-_PLANNED = 0.75
+_PLANNED, _TOLERANCE = 0.75, 1.1
 # Rows in so small a part at the start of a block, as a sliding window reaches into the next, are decoded again instead.
 _HEAD, _LEAST_BYTES_WITH_HEAD = 64, 16 << 20
 # So is a block that a piece holds so many of.
@@ -47,10 +50,10 @@ class _Page(NamedTuple):
 class SpilledBlock:
     """Holds no rows until it is filled. One that cannot be decoded holds those before the fault."""
 
-    def __init__(self, view: View, number: int, page_bytes: int, file: Callable[[], ScratchFile]) -> None:
+    def __init__(self, view: View, number: int, page_bytes: int, files: "_Files") -> None:
         self.view, self.rows = view, range(*view.blocks.edges[number : number + 2].tolist())
         self.size = int(view.blocks.sizes[number])
-        self._page_bytes, self._next_file = page_bytes, file
+        self._page_bytes, self._files = page_bytes, files
         self._pages: list[_Page] = []
         self._stacked: set[str] = set()
         self._lock = threading.Lock()
@@ -64,7 +67,7 @@ class SpilledBlock:
         with self._lock:
             if self.is_filled:
                 return
-            self._file, self._pages = self._next_file(), []
+            self._file, self._pages = self._files.current(), []
             try:
                 self._decode(context)
             except Exception as error:
@@ -74,7 +77,7 @@ class SpilledBlock:
             self.is_filled = True
 
     def _decode(self, context: Context) -> None:
-        spans = Spans.between(self.rows.start, self.rows.stop)
+        spans, written = Spans.between(self.rows.start, self.rows.stop), 0
         for positions in (steps := Steps(self.view)).over(spans, range(len(spans))):
             context.check()
             rows = self.rows[positions.start : positions.stop]
@@ -84,6 +87,9 @@ class SpilledBlock:
             pages = min(max(round(sum(map(bytes_of, piece.values())) / self._page_bytes), 1), len(rows))
             for low, high in pairwise(len(rows) * page // pages for page in range(pages + 1)):
                 self._pages.append(self._written(rows[low:high], batch.cut(piece, low, high)))
+                written += sum(self._pages[-1].sizes)
+            if written > _TOLERANCE * self.size:
+                self._files.require_room()
 
     def _written(self, rows: range, columns: Batch) -> _Page:
         buffers: list[pickle.PickleBuffer] = []
@@ -137,7 +143,9 @@ class SpilledBlocks:
             f"The data's blocks are too large to mix in memory, so up to {size_text(room)} of them are decoded there; "
             "Shuffle(disk=...) sets a smaller limit, and disk=0 suits data that is stored shuffled"
         )
-        self._next_file = _Files(need, room // _FILES if room < total else sys.maxsize)
+        self._files = _Files(
+            need, room // _FILES if room < total else sys.maxsize, total * spill.share if spill.is_limit else inf
+        )
 
     def needed(self, view: View, spans: Spans) -> dict[int, SpilledBlock]:
         """Return, by their numbers, those blocks of some rows that are read through the disk."""
@@ -149,21 +157,33 @@ class SpilledBlocks:
         only_head &= blocks.streams & (blocks.costs[touched] >= _LEAST_BYTES_WITH_HEAD)
         for number, is_cheap in zip(touched[is_worth_it].tolist(), only_head[is_worth_it].tolist(), strict=True):
             if not is_cheap or (view, number) in self._blocks:
-                make = partial(
-                    SpilledBlock, view, number, max(self._piece_bytes // 2, _LEAST_PAGE_BYTES), self._next_file
-                )
+                make = partial(SpilledBlock, view, number, max(self._piece_bytes // 2, _LEAST_PAGE_BYTES), self._files)
                 found[number] = self._blocks.get_or_make((view, number), make)
         return found
 
 
 class _Files:
-    """Gives the file to write to, which is a new one once the last has grown to `most` bytes."""
+    """The files that blocks are written to. A new one is begun once the last has grown to `most` bytes."""
 
-    def __init__(self, need: str, most: int) -> None:
-        self._need, self._most = need, most
-        self._file: ScratchFile | None = None
+    def __init__(self, need: str, most: int, limit: float) -> None:
+        self._need, self._most, self._limit = need, most, limit
+        self._last: ScratchFile | None = None
+        self._all = weakref.WeakSet[ScratchFile]()
+        self._lock = threading.Lock()
 
-    def __call__(self) -> ScratchFile:
-        if self._file is None or self._file.size >= self._most:
-            self._file = ScratchFile(self._need)
-        return self._file
+    def current(self) -> ScratchFile:
+        with self._lock:
+            if self._last is None or self._last.size >= self._most:
+                self._last = ScratchFile(self._need)
+                self._all.add(self._last)
+            return self._last
+
+    def require_room(self) -> None:
+        """Raise if blocks that are larger than their estimate have used up the user's limit."""
+        with self._lock:
+            if sum(file.size for file in self._all) > self._limit:
+                raise OSError(
+                    errno.EDQUOT,
+                    f"the data's blocks are larger than their metadata suggests, and need more than the "
+                    f"{size_text(self._limit)} that Shuffle(disk=...) allows; raise that, leave it out, or pass disk=0",
+                )

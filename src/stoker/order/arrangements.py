@@ -17,8 +17,10 @@ class Spill(NamedTuple):
     piece_bytes: int
     # How many blocks a lane is part way through at a time, or 0 if the disk holds them all.
     strands: int
-    # The fraction of the data that the disk holds.
+    # The fraction of the data that the disk has room for, which may be over 1.
     share: float
+    # Whether that is the user's own limit, which holds even if the data is larger than its estimate.
+    is_limit: bool = False
 
 
 class WindowSpec(NamedTuple):

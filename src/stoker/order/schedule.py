@@ -74,7 +74,7 @@ class Order:
         """The most bytes that one lane decodes to the disk."""
         if self.blocks is None or self.spill is None:
             return sum(part.disk for part in self.parts)
-        return int(self.blocks.total * self.spill.share) if self.blocks.costs.any() else 0
+        return int(self.blocks.total * min(self.spill.share, 1)) if self.blocks.costs.any() else 0
 
     def dealt_blocks(self) -> Blocks:
         """Return the units that are dealt, which are pieces of the blocks if the disk holds all of those."""

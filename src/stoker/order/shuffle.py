@@ -1,5 +1,6 @@
 """The user's options for a shuffle, and how large a window they give on some blocks."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Self
@@ -50,13 +51,19 @@ class Shuffle:
             memory=None if memory is None else arguments.byte_size("memory", memory),
             mode=mode,
             lanes=None if lanes is None else int(lanes),
-            disk=disk if disk is None or disk == 0 else arguments.byte_size("disk", disk),
+            disk=None if disk is None else _size_or_zero(disk),
         )
 
     def _changed(self, **changes: Any) -> Self:
         other = object.__new__(type(self))
         vars(other).update(vars(self), **changes)
         return other
+
+
+def _size_or_zero(disk: int | str) -> int:
+    if isinstance(disk, str):
+        return 0 if re.fullmatch(r"\s*0+\s*[a-zA-Z]*\s*", disk) else arguments.byte_size("disk", disk)
+    return arguments.integer("disk", disk, 0)
 
 
 def budgets(shuffle: Shuffle) -> list[int]:
@@ -117,4 +124,4 @@ def size_window(blocks: Blocks, shuffle: Shuffle) -> Sizing:
     strands = 0 if total <= disk else min(disk // (2 * blocks.typical), strata)
     if blocks.typical < 2 * piece or (total > disk and strands <= whole):
         return Sizing(memory)
-    return Sizing(min(max(piece * strata, usual), most), Spill(piece, strands, min(disk / total, 1)))
+    return Sizing(min(max(piece * strata, usual), most), Spill(piece, strands, disk / total, shuffle.disk is not None))
