@@ -70,7 +70,7 @@ def test_encode_makes_a_string_for_each_distinct_value_and_not_for_each_row(word
 
 
 def test_encoding_does_not_look_like_decoding_again(words):
-    with Loader(words[0].encode("word", WORDS, unknown=0), 1000) as loader:
+    with Loader(words[0].encode("word", WORDS, unknown=0), 1000, workers=0) as loader:
         list(loader)
         assert loader.stats().decoded_bytes == pytest.approx(loader.stats().needed_bytes, rel=0.01)
 
