@@ -68,13 +68,21 @@ class Documents:
             readings[place] = by_row[row]
 
         def assembled(low: int, high: int) -> Batch:
-            own = np.flatnonzero(is_whole[low:high])
-            parts = [(own, next(wholes))] if len(own) else []
+            """Join the batch's distinct documents, and then point each piece at its own."""
+            order = np.cumsum(is_whole[low:high]) - 1
+            count = int(order[-1]) + 1
+            parts = [(np.arange(count), next(wholes))] if count else []
+            numbers: dict[Hashable, int] = {}
             for place in np.flatnonzero(~is_whole[low:high]).tolist():
                 document = self._made(readings.pop(low + place), int(pieces["size"][low + place]))
-                request.stacked |= document.stacked
-                parts.append((np.array([place]), _copied(document.batch or {})))
-            return interleave(_alike(parts), request.context.allocate)
+                if document.name not in numbers:
+                    numbers[document.name] = number = count + len(numbers)
+                    parts.append((np.array([number]), document.batch or {}))
+                    request.stacked |= document.stacked
+                order[place] = numbers[document.name]
+            allocate = request.context.allocate
+            joined = interleave(_alike(parts), allocate)
+            return {name: take(column, order, allocate, later=True) for name, column in joined.items()}
 
         return (assembled(low, high) for low, high in pairwise(bounds))
 
@@ -90,17 +98,13 @@ class Documents:
         with (document := reading.document).lock:
             document.left -= size
             if document.batch is None:
-                document.batch = _copied(next(reading.made))
+                # The copy holds on to no window, and to no buffer of the job's.
+                document.batch = {name: take(own, np.zeros(1, np.int64)) for name, own in next(reading.made).items()}
                 document.stacked = frozenset(reading.request.stacked)
                 self._kept.put(document.name, document)
             if document.left <= 0:
                 self._kept.pop(document.name)
         return document
-
-
-def _copied(batch: Batch) -> Batch:
-    """Return a batch of one row that shares no memory with a window, or with a batch that the user may write to."""
-    return {name: take(column, np.zeros(1, np.int64)) for name, column in batch.items()}
 
 
 def _alike(parts: list[tuple[Indices, Batch]]) -> list[tuple[Indices, Batch]]:

@@ -31,8 +31,9 @@ def to_codes(lengths: Indices, columns: int) -> Indices:
 def from_codes(codes: Indices, columns: int) -> Indices:
     """Return the greatest length that has each code."""
     fraction = _BITS // columns - _EXPONENT_BITS
-    shifts = np.maximum((codes >> fraction) - 1, 0)
-    return (codes - (shifts << fraction)) << shifts
+    shifts: NDArray[Any] = np.maximum((codes >> fraction) - 1, 0)
+    lengths: NDArray[Any] = (codes - (shifts << fraction)) << shifts
+    return lengths
 
 
 def combined(lengths: NDArray[Any]) -> NDArray[Any]:
