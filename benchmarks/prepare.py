@@ -22,7 +22,7 @@ NAME, SHARDS, DOCUMENTS, FEWEST_TOKENS, ROUNDS = "openai-community/gpt2", 4, 5_0
 
 
 def corpus(shards=SHARDS, documents=DOCUMENTS):
-    """Return a folder of Parquet shards, each with so many stretches of Python's manual that are as long as web pages."""
+    """Return a folder of Parquet shards, each with so many stretches of Python's manual as long as web pages."""
 
     def write(folder):
         folder.mkdir(exist_ok=True)

@@ -3,14 +3,20 @@
 import json
 import os
 import sys
+import tempfile
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
 import numpy as np
 
 import stoker
+from stoker.sources.cache.parts import PartWriter
 from tests.compatibility.archives import HERE, Case
 from tests.compatibility.samples import SAMPLES
+
+_SAME_BYTECODE = sys.version_info[:2] == (3, 11)
 
 
 def _plain(value):
@@ -38,7 +44,7 @@ def _cached(datasets, prepare=lambda: None, needs=(), mapped=False):
     def read():
         return [_contents(dataset.cache(HERE / "cache", key=key)) for dataset, key in datasets()]
 
-    return Case(prepare, write, read, needs, in_place=not mapped or sys.version_info[:2] == (3, 11))
+    return Case(prepare, write, read, needs, in_place=not mapped or _SAME_BYTECODE)
 
 
 def _cells(batch):
@@ -71,6 +77,47 @@ def _in_memory():
 def _cache_of(name):
     sample, key = SAMPLES[name], "v1" if name == "tokens" else None
     return _cached(lambda: [(sample.open().take(slice(None, None, 57)), key)], sample.write, sample.needs, bool(key))
+
+
+def _write_texts(*names):
+    Path("texts").mkdir(exist_ok=True)
+    for name in names:
+        Path(f"texts/{name}.txt").write_text("".join(f"{name} {'x' * (row % 3)}\n" for row in range(5)))
+
+
+def _words(batch):
+    if batch["text"][0][0] == "c" and os.path.exists("stop"):
+        raise InterruptedError
+    words = [word for text in batch["text"] for word in text.split()]
+    return {"word": words, "codes": [list(word.encode()) for word in words]}
+
+
+def _flows():
+    texts = stoker.open(HERE / "texts")
+    return [texts.filter(lambda batch: [text[-1] == "x" for text in batch["text"]]), texts.flat_map(_words)]
+
+
+def _cache_flows(folder=HERE / "cache"):
+    cached = [flow.cache(folder, key="v1") for flow in _flows()]
+    return [_contents(data) | {"places": list(map(data.locate, range(len(data))))} for data in cached]
+
+
+def _cache_some_parts():
+    """Leaves an entry of the first file, and the part of the second in the workspace of a run that failed."""
+    with tempfile.TemporaryDirectory() as elsewhere:
+        expected = _cache_flows(elsewhere)
+    stoker.open(HERE / "texts/a.txt").flat_map(_words).cache(HERE / "cache", key="v1")
+    Path("stop").touch()
+    with suppress(InterruptedError):
+        _flows()[1].cache(HERE / "cache", key="v1")
+    Path("stop").unlink()
+    return {"flows": expected, "kept": True}
+
+
+def _finish_parts():
+    with mock.patch.object(PartWriter, "finish", autospec=True, side_effect=PartWriter.finish) as finish:
+        _flows()[1].cache(HERE / "cache", key="v1")
+    return {"flows": _cache_flows(), "kept": finish.call_count == 1 or not _SAME_BYTECODE}
 
 
 _WORDS = ["<|endoftext|>", *"abcdefg"]
@@ -142,6 +189,9 @@ def _finish_half():
 CASES = {
     "cache": _cached(_in_memory, mapped=True),
     **{f"cache-of-{name}": _cache_of(name) for name in SAMPLES},
+    "cache-2": _cached(lambda: [_in_memory()[0], _in_memory()[-1]], mapped=True),
+    "cache-2-of-flows": Case(partial(_write_texts, *"abc"), _cache_flows, _cache_flows, in_place=_SAME_BYTECODE),
+    "cache-2-unfinished": Case(partial(_write_texts, *"abc"), _cache_some_parts, _finish_parts, in_place=False),
     "shards": Case(_texts, _write_shards, _read_shards),
     "shards-unfinished": Case(_texts, _write_half, _finish_half, ("tokenizers",), in_place=False),
 }

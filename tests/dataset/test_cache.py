@@ -1,9 +1,5 @@
 import json
 import os
-import subprocess
-import sys
-import textwrap
-from concurrent.futures import ThreadPoolExecutor
 from decimal import Decimal
 from functools import partial
 
@@ -15,7 +11,6 @@ import stoker
 from stoker import DataError, Dataset, Loader, from_arrays
 from stoker.testing import check_source
 from tests.doubles import Blocks, Items, expected, plain
-from tests.support import ROOT, run_python
 
 
 def entries(folder):
@@ -43,7 +38,8 @@ def test_the_files_are_those_that_the_manual_describes(tmp_path):
     from_arrays({"x": [1, 2], "r": [[1], [2, 3]], "s": ["é", None]}).cache(tmp_path)
     (entry,) = entries(tmp_path)
     kinds = [{"name": "x", "kind": "array"}, {"name": "r", "kind": "ragged"}, {"name": "s", "kind": "objects"}]
-    assert json.loads((entry / "manifest.json").read_text()) == {"version": 1, "columns": kinds}
+    manifest = {"version": 2, "columns": kinds, "origins": [], "widened": []}
+    assert json.loads((entry / "manifest.json").read_text()) == manifest
     assert {path.name: np.load(path).tolist() for path in entry.glob("*.npy")} == {
         "0.npy": [1, 2],
         "1.npy": [1, 2, 3],
@@ -69,8 +65,7 @@ def test_it_decodes_once_and_gives_the_same_batches(tmp_path):
     first = data.cache(tmp_path, key="v1")
     second = data.cache(tmp_path, key="v1")
     batches = list(Loader(second, 64, shuffle=True))
-    # Eight rows at each end show which columns are uneven.
-    assert source.rows_read == 2800 + 16 and plain(batches) == plain(Loader(first, 64, shuffle=True))
+    assert source.rows_read == 2800 and plain(batches) == plain(Loader(first, 64, shuffle=True))
     for batch, fresh in zip(batches, Loader(data, 64, shuffle=True), strict=True):
         assert all(np.array_equal(batch[name], fresh[name]) for name in fresh)
 
@@ -126,7 +121,6 @@ def test_what_could_go_stale_needs_a_key(tmp_path):
         (from_arrays({"x": [Decimal(1)]}), "Decimal.*cannot keep unchanged"),
         (from_arrays({"x": [{1: 2}]}), "cannot keep unchanged"),
         (from_arrays({"x": [1, None]}), "fill_null"),
-        (Dataset([{"x": 1}] * 1024 + [{"x": 0.5}]), "int64 in the first rows and float32"),
     ],
 )
 def test_what_cannot_be_kept_is_refused_and_leaves_nothing(tmp_path, data, message):
@@ -149,26 +143,3 @@ def test_a_cached_subset_keeps_its_gaps(tmp_path):
         [0, 1],
         [5, 6],
     ]
-
-
-RANK = """
-    import sys, time, numpy as np, stoker
-    def slow(batch):
-        print("decoding", flush=True)
-        time.sleep(float(sys.argv[2]) * bool(batch["data"][0]))
-        return batch
-    data = stoker.from_arrays(np.arange(3000)).map(slow).cache(sys.argv[1], key="v1")
-    print(data[:]["data"].sum())
-"""
-
-
-def test_of_ranks_that_start_at_once_one_decodes_even_after_one_is_killed(tmp_path):
-    command = [sys.executable, "-c", textwrap.dedent(RANK), tmp_path, "60"]
-    with ThreadPoolExecutor(3) as threads, subprocess.Popen(command, stdout=subprocess.PIPE, cwd=ROOT) as doomed:
-        doomed.stdout.readline(), doomed.stdout.readline()
-        others = [threads.submit(run_python, RANK, tmp_path, 0.2) for _ in range(3)]
-        assert [path.name.count("unfinished") for path in entries(tmp_path)] == [1]
-        doomed.kill()
-    printed = [other.result().split() for other in others]
-    assert sorted(printed) == [["4498500"], ["4498500"], ["decoding"] * 3 + ["4498500"]]
-    assert len(entries(tmp_path)) == 1

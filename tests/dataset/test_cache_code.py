@@ -18,6 +18,8 @@ import torch
 import stoker
 from stoker import Dataset, from_arrays
 from stoker.dataset.cache_inputs import inputs_of
+from stoker.dataset.cache_names import Names
+from stoker.dataset.dataset import view_of
 from tests.support import run_python
 
 ROWS = 3000
@@ -301,13 +303,18 @@ def test_objects_and_sources_are_followed_too(tmp_path):
 
 
 def test_an_entry_without_a_record_is_used_while_it_is_right_and_is_left_when_it_is_not(tmp_path):
+    def scaled_by(factor):
+        return DATA.map(lambda batch: {"x": batch["data"] * factor})
+
     def times(factor):
-        return DATA.map(lambda batch: {"x": batch["data"] * factor}).cache(tmp_path, key="v1")
+        return scaled_by(factor).cache(tmp_path, key="v1")
 
     times(1)
     (entry,) = entries(tmp_path)
     (entry / "inputs.json").unlink()
-    entry = entry.rename(tmp_path / entry.name.partition("-")[0])
+    (entry / "parts.jsonl").unlink()
+    (entry / "manifest.json").write_text('{"version": 1, "columns": [{"name": "x", "kind": "array"}]}')
+    entry = entry.rename(tmp_path / Names(view_of(scaled_by(1)), "v1").of_version_1)
     old = times(1)
     assert entries(tmp_path) == [entry]
     assert (times(2)[5]["x"], old[5]["x"], len(entries(tmp_path))) == (10, 5, 2)

@@ -1,15 +1,19 @@
-"""Running a few rows again, to see whether a cache's entry still has what the user's code gives."""
+"""Running a few rows again, to see whether what a cache has stored is still what the user's code gives."""
 
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from copy import deepcopy
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from stoker.columns.arrays import Indices
-from stoker.columns.schema import Batch
-from stoker.views.request import Context, Request, Turns
-from stoker.views.view import View
+from stoker.columns.batch import cut
+from stoker.columns.schema import Batch, field_of
+from stoker.dataset.cache_batches import Batching
+from stoker.errors import DataError
+from stoker.sources.cache.pieces import Piece
+from stoker.support.lazy import cached_property
 
 # Rows are taken in runs, since each place may cost a whole block of the source.
 _RUNS, _RUN_ROWS = 8, 3
@@ -19,45 +23,113 @@ _TOLERANCES = {4: 2.0**-23 * 64, 8: 2.0**-52 * 4096}
 _HALF_TOLERANCES = {"float16": 2.0**-10 * 2, "bfloat16": 2.0**-7 * 2}
 
 
+class Made(NamedTuple):
+    """What some rows of the base have become, and the one that each came from."""
+
+    columns: Batch
+    origins: Indices
+    # The columns that other rows have given a wider type than the code gave these.
+    widened: Collection[str] = ()
+
+
 class Rerun:
     """Runs each set of rows at most once, however many entries are compared with it."""
 
-    def __init__(self, root: View, batch_size: int) -> None:
-        self._root, self._batch_size, self._rows = root, batch_size, _spread(root.count)
-        self._results: dict[bytes, Batch] = {}
+    def __init__(self, batching: Batching) -> None:
+        self.batching = batching
+        self._results: dict[bytes, Made] = {}
         self._doubted: Indices | None = None
 
-    def agrees_with(self, entry: View) -> bool:
-        if not len(self._rows):
+    def agrees_with(
+        self, stored: Callable[[Indices], Made], rows: Indices, batch_of: Callable[[int], Indices] | None = None
+    ) -> bool:
+        """Compare some rising rows of the base. `batch_of` gives the batch that one was made in, if not today's."""
+        if not len(rows):
             return True
-        wrong = self._rows
+        batch_of = batch_of or self.batching.batch_of
+        if self.batching.is_stream:
+            rows = np.arange(_RUNS * _RUN_ROWS)
+        wrong = rows
         # A function that needs whole batches may fail here. Any other failure comes again below.
         with suppress(Exception):
-            wrong = self._rows[_differing(self._fresh(self._rows), _read(entry, self._rows))]
+            is_exact = self.batching.is_exact
+            wrong = _wrong(self._fresh(rows), stored(rows)) if is_exact else self._wrong_batches(stored, rows)
         # A row may depend on the others of its batch, so only the batch that it was made in can condemn it.
-        for start in np.unique(np.append(wrong[:1], wrong[-1:]) // self._batch_size * self._batch_size).tolist():
-            rows = np.arange(start, min(start + self._batch_size, self._root.count))
-            if _differing(self._fresh(rows), _read(entry, rows)).any():
-                self._doubted = rows
+        for row in np.append(wrong[:1], wrong[-1:]).tolist():
+            batch = batch_of(row)
+            if not _are_same(self._fresh(batch), stored(batch)):
+                self._doubted = batch
                 return False
         return True
 
+    def _wrong_batches(self, stored: Callable[[Indices], Made], rows: Indices) -> Indices:
+        """After a `flat_map`, what the first rows of a batch become is as a rule the start of what the batch did."""
+        starts = np.unique([self.batching.batch_of(row)[0] for row in rows[::_RUN_ROWS].tolist()])
+        wrong, empty = [], []
+        for batch in map(self.batching.batch_of, starts.tolist()):
+            fresh, old = self._fresh(batch[: _RUNS // len(starts) * _RUN_ROWS]), stored(batch[:1])
+            if not (count := len(fresh.origins)) and len(old.origins):
+                empty.append(batch[0])  # Nothing is the start of anything, so only the whole batch can tell.
+            elif not _are_same(fresh, old._replace(columns=cut(old.columns, 0, count), origins=old.origins[:count])):
+                wrong.append(batch[0])
+        return np.array(wrong or empty[-1:], np.int64)
+
     def is_unsteady(self) -> bool:
         """Return whether rows that differed from an entry's differ from themselves when they are run once more."""
-        rows = self._doubted
-        return rows is not None and bool(_differing(_read(self._root, rows), self._fresh(rows)).any())
+        return self._doubted is not None and self._differ_again(self._doubted)
 
-    def _fresh(self, rows: Indices) -> Batch:
+    @cached_property
+    def depends_on_history(self) -> bool:
+        """Whether a few rows come out otherwise when they are run twice, as they do beside a running count."""
+        try:
+            self._fresh(rows := spread(self.batching.base.count))
+        except Exception:  # The function needs whole batches.
+            rows = self.batching.batch_of(0)
+        return self._differ_again(rows)
+
+    def _differ_again(self, rows: Indices) -> bool:
+        first, second = self._fresh(rows), self._run(rows)
+        if len(first.origins) >= _RUNS and not len(second.origins):
+            raise DataError(
+                "filter or flat_map drops the rows that it has seen before, so what a cache holds of other runs and "
+                "shards can be neither checked nor added to; choose such rows with where, which sees them all in order"
+            )
+        return not _are_same(second, first)
+
+    def _run(self, rows: Indices) -> Made:
+        chunk = self.batching.run(rows)
+        return Made(chunk.columns, chunk.origins)
+
+    def _fresh(self, rows: Indices) -> Made:
         if (key := rows.tobytes()) not in self._results:
-            self._results[key] = deepcopy(_read(self._root, rows))  # the code may use its buffers again
+            self._results[key] = deepcopy(self._run(rows))  # the code may use its buffers again
         return self._results[key]
 
 
-def _read(view: View, rows: Indices) -> Batch:
-    return view.read_whole(Request.of(rows, Context(turns=Turns())))
+def _are_same(fresh: Made, stored: Made) -> bool:
+    count = len(stored.origins)
+    return len(fresh.origins) == count and not (count and _differing(_like(fresh, stored), stored.columns).any())
 
 
-def _spread(count: int) -> Indices:
+def _wrong(fresh: Made, stored: Made) -> Indices:
+    """Return the rows of the base that only one of the two has kept, or else those that differ."""
+    if len(odd := np.setxor1d(fresh.origins, stored.origins)) or not len(stored.origins):
+        return odd
+    return stored.origins[_differing(_like(fresh, stored), stored.columns)]
+
+
+def _like(fresh: Made, stored: Made) -> Batch:
+    """Return the fresh columns, widened as the stored ones were if they can be."""
+    columns = dict(fresh.columns)
+    for name in columns.keys() & stored.widened:
+        piece, field = Piece.of(name, columns[name], str), field_of(stored.columns[name])
+        if piece.tags is None or piece.form.blank:
+            with suppress(ValueError, TypeError):
+                columns[name] = piece.to(name, field, str).column()
+    return columns
+
+
+def spread(count: int) -> Indices:
     """Return the first and last rows and some between, at uneven steps so that no pattern in the data hides."""
     if count <= _RUNS * _RUN_ROWS:
         return np.arange(count)

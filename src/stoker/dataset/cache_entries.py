@@ -1,114 +1,80 @@
-"""Choosing among the entries that one name has, when its rows depend on the user's code.
-
-No entry is deleted for being stale, since it is right for whoever made it, and they may still be reading it.
-"""
+"""Finding an entry that has the rows which a dataset gives now, among those that have its name."""
 
 import glob
-import json
 import logging
 import os
-from collections.abc import Callable
-from hashlib import blake2b
-from itertools import count, filterfalse
-from typing import Literal, NamedTuple
+import shutil
+from functools import partial
 
-from stoker.dataset.cache_check import Rerun
+import numpy as np
+
+from stoker.columns.arrays import Indices
+from stoker.dataset.cache_check import Made, Rerun, spread
 from stoker.dataset.cache_inputs import Inputs
+from stoker.dataset.cache_names import Names
+from stoker.dataset.cache_records import Record, Verdict
+from stoker.dataset.cache_view import Cached, Origin
+from stoker.engine.scan import batch_rows
 from stoker.errors import DataError
-from stoker.messages import listing, warn
-from stoker.storage.atomic import discard, making
-from stoker.views.view import View
+from stoker.order.spans import Spans
+from stoker.views.request import Context, Request
 
 log = logging.getLogger("stoker")
 
-_RECORD = "inputs.json"
 
+class Entries:
+    """A dataset's entries lie at `stem` and a suffix. One of version 1 has another name, and no record."""
 
-class _Record(NamedTuple):
-    """The digests of what the code reached before and after it made an entry."""
+    def __init__(self, folder: str, names: Names, now: Inputs, rerun: Rerun) -> None:
+        self.stem, self._old = os.path.join(folder, names.entry), os.path.join(folder, names.of_version_1)
+        self._now, self._rerun, self._origin = now, rerun, Origin(rerun.batching)
+        self._old_verdict: Verdict = "doubtful" if names.unknown else "current"
+        # Those that have other rows, and those that cannot be read.
+        self.rejected, self._damaged = set[str](), dict[str, Exception]()
 
-    before: dict[str, str]
-    after: dict[str, str]
-    opaque: bool
+    def open(self, path: str) -> Cached:
+        return Cached.open(path, self._origin)
 
-    def judge(self, now: Inputs) -> Literal["current", "doubtful", "stale"]:
-        if now.digests in (self.before, self.after):
-            return "doubtful" if self.opaque or now.opaque else "current"
-        # What the code changes by running, such as a counter, a log or a memo, is no sign of other rows.
-        moving = tuple(f"{path}/" for path in _changed(self.before, self.after))
-        settings = [path for path in _changed(self.before, now.digests) if not f"{path}/".startswith(moving)]
-        if settings:
-            log.info("a cache's entry was made with other values of %s", listing(settings))
-        return "stale" if settings else "doubtful"
-
-
-def _changed(old: dict[str, str], new: dict[str, str]) -> list[str]:
-    return [path for path in old | new if old.get(path) != new.get(path)]
-
-
-def _record_in(folder: str) -> _Record:
-    try:
-        with open(os.path.join(folder, _RECORD)) as stream:
-            stored = json.load(stream)
-        return _Record(dict(stored["before"]), dict(stored["after"]), stored["opaque"])
-    except (ValueError, TypeError, KeyError) as error:
-        raise DataError(f"{_RECORD} in {folder} is damaged") from error
-
-
-def current_entry(
-    stem: str,
-    inputs: Callable[[], Inputs],
-    rerun: Rerun,
-    open_folder: Callable[[str], View],
-    fill: Callable[[str], None],
-) -> View:
-    """Open an entry that has the rows which the code gives now. One process makes it if there is none.
-
-    Entries lie at `stem` and a suffix. One at `stem` itself is of release 0.2.0, and has no record.
-    """
-    now, seen, damaged = inputs(), set[str](), dict[str, Exception]()
-
-    def candidates() -> list[tuple[View, bool]]:
-        """Return the entries not yet seen that may be right, and whether each is sure to be. Sure ones come first."""
+    def find(self, is_new: bool = False) -> Cached | None:
+        """If an entry `is_new`, it is another rank's. Ranks share it even if the code never gives the same twice."""
+        self._damaged.clear()
         found = []
-        for path in [*sorted(glob.glob(f"{glob.escape(stem)}-*")), stem]:
-            if path in seen or not os.path.isdir(path):
+        for path in [*sorted(glob.glob(f"{glob.escape(self.stem)}-*")), self._old]:
+            if path in self.rejected or not os.path.isdir(path):
                 continue
             try:
-                verdict = "doubtful" if path == stem else _record_in(path).judge(now)
-                entry = None if verdict == "stale" else open_folder(path)
+                verdict = self._old_verdict if path == self._old else Record.load(path).judge(self._now)
+                entry = None if verdict == "stale" else self.open(path)
             except (FileNotFoundError, DataError) as error:
-                damaged[path] = error
+                self._damaged[path] = error
                 continue
-            if entry is not None:
-                found.append((entry, verdict == "current"))
-            seen.add(path)
-        return sorted(found, key=lambda pair: not pair[1])
-
-    def fill_and_record(scratch: str) -> None:
-        fill(scratch)
-        after = inputs()
-        with open(os.path.join(scratch, _RECORD), "w") as stream:
-            json.dump(_Record(now.digests, after.digests, now.opaque or after.opaque)._asdict(), stream, indent=1)
-
-    for entry, sure in candidates():
-        if sure or rerun.agrees_with(entry):
-            return entry
-    damaged.clear()
-    with making(stem) as make:
-        # An entry that is new by now is another rank's. Ranks share it even if the code never gives the same twice.
-        for entry, sure in candidates():
-            if sure or rerun.agrees_with(entry) or rerun.is_unsteady():
+            if entry is not None and verdict == "current":
                 return entry
-        if rerun.is_unsteady():
-            warn(
-                f"the rows differ each time that they are made, so no entry in {os.path.dirname(stem)} can be shown "
-                "to be current, and every run makes another; seed the draws by row, or make them after cache"
-            )
-        for path, error in damaged.items():
-            discard(path, stem, error)
-        digest = blake2b(ascii(now.digests).encode(), digest_size=8).hexdigest()
-        # Where the file system has no locks, an entry that appears from now on is another rank's, and as good.
-        path = next(filterfalse(os.path.exists, (f"{stem}-{digest}-{number}" for number in count())))
-        make(path, fill_and_record)
-        return open_folder(path)
+            found += [entry] if entry else []
+        for entry in found:
+            if self._agrees_with(entry) or (is_new and self._rerun.is_unsteady()):
+                return entry
+            self.rejected.add(entry.entry.path)
+        return None
+
+    def _agrees_with(self, entry: Cached) -> bool:
+        root, batch_of = self._rerun.batching.root, None
+        if entry.entry.path == self._old:
+            batch_of = partial(_even_batch, batch_rows(root), root.count)
+        return self._rerun.agrees_with(partial(_made, entry), spread(root.count), batch_of)
+
+    def discard_damaged(self) -> None:
+        """Remove what the last `find` could not read. The caller holds the lock of `stem`."""
+        for path, error in self._damaged.items():
+            log.warning("making %s again: %s", path, error)
+            shutil.rmtree(path, ignore_errors=True)
+
+
+def _even_batch(size: int, count: int, row: int) -> Indices:
+    return np.arange(start := row // size * size, min(start + size, count))
+
+
+def _made(entry: Cached, base_rows: Indices) -> Made:
+    rows, origins = entry.made_from(Spans.of_rows(base_rows)).rows(), entry.entry.origins
+    columns = entry.read_whole(Request.of(rows, Context()))
+    return Made(columns, origins["first"][rows] if origins else rows, entry.entry.manifest.widened)

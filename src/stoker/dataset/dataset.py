@@ -27,7 +27,6 @@ from stoker.views.flows import Filter, FlatMap, Flow, flow_in
 from stoker.views.layout import leaves
 from stoker.views.leaf import BareArray, Leaf
 from stoker.views.limits import require_within_limits
-from stoker.views.listed import reordered
 from stoker.views.maps import Map, MapRows
 from stoker.views.opened import view_from
 from stoker.views.precision import as_given
@@ -35,7 +34,6 @@ from stoker.views.request import Context, Request, Turns
 from stoker.views.resample import Resample, checked_weights
 from stoker.views.sliding import Sliding
 from stoker.views.stream import Stream, is_iterable_dataset, require_length
-from stoker.views.unlisted import unlisted
 from stoker.views.user_code import BatchObject, RowObject, Step, Transform
 from stoker.views.view import View
 from stoker.views.vocabularies import values_of, vocabularies
@@ -291,15 +289,15 @@ class Dataset:
     def cache(self, folder: str | os.PathLike[str], *, key: str | None = None, workers: Workers = None) -> "Dataset":
         """Decode every row into `folder` now, unless that has been done, and then serve them from there.
 
-        `key` names the version of whatever Stoker cannot see change: a map's code, an object, a database server.
-        `workers` is as in `where`.
+        The result has a length, even after `filter` or `flat_map`. Work that a killed run, another rank or an entry of
+        other shards has done is not done again. `key` names the version of whatever Stoker cannot see change: a map's
+        code, an object, a database server. `workers` is as in `where`.
         """
         from stoker.dataset.cache import cached
 
         if not isinstance(key, str | int | None):
             raise TypeError(f'key must be a string such as "v1", not {key!r:.80}')
-        view, order = unlisted(self._fixed("cache"))
-        return Dataset(reordered(cached(view, folder, key, checked_workers(workers)), order))
+        return Dataset(cached(self._view, folder, key, checked_workers(workers)))
 
     def close(self) -> None:
         """Close the sources, which every view of them shares. Repeatable."""

@@ -20,45 +20,33 @@ def open_or_make(path: str, open_folder: Callable[[str], T], fill: Callable[[str
     """Open the folder at `path`. If it is missing or damaged, one process fills a new one while the others wait."""
     with suppress(FileNotFoundError, DataError):
         return open_folder(path)
-    with making(path, mode) as make:
+    os.makedirs(os.path.dirname(path), exist_ok=True)
+    with locked(path) as alone:
         if os.path.exists(path):
             try:
                 return open_folder(path)
             except (FileNotFoundError, DataError) as error:
-                discard(path, path, error)
-        make(path, fill)
+                log.warning("making %s again: %s", path, error)
+                os.rename(path, scratch_name(path))
+        for leftover in leftovers(path) if alone else ():
+            shutil.rmtree(leftover, ignore_errors=True)
+        os.mkdir(scratch := scratch_name(path), mode)
+        try:
+            fill(scratch)
+            flush_folder(scratch)
+            publish(scratch, path)
+        finally:
+            shutil.rmtree(scratch, ignore_errors=True)
         return open_folder(path)
 
 
-@contextmanager
-def making(stem: str, mode: int = 0o777) -> Iterator[Callable[[str, Callable[[str], None]], None]]:
-    """Hold the lock of `stem`, and give a function that fills a new folder beside it and then gives it its path."""
-
-    def make(path: str, fill: Callable[[str], None]) -> None:
-        for leftover in leftovers(stem) if alone else ():
-            shutil.rmtree(leftover, ignore_errors=True)
-        os.mkdir(scratch := scratch_name(stem), mode)
-        try:
-            fill(scratch)
-            for name in (*os.listdir(scratch), "."):
-                flush(os.path.join(scratch, name))
-            try:
-                os.rename(scratch, path)
-            except OSError:
-                if not os.path.isdir(path):  # else another process, which the lock did not reach, has won
-                    raise
-        finally:
-            shutil.rmtree(scratch, ignore_errors=True)
-
-    os.makedirs(os.path.dirname(stem), exist_ok=True)
-    with _locked(stem) as alone:
-        yield make
-
-
-def discard(path: str, stem: str, damage: Exception) -> None:
-    """Turn a damaged folder into a leftover of `stem`, whose lock the caller holds."""
-    log.warning("making %s again: %s", path, damage)
-    os.rename(path, scratch_name(stem))
+def publish(scratch: str, path: str) -> None:
+    """Give a finished folder its path, unless another process, which no lock reached, has been quicker."""
+    try:
+        os.rename(scratch, path)
+    except OSError:
+        if not os.path.isdir(path):
+            raise
 
 
 def scratch_name(path: str) -> str:
@@ -78,12 +66,17 @@ def flush(path: str | os.PathLike[str]) -> None:
         os.close(descriptor)
 
 
+def flush_folder(folder: str) -> None:
+    for name in (*os.listdir(folder), "."):
+        flush(os.path.join(folder, name))
+
+
 @contextmanager
-def _locked(path: str) -> Iterator[bool]:
+def locked(path: str, quiet: bool = False) -> Iterator[bool]:
     """Hold the lock of a path. Give False on a file system that has no locks."""
     with open(f"{path}.lock", "ab") as lock:
         if (held := locks.take(lock.fileno())) is False:
-            log.warning("waiting for another process to finish %s", path)
+            log.log(logging.DEBUG if quiet else logging.WARNING, "waiting for another process to finish %s", path)
             held = locks.take(lock.fileno(), wait=True)
         try:
             yield bool(held)

@@ -10,7 +10,7 @@ import numpy as np
 from stoker.errors import DataError
 from stoker.sources.npy import retried
 
-VERSION = 1
+VERSION = 2
 MANIFEST = "manifest.json"
 
 

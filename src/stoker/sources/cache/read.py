@@ -4,9 +4,8 @@ import json
 import os
 from collections.abc import Sequence
 from functools import partial
-from itertools import pairwise
 from time import monotonic
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,11 +13,12 @@ from stoker.columns import ragged
 from stoker.columns.arrays import Array, Indices
 from stoker.columns.schema import OBJECT_BYTES, OBJECTS, Batch, Field
 from stoker.errors import DataError
-from stoker.sources.cache.cells import MANIFEST, VERSION, from_cell
+from stoker.sources.cache.cells import MANIFEST, VERSION
+from stoker.sources.cache.pieces import Piece, Stretch
 from stoker.sources.column_source import ColumnSource
 from stoker.sources.flat import FlatArrays, Stored
-from stoker.sources.npy import read_header
-from stoker.sources.opened import Beside
+from stoker.sources.npy import read_header, retried
+from stoker.sources.opened import Beside, Opened
 from stoker.sources.protocol import Place
 from stoker.storage.files import File
 from stoker.storage.records import watch
@@ -59,9 +59,7 @@ class Sequences(ColumnSource):
         taken = ragged.take(self._rows, rows, partial(place, name), later=True)
         if self._tags is None:
             return {name: taken}
-        content = taken.values.tobytes()
-        cells = [content[start:stop] for start, stop in pairwise(taken.offsets.tolist())]
-        return {name: list(map(from_cell, self._tags[rows].tolist(), cells))}
+        return {name: Piece(taken.values, taken.offsets, self._tags[rows]).column()}
 
     def content_version(self, columns: Sequence[str]) -> str:
         return self.files_version()
@@ -80,25 +78,78 @@ def _mapped(array: Stored) -> Array:
     return np.asarray(np.memmap(array.file.path, array.dtype, "r", array.offset, array.shape))
 
 
-def read_cache(folder: str) -> Beside:
+class _Nothing(ColumnSource):
+    """What is left of a flow that kept no row, and so never showed its columns."""
+
+    format, rows_in_memory = "cache", True
+
+    def __init__(self) -> None:
+        self.schema = {}
+
+    def __len__(self) -> int:
+        return 0
+
+    def read_columns(self, rows: Indices, columns: Sequence[str], place: Place) -> Batch:
+        return {}
+
+    def content_version(self, columns: Sequence[str]) -> str:
+        return ""
+
+
+class Manifest(NamedTuple):
+    # The kind of each column, by its name.
+    kinds: dict[str, str]
+    origins: list[str]
+    widened: list[str]
+
+
+def read_manifest(folder: str) -> Manifest:
+    try:
+        with open(os.path.join(folder, MANIFEST)) as stream:
+            stored = json.load(stream)
+        kinds, version = {column["name"]: column["kind"] for column in stored["columns"]}, stored["version"]
+        if version == 1:
+            return Manifest(kinds, [], [])
+        if version == VERSION:
+            return Manifest(kinds, list(stored["origins"]), list(stored["widened"]))
+    except (ValueError, KeyError, TypeError) as error:
+        raise DataError(f"the manifest of {folder} is damaged") from error
+    raise DataError(f"{folder} is not a cache of version 1 or {VERSION}")
+
+
+def read_cache(folder: str, manifest: Manifest) -> Opened:
     def header(number: int, part: str = "") -> Stored:
         return read_header(File.opened(os.path.join(folder, f"{number}{part}.npy")))
 
-    try:
-        with open(os.path.join(folder, MANIFEST)) as stream:
-            manifest = json.load(stream)
-        columns = [(column["name"], column["kind"]) for column in manifest["columns"]]
-        known = manifest["version"] == VERSION
-    except (ValueError, KeyError, TypeError) as error:
-        raise DataError(f"the manifest of {folder} is damaged") from error
-    if not known or not columns:
-        raise DataError(f"{folder} is not a cache of version {VERSION}")
     parts = [
         FlatArrays([header(number)], "cache", {name: None})
         if kind == "array"
         else Sequences(
             name, header(number), header(number, ".offsets"), header(number, ".tags") if kind == "objects" else None
         )
-        for number, (name, kind) in enumerate(columns)
+        for number, (name, kind) in enumerate(manifest.kinds.items())
     ]
-    return Beside(parts, [name for name, _ in columns])
+    return Beside(parts, list(manifest.kinds)) if parts else _Nothing()
+
+
+def _loaded(folder: str, name: str) -> Array:
+    """Map one of an entry's files, which is longer than its header says while the entry is being written."""
+    path = os.path.join(folder, f"{name}.npy")
+    try:
+        return np.asarray(retried(lambda: np.load(path, mmap_mode="r")))
+    except (ValueError, EOFError) as error:
+        raise DataError(f"{path} is damaged") from error
+
+
+def read_origins(folder: str, names: Sequence[str]) -> dict[str, Indices]:
+    return {name: _loaded(folder, f"origins.{name}") for name in names}
+
+
+def read_stretch(folder: str) -> Stretch:
+    """Return all of an entry's rows as they are stored."""
+    manifest, suffixes = read_manifest(folder), {"array": 1, "ragged": 2, "objects": 3}
+    columns = {
+        name: Piece(*(_loaded(folder, f"{number}{suffix}") for suffix in ("", ".offsets", ".tags")[: suffixes[kind]]))
+        for number, (name, kind) in enumerate(manifest.kinds.items())
+    }
+    return Stretch(columns, read_origins(folder, manifest.origins))

@@ -1,19 +1,18 @@
-"""Writing batches into a cache's folder, in bounded memory."""
+"""Writing an entry's files, in bounded memory."""
 
 import json
 import os
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import numpy as np
 
-from stoker.columns import ragged
 from stoker.columns.arrays import Array
-from stoker.columns.ragged import Ragged
-from stoker.columns.schema import Batch, Column, field_of
-from stoker.errors import DataError
-from stoker.messages import listing
-from stoker.sources.cache.cells import MANIFEST, VERSION, to_cell
+from stoker.columns.schema import OBJECTS, Field, Schema, is_ragged
+from stoker.sources.cache.cells import MANIFEST, VERSION
+from stoker.sources.cache.parts import TABLE, Joined
+from stoker.sources.cache.pieces import Piece, Stretch
+from stoker.storage.atomic import flush
 
 # So that the header need not move when the shape is known.
 _HEADER_ROOM = 256
@@ -22,9 +21,9 @@ _HEADER_ROOM = 256
 class _Growing:
     """An NPY file whose first axis grows."""
 
-    def __init__(self, path: str, dtype: np.dtype[Any], item: tuple[int, ...]) -> None:
-        self.path, self.dtype, self.item, self.count = path, dtype, item, 0
-        self._descr = np.lib.format.dtype_to_descr(dtype)
+    def __init__(self, path: str, dtype: Any, item: tuple[Any, ...] = ()) -> None:
+        self.path, self.dtype, self.item, self.count = path, np.dtype(dtype), item, 0
+        self._descr = np.lib.format.dtype_to_descr(self.dtype)
         self._start = -(-(len(ascii(self._descr)) + len(str(item)) + _HEADER_ROOM) // 64) * 64
         with open(path, "wb") as stream:
             stream.write(bytes(self._start))
@@ -34,91 +33,65 @@ class _Growing:
             stream.write(np.ascontiguousarray(values, self.dtype).reshape(-1).view(np.uint8).data)
         self.count += len(values)
 
-    def finish(self, *axes: int) -> None:
-        header = ascii({"descr": self._descr, "fortran_order": False, "shape": (*(axes or [self.count]), *self.item)})
+    def save(self) -> None:
+        header = ascii({"descr": self._descr, "fortran_order": False, "shape": (self.count, *self.item)})
         with open(self.path, "r+b") as stream:
             stream.write(b"\x93NUMPY\x02\x00" + (self._start - 12).to_bytes(4, "little"))
             stream.write(header.ljust(self._start - 13).encode() + b"\n")
+        flush(self.path)
 
 
 class _ColumnWriter:
-    """Whether sequences from the user's code are even is known only at the end, and their bytes are the same."""
+    def __init__(self, stem: str, field: Field) -> None:
+        self.kind = "objects" if field == OBJECTS else "ragged" if is_ragged(field) else "array"
+        dtype, item = (np.uint8, ()) if field == OBJECTS else (field.dtype, field.shape[is_ragged(field) :])
+        self.files = [_Growing(f"{stem}.npy", dtype, item)]
+        if self.kind != "array":
+            self.files.append(_Growing(f"{stem}.offsets.npy", np.int64))
+            self.files[1].append(np.zeros(1))
+        if self.kind == "objects":
+            self.files.append(_Growing(f"{stem}.tags.npy", np.uint8))
 
-    def __init__(self, stem: str, name: str, first: Column) -> None:
-        self._name, self._first = name, field_of(first)
-        self._rows, self._lengths = 0, set[int | None]()
-        self._offsets = self._tags = None
-        objects = isinstance(first, list)
-        self._values = _Growing(f"{stem}.npy", *self._layout(np.empty(0, np.uint8) if objects else first))
-        if objects or self._first.shape:
-            self._offsets = _Growing(f"{stem}.offsets.npy", np.dtype(np.int64), ())
-            self._offsets.append(np.zeros(1))
-        if objects:
-            self._tags = _Growing(f"{stem}.tags.npy", np.dtype(np.uint8), ())
-
-    @staticmethod
-    def _layout(column: Column) -> tuple[np.dtype[Any], tuple[int, ...]]:
-        dtype, shape = field_of(column)
-        return dtype, tuple(axis or 0 for axis in shape[1:])
-
-    def append(self, column: Column) -> None:
-        self._rows += len(column)
-        if self._tags is not None:
-            items = column.tolist() if isinstance(column, np.ndarray) and column.ndim == 1 else column
-            tags, cells = zip(*(to_cell(self._name, item) for item in items), strict=True) if len(items) else ((), ())
-            self._tags.append(np.array(tags, np.uint8))
-            column = Ragged(np.frombuffer(b"".join(cells), np.uint8), np.cumsum([0, *map(len, cells)]))
-        elif isinstance(column, list) or bool(field_of(column).shape) != bool(self._first.shape):
-            raise self._changed(column)
-        if isinstance(column, np.ndarray) and self._offsets is None:
-            return self._add(column, column)
-        assert self._offsets is not None
-        self._lengths.add(None if isinstance(column, Ragged) else column.shape[1])
-        sequences = column if isinstance(column, Ragged) else ragged.from_even(column)
-        self._offsets.append(sequences.offsets[1:] + self._values.count)
-        return self._add(sequences.values, column)
-
-    def _add(self, values: Array, column: Column) -> None:
-        # Rows that are all empty have no dtype of their own.
-        if not self._values.count and len(values):
-            self._values = _Growing(self._values.path, *self._layout(column))
-        if len(values) and self._layout(column) != (self._values.dtype, self._values.item):
-            raise self._changed(column)
-        self._values.append(values)
-
-    def _changed(self, column: Column) -> DataError:
-        return DataError(
-            f"column {self._name!r} is {self._first} in the first rows and {field_of(column)} before row "
-            f"{self._rows}, and a cache keeps one type; make them agree in the map, or with cast"
-        )
-
-    def finish(self) -> dict[str, str]:
-        even = [length for length in self._lengths if length is not None and len(self._lengths) == 1]
-        self._values.finish(*((self._rows, *even) if even else ()))
-        if even and self._offsets is not None:
-            os.remove(self._offsets.path)
-            self._offsets = None
-        for part in filter(None, (self._offsets, self._tags)):
-            part.finish()
-        return {"name": self._name, "kind": "objects" if self._tags else "ragged" if self._offsets else "array"}
+    def append(self, piece: Piece) -> None:
+        if piece.offsets is not None:
+            self.files[1].append(piece.offsets[1:] + self.files[0].count)
+        if piece.tags is not None:
+            self.files[2].append(piece.tags)
+        self.files[0].append(piece.values)
 
 
-def write_cache(folder: str, batches: Iterable[Batch], typed: bool) -> None:
-    """There must be at least one batch. Unless `typed`, the width of fixed strings may change, so they become lists."""
-    writers: dict[str, _ColumnWriter] = {}
-    for batch in batches:
-        for name, column in batch.items():
-            if not typed and isinstance(column, np.ndarray) and column.dtype.kind in "SU":
-                batch[name] = column.tolist()
-        writers = writers or {
-            name: _ColumnWriter(os.path.join(folder, str(number)), name, column)
-            for number, (name, column) in enumerate(batch.items())
+class EntryWriter:
+    """After each `save`, the folder is a whole entry of the rows so far, whatever becomes of this process.
+
+    `widened` are the columns in which some rows had another dtype.
+    """
+
+    def __init__(self, folder: str, schema: Schema, origins: Collection[str], widened: Collection[str]) -> None:
+        self._folder, self.rows, self.unsaved_bytes = folder, 0, 0
+        self._columns = {
+            name: _ColumnWriter(os.path.join(folder, str(number)), field)
+            for number, (name, field) in enumerate(schema.items())
         }
-        if batch.keys() != writers.keys():
-            raise DataError(
-                f"some rows have the columns {listing(writers)} and others {listing(batch)}; make them agree"
-            )
-        for name, writer in writers.items():
-            writer.append(batch[name])
-    with open(os.path.join(folder, MANIFEST), "w") as stream:
-        json.dump({"version": VERSION, "columns": [writer.finish() for writer in writers.values()]}, stream, indent=1)
+        self._origins = {name: _Growing(os.path.join(folder, f"origins.{name}.npy"), np.int64) for name in origins}
+        columns = [{"name": name, "kind": writer.kind} for name, writer in self._columns.items()]
+        manifest = {"version": VERSION, "columns": columns, "origins": list(origins), "widened": list(widened)}
+        with open(os.path.join(folder, MANIFEST), "w") as stream:
+            json.dump(manifest, stream, indent=1)
+
+    def append(self, stretch: Stretch) -> None:
+        """Add rows whose pieces have the schema's fields."""
+        for name, writer in self._columns.items():
+            writer.append(stretch.columns[name])
+            self.unsaved_bytes += stretch.columns[name].values.nbytes
+        for name, file in self._origins.items():
+            file.append(stretch.origins[name])
+        self.rows += stretch.rows
+
+    def save(self, parts: Iterable[Joined]) -> None:
+        """Put the rows on the disk, and only then add their parts to the table."""
+        for file in (*(file for writer in self._columns.values() for file in writer.files), *self._origins.values()):
+            file.save()
+        with open(table := os.path.join(self._folder, TABLE), "a") as stream:
+            stream.writelines(json.dumps(part._asdict()) + "\n" for part in parts)
+        flush(table)
+        self.unsaved_bytes = 0
