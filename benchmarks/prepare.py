@@ -73,6 +73,7 @@ def datasets_seconds(folder, processes, expected):
     import datasets
 
     datasets.disable_progress_bars()
+    environment = os.environ
     with tempfile.TemporaryDirectory(dir=DATA) as scratch:
         began = perf_counter()
         data = datasets.Dataset.from_parquet(sorted(map(str, folder.iterdir())), cache_dir=scratch)
@@ -80,6 +81,9 @@ def datasets_seconds(folder, processes, expected):
         data = data.map(_tokenize_and_filter, **options)
         seconds = perf_counter() - began
         assert len(data) == len(expected) and data[-1]["input_ids"] == expected[-1].tolist()
+    # With processes, `map` turns off the tokenizer's threads for good, and leaves a copy in the place of `os.environ`.
+    os.environ = environment  # noqa: B003
+    environment["TOKENIZERS_PARALLELISM"] = "true"
     return seconds
 
 

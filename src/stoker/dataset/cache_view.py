@@ -87,7 +87,7 @@ class Cached(ColumnView):
     @staticmethod
     def open(path: str, origin: Origin) -> "Cached":
         entry = Entry(path)
-        view = view_from(read_cache(path, entry.manifest))
+        view = view_from(read_cache(path))
         for count in [len(rows) for rows in entry.origins.values()] or [origin.count]:
             if view.count != count:
                 raise DataError(f"{path} has {view.count} rows, not {count}")

@@ -273,7 +273,7 @@ class Dataset:
         return Dataset(Filter(as_flow(self._view), fn))
 
     def flat_map(self, fn: Callable[[Batch], Mapping[str, Any]]) -> "Dataset":
-        """Call `fn` on each batch for a new one, which may have any number of rows. The length is lost until `cache`."""
+        """Call `fn` on each batch for a new one, with any number of rows. The length is lost until `cache`."""
         arguments.function("fn", fn)
         return Dataset(FlatMap(as_flow(self._view), fn))
 

@@ -117,19 +117,20 @@ def read_manifest(folder: str) -> Manifest:
     raise DataError(f"{folder} is not a cache of version 1 or {VERSION}")
 
 
-def read_cache(folder: str, manifest: Manifest) -> Opened:
+def read_cache(folder: str) -> Opened:
     def header(number: int, part: str = "") -> Stored:
         return read_header(File.opened(os.path.join(folder, f"{number}{part}.npy")))
 
+    kinds = read_manifest(folder).kinds
     parts = [
         FlatArrays([header(number)], "cache", {name: None})
         if kind == "array"
         else Sequences(
             name, header(number), header(number, ".offsets"), header(number, ".tags") if kind == "objects" else None
         )
-        for number, (name, kind) in enumerate(manifest.kinds.items())
+        for number, (name, kind) in enumerate(kinds.items())
     ]
-    return Beside(parts, list(manifest.kinds)) if parts else _Nothing()
+    return Beside(parts, list(kinds)) if parts else _Nothing()
 
 
 def _loaded(folder: str, name: str) -> Array:
