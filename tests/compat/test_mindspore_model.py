@@ -18,6 +18,7 @@ SOURCES = {
     "loader": lambda: stoker.Loader(stoker.from_arrays((X, Y)), 10, shuffle=True),
     "loader of an object": lambda: stoker.Loader(PAIRS, 10, shuffle=True, output="torch"),
     "loader of a stream": lambda: stoker.Loader(stoker.from_iterable(lambda: iter(PAIRS)), 10, shuffle=True),
+    "loader of a flow": lambda: stoker.Loader(stoker.from_arrays({"x": X, "y": Y}).stream(), 10, shuffle=True),
 }
 each_source = pytest.mark.parametrize("source", SOURCES.values(), ids=SOURCES)
 each_mode = pytest.mark.parametrize("sink", [True, False])
@@ -56,6 +57,18 @@ def test_both_modes_train_to_the_weights_of_a_plain_loop(source, our_threads):
         optimizer.step()
     assert all(torch.equal(model.train_network.weight, net.weight) for model in models[:2])
     assert not our_threads()
+
+
+def test_a_flow_on_several_ranks_needs_a_count_of_steps_and_a_pipeline_needs_it_cached():
+    flow = stoker.from_arrays({"x": X, "y": Y}).filter(lambda batch: batch["y"] == 1)
+    endless = iter(stoker.Loader(flow, 4, epochs=None, rank=1, world_size=2))
+    loader = stoker.Loader(flow, 4, rank=1, world_size=2)
+    with pytest.raises(ValueError, match="sink_size="):
+        fed(loader, 1)
+    assert fed(loader, 4, sink_size=5) == [next(endless)["x"].tolist() for _ in range(20)]
+    for make in (ds.StokerDataset, lambda rows: ds.GeneratorDataset(rows, ["x", "y"])):
+        with pytest.raises(TypeError, match="call cache first"):
+            list(make(flow))
 
 
 @each_source

@@ -198,3 +198,10 @@ def test_a_prepared_loader_still_pads_and_pytorchs_own_is_left_alone(accelerator
     ours, theirs = accelerator.prepare(DataLoader(rows, 2), td.DataLoader(rows, 2))
     assert next(iter(ours)).tolist() == [[1, 0], [1, 1]]
     assert type(theirs.base_dataloader) is td.DataLoader
+
+
+def test_a_dataset_whose_length_is_lost_says_what_to_do():
+    flow = stoker.from_arrays({"x": range(8)}).filter(lambda batch: batch["x"] > 2)
+    for shuffle in (False, True):
+        with pytest.raises(TypeError, match=r"after filter\(.*\) is not known.*call cache first"):
+            list(DataLoader(flow, 2, shuffle=shuffle))

@@ -77,6 +77,18 @@ def test_mixes_packing_streams_and_bad_rows():
         list(Loader(Items(9, bad=[5]), 2, workers=Workers(1)))
 
 
+def test_a_flow_gives_the_batches_and_states_of_local_workers(table):
+    parts = {"odd": table.filter(lambda batch: batch["id"] % 2 == 1), "first": table.take(slice(200)).stream()}
+    data = stoker.mix(parts, {"odd": 3, "first": 1}, by="run").select("id", "run")
+    options = {"shuffle": Shuffle("40KiB"), "epochs": None, "rank": 1, "world_size": 2}
+    local = Loader(data, Packed("run", 8, 16), **options)
+    batches, states = zip(*((batch, local.state_dict()) for batch in islice(local, 40)), strict=True)
+    with Loader(data, Packed("run", 8, 16), workers=Workers(2), **options) as loader:
+        assert plain(islice(loader, 9)) == plain(batches[:9]) and loader.state_dict() == states[8]
+        loader.load_state_dict(states[20])
+        assert plain(islice(loader, 19)) == plain(batches[21:])
+
+
 def test_killing_a_worker_changes_no_batch(table, tmp_path):
     def fatal(batch):
         for row in {700, 1900} & set(batch["id"].tolist()):

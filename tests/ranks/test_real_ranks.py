@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 import torch
 
-from tests.ranks import train
+from tests.ranks import train, train_on_the_fly
 from tests.support import run_python
 
 pytestmark = pytest.mark.timeout(400)
@@ -55,6 +55,24 @@ def test_killed_on_four_ranks_and_restarted_on_three_and_two_every_row_is_traine
         assert Counter(seen) == Counter([*range(600), *[*range(600, 650)] * 3 * (name == "mix")]), name
     assert broken["losses"] == pytest.approx(unbroken["losses"], rel=1e-6)
     assert len(broken["losses"]) == 25 and broken["losses"][-1] < broken["losses"][0] / 10
+
+
+def test_killed_on_three_ranks_and_restarted_on_two_every_document_on_the_fly_is_trained_on_once(tmp_path):
+    script = train_on_the_fly
+    script.write_corpus(tmp_path)
+    assert "SIGKILL" in torchrun(3, script.__file__, tmp_path, 23).stderr
+    assert torch.load(tmp_path / "checkpoint.pt")["step"] == 21
+    done = torchrun(2, script.__file__, tmp_path)
+    assert done.returncode == 0, done.stderr
+
+    run, first_pass = torch.load(tmp_path / "checkpoint.pt"), {}
+    for batch in script.new_loader(tmp_path, epochs=1, shuffle=False):
+        first_pass = {visit >> 40: visit for visit in batch["visit"].tolist()} | first_pass
+    kept = {number for part in script.PARTS.values() for number in part if len(script.words_of(number)) >= 3}
+    assert first_pass.keys() == kept and {*first_pass.values()} <= set(run["visits"])
+    assert len(set(run["visits"])) == len(run["visits"])
+    words = Counter(word for visit in run["visits"] for word in script.words_of(visit >> 40))
+    assert run["weights"].tolist() == [words[word] for word in range(len(run["weights"]))]
 
 
 def test_a_data_parallel_group_and_ranks_that_disagree(tmp_path):

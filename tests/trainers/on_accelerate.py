@@ -63,6 +63,44 @@ def check_resume_a_stream(folder):
         resume_from_each(folder / str(count), partial(shuffled, support.stream(count)))
 
 
+def check_resume_a_flow_whose_ranks_have_unequal_steps(folder):
+    make = partial(stoker.Loader, support.flow(), 4)
+    whole, weights = train(make(), folder)
+    assert [step[0] for step in whole] == support.line_of(make(), len(whole))
+    assert [step[1:3] for step in whole] == [(0, 0), (0, 1), *((1, step) for step in range(6)), (2, 0), (2, 1)]
+    for path in sorted(folder.iterdir()):
+        steps, resumed = train(make(), resume=path, sets_epoch=int(path.name) % 4 == 0)
+        assert steps == whole[int(path.name) :] and torch.equal(resumed, weights), path.name
+
+
+def check_a_flow_loses_no_row_to_a_look_a_break_or_a_save_on_one_rank(folder):
+    accelerator, make = Accelerator(cpu=support.ON_CPU), partial(shuffled, support.flow(200))
+    batches, seen = prepare(accelerator, make()), []
+    next(iter(batches))
+    for _ in range(2):
+        seen += [batch["row"].tolist() for batch in islice(batches, 3)]
+    assert seen == support.line_of(make(), 6) and batches.step == 6
+    if accelerator.is_main_process:
+        accelerator.save_state(folder / "main")
+    barrier()
+    dcp.save({"loader": batches}, checkpoint_id=folder / "distributed")
+    dcp.load({"loader": (other := prepare(accelerator, make()))}, checkpoint_id=folder / "distributed")
+    rest = plain_loop(other, 1)
+    (again := prepare(accelerator, make())).load_state_dict(torch.load(folder / "main" / "custom_checkpoint_0.pkl"))
+    assert plain_loop(again, 1) == rest and seen + rest == support.line_of(make(), 6 + len(rest))
+
+
+def check_gathering_from_a_flow_gives_each_row_once_or_is_refused(folder):
+    accelerator, rows, ends = Accelerator(cpu=support.ON_CPU), [], []
+    for batch in (batches := prepare(accelerator, stoker.Loader(support.flow(), 4), checkpoint=False)):
+        rows += accelerator.gather_for_metrics(batch["row"]).tolist()
+        ends.append(batches.end_of_dataloader)
+    assert sorted(rows) == list(filter(support.is_kept, range(support.ROWS))) and ends == [False] * 5 + [True]
+    with pytest.raises(ValueError, match="pass checkpoint=False"):
+        for batch in prepare(accelerator, stoker.Loader(support.flow(), 4)):
+            accelerator.gather_for_metrics(batch["row"])
+
+
 def check_nothing_is_read_twice(folder):
     train(shuffled(support.Watched()), folder)
     steps, _ = train(shuffled(data := support.Watched()), resume=folder / "9")

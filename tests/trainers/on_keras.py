@@ -80,6 +80,20 @@ def check_resume_a_stream(folder):
     resume_after_each(folder, partial(shuffled, support.stream(27)), [4], 9, steps_per_epoch=3)
 
 
+def check_resume_and_evaluate_a_flow(folder):
+    make, model = partial(stoker.Loader, support.flow(), 4), new_model()
+    whole = train(make(), folder / "backup", steps_per_epoch=3)
+    for rows in support.line_of(make(), 9):
+        model.train_on_batch(*(support.columns(support.ROWS)[name][rows] for name in "xy"))
+    np.testing.assert_allclose(whole, model.get_weights()[0], rtol=1e-5)
+    for after in (2, 4):
+        assert train(make(), folder / "backup", after, steps_per_epoch=3) != whole
+        assert train(make(), folder / "backup", steps_per_epoch=3) == whole, after
+    listed = stoker.Loader(support.table().take(list(filter(support.is_kept, range(support.ROWS)))), 4)
+    ours, expected = (evaluate(model, loader, x="x", y="y", verbose=0) for loader in (make(), listed))
+    assert ours == pytest.approx(expected, rel=1e-4)
+
+
 def check_resume_twice_in_one_epoch_with_no_replay_and_the_bar_goes_on(folder):
     for _ in range(2):
         train(shuffled(support.Watched()), folder / "backup", 2)

@@ -110,6 +110,31 @@ def check_resume_a_stream(folder):
     resume_from_each(folder / "ends", make, {"save_on_train_epoch_end": False}, val=True)
 
 
+def check_resume_a_flow_whose_ranks_have_unequal_steps(folder):
+    make = partial(stoker.Loader, support.flow(), 4)
+    whole = resume_from_each(folder / "steps", make, {"every_n_train_steps": 1})
+    assert whole.seen == support.line_of(make(), len(whole.seen))
+    assert np.bincount(whole.epochs).tolist() == [2, 6, 2]
+    resume_from_each(folder / "ends", make, {"save_on_train_epoch_end": True}, accumulate_grad_batches=2)
+    resume_from_each(folder / "validated", make, {"save_on_train_epoch_end": False}, val=True)
+    resume_from_each(folder / "limited", make, {"every_n_train_steps": 1}, limit_train_batches=2)
+    endless = partial(shuffled, support.flow(), epochs=None)
+    resume_from_each(folder / "endless", endless, {"every_n_train_steps": 4}, max_steps=13)
+
+    saved = torch.load(folder / "steps" / "epoch=0-step=1.ckpt", weights_only=True)["DataModule"]
+    (alone := make(world_size=1)).load_state_dict(saved["loader"])
+    firsts = [support.line_of(make(rank=rank, world_size=RANKS), 1) for rank in range(RANKS)]
+    seen = np.concatenate([*np.concatenate(firsts), *plain_loop(alone, 1)])
+    assert sorted(seen) == list(filter(support.is_kept, range(support.ROWS)))
+
+
+def check_evaluation_of_a_flow_is_that_of_one_process(folder):
+    model, whole = Model(), support.table().take(list(filter(support.is_kept, range(support.ROWS))))[:]
+    expected = (model.layer(torch.tensor(whole["x"])) - torch.tensor(whole["y"])).abs().mean().item()
+    (result,) = trainer().validate(model, DataModule(val=stoker.Loader(support.flow(), 4)), verbose=False)
+    assert result == pytest.approx({"metric": expected, "logged": expected}, rel=1e-5)
+
+
 def check_limited_epochs_go_on_where_they_stopped(folder):
     for name, data in {"table": support.table(), "stream": support.stream()}.items():
         whole = resume_from_each(

@@ -65,6 +65,30 @@ def check_resume_a_stream(folder):
     assert whole.model.seen == plain_loop(make(), 4)
 
 
+def check_resume_a_flow_whose_ranks_have_unequal_steps(folder):
+    for epochs in (1, None):
+        make = partial(stoker.Loader, support.flow(), 4, epochs=epochs)
+        whole = resume_from_each(folder / str(epochs), make, gradient_accumulation_steps=2, max_steps=6)
+        assert whole.model.seen == support.line_of(make(), 12)
+    state = json.loads((folder / "1" / "checkpoint-1" / "trainer_state.json").read_text())
+    assert len(state["stateful_callbacks"]["stoker"]["loader"]) == support.RANKS
+
+
+def check_a_flows_loss_is_that_of_its_rows_though_a_rank_has_none(folder):
+    data = support.documents(41).with_index("row")
+    packed = stoker.Packed("input_ids", 16, 2, hugging_face=True)
+    collator = transformers.DataCollatorForLanguageModeling(tokenizer(), mlm=False)
+    for keep in (support.is_kept, lambda row: row < 9):
+        flow = data.filter(lambda batch, keep=keep: keep(batch["row"])).select("input_ids")
+        listed = data.take(list(filter(keep, range(41)))).select("input_ids")
+        for size, collate in ((packed, None), (3, collator)):
+            trainer = Trainer(language_model(), arguments(folder, label_names=None), collate)
+            ours, expected = (trainer.evaluate(stoker.Loader(rows, size))["eval_loss"] for rows in (flow, listed))
+            assert ours == pytest.approx(expected, rel=1e-5)
+    with pytest.raises(ValueError, match="cache the dataset"):
+        trainer.predict(stoker.Loader(flow, 3))
+
+
 def check_resume_a_language_model_on_a_packed_mix(folder):
     def make():
         mixed = stoker.mix([support.documents(40), support.documents(90, 1)], [1, 1], length=41)

@@ -7,6 +7,7 @@ import sys
 import time
 import traceback
 import warnings
+from itertools import chain, islice, repeat
 from pathlib import Path
 
 import numpy as np
@@ -47,6 +48,20 @@ def stream(count=ROWS):
     return stoker.from_iterable(
         lambda: ({name: made[name][row] for name in made} for row in range(count)), sharded=False
     )
+
+
+def is_kept(row):
+    """Keeps more of the early rows, so that ranks end on different steps."""
+    return (row < 20) | (row % 3 == 0)
+
+
+def flow(count=ROWS):
+    return table(count).filter(lambda batch: is_kept(batch["row"]))
+
+
+def line_of(loader, steps):
+    """The first batches of this rank's passes, whatever the other ranks have."""
+    return [batch["row"].tolist() for batch in islice(chain.from_iterable(map(loader.together, repeat(bool))), steps)]
 
 
 def documents(count, seed=0):

@@ -62,6 +62,13 @@ def test_without_a_collator_padding_changes_no_logit(args, pad, mapped):
     np.testing.assert_allclose(logits(trainer, stoker.Loader(data, 5, collate_fn=pad)), alone, atol=1e-5)
 
 
+def test_a_flows_predictions_are_those_of_its_rows(args):
+    flow = stoker.from_arrays(ROWS).map_rows(dict).filter(lambda batch: batch["label"] == 1)
+    trainer = our_trainer(classifier(), args)
+    expected = logits(trainer, stoker.Loader(stoker.from_arrays(ROWS[1::2]), 1))
+    np.testing.assert_allclose(logits(trainer, stoker.Loader(flow, 4)), expected, atol=1e-5)
+
+
 def other_language_models():
     torch.manual_seed(0)
     sizes = {"vocab_size": 20, "hidden_size": 8, "n_layer": 1, "n_head": 2, "initializer_range": 1.0}

@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import Any, NoReturn
 
 from stoker.dataset.dataset import view_of
+from stoker.engine.flows.planner import FlowPlanner
 from stoker.loader.loader import Loader
 from stoker.messages import name_of
 from stoker.support.launchers import jax_distributed, torch_distributed
@@ -27,8 +28,13 @@ def refuse_indexing() -> NoReturn:
 
 
 def length_of(loader: Loader) -> int | None:
-    """Return the number of batches in an epoch, or None for a stream."""
-    return None if stream_in(view_of(loader.dataset)) else len(loader)
+    """Return the number of batches in an epoch, or None if only reading can tell."""
+    return len(loader) if view_of(loader.dataset).numbering.has_length else None
+
+
+def is_flow(loader: Loader) -> bool:
+    """Return whether its rows are made on the fly, so that each rank has its own state and its own end."""
+    return isinstance(loader._pipeline.planner, FlowPlanner)
 
 
 def torch_ranks() -> tuple[int, int]:
@@ -42,6 +48,11 @@ def set_ranks(loader: Loader, rank: int, world_size: int) -> None:
     It is changed in place, as the program goes on using it for `len`, `set_epoch` and its state.
     """
     if loader._options.ranks is None and (loader.rank, loader.world_size) != (rank, world_size):
+        if is_flow(loader) and loader._cursor.strands is not None:
+            raise ValueError(
+                f"the loader has a place as rank {loader.rank} of {loader.world_size}, and the trainer's data-parallel "
+                f"rank is {rank} of {world_size}; give it that rank= and world_size= before it loads a state"
+            )
         loader.close()
         loader._options = replace(loader._options, ranks=(rank, world_size))
         loader._open()
@@ -49,7 +60,7 @@ def set_ranks(loader: Loader, rank: int, world_size: int) -> None:
 
 def check_share(loader: Loader, rank: int, world_size: int) -> None:
     """Raise unless every process's loader is the share that the trainer takes it for. Every process must call it."""
-    stream = stream_in(view_of(loader.dataset))
+    stream = None if is_flow(loader) else stream_in(view_of(loader.dataset))
     problem = None
     if (loader.rank, loader.world_size) != (rank, world_size):
         problem = (

@@ -8,9 +8,10 @@ import keras
 
 from stoker import arguments
 from stoker.loader.loader import Loader
-from stoker.trainers._checks import length_of
+from stoker.trainers._checks import is_flow, length_of
+from stoker.trainers._flows import evaluation
 from stoker.trainers._rows import cut, filling_of, present
-from stoker.trainers._run import END, Run, first_epoch
+from stoker.trainers._run import END, Run
 
 NO_ROWS = "a rank has no row in the epoch's last step, and Keras cannot train on none; pass drop_last=True"
 
@@ -45,7 +46,7 @@ def _picked(names: Any, pick: Callable[[str], Any]) -> Any:
 
 def _steps(name: str, given: Any, length: int | None) -> int:
     if given is None and length is None:
-        raise ValueError(f"Keras needs to know how many batches to take from a stream; pass {name}=")
+        raise ValueError(f"Keras needs to know how many batches to take, and this loader has no length; pass {name}=")
     return arguments.integer(name if given is not None else "the number of batches", given or length, 1)
 
 
@@ -55,7 +56,7 @@ class Evaluation(keras.utils.PyDataset):  # type: ignore[misc]
     def __init__(self, loader: Loader, columns: Columns, steps: int | None) -> None:
         super().__init__()
         loader.set_epoch(0)
-        length = length_of(loader)
+        length = sum(1 for _ in evaluation(loader)) if steps is None and is_flow(loader) else length_of(loader)
         self._loader, self._columns = loader, columns
         self._length = min(_steps("steps= or validation_steps", steps, length), length or sys.maxsize)
         self._batches: Iterator[Any] = iter(())
@@ -65,7 +66,7 @@ class Evaluation(keras.utils.PyDataset):  # type: ignore[misc]
 
     def __getitem__(self, index: int) -> Any:
         if not index:
-            self._batches = first_epoch(self._loader)
+            self._batches = evaluation(self._loader)
         if (batch := next(self._batches, END)) is END:
             raise ValueError(f"the stream ended after {index} of {self._length} batches; ask for no more than it has")
         return self._columns(batch, self._loader)

@@ -11,7 +11,8 @@ from stoker.dataset.dataset import view_of
 from stoker.engine.builder import numbers_of
 from stoker.loader.loader import Loader
 from stoker.order.state import Position
-from stoker.trainers._checks import length_of
+from stoker.trainers._checks import is_flow, length_of
+from stoker.views.flow_mix import mix_in
 from stoker.views.unlisted import unlisted
 
 
@@ -43,7 +44,11 @@ def check_predictable(loader: Loader) -> None:
     elif options.skip_errors:
         problem = "skip_errors leaves rows out; pass skip_errors=0, and take the bad rows out of the dataset"
     elif options.shuffle is not None and length_of(loader) is None:
-        problem = "a shuffled stream cannot be put back in order; pass shuffle=False"
+        problem = "shuffled rows of unknown number cannot be put back in order; pass shuffle=False"
+    elif is_flow(loader) and (loader.world_size > 1 or isinstance(loader.batch_size, ByLength)):
+        problem = "rows that are made on the fly lose it on several ranks or under ByLength; cache the dataset"
+    elif mix_in(options.builder.root) is not None:
+        problem = "a mix on the fly takes its parts in turn and repeats some; predict on each part"
     elif options.drop_last and (options.shuffle is not None or isinstance(loader.batch_size, ByLength)):
         problem = "drop_last leaves out rows from anywhere in it; pass drop_last=False"
     else:

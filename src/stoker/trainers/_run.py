@@ -1,20 +1,21 @@
 """A loader as a trainer takes it: one line of batches, which the trainer cuts into epochs."""
 
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from stoker import messages
 from stoker.errors import StateError
 from stoker.loader.loader import Loader
+from stoker.loader.loops import Loop
 from stoker.trainers._checks import length_of
 
 VERSION = 1
 END = object()
 
 
-def saved(loader_state: Mapping[str, Any], **counts: int | None) -> dict[str, Any]:
-    """Return what goes into a trainer's checkpoint."""
+def saved(loader_state: Mapping[str, Any] | Sequence[Mapping[str, Any]], **counts: int | None) -> dict[str, Any]:
+    """Return what goes into a trainer's checkpoint, from whatever `Loader.load_state_dict` takes."""
     return {"version": VERSION, "loader": loader_state, **counts}
 
 
@@ -39,11 +40,11 @@ class Run:
         self._lengths: dict[int, int | None] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Run, (self.loader, self._before.maxlen)
+        return type(self), (self.loader, self._before.maxlen)
 
     @property
     def length(self) -> int | None:
-        """The steps of a trainer's epoch, or None for a stream. Where epochs differ, it is the first one's."""
+        """The steps of a trainer's epoch, or None if they are not known. Where epochs differ, it is the first one's."""
         # It may be asked for before the trainer has started its ranks.
         if (world_size := self.loader.world_size) not in self._lengths:
             self._lengths[world_size] = length_of(self.loader)
@@ -56,24 +57,31 @@ class Run:
     def restart(self) -> None:
         """Go back to the first batch of the first epoch."""
         self._leave()
-        _rewind(self.loader)
+        rewind(self.loader)
+
+    def _now(self) -> dict[str, Any]:
+        return saved(self.loader.state_dict(), length=self.length)
 
     def state(self, ahead: int = 0) -> dict[str, Any]:
         """Return the state as it was before the last `ahead` batches."""
         ahead = min(ahead, len(self._before))
-        return saved(self._before[-ahead] if ahead else self.loader.state_dict(), length=self.length)
+        return self._before[-ahead] if ahead else self._now()
 
     def load(self, state: Any) -> None:
         self._leave()
-        self.loader.load_state_dict(loader_state_in(state))
-        # The position stays, and a loop of one batch is then not taken for a look.
-        self.loader.set_epoch(self.loader.epoch)
+        self._go_to(loader_state_in(state))
         if state.get("length") != self.length:
             messages.warn(
                 f"an epoch had {state.get('length')} steps and now has {self.length}. The rows go on where they were, "
                 "but the trainer counts steps, so its epochs no longer end with the loader's; to avoid that, keep "
                 "batch_size times the number of ranks the same"
             )
+
+    def _go_to(self, place: Any) -> None:
+        self._loop = None
+        self.loader.load_state_dict(place)
+        # The position stays, and a loop of one batch is then not taken for a look.
+        self.loader.set_epoch(self.loader.epoch)
 
     def give_back(self, ahead: int) -> None:
         """Make the last `ahead` batches come again."""
@@ -87,12 +95,15 @@ class Run:
 
     def take(self) -> Any:
         """Return the next batch, or END once at the end of each of the loader's loops."""
-        before = self.loader.state_dict()
-        self._loop = self._loop or iter(self.loader)
+        before = self._now()
+        if (batch := self._from_loop()) is not END:
+            self._before.append(before)
+        return batch
+
+    def _from_loop(self) -> Any:
+        self._loop = self._loop or Loop(self.loader, agreed=True)
         if (batch := next(self._loop, END)) is END:
             self._loop = None
-        else:
-            self._before.append(before)
         return batch
 
     def next(self) -> Any:
@@ -103,7 +114,7 @@ class Run:
         raise ValueError(f"{self.loader!r} makes no batch; use a smaller batch_size or drop_last=False")
 
 
-def _rewind(loader: Loader) -> None:
+def rewind(loader: Loader) -> None:
     # By way of a later epoch, as a loaded state would keep its position.
     loader.set_epoch(loader.epoch + 1)
     loader.set_epoch(0)
@@ -111,7 +122,7 @@ def _rewind(loader: Loader) -> None:
 
 def first_epoch(loader: Loader) -> Iterator[Any]:
     """Yield the first epoch's batches for an evaluation, however the last pass ended."""
-    _rewind(loader)
+    rewind(loader)
     for batch in loader:
         # A stream may learn of its end only by starting again.
         if loader.epoch and loader.state_dict()["position"]:

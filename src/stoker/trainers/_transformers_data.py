@@ -13,11 +13,12 @@ from stoker.collate.conventions import IGNORED, LABELS
 from stoker.collate.padding import VALID
 from stoker.columns.arrays import Indices
 from stoker.delivery.tensors import to_torch
-from stoker.trainers._checks import length_of, refuse_indexing
+from stoker.trainers._checks import is_flow, length_of, refuse_indexing
+from stoker.trainers._flows import evaluation
 from stoker.trainers._gather import gather_rows
 from stoker.trainers._order import rows_by_step
 from stoker.trainers._rows import cut, filling_of, made_up_row, present
-from stoker.trainers._run import END, Run, first_epoch
+from stoker.trainers._run import END, Run
 from stoker.trainers._transformers_collate import IDS, LABEL_ALIASES, MASK, Collation
 from stoker.trainers.accelerate import _Batches
 
@@ -52,9 +53,11 @@ class Inputs:
         self._mask = padding and padding.extras(IDS)[0]
 
     def __call__(self, batch: Any) -> Any:
-        if batch is None:
+        if batch is None or (self._collate and not batch):
             if self._latest is None and self._collate and length_of(self.loader) is not None:
                 self([self.loader.dataset[0]])
+            elif self._latest is None and self._collate and is_flow(self.loader):
+                self([next(iter(self.loader.dataset))])
             return StandIn.like(present(self._latest))
         if self._collate:
             batch = self._collate(batch)
@@ -120,7 +123,7 @@ class Evaluation(_Batches):
         return self._inputs(batch)
 
     def _source(self) -> Iterator[Any]:
-        return first_epoch(self._loader)
+        return evaluation(self._loader)
 
 
 class Scores:

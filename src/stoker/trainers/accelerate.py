@@ -9,7 +9,8 @@ from accelerate.utils import send_to_device
 from stoker.dataset.dataset import Dataset
 from stoker.delivery.tensors import to_torch
 from stoker.loader.loader import Loader
-from stoker.trainers._checks import check_share, checked_loader, length_of, refuse_indexing, set_ranks
+from stoker.trainers._checks import check_share, checked_loader, is_flow, length_of, refuse_indexing, set_ranks
+from stoker.trainers._flows import FlowRun, evened, until_end, with_last
 from stoker.trainers._gather import gather_rows
 from stoker.trainers._rows import filling_of
 from stoker.trainers._run import END, loader_state_in, saved
@@ -22,10 +23,11 @@ def prepare(accelerator: Any, loader: Loader, *, checkpoint: bool = True) -> "_B
 
     With `checkpoint`, the loader's place is in `save_state` and `load_state`. Inside a loop over the result,
     `accelerator.gather_for_metrics` takes any number of rows from each rank, and leaves out those that are filling.
+    Rows that are made on the fly are for training with `checkpoint`, and for evaluation without.
     """
     tensor_parallel = _tensor_parallel_size(accelerator)
     _check(accelerator, checked_loader("loader", loader), tensor_parallel)
-    batches = _Batches(accelerator, loader, tensor_parallel)
+    batches = (_FlowTraining if checkpoint and is_flow(loader) else _Batches)(accelerator, loader, tensor_parallel)
     if checkpoint:
         accelerator.register_for_checkpointing(batches)
     # Its own needs equal batches, and can cut filling only from the end of the last rank's.
@@ -62,6 +64,11 @@ def _check(accelerator: Any, loader: Loader, tensor_parallel: int) -> None:
 def _gather_for_metrics(state: Any, original: Any, input_data: Any, use_gather_object: bool = False) -> Any:
     if not isinstance(batches := state.active_dataloader, _Batches):
         return original(input_data, use_gather_object=use_gather_object)
+    if isinstance(batches, _FlowTraining) and batches.may_leave_rows:
+        raise ValueError(
+            "this loop ends as soon as one rank has finished its rows, so a metric would miss some; to evaluate, pass "
+            "checkpoint=False to prepare, and to log a training loss, use accelerator.gather or accelerator.reduce"
+        )
     return gather_rows(input_data, filling_of(batches._latest, batches._loader), use_gather_object, batches.repeats)
 
 
@@ -99,21 +106,31 @@ class _Batches:
         refuse_indexing()
 
     def __iter__(self) -> Iterator[Any]:
-        self._undo_look()
-        loader, epoch = self._loader, self.epoch
-        before = self.state_dict() if loader._cursor._may_look else None
-        self.end_of_dataloader, self._place = False, None
+        self.end_of_dataloader = False
         self._gradients._add_dataloader(self)
         try:
-            for batch in self._source() if length_of(loader) is not None else self._looking_ahead():
-                self.step = self._count(epoch)
-                self.end_of_dataloader, epoch = not self.step, self.epoch
-                self._look, before = (before, loader.state_dict()) if before else None, None
+            for batch in self._of_flow() if is_flow(self._loader) else self._of_loader():
+                self.end_of_dataloader = not self.step
                 yield self._delivered(batch)
-                self._look = None
         finally:
             self._latest = None
             self._gradients._remove_dataloader(self)
+
+    def _of_loader(self) -> Iterator[Any]:
+        self._undo_look()
+        loader, epoch = self._loader, self.epoch
+        before = self.state_dict() if loader._cursor._may_look else None
+        self._place = None
+        for batch in self._source() if length_of(loader) is not None else self._looking_ahead():
+            self.step, epoch = self._count(epoch), self.epoch
+            self._look, before = (before, loader.state_dict()) if before else None, None
+            yield batch
+            self._look = None
+
+    def _of_flow(self) -> Iterator[Any]:
+        for step, (batch, is_last) in enumerate(with_last(self._source()), 1):
+            self.step = 0 if is_last else step
+            yield batch
 
     def _undo_look(self) -> None:
         """Go back before a loop that was left after one batch. It moved `step`, and took two from a stream."""
@@ -133,7 +150,7 @@ class _Batches:
         return int((self._place or self._loader.state_dict())["position"] > 0)
 
     def _source(self) -> Iterator[Any]:
-        return iter(self._loader)
+        return evened(self._loader) if is_flow(self._loader) else iter(self._loader)
 
     def _looking_ahead(self) -> Iterator[Any]:
         """Yield a stream's batches one late, as its last is known only by asking for the next."""
@@ -158,3 +175,59 @@ class _Batches:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._loader.load_state_dict(loader_state_in(state))
         self._place, self._look, self.step = None, None, state["step"]
+
+
+class _FlowTraining(_Batches):
+    """An epoch ends on every rank as soon as one has finished its pass. The others go on from where they were."""
+
+    def __init__(self, accelerator: Any, loader: Loader, tensor_parallel: int) -> None:
+        super().__init__(accelerator, loader, tensor_parallel)
+        self._run, self._epochs = FlowRun(loader), loader._cursor.epochs
+        self.may_leave_rows = self._epochs is not None and loader.world_size > 1
+        self._run.start(loader.epoch)
+        # Each loop runs the loader's `epochs`, counted from `_first`.
+        self._first = self._run.epoch = max(state["epoch"] for state in self._run.states())
+        self._ahead, self._loaded, self._owes_empty_pass, self._may_look = 0, False, False, self._epochs is not None
+        self._before_look: dict[str, Any] | None = None
+
+    @property
+    def epoch(self) -> int:
+        return self._run.epoch
+
+    def _of_flow(self) -> Iterator[Any]:
+        self._settle()
+        before, count = self.state_dict() if self._may_look else None, self._epochs or 1
+        left = 0 if self._owes_empty_pass else count - (self.epoch - self._first) % count
+        self._loaded = self._owes_empty_pass = self._may_look = False
+        for _ in range(left):
+            for batch, is_last in with_last(until_end(self._run.take)):
+                self._ahead, self.step = int(not is_last), 0 if is_last else self.step + 1
+                self._before_look, before = before, None
+                yield batch
+                self._before_look = None
+            self.step = 0
+
+    def _settle(self) -> None:
+        """Give back what a loop that was left early has read ahead, and its one batch if it was only a look."""
+        if self._before_look is not None:
+            self.load_state_dict(self._before_look)
+            self._may_look = False
+        self._run.give_back(self._ahead)
+        self._ahead = 0
+
+    def set_epoch(self, epoch: int) -> None:
+        self._settle()
+        # A loop that saved after an epoch's last batch may enter that epoch again before it moves on.
+        self._owes_empty_pass, self._may_look = self._loaded and not self.step and epoch == self.epoch - 1, False
+        if epoch != self.epoch and not self._owes_empty_pass:
+            self._run.start(epoch)
+            self._run.states()
+            self._first, self.step = epoch, 0
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._run.state(self._ahead) | {"step": self.step, "first": self._first}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._run.load(state)
+        self.step, self._first, self._ahead, self._before_look = state["step"], state["first"], 0, None
+        self._loaded, self._owes_empty_pass, self._may_look = True, False, self._epochs is not None

@@ -8,10 +8,10 @@ import numpy as np
 
 from stoker.loader.loader import Loader
 from stoker.trainers._checks import check_share, checked_loader, length_of, torch_ranks
+from stoker.trainers._flows import run_of
 from stoker.trainers._keras_callbacks import Backup, Bar, Follower, NoRows, adopted
 from stoker.trainers._keras_data import NO_ROWS, Columns, Evaluation, Training
 from stoker.trainers._order import check_predictable, in_order, rows_by_step
-from stoker.trainers._run import Run
 
 __all__ = ["evaluate", "fit", "predict"]
 
@@ -25,7 +25,7 @@ def fit(model: Any, loader: Loader, *, x: Any = None, y: Any = None, sample_weig
     columns = Columns(x, y, sample_weight)
     _check(loader, options, training=True)
     # On an accelerator, the JAX backend holds the batches of one more execution.
-    run = Run(loader, depth=2 * model.steps_per_execution)
+    run = run_of(loader, depth=2 * model.steps_per_execution)
     data = Training(run, columns, options.pop("steps_per_epoch", None), options.get("initial_epoch", 0))
     if isinstance(validation := options.get("validation_data"), Loader):
         _check(validation, {})
@@ -93,7 +93,8 @@ def _check(loader: Loader, options: Mapping[str, Any], training: bool = False) -
     if backend == "jax" and not (counted and len(loader) * share[1] * size <= len(loader.dataset)):  # type: ignore[operator]
         raise ValueError(
             "JAX joins the processes' batches into one array, so all must have the same shape; give the loader a "
-            "number as batch_size and drop_last=True, or use the torch backend, which takes any"
+            "dataset with a length, a number as batch_size and drop_last=True, or use the torch backend, which "
+            "takes any"
         )
     if training and counted and len(loader) * share[1] > len(loader.dataset):
         raise ValueError(NO_ROWS)

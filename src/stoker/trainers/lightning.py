@@ -7,9 +7,18 @@ from typing import Any, TypeAlias
 
 from stoker.delivery.tensors import to_torch
 from stoker.loader.loader import Loader
-from stoker.trainers._checks import check_share, checked_loader, length_of, refuse_indexing, set_ranks, torch_ranks
+from stoker.trainers._checks import (
+    check_share,
+    checked_loader,
+    is_flow,
+    length_of,
+    refuse_indexing,
+    set_ranks,
+    torch_ranks,
+)
+from stoker.trainers._flows import evaluation, run_of
 from stoker.trainers._rows import present
-from stoker.trainers._run import END, Run, first_epoch
+from stoker.trainers._run import END, Run
 
 # It is published under two names, and neither takes the other's classes.
 if "pytorch_lightning" in sys.modules and "lightning.pytorch" not in sys.modules:
@@ -32,7 +41,7 @@ class DataModule(LightningDataModule):  # type: ignore[misc]
         self, train: Loader | None = None, val: _Loaders = None, test: _Loaders = None, predict: _Loaders = None
     ) -> None:
         super().__init__()
-        self._training = None if train is None else _Training(self, Run(checked_loader("train", train)))
+        self._training = None if train is None else _Training(self, run_of(checked_loader("train", train)))
         self._evaluations = {
             name: [checked_loader(name, one) for one in (given if isinstance(given, list | tuple) else [given])]
             for name, given in {"val": val, "test": test, "predict": predict}.items()
@@ -62,6 +71,8 @@ class DataModule(LightningDataModule):  # type: ignore[misc]
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         if self._training is not None and (self.trainer is None or self.trainer.state.fn == "fit"):
+            if is_flow(loader := self._training.run.loader):
+                self._check(loader)  # which may change its rank, and so the state that is its own
             self._training.resume(state_dict)
 
     def _evaluation(self, name: str) -> Any:
@@ -93,7 +104,7 @@ class _Evaluation:
         refuse_indexing()
 
     def __iter__(self) -> Iterator[Any]:
-        return (to_torch(present(batch)) for batch in first_epoch(self._loader))
+        return (to_torch(present(batch)) for batch in evaluation(self._loader))
 
 
 class _Training:
@@ -104,7 +115,7 @@ class _Training:
 
     def __len__(self) -> int:
         if self.run.length is None:
-            raise TypeError("the number of a stream's batches is not known")
+            raise TypeError("the number of the loader's batches is not known")
         return self.run.length
 
     def __getitem__(self, index: int) -> Any:

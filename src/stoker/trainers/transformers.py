@@ -10,8 +10,8 @@ from stoker.columns.arrays import Indices
 from stoker.errors import StateError
 from stoker.loader.loader import Loader
 from stoker.support.lazy import cached_property
+from stoker.trainers._flows import run_of
 from stoker.trainers._order import check_predictable, in_order
-from stoker.trainers._run import Run
 from stoker.trainers._transformers_collate import Collation, TrainerNeeds, collation_for
 from stoker.trainers._transformers_data import UNNAMED, Evaluation, Inputs, Scores, StandIn, Training
 from stoker.trainers.accelerate import _check, _tensor_parallel_size
@@ -39,7 +39,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             raise ValueError("auto_find_batch_size cannot change a loader's batch_size; turn it off")
         if self._training is None:
             inputs = self._inputs_of(loader)
-            self._training = Training(Run(inputs.loader), inputs)
+            self._training = Training(run_of(inputs.loader), inputs)
             self._training.run.start(0)
             if isinstance(loader.batch_size, int):
                 self._train_batch_size = loader.batch_size

@@ -13,7 +13,7 @@ from stoker.compat.mindspore._reading import reader_for
 from stoker.compat.mindspore._values import Row
 from stoker.dataset.dataset import view_of
 from stoker.loader.loader import Loader
-from stoker.views.stream import stream_in
+from stoker.views.flow_mix import mix_in
 
 _EMPTY = "the dataset is empty; give it rows, or use a smaller batch_size or keep the remainder"
 
@@ -41,6 +41,8 @@ def check_in_order(data: Dataset | Loader) -> None:
         fix = "give its source shuffle=False, and leave out shuffle() and random samplers" * data._op.shuffled
     elif data._options.shuffle is not None or data._options.skip_errors or not isinstance(data.batch_size, int):
         fix = "give the loader a number as batch_size, shuffle=False and skip_errors=0"
+    elif mix_in(view_of(data.dataset)) is not None:
+        fix = "predict on each part of the mix"
     else:
         fix = ""
     if fix:
@@ -52,7 +54,7 @@ def known_size(data: Dataset | Loader) -> int | None:
     if isinstance(data, Dataset):
         size: int | None = vars(data).get("_size", data._op.size)
         return size
-    return None if stream_in(view_of(data.dataset)) else len(data)
+    return len(data) if view_of(data.dataset).numbering.has_length else None
 
 
 class Feeder:

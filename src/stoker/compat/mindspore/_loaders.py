@@ -7,8 +7,8 @@ from typing import Any
 from stoker.compat.mindspore._reading import Items, RowReader
 from stoker.delivery.base import Delivery
 from stoker.delivery.choice import delivery_for
+from stoker.engine.flows.planner import FlowPlanner
 from stoker.loader.loader import Loader
-from stoker.views.stream import stream_in
 
 
 def reader_for_loader(loader: Loader, passes: int | None, sink: bool, output: str, device: Any) -> RowReader:
@@ -22,7 +22,14 @@ def reader_for_loader(loader: Loader, passes: int | None, sink: bool, output: st
         builder = builder.over(builder.root, ahead)
     if sink and workers is None and builder.has_object:
         workers = 1
-    is_stream = stream_in(builder.root) is not None
+    is_stream = not builder.root.numbering.has_length
+    if isinstance(loader._pipeline.planner, FlowPlanner) and loader.world_size > 1:
+        if passes is not None:
+            raise ValueError(
+                f"these rows are made on the fly, so the {loader.world_size} ranks could end on different steps; "
+                "cache the dataset, or to train, count the steps with dataset_sink_mode=True and sink_size="
+            )
+        is_stream = False
     copy = loader._copy(builder=builder, workers=workers, epochs=1 if is_stream else passes)
     items = _items(loader, copy, is_stream, in_loop)
 

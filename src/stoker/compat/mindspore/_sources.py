@@ -30,6 +30,7 @@ from stoker.compat.mindspore._values import Row, as_value, require_columns, rows
 from stoker.dataset import build, dataset
 from stoker.engine.options import Processes
 from stoker.order.shuffle import Shuffle
+from stoker.views.flows import flow_in
 from stoker.views.layout import choose_order
 from stoker.views.stream import is_iterable_dataset, stream_in
 
@@ -71,6 +72,11 @@ class StokerDataset(Dataset):
     ) -> None:
         order = chosen_sampler(sampler, isinstance(shuffle, Shuffle) or shuffle, num_samples, num_shards, shard_id)
         data = dataset.Dataset(data)
+        if (flow := flow_in(dataset.view_of(data))) is not None:
+            raise TypeError(
+                f"StokerDataset needs to know the rows, and their number after {flow} is not known; call cache first, "
+                "or give a stoker.Loader over the dataset to the Model"
+            )
         present = data.columns
         names = present if column_names is None else some_names("column_names", column_names)
         require_columns("column_names", names, present)
