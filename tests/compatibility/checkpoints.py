@@ -53,19 +53,23 @@ def _loader(seed=7):
     return stoker.Loader(stoker.from_arrays({"x": x, "y": x}), 4, shuffle=True, seed=seed)
 
 
-def _lightning():
+def _flow():
+    return stoker.Loader(_loader().dataset.filter(lambda batch: batch["x"][:, 0] % 7 > 0), 4, shuffle=True, seed=7)
+
+
+def _lightning(loader=_loader):
     from stoker.trainers.lightning import DataModule
 
-    module = DataModule(_loader())
+    module = DataModule(loader())
     return module, module.train_dataloader()
 
 
-def _accelerate():
+def _accelerate(loader=_loader):
     from accelerate import Accelerator
 
     from stoker.trainers.accelerate import prepare
 
-    batches = prepare(Accelerator(cpu=True), _loader())
+    batches = prepare(Accelerator(cpu=True), loader())
     return batches, batches
 
 
@@ -140,6 +144,9 @@ CASES = {
     "drop-in-stream": _resumed(lambda: _drop_in(stream=True), ("torch",)),
     "lightning": _resumed(_lightning, ("lightning",), slow=True),
     "accelerate": _resumed(_accelerate, ("accelerate",), slow=True),
+    # Hugging Face and Keras store the list of a flow's states as Lightning does.
+    "flow-lightning": _resumed(lambda: _lightning(_flow), ("lightning",), slow=True),
+    "flow-accelerate": _resumed(lambda: _accelerate(_flow), ("accelerate",), slow=True),
     "transformers": _trained(
         _transformers, "run/checkpoint-11/trainer_state.json", ("stateful_callbacks", "stoker"), ("transformers",)
     ),

@@ -11,10 +11,11 @@ import tempfile
 from pathlib import Path
 
 import stoker
-from tests.compatibility import checkpoints, folders, states
+from tests.compatibility import checkpoints, flows, folders, states
 from tests.compatibility.archives import FROZEN, backdate, files, load, pack, save, unpack, working_in
 
-CASES = {f"state-{name}": case for name, case in (states.CASES | checkpoints.CASES).items()} | folders.CASES
+_STATES = states.CASES | flows.CASES | checkpoints.CASES
+CASES = {f"state-{name}": case for name, case in _STATES.items()} | folders.CASES
 
 
 def write(name, archive):
