@@ -17,8 +17,8 @@ import torch
 
 import stoker
 from stoker import Dataset, from_arrays
-from stoker.dataset.cache_inputs import inputs_of
-from stoker.dataset.cache_names import Names
+from stoker.dataset.cache.inputs import inputs_of
+from stoker.dataset.cache.names import Names
 from stoker.dataset.dataset import view_of
 from tests.support import run_python
 
@@ -158,7 +158,7 @@ def test_a_value_that_changes_one_row_gives_another_entry_and_the_same_value_doe
 def test_digests_are_the_same_in_every_process():
     code = """
         import enum, numpy as np
-        from stoker.dataset.cache_inputs import inputs_of
+        from stoker.dataset.cache.inputs import inputs_of
         words, pairs = set("abcdefghij"), {frozenset({word, word * 2}) for word in "abcdef"}
         class Thing:
             def __init__(self): self.size = np.arange(3)

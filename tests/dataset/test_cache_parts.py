@@ -18,7 +18,8 @@ import pytest
 
 import stoker
 from stoker import DataError, from_arrays
-from stoker.dataset import cache_batches, cache_join
+from stoker.dataset.cache import batches as cache_batches
+from stoker.dataset.cache import joining as cache_join
 from stoker.sources.cache import write
 from tests.support import ROOT
 

@@ -263,6 +263,38 @@ def test_an_endless_loader_that_gets_nothing_raises(data, world_size):
     assert list(Loader(data, 7)) == []
 
 
+@pytest.mark.parametrize("batching", [ByLength("tokens", max_tokens=200), Packed("tokens", 64, 2)])
+def test_a_small_part_is_all_but_finished_before_its_next_pass_begins(batching, monkeypatch):
+    monkeypatch.setattr(grouping, "_MOST_PACKED_ROWS", 256)
+    monkeypatch.setattr(grouping._ByLength, "target", 64)
+    data = stoker.mix([documents(300).stream(), documents(200, 1000)], [1, 1])
+    rows = ids(run(data, batching, steps=120, shuffle=True, epochs=None)[0][0])
+    for own, count in (([row for row in rows if row < 1000], 300), ([row for row in rows if row >= 1000], 200)):
+        assert len(set(own[: count - 20])) == count - 20
+
+
+def test_draws_follow_a_parts_name_and_not_the_other_parts():
+    noisy = documents().map_rows(lambda row, generator: {"id": row["id"], "noise": generator.random()}, random=True)
+
+    def noise(*names):
+        parts = {name: noisy.stream().map(lambda b, name=name: b | {"part": [name] * len(b["id"])}) for name in names}
+        return {(row["part"], row["id"]): row["noise"] for row in stoker.mix(parts, dict.fromkeys(names, 1))}
+
+    alone, both = noise("b"), noise("a", "b")
+    assert alone.items() <= both.items() and both["a", 0] != both["b", 0]
+
+
+def test_a_state_moves_between_an_endless_loader_and_a_finite_one():
+    (before,), states = run(documents().stream(), BATCHINGS[2], steps=30, shuffle=True, epochs=None)
+    (after,), _ = run(documents().stream(), BATCHINGS[2], states=states, shuffle=True)
+    assert sorted(ids(before + after)) == list(range(200))
+
+
+def test_ranks_can_tell_that_they_have_other_parts_or_weights():
+    mixes = (a_mix(weights) for weights in ({"a": 1, "b": 1}, {"a": 1, "b": 2}, {"a": 1, "d": 1}))
+    assert len({Loader(data, 7).state_dict()["parts"] for data in mixes}) == 3
+
+
 def test_more_ranks_than_rows_all_get_batches():
     batches, _ = run(documents(2).stream(), 3, 5, steps=2, epochs=None, shuffle=True)
     assert all(len(ids(own)) == 6 for own in batches)

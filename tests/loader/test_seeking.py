@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 import stoker
-from stoker.views.undrawn import FIRST_UNDRAWN, undrawn
 from tests.compatibility.states import Rows
 from tests.support import few_blocks
 
@@ -38,10 +37,7 @@ def ids_in(batch):
 
 
 def ids_at(loader, step):
-    data, rows = loader.dataset, loader.rows_at(step)
-    if data._view.varies:
-        data, rows = stoker.Dataset(undrawn(data._view)), rows - FIRST_UNDRAWN
-    ids = data[rows]["id"].tolist()
+    ids = loader.dataset[loader.rows_at(step)]["id"].tolist()
     return set(ids) if isinstance(loader.batch_size, stoker.Packed) else ids
 
 
@@ -67,10 +63,10 @@ def test_rows_at_numbers_files_as_they_were_listed(tmp_path, shuffle):
     for dataset in (data, data.resample(np.arange(33) % 3), stoker.mix([data.take(slice(5, 30)), data], [1, 2])):
         loader = stoker.Loader(dataset, 4, shuffle=shuffle)
         assert [ids_at(loader, step) for step in range(len(loader))] == list(map(ids_in, loader))
-    loader = stoker.Loader(data, 4, shuffle=shuffle)
-    for row, value in zip(loader.rows_at(0), loader.peek()["id"], strict=True):
-        assert f"{value // 100}.npy" in data.locate(row)
-        assert f"row {value % 100} " in data.locate(row) + " "
+        for row, value in zip(loader.rows_at(0), loader.peek()["id"], strict=True):
+            assert dataset[int(row)]["id"] == value
+            assert f"{value // 100}.npy" in dataset.locate(row)
+            assert f"row {value % 100} " in dataset.locate(row) + " "
 
 
 @pytest.mark.parametrize("shuffle", SHUFFLES, ids=["none", "full", "blocks"])

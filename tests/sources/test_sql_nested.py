@@ -75,4 +75,6 @@ def test_a_value_that_python_cannot_hold_is_refused(tmp_path, value):
 def test_only_columns_that_were_misread_have_a_new_version(tmp_path):
     same, new = ["[1]", "'infinity'::DATE", "1::HUGEINT", "[DATE '2020-01-01']"], ["['infinity'::DATE]", "['1'::BIT]"]
     source = view_of(stoker.open(table_of(tmp_path / "t.duckdb", same + new))).source
-    assert [source.content_version([name]) == source.content_version([]) for name in source.schema] == [True] * 4 + [False] * 2
+    assert [source.content_version([name]) == source.content_version([]) for name in source.schema] == [True] * 4 + [
+        False
+    ] * 2

@@ -17,6 +17,8 @@ from stoker.columns.ragged import Ragged
 
 _IMMUTABLE = frozenset({str, bytes, int, float, bool, type(None)})
 _DEEPEST = 32
+# A longer list with integers at both ends is taken for a sequence of numbers, and not for a row's fields.
+_MOST_FIELDS = 32
 
 
 def _holders(box: list[Any]) -> int:
@@ -47,7 +49,8 @@ def owned(box: list[Any], depth: int = 0) -> Any:
         return parts
     if kind is list or kind is tuple:
         items = list(box.pop())
-        if not _IMMUTABLE.issuperset(map(type, items)):
+        is_tokens = len(items) > _MOST_FIELDS and type(items[0]) is type(items[-1]) is int
+        if not is_tokens and not _IMMUTABLE.issuperset(map(type, items)):
             items.reverse()
             items = [owned([items.pop()], depth + 1) for _ in range(len(items))]
         return items if kind is list else tuple(items)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from stoker import arguments
 from stoker.dataset.dataset import Dataset, view_of
+from stoker.dataset.from_datasets import explains_arguments
 from stoker.sources import adapters
 from stoker.sources.opened import Opened
 from stoker.storage.paths import Paths
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
     from stoker.views.plugins.reader import FormatReader
 
 
+@explains_arguments
 def open(
     path: Paths | Mapping[str, Paths],
     *,

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import chain
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from stoker.columns.arrays import Array, Indices, as_row, as_rows, is_index, is_
 from stoker.columns.casts import as_dtype
 from stoker.columns.schema import Batch, Schema, schema_of
 from stoker.dataset import scans
+from stoker.dataset.from_datasets import explains_arguments, missing_attribute
 from stoker.dataset.last_block import LastBlock
 from stoker.engine.options import Workers, checked_workers
 from stoker.engine.scan import row_batches, scan
@@ -34,6 +35,7 @@ from stoker.views.request import Context, Request, Turns
 from stoker.views.resample import Resample, checked_weights
 from stoker.views.sliding import Sliding
 from stoker.views.stream import Stream, is_iterable_dataset, require_length
+from stoker.views.undrawn import among_undrawn, undrawn
 from stoker.views.user_code import BatchObject, RowObject, Step, Transform
 from stoker.views.view import View
 from stoker.views.vocabularies import values_of, vocabularies
@@ -85,6 +87,8 @@ class Dataset:
         """Return one row for an integer. A slice, a mask or indices give a dict of columns in the order asked."""
         if isinstance(key, str):
             raise TypeError(f"a dataset is indexed by row; for a column use select({key!r})[:][{key!r}]")
+        if self._view.varies and (drawn_from := among_undrawn(key)) is not None:
+            return Dataset(undrawn(self._view))[drawn_from]
         if is_index(key):
             view, request = self._indexed(np.array([as_row(int(key), len(self))], np.int64))
             request.context.windows = self._last_block.windows_for(int(request.rows[0]))
@@ -252,6 +256,7 @@ class Dataset:
         length = len(self) if length is None else arguments.integer("length", length, 1)
         return Dataset(Resample(self._fixed("resample"), checked, length))
 
+    @explains_arguments
     def map(self, fn: Callable[..., Mapping[str, Any]] | Step, *, random: bool = False) -> "Dataset":
         """Call `fn` on each batch for the new one. With `random=True` it also gets a `numpy.random.Generator`."""
         if isinstance(fn, Step):
@@ -259,11 +264,13 @@ class Dataset:
         arguments.function("fn", fn)
         return Dataset(Map(self._view, fn, random))
 
+    @explains_arguments
     def map_rows(self, fn: Callable[..., Any], *, random: bool = False) -> "Dataset":
         """Call `fn` on each row for the new one. With `random=True` it also gets a `numpy.random.Generator`."""
         arguments.function("fn", fn)
         return Dataset(MapRows(self._view, fn, random))
 
+    @explains_arguments
     def filter(self, fn: Callable[[Batch], Any]) -> "Dataset":
         """Keep the rows for which `fn`, given a batch, returns true. It runs as rows are read, so the length is lost.
 
@@ -272,6 +279,7 @@ class Dataset:
         arguments.function("fn", fn)
         return Dataset(Filter(as_flow(self._view), fn))
 
+    @explains_arguments
     def flat_map(self, fn: Callable[[Batch], Mapping[str, Any]]) -> "Dataset":
         """Call `fn` on each batch for a new one, with any number of rows. The length is lost until `cache`."""
         arguments.function("fn", fn)
@@ -284,6 +292,8 @@ class Dataset:
 
     def locate(self, row: int) -> str:
         """Say which file a row comes from, and which of its rows that is."""
+        if self._view.varies and (drawn_from := among_undrawn(row)) is not None:
+            return Dataset(undrawn(self._view)).locate(drawn_from)
         return self._view.locate(as_row(arguments.integer("row", row), len(self)))
 
     def cache(self, folder: str | os.PathLike[str], *, key: str | None = None, workers: Workers = None) -> "Dataset":
@@ -312,6 +322,10 @@ class Dataset:
         if self._view.varies:
             raise ValueError(f"mix and resample draw other rows in each epoch, so {method} must come before them")
         return self._view
+
+    # A type checker that saw this would accept any attribute.
+    if not TYPE_CHECKING:
+        __getattr__ = missing_attribute
 
     def __enter__(self) -> "Dataset":
         return self

@@ -8,6 +8,7 @@ import numpy as np
 from stoker import arguments
 from stoker.dataset.build import labelled_views
 from stoker.dataset.dataset import Dataset, view_of
+from stoker.dataset.from_datasets import explains_arguments
 from stoker.engine.lengths import Lengths
 from stoker.messages import listing
 from stoker.order.schedule import Drawing
@@ -22,6 +23,7 @@ from stoker.views.vocabularies import require_same_vocabularies
 _ENOUGH_DRAWS, _MOST_EPOCHS = 1 << 18, 256
 
 
+@explains_arguments
 def mix(
     datasets: Iterable[Any] | Mapping[str, Any],
     weights: Sequence[float] | Mapping[str, float],

@@ -99,7 +99,7 @@ def scan(
     pipeline = pipeline_for(options, cursor)
     try:
         pipeline.begin(Schedule(size, False, rank=0, world_size=1, lanes=1), end=1)
-        with _progress(label, view.count) as show, suppress(EpochEnded):
+        with progress(label, view.count) as show, suppress(EpochEnded):
             while not cursor.epoch:
                 yield pipeline.next()
                 show(cursor.row)
@@ -108,7 +108,7 @@ def scan(
 
 
 @contextmanager
-def _progress(label: str | None, total: int) -> Iterator[Callable[[int], None]]:
+def progress(label: str | None, total: int) -> Iterator[Callable[[int], None]]:
     """Give a function that is told the rows that are done. The bar appears after a second, and goes at the end."""
     if label is None or sys.stderr is None or not sys.stderr.isatty():
         yield lambda rows: None

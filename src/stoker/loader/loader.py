@@ -42,7 +42,7 @@ from stoker.views.stream import Stream
 log = logging.getLogger("stoker")
 
 _SHARED = (
-    *("rows", "files", "data", "seed", "shuffle", "memory", "blocks", "batching", "lengths", "buffer", "mix"),
+    *("rows", "files", "data", "seed", "shuffle", "memory", "blocks", "batching", "lengths", "buffer", "parts", "mix"),
     *("lanes", "epoch", "position", "cuts", "loop"),
 )
 

@@ -98,6 +98,10 @@ class FlatArrays(ColumnSource):
     def content_version(self, columns: Sequence[str]) -> str:
         return self.files_version(self._dtype.descr, self._fields, self._offsets)
 
+    def file_options(self, columns: Sequence[str]) -> str | None:
+        """An NPY file says for itself where its array lies and what that holds."""
+        return ascii(self._fields) if self.format == "npy" else None
+
     def locate_row(self, row: int) -> str:
         file, there = self._records.locate(row)
         return f"row {there} of {file.path}"

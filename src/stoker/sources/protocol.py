@@ -103,6 +103,12 @@ class Versioned(Protocol):
     def content_version(self, columns: Sequence[str]) -> str | None:
         """Return a text that changes whenever any value of these columns may have, or None if that is unknown."""
 
+    def file_options(self, columns: Sequence[str]) -> str | None:
+        """Return a text for all that decides a file's rows beyond its bytes and the schema, or None if other files do.
+
+        With it, `cache` keeps what it has made of a file when other files come or go.
+        """
+
     def check_unchanged(self) -> None:
         """Raise if the data has changed since it was opened. It is called at the start of each epoch."""
 

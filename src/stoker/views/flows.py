@@ -185,10 +185,10 @@ def _first(base: View, columns: Batch, request: Request) -> Chunk:
 def _through(view: View, flow: Flow, whole: Request, chunk: Chunk) -> Chunk:
     """Pass a chunk through a flow, and through the views from there up to `view`, which keep its rows."""
     if len(chunk.origins):
-        chunk = flow.apply(chunk, Request(chunk.origins, whole.context, chunk.ids))
+        chunk = flow.apply(chunk, Request(chunk.origins, whole.context, chunk.ids, whole.path))
     if view is flow or not len(chunk.origins):
         return chunk
-    request = Request(chunk.origins, whole.context, chunk.ids, stacked=set(chunk.stacked))
+    request = Request(chunk.origins, whole.context, chunk.ids, whole.path, stacked=set(chunk.stacked))
     whole.context.flowing = chunk.columns
     try:
         columns = view.read_whole(request)

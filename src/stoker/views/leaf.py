@@ -187,6 +187,12 @@ class Leaf(View):
         known = getattr(self.source, "fingerprint", None) is not None
         return f"{self} {self._names} {self._given_fingerprint()}" if known else None
 
+    @cached_property
+    def file_options(self) -> str | None:
+        """What decides a file's rows beyond its bytes and the schema, or None if they may depend on other files."""
+        options: str | None = self._capability("file_options", list(self.schema or ()))
+        return options if len(file_starts_of(self.source)) == len(self.files) + 1 else None
+
     def check_unchanged(self) -> None:
         self._capability("check_unchanged")
 

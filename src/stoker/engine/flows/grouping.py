@@ -1,6 +1,7 @@
 """Cutting a pool of rows into batches: so many rows each, by length, or packed."""
 
 from abc import ABC, abstractmethod
+from math import inf
 from typing import NamedTuple
 
 import numpy as np
@@ -19,6 +20,8 @@ from stoker.order.spans import Spans
 _MOST_PACKED_ROWS, _FEWEST_PACKED_ROWS, _POOL_TOKENS = 256, 48, 1 << 20
 # So many batches by length are made together, or fewer if they would hold more rows than this.
 _POOL_BATCHES, _POOL_ROWS = 64, 8192
+# A pool that ends early with a pass is at least this part of a whole one.
+_SHORTEST = 16
 
 
 class Pool(NamedTuple):
@@ -47,6 +50,8 @@ class Grouper(ABC):
     """A pool is full once the costs of its rows reach `target`."""
 
     target: float
+    # If it permutes a pool's rows, the least that a pool may be cut to so that it holds no row twice.
+    least = inf
     keeps_empty = True
 
     @abstractmethod
@@ -104,11 +109,14 @@ class _Fitted(Grouper):
         return rows if takes is None else rows[takes], bounds
 
     def _delivered(self, pool: Pool, rows: Indices, bounds: Indices, groups: Indices, in_batch: int) -> Batches:
-        """Return some of the groups, so many to a batch: in a random order, or else in that of their first rows."""
+        """Return some of the groups, so many to a batch: in the order of their first rows, or at random after
+        those that have waited.
+        """
         if pool.key is None:
             groups = groups[np.argsort(np.minimum.reduceat(rows, bounds[:-1])[groups])]
         else:
             groups = groups[permuted(0, len(groups), len(groups), pool.key)]
+            groups = groups[np.argsort(~np.logical_or.reduceat(pool.waited[rows], bounds[:-1])[groups], kind="stable")]
         slots, sizes = Spans(bounds[groups], bounds[groups + 1]), np.diff(bounds)[groups]
         labels, rows = np.repeat(np.arange(len(groups)), sizes), rows[slots.rows()]
         rows = rows[np.lexsort((rows, labels))]
@@ -124,7 +132,7 @@ def _pieces(*fields: Indices | int) -> Array:
 
 
 class _ByLength(_Fitted):
-    target = _POOL_BATCHES
+    target, least = _POOL_BATCHES, _POOL_BATCHES / _SHORTEST
 
     def costs(self, lengths: Indices) -> Array:
         # A power of two, so that the sums are exact and a pool of equal batches holds a whole number of them.
@@ -153,6 +161,10 @@ class _Packing(_Fitted):
 
 
 class _Whole(_Packing):
+    def __init__(self, fitting: Fitting, packed: Packed) -> None:
+        super().__init__(fitting, packed)
+        self.least = max(self.target / _SHORTEST, (packed.rows + 1) * packed.seq_len)
+
     def batches(self, pool: Pool) -> Batches:
         """The emptiest packed rows are left for the next pool to fill, but those with a document that has waited go."""
         rows, bounds = self._groups(pool.lengths)

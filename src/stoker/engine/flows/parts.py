@@ -127,9 +127,11 @@ class AllParts(View):
 
     holdable = False
 
-    def __init__(self, parts: Sequence[View]) -> None:
-        self.stride = max(1 << 44, *(part.count for part in parts))
-        super().__init__(self.stride * len(parts), parts)
+    def __init__(self, parts: Sequence[OrderedPart]) -> None:
+        self.stride = max(1 << 44, *(part.view.count for part in parts))
+        super().__init__(self.stride * len(parts), [part.view for part in parts])
+        # Random draws follow a part's name, and not its place among the others.
+        self._paths = [key(part.name) if part.name else 0 for part in parts]
 
     def _read(self, request: Request) -> Batch:
         return next(self.chunks(request, [0, len(request.rows)])).columns
@@ -139,7 +141,8 @@ class AllParts(View):
         made: Iterator[Chunk] = iter(())
         if len(request.rows):
             part = int(request.rows[0]) // self.stride
-            own = request.moved(request.rows - part * self.stride)
+            own = Request.of(request.rows - part * self.stride, request.context, request.damaged)
+            own.path = self._paths[part]
             made = chunks(self.children[part], own, list(dict.fromkeys(bounds)))
         return (next(made) if low < high else EMPTY for low, high in pairwise(bounds))
 

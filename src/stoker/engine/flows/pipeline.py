@@ -122,13 +122,13 @@ class FlowPipeline(OpenEndedPipeline):
     planner: FlowPlanner
 
     def __init__(self, options: Options, cursor: Cursor) -> None:
-        super().__init__(options, FlowPlanner(options), cursor)
+        super().__init__(options, FlowPlanner(options, cursor.epochs is not None), cursor)
         self._chunk_runner = Runner(0 if options.is_confined else self._runner.threads)
         self._runner = self._new_runner(min(self._runner.threads, 1))
         self._places: Iterator[FlowPlace] = iter(())
 
     def _new_workshop(self, options: Options) -> Workshop:
-        builder = BatchBuilder(AllParts([part.view for part in self.planner.parts]), ChunkCollator(), Delivery())
+        builder = BatchBuilder(AllParts(self.planner.parts), ChunkCollator(), Delivery())
         return super()._new_workshop(replace(options, builder=builder))
 
     def _new_jobs(self, workshop: Workshop, schedule: Schedule) -> _PoolJobs:

@@ -53,9 +53,9 @@ class _Saved(NamedTuple):
 class FlowPlanner(Planner):
     own_keys = ("epoch", "position", "loop")
 
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: Options, is_finite: bool) -> None:
         super().__init__(options)
-        self._mix = mix_in(self._root)
+        self._mix, self._is_finite = mix_in(self._root), is_finite
 
     @cached_property
     def parts(self) -> list[OrderedPart]:
@@ -98,13 +98,20 @@ class FlowPlanner(Planner):
             "shuffle": "none" if options.shuffle is None else "on the fly",
             "memory": None,
             "blocks": None,
+            # A state is not checked against this, but ranks are against each other.
+            "parts": f"{key(*(ascii((one.name, one.weight, *one.fresh(0)[:3])) for one in self.parts)):016x}",
         } | ({"batching": options.fitting.summary} if options.fitting else {})
 
     def _setting(self, schedule: Schedule) -> dict[str, Any]:
         return {
             "weights": {part.name: part.weight for part in self.parts},
             "by": self._mix and self._mix.by,
-            "batches": [schedule.batch_size, self._options.drop_last, *(part.chunk_rows for part in self.parts)],
+            "batches": [
+                schedule.batch_size,
+                self._options.drop_last,
+                self._is_finite,
+                *(part.chunk_rows for part in self.parts),
+            ],
         }
 
     def encode(self, state: State, schedule: Schedule) -> dict[str, Any]:

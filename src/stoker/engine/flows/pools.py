@@ -29,6 +29,8 @@ from stoker.views.view import View
 _LEAST_AMOUNT = 2.0**-10
 # On several ranks, so many rows must have given nothing before that is taken to hold for all.
 _CONCLUSIVE_ROWS = 10_000
+# A part with fewer rows than this for each rank repeats within a pool, which would else be too small to group well.
+_TINY_ROWS = 32
 
 
 @dataclass
@@ -53,6 +55,7 @@ class _Buffer:
         self._barren_from = state.next_pass
         in_lane = (state.rows or _CONCLUSIVE_ROWS * world_size) / world_size
         self._most_barren = 1 if world_size == 1 else min(int(_CONCLUSIVE_ROWS / in_lane) + 1, 8 * world_size)
+        self._is_tiny = in_lane < _TINY_ROWS
         self.measure()
 
     def add(self, supplied: Supplied) -> None:
@@ -101,6 +104,13 @@ class _Buffer:
         self._costs_before = np.append(0, np.cumsum(self.costs))
         due = sum(held.stretch.pass_number <= self.due for held in self.held)
         self.due_rows = int(self.left.searchsorted(self.edges[due]))
+
+    def begins_pass(self) -> Array:
+        """Mark each row that is left with which another pass begins."""
+        passes = np.array([held.stretch.pass_number for held in self.held], np.int64)
+        of_rows = np.repeat(passes, np.diff(self.edges))[self.left]
+        marks: Array = (np.diff(of_rows, prepend=of_rows[:1]) > 0) & (not self._is_tiny)
+        return marks
 
     @property
     def horizon(self) -> float:
@@ -218,9 +228,11 @@ class Pools:
         """Return the pool's rows in their turn, numbered through all the chunks in hand, and whether it is the last."""
         buffers = self._buffers
         order = np.argsort(np.concatenate([buffer.turns for buffer in buffers]), kind="stable")
-        count = (
-            int(np.cumsum(np.concatenate([one.costs for one in buffers])[order]).searchsorted(self._grouper.target)) + 1
-        )
+        costs = np.cumsum(np.concatenate([buffer.costs for buffer in buffers])[order])
+        count = int(costs.searchsorted(self._grouper.target)) + 1
+        # It ends before a part's next pass, whose rows would else be permuted among those that must come first.
+        begins = np.flatnonzero(np.concatenate([buffer.begins_pass() for buffer in buffers])[order][:count])
+        count = int(begins[(begins > 0) & (costs[begins - 1] >= self._grouper.least)].min(initial=count))
         is_due = np.concatenate([np.arange(len(buffer.left)) < buffer.due_rows for buffer in buffers])
         due = int(np.flatnonzero(is_due[order]).max(initial=-1)) + 1
         is_last = finite and self._has_all_due() and due <= count

@@ -128,6 +128,11 @@ class Choice:
         self.types[name], self.widened[name] = self._union.types[name], None
         self.schema[name] = field_for(self.types[name])
 
+    def object_types(self, columns: Sequence[str]) -> list[str]:
+        """Return the types that a schema calls just "object". A struct gains a field when any file does."""
+        types = ((name, type) for name, type in self.types.items() if name in columns)
+        return [str(type).replace("large_", "") for name, type in types if self.schema[name].dtype.hasobject]
+
     def conform(self, path: str, name: str, array: ArrowArray) -> ArrowArray:
         return self._union.conform(path, name, array) if name in self.widened else array
 

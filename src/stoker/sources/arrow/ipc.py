@@ -71,6 +71,13 @@ class DecodedArrow(Streamed):
 
     format = "arrow"
 
+    def __init__(self, files: Sequence[IpcFile], schema: Schema) -> None:
+        super().__init__(files, schema)
+        self._choice = files[0].choice
+
+    def file_options(self, columns: Sequence[str]) -> str:
+        return ascii(self._choice.object_types(columns))
+
 
 class MappedArrow(ColumnSource):
     """Uncompressed files, whose rows are read where they lie. They are mapped when they are first read."""
@@ -145,6 +152,9 @@ class MappedArrow(ColumnSource):
             arrays += stored.get(name) or [Made(int(part.counts.sum()), partial(part.unstored, name))]
         fit = partial(conform, type=choice.types[name]) if name in choice.widened else None
         return Chunks(arrays, field, trusted=False, fit=fit)
+
+    def file_options(self, columns: Sequence[str]) -> str:
+        return ascii(self._parts[0].choice.object_types(columns))
 
     def content_version(self, columns: Sequence[str]) -> str:
         return self.files_version()

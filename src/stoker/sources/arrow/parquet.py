@@ -45,13 +45,20 @@ class Parquet(Streamed):
     def __init__(self, shards: Sequence["_ParquetFile"], schema: Schema, shared: Reading) -> None:
         super().__init__(shards, schema)
         self._int96 = {name for shard in shards for name in shard.groups.int96}
+        self._choice = shards[0].choice
         self._unit, self._unit_given = shared.int96_unit, shared.unit_given
 
     def content_version(self, columns: Sequence[str]) -> str:
+        return self.files_version(*self._units(columns))
+
+    def file_options(self, columns: Sequence[str]) -> str:
+        return ascii((self._units(columns), self._choice.object_types(columns)))
+
+    def _units(self, columns: Sequence[str]) -> list[str]:
         """Release 0.2.0 wrapped INT96 times, unless it was given a coarse unit. Only a dtype shows which it had."""
         coarse = self._unit_given and self._unit != "ns"
         unsure = [name for name in columns if name in self._int96 and (self.schema[name].dtype.hasobject or not coarse)]
-        return self.files_version(self._unit) if unsure else self.files_version()
+        return [self._unit] if unsure else []
 
 
 def open_parquet(

@@ -92,6 +92,14 @@ class TextSource(BlockSource):
     def content_version(self, columns: Sequence[str]) -> str:
         return self.files_version(self._choices, *(name for name in columns if name in self._revised))
 
+    def file_options(self, columns: Sequence[str]) -> str | None:
+        """How a CSV cell is read is guessed from all the files."""
+        return (
+            None
+            if self.format == "csv"
+            else ascii((self._choices, [name for name in columns if name in self._revised]))
+        )
+
     def locate_row(self, row: int) -> str:
         number, there = part_at(self._file_starts, row)
         return f"row {there} of {self.files[number].path}"

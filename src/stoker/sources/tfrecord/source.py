@@ -90,6 +90,9 @@ class TFRecords(ColumnSource):
     def content_version(self, columns: Sequence[str]) -> str:
         return self.files_version({name: self._features[name] for name in columns})
 
+    def file_options(self, columns: Sequence[str]) -> str:
+        return ascii([self._features[name] for name in columns])
+
     def locate_row(self, row: int) -> str:
         return self._table.locate(row)[1]
 

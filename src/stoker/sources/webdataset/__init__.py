@@ -58,6 +58,9 @@ class WebDataset(ColumnSource):
     def content_version(self, columns: Sequence[str]) -> str:
         return self.files_version(list(columns), self._decode)
 
+    def file_options(self, columns: Sequence[str]) -> str:
+        return ascii(self._decode)
+
     def locate_row(self, row: int) -> str:
         number, there = part_at(self._starts, row)
         where = f"row {there} of {self.files[number].path}"

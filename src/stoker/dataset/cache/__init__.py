@@ -10,15 +10,15 @@ from contextlib import closing, suppress
 
 import numpy as np
 
-from stoker.dataset.cache_batches import Batching
-from stoker.dataset.cache_check import Rerun
-from stoker.dataset.cache_entries import Entries
-from stoker.dataset.cache_join import join
-from stoker.dataset.cache_names import Names
-from stoker.dataset.cache_view import Cached
-from stoker.dataset.cache_work import Work
+from stoker.dataset.cache.batches import Batching
+from stoker.dataset.cache.check import Rerun
+from stoker.dataset.cache.entries import Entries
+from stoker.dataset.cache.joining import join
+from stoker.dataset.cache.names import Names
+from stoker.dataset.cache.view import Cached
+from stoker.dataset.cache.work import Work
 from stoker.engine.options import Workers
-from stoker.engine.scan import _progress
+from stoker.engine.scan import progress
 from stoker.errors import DataError
 from stoker.messages import warn
 from stoker.sources.cache.parts import Damaged
@@ -79,7 +79,7 @@ def _entry(batching: Batching, folder: str, key: str | None, workers: Workers) -
     os.makedirs(folder, exist_ok=True)
     with closing(Work(folder, names, now, rerun, entries.rejected)) as work:
         while True:
-            with _progress(None if batching.is_stream else "Caching", batching.base.count) as show:
+            with progress(None if batching.is_stream else "Caching", batching.base.count) as show:
                 work.make_missing(workers, show)
             if Names(batching.root, key).entry != names.entry:
                 work.discard()

@@ -12,8 +12,8 @@ import time
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 
-from stoker.dataset.cache_inputs import Inputs
-from stoker.dataset.cache_records import RECORD, Record, Verdict
+from stoker.dataset.cache.inputs import Inputs
+from stoker.dataset.cache.records import RECORD, Record, Verdict
 from stoker.errors import DataError
 from stoker.sources.cache.cells import MANIFEST
 from stoker.sources.cache.parts import SUFFIX, TABLE, Damaged, Joined, Part, read_part, read_table

@@ -13,12 +13,12 @@ import numpy as np
 
 from stoker.columns import batch
 from stoker.columns.arrays import Indices
-from stoker.dataset.cache_batches import Task
-from stoker.dataset.cache_check import Made, Rerun, spread
-from stoker.dataset.cache_inputs import Inputs
-from stoker.dataset.cache_names import Names
-from stoker.dataset.cache_records import Record
-from stoker.dataset.cache_stock import Holder, Stock, Workspace
+from stoker.dataset.cache.batches import Task
+from stoker.dataset.cache.check import Made, Rerun, spread
+from stoker.dataset.cache.inputs import Inputs
+from stoker.dataset.cache.names import Names
+from stoker.dataset.cache.records import Record
+from stoker.dataset.cache.stock import Holder, Stock, Workspace
 from stoker.engine.options import Workers
 from stoker.errors import DataError
 from stoker.messages import listing

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from stoker.columns.arrays import Indices
-from stoker.dataset.cache_batches import Batching
+from stoker.dataset.cache.batches import Batching
 from stoker.errors import DataError
 from stoker.order.spans import Spans
 from stoker.sources.cache.cells import MANIFEST

@@ -5,7 +5,7 @@ import logging
 import os
 from typing import Literal, NamedTuple
 
-from stoker.dataset.cache_inputs import Inputs
+from stoker.dataset.cache.inputs import Inputs
 from stoker.errors import DataError
 from stoker.messages import listing
 

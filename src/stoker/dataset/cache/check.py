@@ -10,7 +10,7 @@ import numpy as np
 from stoker.columns.arrays import Indices
 from stoker.columns.batch import cut
 from stoker.columns.schema import Batch, field_of
-from stoker.dataset.cache_batches import Batching
+from stoker.dataset.cache.batches import Batching
 from stoker.errors import DataError
 from stoker.sources.cache.pieces import Piece
 from stoker.support.lazy import cached_property

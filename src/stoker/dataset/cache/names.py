@@ -9,7 +9,7 @@ import numpy as np
 from stoker.columns.arrays import Indices, offsets_of
 from stoker.columns.batch import contents
 from stoker.columns.schema import Schema
-from stoker.dataset.cache_inputs import Inputs, inputs_of
+from stoker.dataset.cache.inputs import Inputs, inputs_of
 from stoker.order.keys import digest
 from stoker.sources.cache.cells import VERSION
 from stoker.sources.protocol import file_starts_of
@@ -25,9 +25,6 @@ from stoker.views.stream import Stream
 from stoker.views.subsets import Take
 from stoker.views.user_code import Transform, UserCode, UserObject
 from stoker.views.view import View
-
-# In these formats a file's rows follow from that file, the options and the types of the columns.
-_FILE_BY_FILE = frozenset({"parquet", "arrow", "json", "jsonl", "text", "webdataset", "tfrecord", "npy"})
 
 
 def _hashed(texts: Iterable[object], size: int = 16) -> str:
@@ -152,10 +149,11 @@ class Names:
                 for content in contents(column):
                     summary.update(content)
             return summary.hexdigest()
-        if format not in _FILE_BY_FILE or len(starts := file_starts_of(leaf.source)) != len(leaf.files) + 1:
+        if leaf.file_options is None:
             return None
+        starts = file_starts_of(leaf.source)
         if leaf not in self._steps:
-            self._steps[leaf] = _hashed([leaf.kind, format, _spelt_out(leaf.schema), self._options(leaf)])
+            self._steps[leaf] = _hashed([leaf.kind, format, _spelt_out(leaf.schema), leaf.file_options])
         low, high = starts.searchsorted([rows.min(), rows.max()], "right") - 1
         owners = np.array([low]) if low == high else starts.searchsorted(rows, "right") - 1
         numbers, places = np.unique(owners, return_inverse=True)
@@ -164,20 +162,6 @@ class Names:
         used += paths
         versions = [self._files[path] for path in paths]
         return self._steps[leaf], versions, len(paths) > 1 and digest(places), _rows_named(rows - starts[owners])
-
-    def _options(self, leaf: Leaf) -> object:
-        """Return what decides how a source's files are read, beyond their bytes and the schema."""
-        source = leaf.source
-        if source.format == "npy":
-            return None
-        # What `ColumnSource.files_version` puts after its digests of all the files.
-        choices = str(self._versions[leaf]).partition(source.fingerprint)[2]
-        if source.format not in ("parquet", "arrow"):
-            return choices
-        # The schema says only "object" of a struct, which gains a field when any file does.
-        types = (getattr(source, "_shards", None) or source._parts)[0].choice.types
-        objects = [name for name, field in (leaf.schema or {}).items() if field.dtype.hasobject]
-        return choices, [str(types.get(name)).replace("large_", "") for name in objects]
 
 
 def _version(view: View, key: str | None) -> str | None:

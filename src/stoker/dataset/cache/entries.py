@@ -9,11 +9,11 @@ from functools import partial
 import numpy as np
 
 from stoker.columns.arrays import Indices
-from stoker.dataset.cache_check import Made, Rerun, spread
-from stoker.dataset.cache_inputs import Inputs
-from stoker.dataset.cache_names import Names
-from stoker.dataset.cache_records import Record, Verdict
-from stoker.dataset.cache_view import Cached, Origin
+from stoker.dataset.cache.check import Made, Rerun, spread
+from stoker.dataset.cache.inputs import Inputs
+from stoker.dataset.cache.names import Names
+from stoker.dataset.cache.records import Record, Verdict
+from stoker.dataset.cache.view import Cached, Origin
 from stoker.engine.scan import batch_rows
 from stoker.errors import DataError
 from stoker.order.spans import Spans

@@ -10,9 +10,9 @@ from itertools import count, filterfalse
 import numpy as np
 
 from stoker.columns.schema import Schema, schema_of
-from stoker.dataset.cache_batches import Batching
-from stoker.dataset.cache_stock import CLAIM, Holder, Workspace
-from stoker.dataset.cache_work import Work, require_same_columns
+from stoker.dataset.cache.batches import Batching
+from stoker.dataset.cache.stock import CLAIM, Holder, Workspace
+from stoker.dataset.cache.work import Work, require_same_columns
 from stoker.sources.cache.parts import SUFFIX, Joined, Part, PartWriter
 from stoker.sources.cache.pieces import Form, Stretch, common_field
 from stoker.sources.cache.write import EntryWriter
