@@ -1,6 +1,6 @@
 """Two corpora of Parquet text through GPT-2's tokenizer, mixed 70 to 30 and packed into batches of 8 × 2,048.
 
-Each contender starts afresh and is timed over 4M tokens. The peers mix by rows and pack by cutting the tokens laid end
+Each contender starts afresh and is timed over 8M tokens. The peers mix by rows and pack by cutting the tokens laid end
 to end, which costs less than Stoker's shares by tokens and whole documents.
 """
 
@@ -18,7 +18,7 @@ from benchmarks.harness import CPUS, Figure, in_new_process, speeds_as_figures
 from benchmarks.prepare import bare_seconds, corpus, tokenize, tokenizer
 from benchmarks.probes import private_megabytes
 
-SEQ_LEN, ROWS, TOKENS, ROUNDS = 2048, 8, 4_000_000, 3
+SEQ_LEN, ROWS, TOKENS, ROUNDS = 2048, 8, 8_000_000, 3
 WEIGHTS = {"web": 0.7, "code": 0.3}
 
 

@@ -64,23 +64,16 @@ def check(batches, whole):
 
 
 def more_columns():
-    """The same number of values, under 100 columns and under 1,000."""
+    """100,000 rows under 100 columns and under 1,000, each of which is a tensor of the batch."""
 
-    def write(scale, path):
-        floats, integers = (
-            [f"{name}_{copy}" for name in names for copy in range(scale)] for names in (FLOATS, INTEGERS)
-        )
-        pq.write_table(table(ROWS // 2 // scale, floats, integers), path, row_group_size=GROUP)
+    def write(copies, path):
+        names = ([f"{name}_{copy}" for name in kind for copy in range(copies)] for kind in (FLOATS, INTEGERS))
+        pq.write_table(table(100_000, *names), path, row_group_size=GROUP)
 
-    paths = {scale: made(f"wide-columns-{scale}.parquet", partial(write, scale)) for scale in (1, 10)}
-    warm(*paths.values())
-    speeds = race(
-        {scale: partial(as_columns, path) for scale, path in {str(k): v for k, v in paths.items()}.items()},
-        {},
-        rows_in,
-        rounds=5,
-    )
-    return Figure("time for a row at ten times the columns", speeds["1"] / speeds["10"], "×", most=15, aim=10)
+    narrow, wide = (made(f"wide-{100 * copies}-columns.parquet", partial(write, copies)) for copies in (1, 10))
+    warm(narrow, wide)
+    speeds = race({"narrow": partial(as_columns, narrow), "wide": partial(as_columns, wide)}, {}, rows_in, rounds=5)
+    return Figure("time at ten times the columns", speeds["narrow"] / speeds["wide"], "×", most=15, aim=10)
 
 
 def memory():

@@ -63,10 +63,34 @@ int64_t follow(Indices steps, MutableIndices out) {
   return count;
 }
 
+STOKER_VECTORIZED void mark_segments(Indices sizes, Indices bounds, int64_t width, bool left, MutableIndices positions,
+                                     MutableIndices segments) {
+  const int64_t rows = length(bounds) - 1, cells = length(positions), *edges = bounds.data();
+  require(rows >= 0 && width > 0 && cells / width == rows && cells % width == 0 && length(segments) == cells,
+          "out does not fit the rows");
+  const NoGil released(0, cells * 16);
+  for (int64_t row = 0; row < rows; ++row) {
+    require(0 <= edges[row] && edges[row] <= edges[row + 1] && edges[row + 1] <= length(sizes), "bounds must rise");
+    int64_t padding = width;
+    for (int64_t piece = edges[row]; piece < edges[row + 1]; padding -= sizes.data()[piece++])
+      require(0 <= sizes.data()[piece] && sizes.data()[piece] <= padding, "the pieces do not fit their row");
+    int64_t *position = positions.data() + row * width, *segment = segments.data() + row * width;
+    std::fill_n(position + (left ? 0 : width - padding), padding, 0);
+    std::fill_n(segment + (left ? 0 : width - padding), padding, 0);
+    for (int64_t piece = edges[row], at = left ? padding : 0; piece < edges[row + 1]; ++piece) {
+      const int64_t size = sizes.data()[piece], number = piece - edges[row] + 1;
+      for (int64_t i = 0; i < size; ++i) position[at + i] = i, segment[at + i] = number;
+      at += size;
+    }
+  }
+}
+
 }  // namespace
 
 void bind_packing(nb::module_& module) {
   module.def("best_fit", best_fit, nb::arg("lengths"), nb::arg("capacity"), nb::arg("out").noconvert());
+  module.def("mark_segments", mark_segments, nb::arg("sizes"), nb::arg("bounds"), nb::arg("width"), nb::arg("left"),
+             nb::arg("positions").noconvert(), nb::arg("segments").noconvert());
   module.def("follow", follow, nb::arg("steps"), nb::arg("out").noconvert());
 }
 

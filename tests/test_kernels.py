@@ -153,6 +153,22 @@ def test_records_equal_the_columns_bytes_side_by_side(seed, kinds):
     assert [copy.tobytes() for copy in copies] == [column[rows].tobytes() for column in columns]
 
 
+@given(st.lists(st.lists(st.integers(0, 9), max_size=4), max_size=5), st.booleans())
+def test_segment_marks_equal_a_loop(rows, left):
+    sizes, bounds = np.array(sum(rows, []), np.int64), np.cumsum([0, *map(len, rows)])  # noqa: RUF017
+    positions, segments = np.full((2, len(rows) * 36), 7)
+    _kernels.mark_segments(sizes, bounds, 36, left, positions, segments)
+    want = []
+    for row in rows:
+        cells = [(at, number) for number, size in enumerate(row, 1) for at in range(size)]
+        padding = [(0, 0)] * (36 - len(cells))
+        want += padding + cells if left else cells + padding
+    assert list(zip(positions, segments, strict=True)) == want
+    for sizes, bounds in (([37], [0, 1]), ([-1], [0, 1]), ([1], [0, 2]), ([1], [1, 0]), ([1], [0, 1, 1])):
+        with pytest.raises(ValueError):
+            _kernels.mark_segments(np.array(sizes), np.array(bounds), 36, left, *np.zeros((2, 36), np.int64))
+
+
 def test_records_refuse_what_does_not_fit():
     column, records = np.zeros(4, "f4"), np.zeros((4, 8), "u1")
     for columns in ([column], [column] * 3, [column, column[:3]], [column, np.zeros(4, object)]):

@@ -70,6 +70,14 @@ def resample(pixels: NDArray[Any], top: float, bottom: float, left: float, right
 def best_fit(lengths: _Indices, capacity: int, out: _Indices) -> int:
     """Puts each length in turn into the fullest row that has room for it. Writes its row, and returns the rows."""
 
+def mark_segments(
+    sizes: _Indices, bounds: _Indices, width: int, left: bool, positions: _Indices, segments: _Indices
+) -> None:
+    """Fill rows of `width`, laid flat, with each item's place in its piece and that piece's number, from 1.
+
+    Row i has the pieces `bounds[i]:bounds[i + 1]`, and 0 in its padding.
+    """
+
 def follow(steps: _Indices, out: _Indices) -> int:
     """Writes the places 0, `steps[0]` and so on, each `steps[at]` after the one before. Returns how many."""
 

@@ -47,6 +47,35 @@ def test_one_large_row_group_is_decoded_once_on_several_threads(tmp_path, worker
         assert loader.stats().rows == 900_000 and loader.stats().decoded_bytes <= 1.5 * table.nbytes
 
 
+@pytest.mark.parametrize("type", [pa.string(), pa.large_string(), pa.binary()])
+@pytest.mark.parametrize("shuffle", [False, True, Shuffle("2MiB", disk=0)])
+def test_long_strings_come_back_from_a_window_that_holds_their_bytes(tmp_path, type, shuffle):
+    texts = [
+        None if row == 1500 else "" if row % 9 == 0 else f"{row} ünï😀 " * (2 if 3000 < row < 3100 else 90)
+        for row in range(4000)
+    ]
+    texts = [text.encode() if text is not None and type == pa.binary() else text for text in texts]
+    pq.write_table(
+        pa.table({"id": np.arange(4000), "text": pa.array(texts, type)}), tmp_path / "a.parquet", row_group_size=1000
+    )
+    data = stoker.open(tmp_path / "a.parquet")
+    joined = stoker.concat([data.take(range(700)), data.take(range(700, 4000))]).with_index()
+    filler = texts[1]
+    for dataset, want in (
+        (joined, texts),
+        (data.fill_null({"text": filler}), [filler if text is None else text for text in texts]),
+    ):
+        batches = list(Loader(dataset, 300, shuffle=shuffle))
+        assert all(batch["text"] == [want[row] for row in batch["id"]] for batch in batches) and len(batches) == 14
+
+
+def test_long_strings_that_are_not_utf_8_are_named(tmp_path):
+    values = pa.array([b"a" * 200] * 5 + [b"\xff" * 200]).view(pa.string())
+    pq.write_table(pa.table({"text": values}), tmp_path / "a.parquet", write_statistics=False)
+    with pytest.raises(stoker.DataError, match="'text' of .*a.parquet cannot be decoded"):
+        list(Loader(stoker.open(tmp_path / "a.parquet"), 6))
+
+
 WORDS = [f"word {code}" for code in range(50)]
 
 

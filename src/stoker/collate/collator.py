@@ -18,7 +18,7 @@ from stoker.collate.pad import Pad, padding_of
 from stoker.collate.padding import VALID, Padding, Setting, pad_batch, pad_columns
 from stoker.collate.structure import emptied, is_nested, pad_finished, pad_rows
 from stoker.columns.arrays import Array
-from stoker.columns.batch import size_of, to_rows
+from stoker.columns.batch import size_of, slices, to_rows
 from stoker.columns.nulls import refuse
 from stoker.columns.ownership import finished
 from stoker.columns.ragged import Ragged
@@ -34,6 +34,8 @@ if TYPE_CHECKING:
 
 _NBYTES = attrgetter("nbytes")
 _PLAIN = Padding()
+# With fewer batches than this in a run, converting them column by column saves less than it costs.
+_FEW_BATCHES = 8
 Results = Iterator[tuple[Any, int, Sequence[Any]]]
 
 
@@ -114,14 +116,24 @@ class LoaderCollator:
     ) -> Results:
         """Read and pad all the batches together, so that no Python runs for each."""
         read = self._prepared(view.read_run(request), view, request, pieces)
+        meter = request.context.meter
+        if self.padding == _PLAIN and self.fitting is None and not request.stacked and (size := _bytes_of_arrays(read)):
+            # In a wide table, anything more that is done for each column would cost as much as reading it.
+            meter.enter("deliver", "the framework")
+            meter.held, sizes = size, (np.diff(bounds) * (size // bounds[-1])).tolist()
+            if len(sizes) < _FEW_BATCHES and delivery.is_cheap:
+                return zip(map(delivery.arrays, slices(read, bounds)), sizes, repeat(()))
+            spans = list(map(slice, bounds, bounds[1:]))
+            cut = {name: list(map(column.__getitem__, spans)) for name, column in read.items()}
+            return zip(delivery.batches(cut), sizes, repeat(()))
         columns = self._padded(read, view, request, pieces, bounds)
-        request.context.meter.enter("deliver", "the framework")
+        meter.enter("deliver", "the framework")
         by_column = [
             map(size_of if self._packed or isinstance(read.get(name), list) else _NBYTES, parts)
             for name, parts in columns.items()
         ]
         sizes = sum((np.fromiter(own, np.int64) for own in by_column), np.zeros(len(bounds) - 1, np.int64)).tolist()
-        request.context.meter.held = sum(sizes)
+        meter.held = sum(sizes)
         return zip(delivery.batches(columns), sizes, repeat(()))
 
     def _each_batch(

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from stoker import _kernels
 from stoker.collate.conventions import ATTENTION_MASK, IGNORED, LABELS, LOSS_MASKS
 from stoker.collate.grouping import Packed
 from stoker.collate.padding import Padding, Setting, pad_columns, where_rows_lie
@@ -29,8 +30,7 @@ def pack_columns(
     if taken := batch.keys() & {POSITIONS, SEGMENTS}:
         raise ValueError(f"Packed adds the column {min(taken)!r}, and there already is one; leave that out with select")
     sizes, starts = np.minimum(pieces["size"], packed.seq_len), pieces["start"]
-    begins = np.diff(pieces["group"], prepend=-1) != 0
-    firsts = np.flatnonzero(begins)
+    firsts = np.flatnonzero(np.diff(pieces["group"], prepend=-1))
     row_bounds = firsts.searchsorted(bounds).tolist()
     if packed.hugging_face and packed.truncate and ATTENTION_MASK in batch:
         sizes = pieces["length"]  # They are cut once their padding is dropped.
@@ -44,16 +44,7 @@ def pack_columns(
     offsets = offsets_of(sizes)[np.append(firsts, len(sizes))]
     rows: Batch = {name: ragged.unchecked(flat, offsets) for name, flat in values.items()}
     columns = pad_columns(padding_for(packed, padding, rows), rows, row_bounds, replace(setting, stacked=()))
-    counting = Scattered(np.arange(packed.seq_len), np.zeros_like(sizes), sizes, setting.allocate)
-    numbers = np.arange(1, len(sizes) + 1) - firsts[np.cumsum(begins) - 1]
-    marks: Batch = {
-        POSITIONS: ragged.unchecked(counting.values, offsets),
-        SEGMENTS: ragged.unchecked(np.repeat(numbers, sizes), offsets),
-    }
-    plain = Padding(length=packed.seq_len, side=padding.side, fill_batch=padding.fill_batch)
-    columns = (
-        pad_columns(plain, marks, row_bounds, Setting(batch_size=packed.rows, allocate=setting.allocate)) | columns
-    )
+    columns = _marks(packed, padding, sizes, np.append(firsts, len(sizes)), row_bounds, setting) | columns
     others = {
         name: [] if name in sequences else [column[low:high] for low, high in pairwise(bounds)]
         for name, column in batch.items()
@@ -63,6 +54,20 @@ def pack_columns(
         result["cu_seqlens"] = edges = list(map(_boundaries, result[SEGMENTS]))
         result["max_seqlen"] = [int(np.diff(part).max(initial=0)) for part in edges]
     return _for_hugging_face(packed.column, result) if packed.hugging_face else result
+
+
+def _marks(
+    packed: Packed, padding: Padding, sizes: Indices, firsts: Indices, row_bounds: Sequence[int], setting: Setting
+) -> dict[str, Sequence[Column]]:
+    """Return each batch's positions and segments. `firsts` are the bounds of the packed rows among the pieces."""
+    least = packed.rows if padding.fill_batch is True else int(padding.fill_batch)
+    blanks = np.maximum(least - np.diff(row_bounds), 0)
+    ends = np.repeat(row_bounds[1:], blanks)
+    firsts, edges = np.insert(firsts, ends, firsts[ends]), offsets_of(np.diff(row_bounds) + blanks).tolist()
+    marks = {name: setting.allocate((edges[-1], packed.seq_len), np.dtype(np.int64)) for name in (POSITIONS, SEGMENTS)}
+    flat = (mark.reshape(-1) for mark in marks.values())
+    _kernels.mark_segments(np.ascontiguousarray(sizes), firsts, packed.seq_len, padding.side == "left", *flat)
+    return {name: [mark[low:high] for low, high in pairwise(edges)] for name, mark in marks.items()}
 
 
 def packed_rows(batch: dict[str, Any]) -> list[dict[str, Any]]:

@@ -17,6 +17,7 @@ from stoker.columns.coded import Coded
 from stoker.columns.dataclass_rows import fields_of, has_fields
 from stoker.columns.ragged import Ragged
 from stoker.columns.schema import Batch, Column, Field, Schema, field_of, is_ragged
+from stoker.columns.texts import Texts
 from stoker.errors import DataError
 from stoker.messages import listing
 
@@ -53,7 +54,7 @@ def slices(run: Mapping[str, Column], bounds: Sequence[int]) -> Iterator[Batch]:
 
 def conform(column: Column, field: Field) -> Column:
     """Widen a column to a field that `common_field` found for it."""
-    if isinstance(column, list | Coded) or field_of(column) == field:
+    if isinstance(column, list | Coded | Texts) or field_of(column) == field:
         return column
     if field.dtype.hasobject:
         return column.tolist()

@@ -15,6 +15,14 @@ class Dictionary:
     def __init__(self, count: int, values: Callable[[], list[Any]]) -> None:
         self.count, self._make = count, values
         self._translations: dict[Hashable, Indices] = {}
+        self._coded: Coded | None = None
+
+    @staticmethod
+    def of_coded(values: "Coded") -> "Dictionary":
+        """Return a dictionary of values that others hold too, and whose translations it takes from those."""
+        dictionary = Dictionary(len(values), values.tolist)
+        dictionary._coded = values
+        return dictionary
 
     @cached_property
     def values(self) -> list[Any]:
@@ -22,6 +30,8 @@ class Dictionary:
 
     def translated(self, translate: Callable[[list[Any]], Indices]) -> Indices:
         """Return what a function makes of the values. It is called once, however many pieces share them."""
+        if self._coded is not None:
+            return self._coded.translation(translate).take(self._coded.codes)
         if translate not in self._translations:
             self._translations[translate] = translate(self.values)
         return self._translations[translate]

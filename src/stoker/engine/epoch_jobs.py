@@ -52,6 +52,10 @@ class EpochJobs:
         self._stopped.set()
 
     def next_job(self, ahead: int) -> Job | None:
+        return self.needed_job(ahead) or self.spare_job()
+
+    def needed_job(self, ahead: int) -> Job | None:
+        """Return the next batch job, or a load that it waits for."""
         self._running = [(job, windows) for job, windows in self._running if not job.done]
         if not self._epochs and not self._plan_another():
             return None
@@ -64,7 +68,7 @@ class EpochJobs:
         size = self._workshop.pace.next_size(ahead)
         if size and all(entry.window.is_full for entry in needed):
             return self._batch_job(size, needed)
-        return self._load_ahead() if self._reads_ahead else None
+        return None
 
     def _plan_another(self) -> bool:
         while self._next_start.epoch <= self.horizon:
@@ -100,9 +104,9 @@ class EpochJobs:
             self._persistent[view] = window
         self._open.append(_Open(epoch, spec, window))
 
-    def _load_ahead(self) -> Job | None:
+    def spare_job(self) -> Job | None:
         """Return work for a thread that would be idle: a part of the next window."""
-        while True:
+        while self._reads_ahead and self._epochs:
             for entry in self._open:
                 if load := entry.window.next_load():
                     return load
@@ -111,6 +115,7 @@ class EpochJobs:
             if not self._waiting and (len(self._epochs) > 1 or not self._plan_another() or not self._waiting):
                 return None
             self._open_next()
+        return None
 
     def _batch_job(self, size: int, needed: list[_Open]) -> Job:
         epoch, first, workshop = self._epochs[0], self._step, self._workshop

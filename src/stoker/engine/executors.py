@@ -27,7 +27,7 @@ class Executor:
         disk = None
         if spec.spill is not None:
             if (name := (root.original, spec.spill)) not in self._disks:
-                self._disks[name] = SpilledBlocks(root, spec.spill)
+                self._disks[name] = SpilledBlocks(root, spec.spill, spec.memory)
             disk = self._disks[name]
         return Window.in_memory(root, spec.contents(), allowance, context, disk, finds_damage=self._skip_errors > 0)
 
@@ -37,5 +37,6 @@ class Executor:
 
     def close(self, then: Callable[[], None]) -> None:
         """End the workers. `then` ends the threads that wait for them."""
-        self._disks.clear()
         then()
+        while self._disks:
+            self._disks.popitem()[1].close()

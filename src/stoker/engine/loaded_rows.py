@@ -38,7 +38,7 @@ class LoadedRows:
 
     def __init__(self, view: View, spans: Spans, allowance: Allowance, context: Context, finds_damage: bool) -> None:
         self._view, self.spans, self._allowance, self._context = view, spans, allowance, context
-        self._steps = Steps(view)
+        self._steps = Steps(view, allowance.planned)
         sources = leaves(view)
         self._row_bytes = view.blocks.total / view.count
         self._decoded_row_bytes = _decoded_bytes(view) / view.count
@@ -121,7 +121,8 @@ class LoadedRows:
         in_place = stores is not None and stores.has_only_arrays and isinstance(self._view, Leaf)
         for step in [positions] if in_place else self._steps.over(self.spans, positions):
             request = Request.of(self.spans.rows(step.start, step.stop), context)
-            request.out = None if stores is None else stores.arrays(step)
+            if stores is not None:
+                request.out, request.lent = stores.arrays(step), stores.copied
             self._put(step, self._steps.measured(self._view.read(request), len(step)), request)
 
     def _put(self, positions: range, piece: Batch, request: Request) -> None:

@@ -21,7 +21,7 @@ class Allowance:
     """The memory of one window, which was planned to take so many bytes. Thread-safe."""
 
     def __init__(self, planned: int, allocate: Allocate = np.empty) -> None:
-        self.allocate, self._planned, self._expected, self._used = allocate, planned, 0, 0
+        self.allocate, self.planned, self._expected, self._used = allocate, planned, 0, 0
         self._file: ScratchFile | None = None
         self._lock = threading.Lock()
 
@@ -34,7 +34,7 @@ class Allowance:
     def claim(self, size: int) -> bool:
         """Take so many bytes, or return False if they are not left."""
         with self._lock:
-            fits = self._used + size <= max(_TOLERANCE * max(self._planned, self._expected), _LEAST_BYTES)
+            fits = self._used + size <= max(_TOLERANCE * max(self.planned, self._expected), _LEAST_BYTES)
             self._used += size * fits
             return fits
 
@@ -44,7 +44,7 @@ class Allowance:
         with self._lock:
             self._file = self._file or ScratchFile(
                 f"The rows are larger than the data's metadata suggests, so those that a window of "
-                f"{size_text(self._planned)} cannot hold are kept there"
+                f"{size_text(self.planned)} cannot hold are kept there"
             )
             return self._file
 

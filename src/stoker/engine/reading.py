@@ -15,7 +15,7 @@ from stoker.views.view import View
 
 # Loads are large enough to keep a disk's queue full, and many enough to share among threads.
 _LEAST_LOAD_BYTES, _MOST_LOAD_BYTES, _LOADS = 1 << 20, 4 << 20, 8
-_STEP_BYTES, _COLUMN_BYTES, _MOST_STEP_BYTES = 8 << 20, 128 << 10, 32 << 20
+_STEP_BYTES, _COLUMN_BYTES, _MOST_STEP_BYTES = 8 << 20, 256 << 10, 32 << 20
 # Rows whose size is only estimated are first read so few at a time, and then so many times more.
 _FIRST_ROWS, _GROWTH = 64, 16
 
@@ -62,7 +62,7 @@ def load_cuts(view: View, spans: Spans, entered: Collection[int] = ()) -> list[i
     owners = blocks.holding(spans.rows_at(marks.copy(), 0, count))
     if blocks.streams and owners[0] == owners[-1] and count * row_bytes >= 2 * _MOST_STEP_BYTES and not entered:
         # The loads share the one block's decoder, and store what it has given while it goes on.
-        return [*range(0, count, Steps(view).rows_of_full_step), count]
+        return [*range(0, count, Steps(view, count * row_bytes).rows_of_full_step), count]
     edges = np.where(np.isin(owners, list(entered)), marks, spans.count_below(blocks.edges[owners]))
     return [*dict.fromkeys(edges.tolist()), count]
 
@@ -74,16 +74,21 @@ def _at_least_for_columns(view: View, size: int) -> int:
 
 
 class Steps:
-    """Cuts a read into steps of bounded memory, going by the size that its rows have turned out to have."""
+    """Cuts a read into steps of bounded memory, going by the size that its rows have turned out to have.
 
-    def __init__(self, view: View) -> None:
+    A step is a small part of the `window` that it is for, in bytes.
+    """
+
+    def __init__(self, view: View, window: float) -> None:
         self._blocks, schema = view.blocks, view.schema or {}
-        self._bytes = _at_least_for_columns(view, _STEP_BYTES)
+        self._bytes = min(_at_least_for_columns(view, _STEP_BYTES), max(window / _LOADS, _LEAST_LOAD_BYTES))
         self._estimate = self._seen = max(view.blocks.total / view.count, 1)
         self._is_known = bool(schema) and all(dense_shape(field) is not None for field in schema.values())
         self._rows = (
             self._fitting(self._estimate) if self._is_known else min(self._fitting(self._estimate), _FIRST_ROWS)
         )
+        # A decoder can lend its memory only for rows of one block.
+        self._ends_with_blocks = view.blocks.streams and view.blocks.typical >= _LEAST_LOAD_BYTES
         self._is_cheap_to_cut = view.blocks.streams or not view.blocks.costs.any()
 
     @property
@@ -98,7 +103,10 @@ class Steps:
         start, stop = positions.start, positions.stop
         while start < stop:
             end = start + -((start - stop) // max(round((stop - start) / self._rows), 1))
-            if end < stop and not self._is_cheap_to_cut:
+            if self._ends_with_blocks:
+                block = self._blocks.holding(spans.at(np.array([start])))
+                end = min(int(spans.count_below(self._blocks.edges[block + 1])[0]), end)
+            elif end < stop and not self._is_cheap_to_cut:
                 block = self._blocks.holding(spans.at(np.array([end - 1])))
                 end = min(int(spans.count_below(self._blocks.edges[block + 1])[0]), stop)
             yield range(start, end)

@@ -53,6 +53,10 @@ class ScratchFile:
             raise OSError(errno.EIO, f"what was decoded to {self._folder} cannot be read back; check that disk")
         return out
 
+    def discard(self) -> None:
+        """Give its room back. Nothing may read it afterwards."""
+        os.ftruncate(self._descriptor, 0)
+
     def _explained(self, error: OSError) -> OSError:
         if error.errno not in FULL:
             return error

@@ -36,7 +36,9 @@ _PLANNED, _TOLERANCE = 0.75, 1.1
 _HEAD, _LEAST_BYTES_WITH_HEAD = 64, 16 << 20
 # So is a block that a piece holds so many of.
 _SMALL = 4
-_ALIGNMENT, _LEAST_PAGE_BYTES = 64, 256 << 10
+# A window is read from the disk in about so many pages, of which a piece has one or two.
+_PAGES, _LEAST_PAGE_BYTES = 512, 256 << 10
+_ALIGNMENT = 64
 
 
 class _Page(NamedTuple):
@@ -50,10 +52,10 @@ class _Page(NamedTuple):
 class SpilledBlock:
     """Holds no rows until it is filled. One that cannot be decoded holds those before the fault."""
 
-    def __init__(self, view: View, number: int, page_bytes: int, files: "_Files") -> None:
+    def __init__(self, view: View, number: int, window: int, files: "_Files") -> None:
         self.view, self.rows = view, range(*view.blocks.edges[number : number + 2].tolist())
         self.size = int(view.blocks.sizes[number])
-        self._page_bytes, self._files = page_bytes, files
+        self._window, self._page_bytes, self._files = window, max(window // _PAGES, _LEAST_PAGE_BYTES), files
         self._pages: list[_Page] = []
         self._stacked: set[str] = set()
         self._lock = threading.Lock()
@@ -78,7 +80,7 @@ class SpilledBlock:
 
     def _decode(self, context: Context) -> None:
         spans, written = Spans.between(self.rows.start, self.rows.stop), 0
-        for positions in (steps := Steps(self.view)).over(spans, range(len(spans))):
+        for positions in (steps := Steps(self.view, self._window)).over(spans, range(len(spans))):
             context.check()
             rows = self.rows[positions.start : positions.stop]
             request = Request.of(np.arange(rows.start, rows.stop), context)
@@ -133,7 +135,8 @@ class SpilledBlock:
 class SpilledBlocks:
     """The blocks of one dataset that are on the disk. Those that were used longest ago make room for new ones."""
 
-    def __init__(self, root: View, spill: Spill) -> None:
+    def __init__(self, root: View, spill: Spill, window: int) -> None:
+        self._window = window
         total = sum(view.blocks.total for view in held_views(root))
         self._piece_bytes, room = spill.piece_bytes, int(total * min(spill.share, 1))
         self._blocks = LRU[tuple[View, int], SpilledBlock](
@@ -157,9 +160,13 @@ class SpilledBlocks:
         only_head &= blocks.streams & (blocks.costs[touched] >= _LEAST_BYTES_WITH_HEAD)
         for number, is_cheap in zip(touched[is_worth_it].tolist(), only_head[is_worth_it].tolist(), strict=True):
             if not is_cheap or (view, number) in self._blocks:
-                make = partial(SpilledBlock, view, number, max(self._piece_bytes // 2, _LEAST_PAGE_BYTES), self._files)
+                make = partial(SpilledBlock, view, number, self._window, self._files)
                 found[number] = self._blocks.get_or_make((view, number), make)
         return found
+
+    def close(self) -> None:
+        """Free the disk now, whoever still holds a block."""
+        self._files.close()
 
 
 class _Files:
@@ -170,8 +177,16 @@ class _Files:
         self._last: ScratchFile | None = None
         self._all = weakref.WeakSet[ScratchFile]()
         self._lock = threading.Lock()
+        self._is_over_limit = False
+
+    def close(self) -> None:
+        with self._lock:
+            for file in self._all:
+                file.discard()
 
     def current(self) -> ScratchFile:
+        if self._is_over_limit:
+            self.require_room()
         with self._lock:
             if self._last is None or self._last.size >= self._most:
                 self._last = ScratchFile(self._need)
@@ -181,7 +196,8 @@ class _Files:
     def require_room(self) -> None:
         """Raise if blocks that are larger than their estimate have used up the user's limit."""
         with self._lock:
-            if sum(file.size for file in self._all) > self._limit:
+            self._is_over_limit = sum(file.size for file in self._all) > self._limit
+            if self._is_over_limit:
                 raise OSError(
                     errno.EDQUOT,
                     f"the data's blocks are larger than their metadata suggests, and need more than the "

@@ -13,12 +13,14 @@ from stoker.columns import arrays, batch, nulls, ragged
 from stoker.columns.arrays import Array, Indices, is_masked
 from stoker.columns.ragged import Ragged
 from stoker.columns.schema import Batch, Column, Field, Schema, dense_bytes, dense_shape, field_of
+from stoker.columns.texts import Texts
 from stoker.engine.overflow import Allowance, Overflow
 from stoker.engine.reading import bytes_of
 from stoker.views.request import Request
 
 # A row of a narrower column costs a whole cache line to fetch, so several such are kept together by row.
 _NARROW_BYTES, _LEAST_FIELDS = 32, 4
+_BYTES = Field(np.dtype(np.uint8), (None,))
 
 
 class Stores:
@@ -33,11 +35,13 @@ class Stores:
         self._columns: dict[str, DenseStore | UnevenStore] = {}
         for name, field in schema.items():
             if field.dtype.hasobject:
-                self._columns[name] = ListStore(field, count, allowance)
+                self._columns[name] = ListStore(field, count, allowance, expected_bytes)
             elif (shape := dense_shape(field)) is None:
                 self._columns[name] = RaggedStore(field, count, allowance, expected_bytes)
             elif name not in narrow:
                 self._columns[name] = self._dense[name] = DenseStore(allowance.allocate((count, *shape), field.dtype))
+        # The columns that are copied as they are put.
+        self.copied = frozenset(name for name in schema if name not in self._dense)
         self.has_only_arrays = len(self._dense) == len(schema)
 
     def arrays(self, positions: range) -> dict[str, Array]:
@@ -74,6 +78,9 @@ class RecordStore:
         columns: list[Array] = []
         for name, (dtype, shape) in self._fields.items():
             column = piece[name]
+            if type(column) is np.ndarray and column.dtype == dtype and column.ndim == 1 and not shape:
+                columns.append(column)
+                continue
             if not isinstance(column, np.ndarray) or field_of(column) != (dtype, shape):
                 return False
             if is_masked(column):
@@ -85,8 +92,8 @@ class RecordStore:
         return True
 
     def take(self, positions: Indices, request: Request) -> Batch:
-        count, place = len(positions), request.place
-        outs = {name: place(name, (count, *shape), dtype) for name, (dtype, shape) in self._fields.items()}
+        count, allocate = len(positions), request.context.allocate
+        outs = {name: allocate((count, *shape), dtype) for name, (dtype, shape) in self._fields.items()}
         _kernels.gather_columns(self._records, positions, list(outs.values()))
         return {
             **outs,
@@ -155,6 +162,7 @@ class RaggedStore(UnevenStore):
         self._starts, self._lengths = np.zeros((2, count), np.int64)
         self._values = np.empty((0, *(axis or 0 for axis in field.shape[1:])), field.dtype)
         self._used, self._expected_bytes = 0, expected_bytes
+        self._writers, self._changed = 0, threading.Condition()
 
     def put(self, first: int, piece: Column) -> bool:
         if isinstance(piece, np.ndarray) and piece.ndim > 1:
@@ -164,17 +172,28 @@ class RaggedStore(UnevenStore):
         if not self._allowance.claim(piece.values.nbytes):
             self._to_disk(first, piece)
             return True
-        with self._lock:
-            start, stop = self._used, self._used + len(piece.values)
+        with self._changed:
+            start = self._used
+            stop = self._used = start + len(piece.values)
+            self._changed.wait_for(lambda: stop <= len(self._values) or not self._writers)
             if stop > len(self._values):
-                expected = self._expected_bytes // max(piece.values[:1].nbytes, 1)
-                grown = self._allowance.allocate((2 * max(stop, expected), *self._values.shape[1:]), self._field.dtype)
-                grown[:start] = self._values[:start]
-                self._values = grown
-            self._values[start:stop], self._used = piece.values, stop
+                self._grow(piece.values[:1].nbytes)
+            self._writers += 1
+        try:
+            self._values[start:stop] = piece.values
+        finally:
+            with self._changed:
+                self._writers -= 1
+                self._changed.notify_all()
         self._starts[first : first + len(piece)] = piece.offsets[:-1] + start
         self._lengths[first : first + len(piece)] = piece.lengths
         return True
+
+    def _grow(self, item_bytes: int) -> None:
+        count = 2 * max(self._used, self._expected_bytes // max(item_bytes, 1))
+        grown = self._allowance.allocate((count, *self._values.shape[1:]), self._field.dtype)
+        grown[: len(self._values)] = self._values
+        self._values = grown
 
     def _from_memory(self, positions: Indices, request: Request) -> Column:
         starts, lengths = self._starts.take(positions), self._lengths.take(positions)
@@ -182,11 +201,21 @@ class RaggedStore(UnevenStore):
 
 
 class ListStore(UnevenStore):
-    def __init__(self, field: Field, count: int, allowance: Allowance) -> None:
+    """Pieces that come as `Texts` stay bytes until they are taken."""
+
+    def __init__(self, field: Field, count: int, allowance: Allowance, expected_bytes: int) -> None:
         super().__init__(field, count, allowance)
         self._items: list[object] = [None] * count
+        self._encoded = RaggedStore(_BYTES, count, allowance, expected_bytes)
+        self._is_encoded: Array | None = None
+        self._are_strings = True
 
-    def put(self, first: int, piece: Column) -> bool:
+    def put(self, first: int, piece: Column | Texts) -> bool:
+        if isinstance(piece, Texts):
+            with self._lock:
+                self._is_encoded = np.zeros(self._count, bool) if self._is_encoded is None else self._is_encoded
+            self._is_encoded[first : first + len(piece)], self._are_strings = True, piece.are_strings
+            return self._encoded.put(first, piece.encoded)
         if not isinstance(piece, list):
             return False
         if not self._allowance.claim(bytes_of(piece)):
@@ -197,4 +226,10 @@ class ListStore(UnevenStore):
         return True
 
     def _from_memory(self, positions: Indices, request: Request) -> Column:
-        return batch.take(self._items, positions)
+        items = batch.unshared(list(map(self._items.__getitem__, positions.tolist())))
+        if self._is_encoded is not None and len(places := np.flatnonzero(self._is_encoded[positions])):
+            encoded = self._encoded.take("", positions[places], request)
+            assert isinstance(encoded, Ragged)
+            for place, text in zip(places.tolist(), Texts(encoded, self._are_strings).tolist(), strict=True):
+                items[place] = text
+        return items

@@ -27,6 +27,8 @@ class Range:
     out: Mapping[str, Array]
     # The columns that may be given as `Coded`.
     coded: frozenset[str] = frozenset()
+    # The columns that may be given as views of the source's own memory.
+    lent: frozenset[str] = frozenset()
     # The rows that were really decoded, for a source to set if that is not the whole block.
     decoded: int | None = None
 

@@ -35,6 +35,8 @@ class Place:
     allocate: Callable[[str, tuple[int, ...], np.dtype[Any]], Array] = _fresh
     # The columns of strings that may be returned as `Coded`, since only their distinct values will be looked at.
     coded: frozenset[str] = frozenset()
+    # The columns that are copied at once, and so may be returned as read-only views of the source's own memory.
+    lent: frozenset[str] = frozenset()
     # The bytes that were decoded, for a source to set if that is not every block that the rows touch.
     decoded: float | None = None
 
@@ -50,7 +52,7 @@ class ReadsColumns(Protocol):
     def read_columns(self, rows: Indices, columns: Sequence[str], place: Place) -> Batch:
         """Do what `read` does, for rows and columns that exist.
 
-        Each column fits the schema, has its nulls masked, and shares no memory with the source.
+        Each column fits the schema, has its nulls masked, and shares no memory with the source unless it is lent.
         """
 
 

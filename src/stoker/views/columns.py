@@ -45,6 +45,7 @@ class ColumnView(View):
     def _inner(self, request: Request) -> Request:
         """Return the child's request. The columns that this view leaves alone may come as the caller wants them."""
         inner = request.coding(request.coded - self._touched)
+        inner.lent = request.lent - self._touched
         if request.out is not None:
             inner.out = {name: out for name, out in request.out.items() if name not in self._touched}
         return inner
@@ -173,6 +174,12 @@ class FillNull(ColumnView):
         require_columns(self._value, batch)
         return batch | {name: nulls.fill(name, batch[name], value, named=True) for name, value in self._value.items()}
 
+    def _inner(self, request: Request) -> Request:
+        """Return the child's request. Strings that are lent have a form that only a window knows."""
+        inner, schema = super()._inner(request), self.schema or {}
+        inner.lent = frozenset(name for name in inner.lent if name in schema and not schema[name].dtype.hasobject)
+        return inner
+
     def _typed(self, name: str, column: Column) -> Column:
         """Give a column of nulls a type.
 
@@ -231,14 +238,22 @@ class Stack(ColumnView):
     def _part_set(self) -> frozenset[str]:
         return frozenset(self._parts)
 
+    def _inner(self, request: Request) -> Request:
+        inner = super()._inner(request)
+        schema = self.child.schema or {}
+        inner.lent |= {name for name in self._parts if name in schema and not schema[name].dtype.hasobject}
+        return inner
+
     def _apply(self, batch: Batch, request: Request) -> Batch:
         if self.schema is None:
             self._check({name: field_of(column) for name, column in batch.items()})
         describe = self._describe(request)
-        parts: list[Any] = [cast(part, batch[part], self._dtype, describe) for part in self._parts]
-        for name, part in zip(self._parts, parts, strict=True):
-            if not self._chosen and part is not batch[name]:
-                _refuse_lost(name, batch[name], np.asarray(part), describe)
+        parts: list[Any] = [batch[name] for name in self._parts]
+        for at, (name, part) in enumerate(zip(self._parts, parts, strict=True)):
+            if type(part) is not np.ndarray or part.dtype != self._dtype:
+                parts[at] = cast(name, part, self._dtype, describe)
+                if not self._chosen:
+                    _refuse_lost(name, part, np.asarray(parts[at]), describe)
         matrix = request.place(self._name, (len(request.rows), len(parts)), self._dtype)
         _kernels.interleave(parts, matrix)
         if any(type(part) is not np.ndarray and nulls.first_null(part) is not None for part in parts):

@@ -10,17 +10,17 @@ from itertools import pairwise
 from queue import SimpleQueue
 
 from stoker.columns.batch import join
-from stoker.columns.schema import Batch, Schema, dense_bytes, dense_shape
+from stoker.columns.schema import Batch, Schema, dense_shape
 from stoker.support.meter import Meter
 from stoker.views.request import Request
 
 _PART_BYTES = 16 << 20
 
 
-def read_in_parts(read: Callable[[Request], Batch], schema: Schema, request: Request) -> Batch:
+def read_in_parts(read: Callable[[Request], Batch], schema: Schema, row_bytes: int, request: Request) -> Batch:
     """Return `read(request)`. The caller reads every part that no other thread has begun, so it waits for no queue."""
     context, rows = request.context, len(request.rows)
-    count = min(-(-rows * dense_bytes(schema) // _PART_BYTES), rows)
+    count = min(-(-rows * row_bytes // _PART_BYTES), rows)
     if count < 2 or context.offer is None:
         return read(request)
     shapes = {name: shape for name, field in schema.items() if (shape := dense_shape(field)) is not None}

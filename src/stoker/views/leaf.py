@@ -73,7 +73,7 @@ class Leaf(View):
     def _read(self, request: Request) -> Batch:
         context, rows = request.context, request.rows
         context.meter.enter("read", self)
-        began, place = perf_counter(), Place(request.place, request.coded)
+        began, place = perf_counter(), Place(request.place, request.coded, request.lent)
         with self._reaching(context.stopped):
             try:
                 columns = self._fetch(request, place)

@@ -112,6 +112,8 @@ class Request:
     damaged: dict[int, Exception] | None = None
     # The columns of strings that may come as `Coded`. Only views that can handle those pass it on.
     coded: frozenset[str] = frozenset()
+    # The columns that whoever asks copies at once, so that they may be views of a source's own memory.
+    lent: frozenset[str] = frozenset()
 
     @staticmethod
     def of(rows: Indices, context: Context, damaged: dict[int, Exception] | None = None) -> "Request":
@@ -119,7 +121,9 @@ class Request:
 
     def moved(self, rows: Indices) -> "Request":
         """Return the request for the same rows, under a child's numbers."""
-        return Request(rows, self.context, self.ids, self.path, self.out, self.stacked, self.damaged, self.coded)
+        return Request(
+            rows, self.context, self.ids, self.path, self.out, self.stacked, self.damaged, self.coded, self.lent
+        )
 
     def part(self, places: Indices, rows: Indices | None = None) -> "Request":
         """Return the request for some of the rows, under a child's numbers if those are given."""

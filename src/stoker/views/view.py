@@ -26,7 +26,17 @@ T = TypeVar("T")
 Form = Literal["columns", "rows", "finished"]
 # The code of each value, by column.
 Vocabularies: TypeAlias = Mapping[str, Mapping[Any, int]]
-_FROM_CHILDREN = ("blocks", "gaps", "seams", "overlaps", "holdable", "varies", "fingerprint", "reads_runs")
+_FROM_CHILDREN = (
+    "blocks",
+    "gaps",
+    "seams",
+    "overlaps",
+    "holdable",
+    "varies",
+    "fingerprint",
+    "reads_runs",
+    "_dense_row_bytes",
+)
 
 
 class View(ABC):
@@ -107,10 +117,14 @@ class View(ABC):
         """Whether many batches can be read as one, since nothing about a row depends on the rows beside it."""
         return self.schema is not None and all(child.reads_runs for child in self.children)
 
+    @cached_property
+    def _dense_row_bytes(self) -> int:
+        return dense_bytes(self.schema or {})
+
     def read_run(self, request: Request) -> Batch:
         """Read the rows of a view that `reads_runs`. Idle threads take parts of a large read."""
         assert self.schema is not None
-        return read_in_parts(self.read, self.schema, request)
+        return read_in_parts(self.read, self.schema, self._dense_row_bytes, request)
 
     def batches(self, request: Request, bounds: Sequence[int]) -> Iterator[Batch]:
         """Return what `read` gives for the rows between each pair of bounds, of which none is empty.

@@ -64,6 +64,10 @@ class _Feed(ABC):
     @abstractmethod
     def next_job(self) -> Job | None: ...
 
+    def spare_job(self) -> Job | None:
+        """Return work that is not needed yet, for a thread that would be idle."""
+        return None
+
     @abstractmethod
     def advance(self) -> tuple[Stretch, PartState]:
         """Return where the next chunk lies, and what is left after it."""
@@ -108,7 +112,10 @@ class _DatasetFeed(_Feed):
         self._jobs.horizon = max(self._jobs.horizon, begun + max(last_pass + 1 - self._first.next_pass, 0) - 1)
 
     def next_job(self) -> Job | None:
-        return self._jobs.next_job(self.issued - self.taken)
+        return self._jobs.needed_job(self.issued - self.taken)
+
+    def spare_job(self) -> Job | None:
+        return self._jobs.spare_job()
 
     def advance(self) -> tuple[Stretch, PartState]:
         state = self._with_next(self._rest)
@@ -214,7 +221,9 @@ class Supply:
                     feed.issued += job.batches
                     self._owners.append(feed)
                 return job
-        return None
+        # Until every part has given a chunk, the first batch waits for all that is done.
+        spare = (feed.spare_job() for feed in by_need) if all(feed.taken for feed in by_need) else ()
+        return next(filter(None, spare), None)
 
     def take(self, number: int, last_pass: int, meter: Meter) -> Supplied:
         """Wait for a part's next chunk, which is of `last_pass` at the latest. The work's cost is added to `meter`."""

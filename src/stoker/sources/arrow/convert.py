@@ -12,6 +12,7 @@ from stoker.columns.arrays import Array, Indices, is_masked, offsets_of
 from stoker.columns.coded import Coded, Dictionary
 from stoker.columns.convert import settle_mask
 from stoker.columns.schema import OBJECTS, Column, Field, is_ragged
+from stoker.columns.texts import Texts
 from stoker.errors import DataError
 
 pa = need("pyarrow", "arrow", "pyarrow")
@@ -21,6 +22,12 @@ ArrowArray: TypeAlias = Any
 ArrowField: TypeAlias = Any
 ArrowType: TypeAlias = Any
 
+# Shorter strings cost more to make as each batch is taken than they save.
+_LONG_BYTES = 128
+_TEXT_OFFSETS: dict[ArrowType, np.dtype[Any]] = {
+    **dict.fromkeys((pa.string(), pa.binary()), np.dtype(np.int32)),
+    **dict.fromkeys((pa.large_string(), pa.large_binary()), np.dtype(np.int64)),
+}
 _HUGGING_FACE_ARRAY = b"datasets.features.features.Array"
 
 
@@ -119,6 +126,19 @@ def to_coded(array: ArrowArray) -> Column:
     if not isinstance(array, pa.DictionaryArray) or array.dictionary.null_count:
         array = decoded(array).dictionary_encode()
     return cast(Column, Coded(codes_of(array), [dictionary_of(array.dictionary)]))
+
+
+def to_texts(array: ArrowArray) -> Column:
+    """Return a column of `OBJECTS` as `Texts` over the array's memory, if it holds long strings and no null."""
+    if not is_text(array.type) or array.type not in _TEXT_OFFSETS or array.null_count or not len(array):
+        return to_column(array, OBJECTS)
+    width = _TEXT_OFFSETS[array.type]
+    edges = np.frombuffer(array.buffers()[1], width, len(array) + 1, array.offset * width.itemsize).astype(np.int64)
+    if edges[-1] - edges[0] < _LONG_BYTES * len(array):
+        return to_column(array, OBJECTS)
+    array.validate(full=True)
+    values = np.frombuffer(array.buffers()[2], np.uint8)[edges[0] : edges[-1]]
+    return cast(Column, Texts(ragged.unchecked(values, edges - edges[0]), "string" in str(array.type)))
 
 
 def codes_of(array: ArrowArray) -> Array:

@@ -4,7 +4,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Generator, Hashable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple, TypeAlias
 
@@ -33,9 +33,21 @@ class Piece(NamedTuple):
 Decoder: TypeAlias = Generator[Piece, None, None]
 
 
+@dataclass
+class Demand:
+    """What is wanted of a block's decoder. `size` is the estimate for the block's chosen columns."""
+
+    size: int
+    # The columns of strings that had best be dictionary arrays.
+    coded: frozenset[str] = frozenset()
+    # How many more rows the present read needs, if that is known. A piece that ends with them saves it a copy.
+    rows: int = 0
+
+
 class _Cursor:
-    def __init__(self, key: Hashable, count: int, begin: Callable[[], Decoder]) -> None:
-        self.key, self.count, self.decoder = key, count, begin()
+    def __init__(self, visit: "Visit") -> None:
+        self.key, self.count, self.demand = visit.key, visit.count, replace(visit.demand)
+        self.decoder, self.end = visit.begin(self.demand), 0
         self.trail: deque[Piece] = deque(maxlen=_TRAIL)
         self.visits: list[Visit] = []
         self.served = self.served_to = 0
@@ -43,11 +55,7 @@ class _Cursor:
 
     @property
     def first(self) -> int:
-        return self.trail[0].start if self.trail else 0
-
-    @property
-    def end(self) -> int:
-        return self.trail[-1].stop if self.trail else 0
+        return self.trail[0].start if self.trail else self.end
 
     @property
     def reach(self) -> int:
@@ -67,7 +75,8 @@ class Visit:
 
     key: Hashable
     count: int
-    begin: Callable[[], Decoder]
+    begin: Callable[[Demand], Decoder]
+    demand: Demand
     start: int
     stop: int
     row: int = 0
@@ -108,6 +117,13 @@ class Cursors:
                 if cursor := visit.cursor:
                     cursor.served, cursor.served_to = cursor.served + stop - start, max(cursor.served_to, stop)
                     cursor.spent = cursor.end == cursor.count and 4 * (cursor.count - stop) < stop - start
+                    # Pieces that have been read in full are freed now, so that the next ones get memory that is cached.
+                    while (
+                        cursor.trail
+                        and cursor.trail[0].stop <= cursor.served == cursor.served_to
+                        and len(cursor.visits) == 1
+                    ):
+                        cursor.trail.popleft()
                 self._leave(visit)
 
     def piece(self, visit: Visit, row: int) -> Piece:
@@ -133,6 +149,7 @@ class Cursors:
     def _advance(self, cursor: _Cursor, visit: Visit) -> None:
         piece = None
         try:
+            cursor.demand.rows = visit.stop - cursor.end
             piece = next(cursor.decoder)
             visit.decoded += piece.stop - piece.start
             if piece.stop == cursor.count:
@@ -143,6 +160,7 @@ class Cursors:
                     cursor.broken = True
                 else:
                     cursor.trail.append(piece)
+                    cursor.end = piece.stop
                 cursor.busy = False
                 self._changed.notify_all()
 
@@ -155,7 +173,7 @@ class Cursors:
         if cursor := max(behind, key=lambda one: one.end, default=None):
             self._idle.pop(cursor)
             self._spent.pop(cursor)
-        visit.cursor = cursor = cursor or _Cursor(visit.key, visit.count, visit.begin)
+        visit.cursor = cursor = cursor or _Cursor(visit)
         self._in_use.add(cursor)
         cursor.visits.append(visit)
         return cursor

@@ -13,7 +13,7 @@ from stoker.columns.schema import Batch
 from stoker.errors import DataError
 from stoker.sources.arrow.choice import Choice
 from stoker.sources.arrow.convert import ArrowArray, check_offsets, pa
-from stoker.sources.arrow.cursors import Decoder, Piece
+from stoker.sources.arrow.cursors import Decoder, Demand, Piece
 from stoker.sources.arrow.messages import (
     BATCH,
     DICTIONARY,
@@ -196,10 +196,10 @@ class IpcFile(TableFile):
                 return message.list_lengths(data, self._lists[name], width)
         return None
 
-    def decode_stored(self, block: int, columns: Sequence[str], size: int, coded: frozenset[str]) -> Decoder:
+    def decode_stored(self, block: int, columns: Sequence[str], demand: Demand) -> Decoder:
         count = int(self.counts[block])
         if not columns:
-            yield Piece(0, count, {}, size)
+            yield Piece(0, count, {}, demand.size)
             return
         if self._unmapped is None:
             data = self._mapped()
@@ -211,7 +211,7 @@ class IpcFile(TableFile):
             name = next((name for name in columns if self._fails(data, block, name)), columns[0])
             first = int(self.counts[:block].sum())
             raise damaged(self.file.path, name, first, first + count, error) from error
-        yield Piece(0, count, arrays, size)
+        yield Piece(0, count, arrays, demand.size)
 
     def _fails(self, data: Any, block: int, name: str) -> bool:
         try:

@@ -13,7 +13,7 @@ from stoker.columns.schema import Batch, Schema
 from stoker.runner.ordered import map_in_order
 from stoker.sources.arrow.choice import Choice, Spot
 from stoker.sources.arrow.convert import pa
-from stoker.sources.arrow.cursors import Decoder
+from stoker.sources.arrow.cursors import Decoder, Demand
 from stoker.sources.arrow.footers import (
     Footer,
     ParsedFooters,
@@ -137,8 +137,8 @@ class _ParquetFile(TableFile):
     def fill(self, block: int, outs: Mapping[str, Array]) -> Batch:
         return self.groups.fill(block, {name: out for name, out in outs.items() if self.reads_as_stored(name)})
 
-    def decode_stored(self, block: int, columns: Sequence[str], size: int, coded: frozenset[str]) -> Decoder:
-        return self.groups.decode(block, columns, size, coded)
+    def decode_stored(self, block: int, columns: Sequence[str], demand: Demand) -> Decoder:
+        return self.groups.decode(block, columns, demand)
 
     def stored_lengths(self, block: int, name: str) -> Indices | None:
         return self.groups.lengths(block, name)

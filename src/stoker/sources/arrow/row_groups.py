@@ -1,6 +1,6 @@
 """Decoding the row groups of one Parquet file."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -12,13 +12,14 @@ from stoker.columns.schema import Batch
 from stoker.sources.arrow import int96, pages
 from stoker.sources.arrow.choice import Layout
 from stoker.sources.arrow.convert import ArrowArray, field_for, is_text, pa
-from stoker.sources.arrow.cursors import Decoder, Piece
+from stoker.sources.arrow.cursors import Decoder, Demand, Piece
 from stoker.sources.arrow.footers import Footer, ParsedFooters, first_page, pq
 from stoker.sources.arrow.streamed import DAMAGE, damaged
 from stoker.storage.files import Extent, File
+from stoker.support.lazy import cached_property
 
 # A piece is copied out while it is still in the CPU's cache, unless each column would get too little for its calls.
-_PIECE_BYTES, _COLUMN_BYTES, _MOST_PIECE_BYTES = 1 << 20, 64 << 10, 8 << 20
+_PIECE_BYTES, _COLUMN_BYTES, _MOST_PIECE_BYTES = 1 << 20, 128 << 10, 32 << 20
 # Strings may be far larger than the footer suggests, so the first piece has so few rows, and pieces grow so fast.
 _FIRST_ROWS, _GROWTH = 64, 16
 # The columns of a larger row group are decoded on Arrow's threads, as a window holds too few groups to occupy ours.
@@ -127,25 +128,28 @@ class RowGroups:
                 self._usual = False
                 return {}
 
-    def decode(self, block: int, columns: Sequence[str], size: int, coded: frozenset[str]) -> Decoder:
+    def decode(self, block: int, columns: Sequence[str], demand: Demand) -> Decoder:
         """Yield stored columns a piece at a time. Strings that are `coded` may come as dictionary arrays."""
         self.file.check()
-        count, start = int(self.counts[block]), 0
+        count, start, size = int(self.counts[block]), 0, demand.size
         wanted = min(max(_PIECE_BYTES, _COLUMN_BYTES * len(columns)), _MOST_PIECE_BYTES)
-        step = -(-count // max(round(size / wanted), 1))
-        texts = [name for name in columns if field_for(self._layout[name].field).dtype.hasobject]
+        coded = self._in_dictionaries(block, demand.coded.intersection(columns))
+        has_texts = any(name in self._objects and name not in coded for name in columns)
+        # The estimate is for strings, and their codes take little.
+        step = max(demand.rows, _PROBED_ROWS) if coded else -(-count // max(round(size / wanted), 1))
         threaded = size >= _THREADED_BYTES and len(columns) > 1 and not self.file.remote
-        pace, row_bytes = _Pace(min(step, _FIRST_ROWS) if texts else step, coded, threaded), size / count
+        pace = _Pace(min(step, _FIRST_ROWS) if has_texts else _nearest(step, demand), coded, threaded)
+        row_bytes = 1.0
         with self._open(block, columns) as stream:
             try:
                 for rows, arrays in self._exact(self._pieces(stream, block, columns, pace), block, columns):
-                    held = sum(map(_bytes_of, arrays.values())) if texts else size * rows // count
-                    if texts:
+                    held = sum(map(_bytes_of, arrays.values())) if has_texts or coded else size * rows // count
+                    if has_texts:
                         # Large rows are forgotten only slowly, as they tend to come in runs.
-                        row_bytes = max(held / rows, row_bytes / 2 if start else 1)
-                        pace.rows = max(min(int(wanted / row_bytes), rows * _GROWTH), 1)
+                        row_bytes = max(held / rows, row_bytes / 2)
+                        step = max(min(int(wanted / row_bytes), rows * _GROWTH), 1)
                     yield Piece(start, start + rows, arrays, held)
-                    start += rows
+                    start, pace.rows = start + rows, _nearest(step, demand)
             except DAMAGE as error:
                 self.file.check()
                 name = next(
@@ -153,6 +157,16 @@ class RowGroups:
                 )
                 first = int(self.counts[:block].sum())
                 raise damaged(self.file.path, name, first + start, first + count, error) from error
+
+    def _in_dictionaries(self, block: int, columns: Iterable[str]) -> frozenset[str]:
+        """Return those columns of strings that a row group holds as codes throughout."""
+        group = self._shared.parsed.get(self._packed).row_group(block)
+        texts = ((name, self._layout[name]) for name in columns if is_text(self._layout[name].field.type))
+        return frozenset(name for name, spot in texts if _is_all_in_dictionary(group.column(spot.leaves.start)))
+
+    @cached_property
+    def _objects(self) -> frozenset[str]:
+        return frozenset(name for name, spot in self._layout.items() if field_for(spot.field).dtype.hasobject)
 
     def _exact(self, pieces: _Pieces, block: int, columns: Sequence[str]) -> _Pieces:
         """Pass the pieces on, unless an INT96 time in them has wrapped or lost digits."""
@@ -203,16 +217,17 @@ class RowGroups:
         spots = {name: self._layout[name] for name in columns}
         leaves = sorted({leaf for spot in spots.values() for leaf in spot.leaves})
         positions = {position: at for at, position in enumerate(sorted({spot.position for spot in spots.values()}))}
-        metadata = self._shared.parsed.get(self._packed)
-        texts = [spot.leaves.start for name, spot in spots.items() if name in pace.coded and is_text(spot.field.type)]
-        coded = [leaf for leaf in texts if _is_all_in_dictionary(metadata.row_group(block).column(leaf))]
+        metadata, nested = self._shared.parsed.get(self._packed), [name for name in spots if len(spots[name].names) > 1]
+        coded = [spot.leaves.start for name, spot in spots.items() if name in pace.coded]
         reader = self._shared.reader(stream, metadata, unit, coded).reader
         for piece in reader.iter_batches(pace.rows, [block], column_indices=leaves, use_threads=pace.threaded):
             left -= piece.num_rows
             if left < 0:
                 break
             arrays = piece.columns
-            yield piece.num_rows, {name: spot.within(arrays[positions[spot.position]]) for name, spot in spots.items()}
+            found = {name: arrays[positions[spot.position]] for name, spot in spots.items()}
+            yield piece.num_rows, found | {name: spots[name].within(found[name]) for name in nested}
+            del piece, arrays, found
             reader.set_batch_size(pace.rows)
         if left:
             raise pa.ArrowInvalid(f"its pages hold {'fewer' if left > 0 else 'more'} rows than the footer says")
@@ -238,6 +253,11 @@ class RowGroups:
                 self.file.check()
                 return found
         return None
+
+
+def _nearest(step: int, demand: Demand) -> int:
+    """Return the rows that a read still needs, if those are near enough to the size of a piece, and else that size."""
+    return demand.rows if step <= 2 * demand.rows <= 8 * step else step
 
 
 def _is_all_in_dictionary(chunk: Any) -> bool:

@@ -4,20 +4,32 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
 from functools import partial
 from itertools import takewhile
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import numpy as np
 
 from stoker import _kernels
 from stoker.columns import batch
 from stoker.columns.arrays import Array, Indices, is_masked, offsets_of, store
-from stoker.columns.coded import Coded, Dictionary
-from stoker.columns.schema import OBJECT_BYTES, OBJECTS, Batch, Column, Field, Schema, dense_bytes, is_ragged
+from stoker.columns.ragged import Ragged
+from stoker.columns.schema import (
+    OBJECT_BYTES,
+    OBJECTS,
+    Batch,
+    Column,
+    Field,
+    Schema,
+    dense_bytes,
+    dense_shape,
+    is_ragged,
+)
+from stoker.columns.texts import Texts
 from stoker.errors import DataError
 from stoker.runner.cpus import usable_cpus
 from stoker.runner.ordered import map_in_order
-from stoker.sources.arrow.convert import ArrowArray, ArrowType, pa, take, to_coded, to_column
-from stoker.sources.arrow.cursors import Cursors, Decoder, Visit
+from stoker.sources.arrow.convert import ArrowArray, ArrowType, pa, take, to_column, to_texts
+from stoker.sources.arrow.cursors import Cursors, Decoder, Demand, Visit
+from stoker.sources.arrow.dictionaries import KnownStrings
 from stoker.sources.block_source import BlockSource, Range
 from stoker.sources.protocol import Place
 from stoker.storage.files import Extent, File
@@ -54,8 +66,8 @@ class Shard(Protocol):
     def fill(self, block: int, outs: Mapping[str, Array]) -> Batch:
         """Return those columns of a whole block that it has a quicker way to put in place."""
 
-    def decode(self, block: int, columns: Sequence[str], size: int, coded: frozenset[str]) -> Decoder:
-        """`size` is the estimate for these columns of the block. `coded` ones had best be dictionary arrays."""
+    def decode(self, block: int, columns: Sequence[str], demand: Demand) -> Decoder:
+        """Yield the rows of a block a piece at a time."""
 
     def lengths(self, block: int, name: str) -> Indices | None:
         """Return the length of each row of a list column, or None if only decoding its values can tell."""
@@ -79,9 +91,9 @@ class Streamed(BlockSource):
         self.block_bytes = {
             name: np.concatenate([shard.sizes(name, field) for shard in shards])[kept] for name, field in schema.items()
         }
-        self._cursors = PerProcess(Cursors)
+        self._cursors, self._strings = PerProcess(Cursors), PerProcess(dict[str, KnownStrings])
         scalars = {name: field.dtype for name, field in schema.items() if not field.shape and field.dtype.kind in "iuf"}
-        self._plain_types = {name: pa.from_numpy_dtype(dtype) for name, dtype in scalars.items()}
+        self._plain_types = {name: (pa.from_numpy_dtype(dtype), dtype) for name, dtype in scalars.items()}
 
     def __len__(self) -> int:
         return self._count
@@ -138,6 +150,8 @@ class Streamed(BlockSource):
         wanted, places = (rows, np.arange(0)) if rising else np.unique(rows, return_inverse=True)
         spans = self._by_block(wanted) if len(rows) else []
         if all(wanted[high - 1] - wanted[low] == high - low - 1 for _, low, high in spans):
+            if place.lent and rising and len(spans) == 1:
+                return self._lend(spans[0][0], rows, columns, place)
             return super().read_columns(rows, columns, place)
         ranges = [
             Range(block, int(wanted[low]), int(wanted[high - 1]) + 1, {}, place.coded) for block, low, high in spans
@@ -153,14 +167,30 @@ class Streamed(BlockSource):
             result[name] = batch.join(pieces, into) if rising else batch.take(batch.join(pieces), places, into)
         return result
 
+    def _lend(self, block: int, rows: Indices, columns: Sequence[str], place: Place) -> Batch:
+        """Read consecutive rows of one block. The columns that may be lent stay in the decoder's memory."""
+        shapes = {name: dense_shape(self.schema[name]) for name in columns if name not in place.lent}
+        outs = {
+            name: place(name, (len(rows), *shape), self.schema[name].dtype)
+            for name, shape in shapes.items()
+            if shape is not None
+        }
+        asked = Range(block, int(rows[0]), int(rows[-1]) + 1, outs, place.coded, place.lent)
+        found = next(self.read_ranges([asked], columns))
+        place.decoded = self._decoded_bytes([asked], columns)
+        for name, column in found.items():
+            if name not in place.lent and isinstance(column, Ragged):
+                found[name] = batch.join([column])
+        return {name: found[name] for name in columns}
+
     def _read_block(self, asked: Range, rows: Indices | None, columns: Sequence[str]) -> Batch:
         """Return these rows of a range, or all."""
         owner, (base, end) = int(self._owners[asked.block]), self.block_edges[asked.block : asked.block + 2].tolist()
         shard, row, stop = self._shards[owner], asked.start - base, asked.stop - base
-        size = sum(int(self.block_bytes[name][asked.block]) for name in columns)
-        begin = partial(shard.decode, int(self._numbers[asked.block]), columns, size, asked.coded)
+        demand = Demand(int(self._sizes(tuple(columns))[asked.block]), asked.coded)
+        begin = partial(shard.decode, int(self._numbers[asked.block]), columns)
         visit, filling = (
-            Visit((asked.block, asked.coded, *columns), end - base, begin, row, stop),
+            Visit((asked.block, asked.coded, *columns), end - base, begin, demand, row, stop),
             _Filling(columns, asked.out),
         )
         rows = None if rows is None else rows - base
@@ -176,7 +206,10 @@ class Streamed(BlockSource):
                     array, field = piece.arrays[name][span], self.schema[name]
                     try:
                         if name in asked.coded and field == OBJECTS:
-                            filling.add_coded(name, array if picks is None else take(array, picks - row))
+                            known = self._strings.get().setdefault(name, KnownStrings())
+                            filling.add(name, known.coded(array if picks is None else take(array, picks - row)))
+                        elif name in asked.lent and field == OBJECTS:
+                            filling.add(name, to_texts(array))
                         else:
                             filling.add(name, _picked(array, None if picks is None else picks - row, field))
                     except (*DAMAGE, DataError) as error:
@@ -194,6 +227,15 @@ def _picked(array: ArrowArray, rows: Indices | None, field: Field) -> Column:
     return to_column(take(array, rows), field) if field.dtype.hasobject else batch.take(to_column(array, field), rows)
 
 
+def _joined(parts: Sequence[Any]) -> Column:
+    texts = [part for part in parts if isinstance(part, Texts)]
+    if len(parts) == 1:
+        return cast(Column, parts[0])
+    if len(texts) < len(parts):
+        return batch.join([part.tolist() if isinstance(part, Texts) else part for part in parts])
+    return cast(Column, Texts(cast(Ragged, batch.join([part.encoded for part in texts])), texts[0].are_strings))
+
+
 class _Filling:
     """Joins pieces, in the caller's memory where it gave some."""
 
@@ -202,34 +244,27 @@ class _Filling:
         self._parts: dict[str, list[Column]] = {name: [] for name in columns if name not in out}
         self._masks: dict[str, Array] = {}
         self._columns = columns
-        self._dictionaries: dict[str, tuple[ArrowArray, Dictionary]] = {}
 
-    def add_plain(self, arrays: Mapping[str, ArrowArray], span: slice, types: Mapping[str, ArrowType]) -> list[str]:
-        """Copy the columns that have these types and no nulls, all in one call. Return the names of the others."""
+    def add_plain(
+        self, arrays: Mapping[str, ArrowArray], span: slice, types: Mapping[str, tuple[ArrowType, np.dtype[Any]]]
+    ) -> list[str]:
+        """Add the columns that have these types and no nulls, with one copy for all. Return the names of the others."""
         sources, outs, others, count = [], [], [], span.stop - span.start
         for name in self._columns:
-            array, out = arrays[name], self._out.get(name)
-            if out is None or name not in types or array.null_count or not types[name].equals(array.type):
+            array, (type, dtype) = arrays[name], types.get(name, (None, None))
+            if type is None or dtype is None or array.null_count or not type.equals(array.type):
                 others.append(name)
+                continue
+            values = np.frombuffer(array.buffers()[1], dtype, count, (array.offset + span.start) * dtype.itemsize)
+            if name in self._parts:
+                self._parts[name].append(values)
                 continue
             first = self._filled[name]
             self._filled[name] = first + count
-            sources.append(
-                np.frombuffer(array.buffers()[1], out.dtype, count, (array.offset + span.start) * out.itemsize)
-            )
-            outs.append(out[first : first + count])
+            sources.append(values)
+            outs.append(self._out[name][first : first + count])
         _kernels.copy_each(sources, outs)
         return others
-
-    def add_coded(self, name: str, array: ArrowArray) -> None:
-        """Add strings as codes. Arrow gives each piece of a chunk its own copy of one dictionary."""
-        column: Any = to_coded(array)
-        if isinstance(column, Coded) and isinstance(array, pa.DictionaryArray):
-            last = self._dictionaries.get(name)
-            if last is not None and not last[0].null_count and array.dictionary.equals(last[0]):
-                column = Coded(column.codes, [last[1]])
-            self._dictionaries[name] = array.dictionary, column.dictionaries[0]
-        self._parts[name].append(column)
 
     def add(self, name: str, column: Column) -> None:
         if name in self._parts:
@@ -246,5 +281,5 @@ class _Filling:
 
     def result(self) -> Batch:
         masked = {name: np.ma.MaskedArray(self._out[name], mask) for name, mask in self._masks.items()}
-        joined = {name: parts[0] if len(parts) == 1 else batch.join(parts) for name, parts in self._parts.items()}
+        joined = {name: _joined(parts) for name, parts in self._parts.items()}
         return {**self._out, **masked, **joined}

@@ -14,7 +14,7 @@ from stoker.columns.schema import Field
 from stoker.errors import DataError
 from stoker.sources.arrow.choice import Choice, Layout, Spot
 from stoker.sources.arrow.convert import ArrowArray, ArrowType, field_for, pa
-from stoker.sources.arrow.cursors import Decoder
+from stoker.sources.arrow.cursors import Decoder, Demand
 from stoker.sources.arrow.limits import Limit, limits
 from stoker.sources.arrow.partitions import partition_type, repeated
 from stoker.sources.arrow.streamed import decoded_bytes
@@ -36,7 +36,7 @@ class TableFile(ABC):
         self._range_index = _range_index(schema)
 
     @abstractmethod
-    def decode_stored(self, block: int, columns: Sequence[str], size: int, coded: frozenset[str]) -> Decoder:
+    def decode_stored(self, block: int, columns: Sequence[str], demand: Demand) -> Decoder:
         """Yield some of the columns of `layout`, in the file's own types."""
 
     @abstractmethod
@@ -48,11 +48,11 @@ class TableFile(ABC):
         """Return pandas' named `RangeIndex`. A file that was cut from a larger table may still describe that one's."""
         return {name: values for name, values in self._range_index.items() if len(values) == self.counts.sum()}
 
-    def decode(self, block: int, columns: Sequence[str], size: int, coded: frozenset[str]) -> Decoder:
+    def decode(self, block: int, columns: Sequence[str], demand: Demand) -> Decoder:
         stored = [name for name in columns if name in self.layout]
         if len(stored) == len(columns) and not self.choice.widened:
-            return self.decode_stored(block, stored, size, coded)
-        return self._completed(self.decode_stored(block, stored, size, coded), block, columns)
+            return self.decode_stored(block, stored, demand)
+        return self._completed(self.decode_stored(block, stored, demand), block, columns)
 
     def _completed(self, pieces: Decoder, block: int, columns: Sequence[str]) -> Decoder:
         first = int(self.counts[:block].sum())
@@ -120,7 +120,7 @@ class TableFile(ABC):
         sizes = np.sum([self.sizes(name, self.choice.schema[name]) for name in columns], axis=0)
         for block in np.flatnonzero(self.counts).tolist():
             try:
-                with closing(self.decode_stored(block, columns, int(sizes[block]), frozenset())) as pieces:
+                with closing(self.decode_stored(block, columns, Demand(int(sizes[block])))) as pieces:
                     yield from (piece.arrays for piece in pieces)
             except DataError:
                 yield None

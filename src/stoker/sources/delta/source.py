@@ -16,7 +16,7 @@ from stoker.errors import DataError
 from stoker.runner.ordered import map_in_order
 from stoker.sources.arrays import Arrays
 from stoker.sources.arrow.convert import ArrowArray, field_for, is_text, pa, take
-from stoker.sources.arrow.cursors import Decoder, Piece
+from stoker.sources.arrow.cursors import Decoder, Demand, Piece
 from stoker.sources.arrow.footers import Footer, ParsedFooters, all_contents, bad_footer, read_footer
 from stoker.sources.arrow.row_groups import Reading, RowGroups
 from stoker.sources.arrow.streamed import DAMAGE, Streamed, decoded_bytes
@@ -67,7 +67,7 @@ def open_snapshot(snapshot: Snapshot, columns: Sequence[str] | None) -> Source:
         for shard in shards:
             sizes = shard.sizes(name, schema[name]).tolist()
             for block in np.flatnonzero(shard.counts).tolist():
-                with closing(shard.decode(block, [name], sizes[block], frozenset())) as pieces:
+                with closing(shard.decode(block, [name], Demand(sizes[block]))) as pieces:
                     yield from (piece.arrays[name] for piece in pieces)
 
     types = {name: route[-1].type for name, route in routes.items()}
@@ -164,10 +164,11 @@ class _DataFile:
             return None
         return lengths if self._deleted is None else lengths[self._live(*self._edges[block : block + 2].tolist())]
 
-    def decode(self, block: int, columns: Sequence[str], size: int, coded: frozenset[str]) -> Decoder:
+    def decode(self, block: int, columns: Sequence[str], demand: Demand) -> Decoder:
         stored = [name for name in columns if name in self._stored]
         first, written, count, row = int(self._edges[block]), int(self._written[block]), int(self.counts[block]), 0
-        with closing(self._groups.decode(block, stored, size * written // count, coded)) as pieces:
+        own = demand if count == written else Demand(demand.size * written // count, demand.coded)
+        with closing(self._groups.decode(block, stored, own)) as pieces:
             for piece in pieces:
                 rows = piece.stop - piece.start
                 arrays = {name: self._column(name, piece.arrays.get(name), rows) for name in columns}
@@ -175,7 +176,7 @@ class _DataFile:
                     rows = len(live := self._live(first + piece.start, first + piece.stop))
                     arrays = {name: take(array, live) for name, array in arrays.items()}
                 if rows:
-                    yield Piece(row, row + rows, arrays, size * rows // count)
+                    yield Piece(row, row + rows, arrays, demand.size * rows // count)
                     row += rows
 
     def _column(self, name: str, array: ArrowArray | None, rows: int) -> ArrowArray:
