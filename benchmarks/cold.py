@@ -58,7 +58,5 @@ def run():
     return [
         *speeds_as_figures(speeds),
         Figure("Stoker / the better memory map", speeds["Stoker"] / best_map, "×", least=100),
-        Figure(
-            "Stoker / sequential read", 100 * speeds["Stoker"] / speeds["limit: sequential read"], "%", least=50, aim=90
-        ),
+        Figure("Stoker / sequential read", 100 * speeds["Stoker"] / speeds["limit: sequential read"], "%", least=90),
     ]

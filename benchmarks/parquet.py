@@ -104,7 +104,7 @@ def run():
     limit = max(speed for name, speed in speeds.items() if name.startswith("limit"))
     return [
         *speeds_as_figures(speeds),
-        Figure("Stoker / pyarrow's best unshuffled scan", 100 * speeds["Stoker"] / limit, "%", least=55, aim=90),
+        Figure("Stoker / pyarrow's best unshuffled scan", 100 * speeds["Stoker"] / limit, "%", least=70, aim=100),
         Figure("Stoker / Hugging Face", speeds["Stoker"] / max(speeds[name] for name in slow), "×"),
         *memory(),
     ]

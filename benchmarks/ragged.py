@@ -69,4 +69,4 @@ def run():
         require_each_once(ids, ROWS)
     speeds = race(fast, slow, len)
     ratio = speeds["Stoker"] / speeds["PyTorch"]
-    return [*speeds_as_figures(speeds), Figure("Stoker / PyTorch", ratio, "×", least=12, aim=30)]
+    return [*speeds_as_figures(speeds), Figure("Stoker / PyTorch", ratio, "×", least=13, aim=30)]

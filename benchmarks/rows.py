@@ -81,6 +81,6 @@ def run():
     speeds = measure(BATCH, rounds=11)
     return [
         *speeds_as_figures(speeds),
-        Figure("Stoker / PyTorch per row", speeds["Stoker"] / speeds["PyTorch per row"], "×", least=70, aim=200),
-        Figure("Stoker / hand loop", speeds["Stoker"] / speeds["hand loop (take)"], "×", least=1.2, aim=2.5),
+        Figure("Stoker / PyTorch per row", speeds["Stoker"] / speeds["PyTorch per row"], "×", least=80, aim=200),
+        Figure("Stoker / hand loop", speeds["Stoker"] / speeds["hand loop (take)"], "×", least=1.5, aim=2.5),
     ]

@@ -105,7 +105,7 @@ def run():
     figures = speeds_as_figures(speeds, "tokens/s")
     for name in ("Stoker", "TokenReader"):
         figures += [
-            Figure(f"{name} / nanoGPT's way", speeds[name] / speeds["nanoGPT's way"], "×", least=25, aim=60),
+            Figure(f"{name} / nanoGPT's way", speeds[name] / speeds["nanoGPT's way"], "×", least=40, aim=60),
             Figure(f"{name} / hand loop", speeds[name] / speeds["hand loop (strided view)"], "×", least=1, aim=2),
         ]
     return figures
