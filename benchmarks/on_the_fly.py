@@ -22,7 +22,7 @@ SEQ_LEN, ROWS, TOKENS, ROUNDS = 2048, 8, 8_000_000, 3
 WEIGHTS = {"web": 0.7, "code": 0.3}
 
 
-def files(shards=4):
+def files(shards):
     found = sorted(map(str, corpus(shards).iterdir()))
     return {"web": found[: shards * 3 // 4], "code": found[shards * 3 // 4 :]}
 
@@ -92,7 +92,8 @@ def probe(shards):
 
 
 def run():
-    paths, texts = files(), pq.read_table(corpus())["text"].to_pylist()[:8000]
+    # No part may run out while it is timed, because `datasets` then sleeps for five seconds.
+    paths, texts = files(8), pq.read_table(corpus())["text"].to_pylist()[:8000]
     tokens = sum(len(encoding) for encoding in tokenizer().encode_batch_fast(texts))
     contenders = {
         "Stoker": partial(speed, partial(with_stoker, paths)),
