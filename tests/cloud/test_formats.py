@@ -276,3 +276,17 @@ def test_many_files_are_opened_together(s3, tmp_path):
     url, s3.proxy.delay = s3.put(path), 0.05
     assert_array_equal(pickle.loads(pickle.dumps(s3.open(url)))[:1]["data"], X[:1])
     assert s3.proxy.deepest >= 6
+
+
+def test_large_row_groups_are_fetched_once_and_mixed_through_the_disk(tmp_path, s3):
+    rows = np.arange(60_000)
+    x = pa.FixedSizeListArray.from_arrays(np.random.default_rng(0).random(len(rows) * 32, np.float32), 32)
+    pq.write_table(pa.table({"id": rows, "x": x}), path := tmp_path / "a.parquet", row_group_size=20_000)
+    s3.put(path)
+    with stoker.Loader(s3.open(f"{s3.url}/a.parquet"), 3000, shuffle=stoker.Shuffle("4MiB"), epochs=2) as loader:
+        batches = list(loader)
+    assert sorted(np.concatenate([batch["id"] for batch in batches])) == np.repeat(rows, 2).tolist()
+    for batch in batches:
+        assert len(set(batch["id"] // 20_000)) == 3
+        assert_array_equal(batch["x"], x.values.to_numpy().reshape(-1, 32)[batch["id"]])
+    assert s3.proxy.sent < 1.2 * path.stat().st_size

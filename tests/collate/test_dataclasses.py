@@ -12,6 +12,7 @@ from numpy.testing import assert_equal
 import stoker
 from stoker import Loader, Pad
 from stoker.support.lazy import cached_property
+from tests.support import run_python
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,7 +79,15 @@ def test_their_fields_become_tensors():
 
 
 def test_their_fields_become_jax_arrays():
-    assert_batches(Loader(ROWS, 4, output="jax"), pytest.importorskip("jax").Array)
+    """JAX runs in a process of its own, as its threads make any later fork unsafe."""
+    code = """
+        import jax
+        from tests.collate.test_dataclasses import ROWS, Loader, assert_batches
+
+        assert_batches(Loader(ROWS, 4, output="jax"), jax.Array)
+        print("equal")
+    """
+    assert run_python(code) == "equal\n"
 
 
 def test_the_drop_in_refuses_them_as_pytorch_does():

@@ -21,6 +21,7 @@ from stoker import DataError, from_arrays
 from stoker.dataset.cache import batches as cache_batches
 from stoker.dataset.cache import joining as cache_join
 from stoker.sources.cache import write
+from tests.storage import formats
 from tests.support import ROOT
 
 
@@ -74,6 +75,17 @@ def test_a_new_shard_costs_only_itself_wherever_it_sorts(tmp_path, made, suffix)
     for name, count in ((5, 1100), (9, 30), (1, 40), (7, 50)):
         write_shard(tmp_path / "data", name, count, suffix)
         flow = stoker.open(tmp_path / "data").map(by_batch).filter(lambda batch: batch["id"] % 3 > 0)
+        made.clear()
+        assert len(flow.cache(tmp_path / "cache", key="v1")) and sum(made) == count
+    same_as_fresh(flow, tmp_path)
+
+
+@pytest.mark.parametrize("kind", ["tar", "tar.gz", "tfrecord", "tfrecord.gz"])
+def test_a_new_shard_of_records_costs_only_itself(tmp_path, made, kind):
+    (folder := tmp_path / "data").mkdir()
+    for name, count in ((5, 1100), (9, 30), (1, 40), (7, 50)):
+        formats.write(folder, kind, name * 10_000 + np.arange(count), str(name))
+        flow = formats.opened(kind, folder).flat_map(lambda batch: by_batch({"id": np.array(formats.numbers(batch))}))
         made.clear()
         assert len(flow.cache(tmp_path / "cache", key="v1")) and sum(made) == count
     same_as_fresh(flow, tmp_path)

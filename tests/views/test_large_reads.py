@@ -90,7 +90,7 @@ def test_a_helpers_failure_is_raised_once_every_part_has_ended(small_parts):
     helpers = []
     schema = {"x": stoker.Field(np.dtype(np.uint8), (1000,))}
     with pytest.raises(OSError, match="the disk failed"):
-        large_reads.read_in_parts(read, schema, Request.of(np.arange(3), Context(offer=offer)))
+        large_reads.read_in_parts(read, schema, 1000, Request.of(np.arange(3), Context(offer=offer)))
     failed.set()
     assert ended == [True]
 

@@ -48,11 +48,13 @@ class Mix(Concat, SelfOrdered):
 
     def order(self, shuffle: Shuffle | None) -> Order:
         if shuffle not in self._orders:
-            self._orders[shuffle] = self._order(shuffle)
+            fresh = order_of_parts(self.count, self.children, self._weights, shuffle)
+            self._orders[shuffle] = self._as_loaded(fresh, shuffle)
         return self._orders[shuffle]
 
-    def _order(self, shuffle: Shuffle | None) -> Order:
-        return order_of_parts(self.count, self.children, self._weights, shuffle)
+    def _as_loaded(self, order: Order, shuffle: Shuffle | None) -> Order:
+        """Return the order with what a loaded state has settled. Only a mix with named parts keeps any of that."""
+        return order
 
     def shuffles(self, shuffle: Shuffle | None) -> list[Shuffle | None]:
         """Return each part's shuffle. A mix within this one has only its share of the memory."""

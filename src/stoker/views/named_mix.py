@@ -38,8 +38,7 @@ class NamedMix(Mix):
         other.ledger, other._orders = ledger, {}
         return other
 
-    def _order(self, shuffle: Shuffle | None) -> Order:
-        order = super()._order(shuffle)
+    def _as_loaded(self, order: Order, shuffle: Shuffle | None) -> Order:
         if shuffle is None:
             return order
         shares = (self.ledger.accounts[name].share for name in self.names)
