@@ -24,6 +24,7 @@ CPUS = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.
 
 
 def number(value):
+    value = float(f"{value:.3g}") if abs(value) >= 10_000 else value
     for suffix, scale in (("G", 1e9), ("M", 1e6), ("k", 1e3)):
         if abs(value) >= 10 * scale or (scale > 1e3 and abs(value) >= scale):
             return f"{value / scale:.3g}{suffix}"
