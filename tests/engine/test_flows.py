@@ -79,6 +79,18 @@ def test_every_token_comes_once_through_any_changes_of_world_size(batching, shuf
     assert len(seen) == len(set(seen))
 
 
+@pytest.mark.parametrize("batching", BATCHINGS[:3])
+def test_the_rest_of_a_few_begun_chunks_is_shared_evenly_among_more_ranks(monkeypatch, batching):
+    monkeypatch.setattr(parts, "_MOST_ROWS", 1024)
+    flow, states, seen = kept(documents(600), FILTERS["two in three"]), None, []
+    for world_size, steps in ((2, 3), (7, 2), (3, 1), (5, None)):
+        batches, states = run(flow, batching, world_size, states, steps, shuffle=True)
+        seen += [token for own in batches for token in tokens_of(own)]
+    shares = [len(tokens_of(own)) for own in batches]
+    assert min(shares) > 0.7 * max(shares)
+    assert sorted(seen) == documents(600).where(lambda batch: batch["id"] % 3 > 0, "id")[:]["tokens"].values.tolist()
+
+
 def a_mix(weights, by=None, streams=False):
     sources = {"a": documents(300), "b": documents(200, 1000, 9), "c": documents(5, 2000), "d": documents(250, 3000)}
     if streams:

@@ -5,7 +5,8 @@ import json
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from itertools import groupby
+from itertools import accumulate, groupby
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -86,27 +87,51 @@ def resharded(states: Sequence[FlowState], rank: int, world_size: int) -> FlowSt
         next_pass, left = max(old.next_pass for old in olds), []
         for old_rank, old in enumerate(olds):
             left += [*old.queue, *(old.lane(n, old_rank, len(olds)) for n in range(old.next_pass, next_pass))]
-        left.sort(key=lambda stretch: (stretch.pass_number, stretch.start))
         queue = [
             stretch
-            for number, in_pass in groupby(left, lambda stretch: stretch.pass_number)
+            for number, in_pass in groupby(_joined(left), lambda stretch: stretch.pass_number)
             for stretch in _lane_of(list(in_pass), (rank + number) % world_size, world_size)
         ]
         parts[name] = first._replace(next_pass=next_pass, due=min(old.due for old in olds), queue=tuple(queue), clock=0)
     return FlowState(min(state.epoch for state in states), parts)
 
 
+def _joined(stretches: Sequence[Stretch]) -> Iterator[Stretch]:
+    """Yield the stretches in order. A begun chunk whose rows were shared among ranks becomes one again."""
+    place = attrgetter("pass_number", "start", "stop")
+    for _, same in groupby(sorted(stretches, key=place), place):
+        first, *others = same
+        shares = [one.used for one in (first, *others) if one.used is not None]
+        yield first._replace(used=np.max(shares, axis=0)) if shares else first
+
+
 def _lane_of(stretches: Sequence[Stretch], lane: int, lanes: int) -> Iterator[Stretch]:
-    """Yield an equal share of the places. A chunk that has been begun stays whole, to be made again as it was."""
-    total, before = sum(stretch.stop - stretch.start for stretch in stretches), 0
-    low, high = lane_edge(total, lanes, lane), lane_edge(total, lanes, lane + 1)
-    for stretch in stretches:
-        start, stop = stretch.start + max(low - before, 0), min(stretch.stop, stretch.start + high - before)
-        if stretch.used is not None and low <= before < high:
-            yield stretch
-        elif stretch.used is None and start < stop:
-            yield stretch._replace(start=start, stop=stop)
-        before += stretch.stop - stretch.start
+    """Yield an equal share of what is left.
+
+    A chunk that has been begun is made again whole, as it was, so each rank marks the other ranks' rows as delivered.
+    """
+    sizes = list(map(_places_left, stretches))
+    low, high = (lane_edge(sum(sizes), lanes, edge) for edge in (lane, lane + 1))
+    for stretch, size, before in zip(stretches, sizes, accumulate(sizes, initial=0), strict=False):
+        start, stop = max(low - before, 0), min(high - before, size)
+        if start >= stop:
+            continue
+        if stretch.used is None:
+            yield stretch._replace(start=stretch.start + start, stop=stretch.start + stop)
+            continue
+        rows = np.flatnonzero(stretch.used != DONE)
+        if len(own := rows[len(rows) * start // size : len(rows) * stop // size]):
+            used = np.full_like(stretch.used, DONE)
+            used[own] = stretch.used[own]
+            yield stretch._replace(used=used)
+
+
+def _places_left(stretch: Stretch) -> int:
+    """Return a stretch's length, of which a begun chunk counts only the part that its undelivered rows stand for."""
+    places = stretch.stop - stretch.start
+    if stretch.used is None:
+        return places
+    return -(-places * int(np.count_nonzero(stretch.used != DONE)) // max(len(stretch.used), 1))
 
 
 def to_json(state: FlowState) -> list[Any]:
