@@ -34,10 +34,10 @@ def counter(file, name):
     return int(Path("/proc/self", file).read_text().split(f"{name}:")[1].split()[0])
 
 
-def start(world_size, state):
+def start(world_size, state, disk):
     """Prints the CPU seconds and memory that the last rank takes to its first batch, and its state after ten."""
     make, before, began = stoker.Loader, counter("status", "VmRSS"), time.process_time()
-    with make(Virtual(), 256, shuffle=True, rank=world_size - 1, world_size=world_size) as loader:
+    with make(Virtual(), 256, shuffle=stoker.Shuffle(disk=disk), rank=world_size - 1, world_size=world_size) as loader:
         if state:
             loader.load_state_dict(state)
         next(batches := iter(loader))
@@ -47,13 +47,15 @@ def start(world_size, state):
         print(json.dumps([seconds, kibibytes * 1024 / 1e6, loader.state_dict()]))
 
 
-def planning():
+def planning(disk, suffix):
     state = None
     for name, world_size in (("4,096 ranks", 4096), ("resumed on 4,096", 4096), ("resumed on 3,000", 3000)):
-        seconds, megabytes, state = in_new_process(f"from benchmarks.scale import *; start({world_size}, {state})")
-        yield Figure(f"{name}, first batch", seconds, "CPU s")
-        yield Figure(f"{name}, memory", megabytes, "MB")
-        yield Figure(f"{name}, state", len(json.dumps(state)), "bytes")
+        seconds, megabytes, state = in_new_process(
+            f"from benchmarks.scale import *; start({world_size}, {state}, {disk})"
+        )
+        yield Figure(f"{name}{suffix}, first batch", seconds, "CPU s")
+        yield Figure(f"{name}{suffix}, memory", megabytes, "MB")
+        yield Figure(f"{name}{suffix}, state", len(json.dumps(state)), "bytes")
 
 
 def write(folder):
@@ -101,4 +103,4 @@ def shares(folder):
 
 def run():
     folder = made("scale", write)
-    return [*planning(), *opening(folder), *shares(folder)]
+    return [*planning(None, ""), *planning(0, ", disk=0"), *opening(folder), *shares(folder)]
