@@ -22,9 +22,9 @@ def tree_to_shuffle(root: View, shuffle: Shuffle | None) -> View:
     return root if shuffle is None else as_mix(unlisted(root).view, shuffle)
 
 
-def in_version(options: Options, root: View, shuffle: Shuffle | None, version: int) -> Options:
+def in_version(options: Options, root: View, shuffle: Shuffle, version: int) -> Options:
     """Return the options that give a version's orders, for the tree and the shuffle that the user gave."""
-    if version == 1 and shuffle is not None:
+    if version == 1:
         # Windows did not grow, blocks were dealt whole, and a `concat` shuffled the turns of a mix in it again.
         shuffle = Shuffle(shuffle.memory or USUAL_MEMORY, mode=shuffle.mode, lanes=shuffle.lanes, disk=0)
         root = _with_old_blocks(unlisted(root).view)

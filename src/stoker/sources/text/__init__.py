@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from types import EllipsisType
 from typing import Any
 
@@ -45,7 +46,8 @@ def open_csv(
     return open_table(paths, columns, options, decimal, checked_dtypes(dtypes), codec_name(encoding), partitions)
 
 
-def open_jsonl(
+def _open_json(
+    format: str,
     paths: Sequence[str],
     columns: Sequence[str] | None,
     *,
@@ -54,20 +56,16 @@ def open_jsonl(
     encoding: str | None = None,
     partitions: bool = True,
 ) -> Opened:
-    return _open_json("jsonl", paths, columns, _layout(field, orient), encoding, partitions)
+    layout = _layout(field, orient)
+    one_of("partitions", partitions, (True, False))
+    need("pyarrow", "arrow", "pyarrow")
+    from stoker.sources.text.json_table import open_rows
+
+    return open_rows(format, paths, columns, layout, codec_name(encoding), partitions)
 
 
-def open_json(
-    paths: Sequence[str],
-    columns: Sequence[str] | None,
-    *,
-    field: str | None = None,
-    orient: str | None = None,
-    encoding: str | None = None,
-    partitions: bool = True,
-) -> Opened:
-    """Differs from `open_jsonl` only for a file of one object, which here may be a wrapping around the rows."""
-    return _open_json("json", paths, columns, _layout(field, orient), encoding, partitions)
+# They differ only for a file of one object, which in "json" may be a wrapping around the rows.
+open_json, open_jsonl = partial(_open_json, "json"), partial(_open_json, "jsonl")
 
 
 def _layout(field: str | None, orient: str | None) -> Layout | None:
@@ -78,21 +76,6 @@ def _layout(field: str | None, orient: str | None) -> Layout | None:
     if field is not None and orient is not None:
         raise ValueError("field= and orient= each say where the rows are; pass only one")
     return Layout("field", field) if field is not None else Layout(orient) if orient in ORIENTS else None
-
-
-def _open_json(
-    format: str,
-    paths: Sequence[str],
-    columns: Sequence[str] | None,
-    layout: Layout | None,
-    encoding: str | None,
-    partitions: bool,
-) -> Opened:
-    one_of("partitions", partitions, (True, False))
-    need("pyarrow", "arrow", "pyarrow")
-    from stoker.sources.text.json_table import open_rows
-
-    return open_rows(format, paths, columns, layout, codec_name(encoding), partitions)
 
 
 def open_text(paths: Sequence[str], *, encoding: str | None = None) -> Opened:
