@@ -47,6 +47,17 @@ def gather_columns(records: NDArray[Any], rows: _Indices, outs: list[NDArray[Any
 def gather_ragged(values: NDArray[Any], starts: _Indices, offsets: _Indices, out: NDArray[Any]) -> None:
     """Fills `out[offsets[i]:offsets[i + 1]]` from `values[starts[i]:]`."""
 
+def scatter_sparse(entries: NDArray[Any], starts: _Indices, offsets: _Indices, out: NDArray[Any]) -> None:
+    """Zero each row of `out` and add to it the row's entries, which are records of an int32 index and a value.
+
+    An index outside the row is an IndexError.
+    """
+
+def split_sparse(
+    entries: NDArray[Any], starts: _Indices, offsets: _Indices, indices: NDArray[Any], values: NDArray[Any]
+) -> None:
+    """Copy the rows' entries, laid end to end, into their indices and their values."""
+
 def pad(
     values: NDArray[Any],
     starts: _Indices,
