@@ -150,9 +150,17 @@ IMAGES = Format(
     ),
     (b"\xff\xd8\xff", b"\x89PNG\r\n\x1a\n"),
 )
+AUDIO = Format(
+    "audio",
+    _Imported("audio_folder", "open_audio"),
+    (".wav", ".flac", ".ogg", ".oga", ".opus", ".mp3"),
+    (b"fLaC", b"OggS", b"ID3"),
+    detect=_begins(rb"RIFF....WAVE"),
+)
 # These also lie beside data, as its notes, labels and previews.
 EVERYDAY = (
     IMAGES,
+    AUDIO,
     Format("csv", _Imported("text", "open_csv"), _packed(".csv", ".tsv", ".tab", ".psv")),
     Format("jsonl", _Imported("text", "open_jsonl"), _packed(".jsonl", ".ndjson", ".jsonlines")),
     Format("json", _Imported("text", "open_json"), _packed(".json")),
