@@ -1,7 +1,14 @@
 """Shuffled, padded batches for training loops, read in place at the speed of the storage.
 
-The public API is the names here, and the modules `compat`, `formats`, `images`, `ray`, `readers`, `testing` and
-`trainers`. Every other module is private.
+    data = stoker.open("train/*.parquet")
+    for batch in stoker.Loader(data, batch_size=256, shuffle=True):
+        x, y = batch["x"], batch["y"]
+
+`open` makes a `Dataset` of files, and a `Loader` delivers it in batches. See `help(stoker.open)` and
+`help(stoker.Loader)`.
+
+The public API is the names here, and the modules `audio`, `compat`, `formats`, `images`, `ray`, `readers`,
+`testing` and `trainers`. Every other module is private.
 """
 
 from typing import TYPE_CHECKING
@@ -59,7 +66,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> object:
-    if name in ("compat", "formats", "images", "ray", "readers", "testing", "trainers"):
+    if name in ("audio", "compat", "formats", "images", "ray", "readers", "testing", "trainers"):
         from importlib import import_module
 
         return import_module(f"stoker.{name}")

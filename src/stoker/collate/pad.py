@@ -15,6 +15,11 @@ from stoker.delivery.tensors import to_torch
 class Pad:
     """Pads each uneven column to the longest row in its batch.
 
+        data = stoker.from_arrays({"ids": [[11, 12], [13, 14, 15]]})
+        (batch,) = stoker.Loader(data, 2, collate_fn=stoker.Pad(multiple_of=4, mask=True))
+        assert batch["ids"].tolist() == [[11, 12, 0, 0], [13, 14, 15, 0]]
+        assert batch["ids_mask"].sum() == 5
+
     `value` may be a mapping by column. Unless that names them, `labels` is padded with -100, and the masks of
     transformers and TRL with what keeps padding out of the loss. Uneven columns outside `columns` stay `Ragged`.
     `length` is a fixed length, and a longer row is an error unless `truncate` cuts its end, or with "left" its start.

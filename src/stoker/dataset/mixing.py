@@ -33,6 +33,9 @@ def mix(
 ) -> Dataset:
     """Draw `length` rows an epoch from the parts in exact proportion, by default as many as they have.
 
+        web, code = stoker.open("web/*.parquet"), stoker.open("code/*.parquet")
+        data = stoker.mix({"web": web, "code": code}, {"web": 0.7, "code": 0.3})
+
     Each part has its own shuffle, and starts a new pass whenever it runs out. They must have the same columns. With
     `by`, the weights count the items of that column, such as its tokens. If the parts and the weights are dicts with
     the same names, a loader's state also loads under other weights, and with parts added or removed.

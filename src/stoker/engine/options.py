@@ -25,7 +25,15 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Processes:
-    """So many worker processes, for Python code that holds the GIL. They last until the loader is closed."""
+    """Worker processes, for Python code that holds the GIL. They last until the loader is closed.
+
+        data = stoker.open("train/*.parquet").map_rows(lambda row: {"words": len(row["text"].split())})
+        with stoker.Loader(data, 256, workers=stoker.Processes(2)) as loader:
+            for batch in loader:
+                words = batch["words"]
+
+    The batches are the same as with threads.
+    """
 
     count: int
 

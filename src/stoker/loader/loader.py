@@ -50,6 +50,15 @@ _SHARED = (
 class Loader:
     """Batches of a dataset, in an order that depends only on the data, the seed and the epoch.
 
+        loader = stoker.Loader(stoker.open("train/*.parquet"), batch_size=256, shuffle=True)
+        for epoch in range(3):
+            for batch in loader:
+                x, y = batch["x"], batch["y"]
+        state = loader.state_dict()  # load_state_dict(state) goes on from the next batch
+
+    Batches are NumPy arrays, or tensors with `output="torch"` or `"jax"`, on `device` if one is given. Under a launcher
+    such as torchrun, each rank gets its own share of the rows.
+
     Each `for` runs `epochs` epochs, or for ever with None, and the next `for` runs the ones after.
     `batch_size` is the rows of each rank, or a `ByLength` or a `Packed`. `workers` is 0 to work inline, a number of
     threads, which declares the user's code thread-safe, or `Processes(n)`; None is always safe. `prefetch` is a size

@@ -24,6 +24,10 @@ _MOST_QUEUED, _MOST_QUEUED_BYTES = 1024, 256 << 20
 class TokenReader(Loader):
     """A loader over `stoker.tokens` that wraps round for ever, and starts reading at once.
 
+        with stoker.TokenReader("tokens/*.bin", batch_size=8, seq_len=128, dtype="uint16", shuffle=True) as reader:
+            for step in range(100):
+                inputs, targets = reader.next_batch()  # each is (8, 128), and the targets are one token on
+
     `window` is how many tokens it reads ahead, and with `shuffle=True` how many it shuffles together. Other options
     are those of `tokens` and of `Loader`, with the defaults `drop_last=True` and `timeout=5`.
     """

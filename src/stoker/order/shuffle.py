@@ -20,7 +20,10 @@ _PIECE_ROWS = 4
 
 @dataclass(frozen=True, init=False)
 class Shuffle:
-    """How to shuffle.
+    """How to shuffle, where the defaults of `shuffle=True` do not suit.
+
+        data = stoker.open("train/*.parquet")
+        loader = stoker.Loader(data, 256, shuffle=stoker.Shuffle(memory="2GiB"))
 
     `memory` is the size of one lane's window, of which two are held. By default it is 256 MiB, and grows with the
     data's blocks up to 1 GiB. Blocks that are too large to mix in it are decoded to the cache folder, of which a lane
