@@ -20,6 +20,7 @@ nanobind_add_module(_kernels NOMINSIZE
   csrc/ranges.cpp
   csrc/resample.cpp
   csrc/spans.cpp
+  csrc/sparse.cpp
   csrc/tfrecord.cpp
   csrc/tokens.cpp
   csrc/turns.cpp)

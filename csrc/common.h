@@ -114,6 +114,7 @@ void bind_permute(nb::module_&);
 void bind_ranges(nb::module_&);
 void bind_resample(nb::module_&);
 void bind_spans(nb::module_&);
+void bind_sparse(nb::module_&);
 void bind_tfrecord(nb::module_&);
 void bind_tokens(nb::module_&);
 void bind_turns(nb::module_&);

@@ -14,6 +14,7 @@ NB_MODULE(_kernels, module) {
   stoker::bind_ranges(module);
   stoker::bind_resample(module);
   stoker::bind_spans(module);
+  stoker::bind_sparse(module);
   stoker::bind_tfrecord(module);
   stoker::bind_tokens(module);
   stoker::bind_turns(module);

@@ -23,6 +23,7 @@ from stoker.columns.nulls import refuse
 from stoker.columns.ownership import finished
 from stoker.columns.ragged import Ragged
 from stoker.columns.schema import Batch, is_ragged
+from stoker.columns.sparse import Sparse
 from stoker.delivery.base import Delivery
 from stoker.support.functions import Portable
 from stoker.views.request import Request
@@ -129,7 +130,7 @@ class LoaderCollator:
         columns = self._padded(read, view, request, pieces, bounds)
         meter.enter("deliver", "the framework")
         by_column = [
-            map(size_of if self._packed or isinstance(read.get(name), list) else _NBYTES, parts)
+            map(size_of if self._packed or isinstance(read.get(name), list | Sparse) else _NBYTES, parts)
             for name, parts in columns.items()
         ]
         sizes = sum((np.fromiter(own, np.int64) for own in by_column), np.zeros(len(bounds) - 1, np.int64)).tolist()

@@ -10,7 +10,7 @@ from stoker.collate.packing import even_sequences
 from stoker.columns.arrays import Indices
 from stoker.columns.convert import is_record, transpose
 from stoker.columns.dataclass_rows import fields_of, has_fields, with_fields
-from stoker.columns.kinds import has_parts
+from stoker.columns.probing import has_parts
 from stoker.columns.ragged import Ragged, Scattered, from_even, unchecked
 from stoker.columns.schema import Batch
 

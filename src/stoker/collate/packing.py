@@ -10,10 +10,11 @@ import numpy as np
 from stoker import _kernels
 from stoker.collate.conventions import ATTENTION_MASK, IGNORED, LABELS, LOSS_MASKS
 from stoker.collate.grouping import Packed
-from stoker.collate.padding import Padding, Setting, pad_columns, where_rows_lie
+from stoker.collate.padding import Padding, Setting, pad_columns
 from stoker.columns import ragged
 from stoker.columns.arrays import Array, Indices, offsets_of
 from stoker.columns.batch import to_rows
+from stoker.columns.kinds import kind_of
 from stoker.columns.ragged import Ragged, Scattered
 from stoker.columns.schema import Batch, Column
 from stoker.errors import DataError
@@ -36,7 +37,7 @@ def pack_columns(
         sizes = pieces["length"]  # They are cut once their padding is dropped.
     sequences = _sequences(packed, batch, pieces["length"], setting)
     values = {
-        name: Scattered(*where_rows_lie(column, starts), sizes, setting.allocate).values
+        name: Scattered(*ragged.where_rows_lie(column, starts), sizes, setting.allocate).values
         for name, column in sequences.items()
     }
     if packed.hugging_face:
@@ -46,7 +47,9 @@ def pack_columns(
     columns = pad_columns(padding_for(packed, padding, rows), rows, row_bounds, replace(setting, stacked=()))
     columns = _marks(packed, padding, sizes, np.append(firsts, len(sizes)), row_bounds, setting) | columns
     others = {
-        name: [] if name in sequences else [column[low:high] for low, high in pairwise(bounds)]
+        name: []
+        if name in sequences
+        else kind_of(column).for_users([column[low:high] for low, high in pairwise(bounds)])
         for name, column in batch.items()
     }
     result: dict[str, Sequence[Any]] = others | columns

@@ -13,10 +13,10 @@ from stoker.collate.conventions import PAD_VALUES
 from stoker.collate.sequences import find_sequences
 from stoker.columns import nulls, ragged
 from stoker.columns.arrays import Allocate, Array, Indices
-from stoker.columns.batch import join
-from stoker.columns.kinds import with_usual_kinds
-from stoker.columns.ragged import Ragged, Scattered
-from stoker.columns.schema import Batch, Column, Schema, is_ragged
+from stoker.columns.kinds import kind_of
+from stoker.columns.probing import with_usual_kinds
+from stoker.columns.ragged import Ragged, where_rows_lie
+from stoker.columns.schema import Batch, Column, Schema, field_of, is_ragged
 from stoker.errors import DataError
 from stoker.messages import warn
 from stoker.support.lazy import cached_property
@@ -144,7 +144,8 @@ def pad_columns(padding: Padding, batch: Batch, bounds: Sequence[int], setting: 
         parts = [column[low:high] for low, high in spans]
         if isinstance(column, list) and padding.covers(name):
             parts = [_pad_every_axis(padding, name, part) if _are_arrays(part) else part for part in parts]
-        columns[name] = [_filled(padding, name, part, height) for part in parts] if height else parts
+        parts = [_filled(padding, name, part, height) for part in parts] if height else parts
+        columns[name] = kind_of(column).for_users(parts, setting.allocate)
     if height:
         extras.append((VALID, [np.arange(max(height, high - low)) < high - low for low, high in spans]))
     for name, extra in extras:
@@ -215,13 +216,6 @@ def _pad_ragged(
         yield lengths_name, [_filled(Padding(), name, lengths[low:high], height) for low, high in pairwise(bounds)]
 
 
-def where_rows_lie(column: Ragged, skipped: Indices | int) -> tuple[Array, Indices]:
-    """Return the array that holds a column's items, and where each row starts there once so many are skipped."""
-    if isinstance(column, Scattered):
-        return column.source, column.starts + skipped
-    return np.ascontiguousarray(column.values), column.offsets[:-1] + skipped
-
-
 def _are_arrays(items: Any) -> bool:
     return bool(items) and all(
         isinstance(item, np.ndarray) and item.ndim == items[0].ndim > 1 and item.dtype == items[0].dtype
@@ -245,12 +239,8 @@ def _pad_every_axis(padding: Padding, name: str, items: Any) -> Array:
 
 
 def _filled(padding: Padding, name: str, column: Column, height: int) -> Column:
-    missing = height - len(column)
-    if missing <= 0:
-        return column
-    if isinstance(column, list):
-        return column + [None] * missing
-    if isinstance(column, Ragged):
-        return ragged.unchecked(column.values, np.pad(column.offsets, (0, missing), "edge"))
-    filler = padding.filler(name, column.dtype, uneven=False, sequence=column.ndim > 1 and column.dtype.kind in "iu")
-    return join([column, np.full((missing, *column.shape[1:]), filler)])
+    def filler() -> Array:
+        dtype, shape = field_of(column)
+        return padding.filler(name, dtype, uneven=False, sequence=bool(shape) and dtype.kind in "iu")
+
+    return column if height <= len(column) else kind_of(column).lengthened(column, height - len(column), filler)

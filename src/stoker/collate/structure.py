@@ -10,7 +10,7 @@ from stoker.collate.padding import VALID, Padding, Setting, pad_batch
 from stoker.columns import nulls
 from stoker.columns.convert import as_column, from_values, transpose
 from stoker.columns.dataclass_rows import fields_of, has_fields, with_fields
-from stoker.columns.kinds import has_parts, is_list_of_tokens
+from stoker.columns.probing import has_parts, is_list_of_tokens
 from stoker.columns.ragged import Ragged, from_even
 from stoker.columns.schema import Batch, Column
 from stoker.errors import DataError

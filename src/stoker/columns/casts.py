@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from stoker.columns import ragged, times
+from stoker.columns import times
 from stoker.columns.arrays import BFLOAT16, Array, computable, is_masked, native, to_bfloat16
 from stoker.columns.convert import settle_mask
-from stoker.columns.ragged import Ragged
+from stoker.columns.kinds import kind_of
 from stoker.columns.schema import Column
 from stoker.errors import DataError
 
@@ -33,13 +33,16 @@ def cast(name: str, column: Column, dtype: np.dtype[Any], describe: Callable[[in
 
     Floats are rounded, or cut to integers. A value outside the new dtype's range is an error.
     """
-    if isinstance(column, Ragged):
-        offsets = column.offsets
-        values = cast(name, column.values, dtype, lambda at: describe(int(offsets.searchsorted(at, "right")) - 1))
-        assert isinstance(values, np.ndarray)
-        return ragged.unchecked(values, offsets, ragged.absent_rows(column))
-    if isinstance(column, list) or column.dtype.kind in "SU":
-        column = _parse(name, column if isinstance(column, list) else column.tolist(), dtype, describe)
+    if isinstance(column, list):
+        return _cast_array(name, _parse(name, column, dtype, describe), dtype, describe)
+    return kind_of(column).changed(
+        column, lambda numbers, row_of: _cast_array(name, numbers, dtype, lambda at: describe(row_of(at)))
+    )
+
+
+def _cast_array(name: str, column: Array, dtype: np.dtype[Any], describe: Callable[[int], str]) -> Array:
+    if column.dtype.kind in "SU":
+        column = _parse(name, column.tolist(), dtype, describe)
     if column.dtype == dtype:
         return settle_mask(column)
     masked = is_masked(column)

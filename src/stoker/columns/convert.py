@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from stoker.columns import ragged, times
+from stoker.columns import ragged, sparse, times
 from stoker.columns.arrays import Array, is_masked, is_tensor, offsets_of, tensor_to_array
 from stoker.columns.batch import join_arrays
 from stoker.columns.dataclass_rows import fields_of, has_fields
@@ -28,8 +28,10 @@ class LossyFloats(DataError):
 
 def as_column(name: str, value: Any, floats: type = np.float32) -> Column:
     """Return a whole column. Arrays and tensors are not copied. `floats` is what Python's floats become."""
-    if isinstance(value, Ragged):
+    if isinstance(value, Ragged | sparse.Sparse):
         return value
+    if sparse.is_scipy(value) or (is_tensor(value) and str(value.layout).startswith("torch.sparse")):
+        return _sparse_column(name, value)
     if is_tensor(value):
         value = list(value.unbind()) if value.is_nested else tensor_to_array(value)
     if isinstance(value, list | tuple | range):
@@ -44,6 +46,17 @@ def as_column(name: str, value: Any, floats: type = np.float32) -> Column:
     if array.dtype.hasobject:
         return list(array.tolist())
     return settle_mask(array)
+
+
+def _sparse_column(name: str, matrix: Any) -> Column:
+    try:
+        if sparse.is_scipy(matrix):
+            return sparse.from_scipy(matrix)
+        rows = matrix.to_sparse_csr()
+        parts = map(tensor_to_array, (rows.values(), rows.col_indices(), rows.crow_indices()))
+        return sparse.from_csr(next(parts), next(parts), next(parts), rows.shape[1])
+    except ValueError as error:
+        raise DataError(f"column {name!r} is not a valid sparse matrix: {error}; build it again") from None
 
 
 def settle_mask(array: Array) -> Array:
@@ -71,6 +84,8 @@ def from_values(name: str, items: Sequence[Any], floats: type = np.float32, dept
         return np.empty(0, np.int64)
     if kinds and all(issubclass(kind, _NUMBERS) for kind in kinds):
         return _from_numbers(name, items, kinds, gaps, floats)
+    if not gaps and all(sparse.is_scipy(item) and item.ndim == 1 for item in items):
+        return sparse.from_rows(list(items))
     if kinds == {np.void} and not gaps:
         return np.array(items)
     if kinds and depth < _DEEPEST and all(issubclass(kind, _SEQUENCES) for kind in kinds):

@@ -14,6 +14,7 @@ from stoker.columns.arrays import BFLOAT16, Array, computable, is_masked, to_bfl
 from stoker.columns.batch import interleave
 from stoker.columns.coded import Coded
 from stoker.columns.floats import lost_values
+from stoker.columns.kinds import kind_of
 from stoker.columns.ragged import Ragged, Scattered
 from stoker.columns.schema import Batch, Column
 from stoker.errors import DataError
@@ -21,21 +22,12 @@ from stoker.errors import DataError
 
 def first_null(column: Column) -> int | None:
     """Return the first row with a null that cannot be delivered."""
-    if not isinstance(column, Ragged):
-        if isinstance(column, list) or not is_masked(column) or not np.ma.is_masked(column):
-            return None
-        return int(np.argwhere(np.ma.getmaskarray(column))[0, 0])
-    absent, value = ragged.absent_rows(column), first_null(column.values)
-    rows = [] if absent is None else np.flatnonzero(absent)[:1].tolist()
-    if value is not None:
-        rows.append(int(np.searchsorted(column.offsets, value, "right")) - 1)
-    return min(rows, default=None)
+    return kind_of(column).first_null(column)
 
 
 def unmasked(column: Column) -> Column:
-    if isinstance(column, Ragged):
-        return ragged.unchecked(np.asarray(column.values), column.offsets)
-    return column if isinstance(column, list) else np.asarray(column)
+    plain: Column = kind_of(column).unmasked(column)
+    return plain
 
 
 def refuse(batch: Mapping[str, Column], describe: Callable[[int], str], to_pad: bool = False) -> Batch:
@@ -108,6 +100,10 @@ def fill(name: str, column: Column, value: Any, named: bool) -> Column:
         return [value if item is None else item for item in column]
     if isinstance(column, Ragged):
         return _fill_ragged(name, column, value, named)
+    return kind_of(column).changed(column, lambda numbers, _: _fill_numbers(name, numbers, value, named))
+
+
+def _fill_numbers(name: str, column: Array, value: Any, named: bool) -> Array:
     if is_masked(column):
         missing = np.ma.getmaskarray(column)
     elif column.dtype.kind in "fcmM" or column.dtype == BFLOAT16:
@@ -128,9 +124,7 @@ def _fill_ragged(name: str, column: Ragged, value: Any, named: bool) -> Column:
     """
     absent = ragged.absent_rows(column)
     if np.ndim(value) == 0:
-        values = fill(name, column.values, value, named)
-        assert isinstance(values, np.ndarray)
-        return ragged.unchecked(values, column.offsets)
+        return ragged.unchecked(_fill_numbers(name, column.values, value, named), column.offsets)
     if absent is None or not absent.any():
         return column
     refuse_lossy(name, value, column.dtype)

@@ -14,6 +14,7 @@ import numpy as np
 from stoker.columns import ragged
 from stoker.columns.arrays import Lent, is_tensor
 from stoker.columns.ragged import Ragged
+from stoker.columns.sparse import is_scipy
 
 _IMMUTABLE = frozenset({str, bytes, int, float, bool, type(None)})
 _DEEPEST = 32
@@ -110,7 +111,7 @@ def _copied(value: Any, depth: int) -> Any:
     """Copy a value of a rarer type without asking who holds it."""
     if isinstance(value, np.memmap) and not value.flags.writeable:
         return value
-    if isinstance(value, np.ndarray | bytearray | set):
+    if isinstance(value, np.ndarray | bytearray | set) or is_scipy(value):
         return value.copy()
     if isinstance(value, array):
         return copy.copy(value)

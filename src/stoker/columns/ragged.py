@@ -106,6 +106,10 @@ class Scattered(Ragged):
     def dtype(self) -> np.dtype[Any]:
         return self.source.dtype
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Leave the rest of the source behind."""
+        return unchecked, (self.values, self.offsets)
+
     def __getattr__(self, name: str) -> Array:
         if name != "values":
             raise AttributeError(name)
@@ -149,6 +153,20 @@ def unchecked(values: Array, offsets: Indices, absent: Array | None = None) -> R
 
 def absent_rows(ragged: Ragged) -> Array | None:
     return ragged._absent
+
+
+def where_rows_lie(ragged: Ragged, skipped: Indices | int = 0) -> tuple[Array, Indices]:
+    """Return the array that holds the items, and where each row starts there once so many are skipped."""
+    if isinstance(ragged, Scattered):
+        return ragged.source, ragged.starts + skipped
+    return np.ascontiguousarray(ragged.values), ragged.offsets[:-1] + skipped
+
+
+def cut(ragged: Ragged, rows: slice) -> Ragged:
+    """Return a slice. That of a `Scattered` is one too, so nothing is copied yet."""
+    if isinstance(ragged, Scattered):
+        return Scattered(ragged.source, ragged.starts[rows], ragged.lengths[rows], ragged._allocate)
+    return ragged[rows]
 
 
 def from_even(array: Array) -> Ragged:

@@ -2,31 +2,17 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
-from stoker.columns.arrays import BFLOAT16, Array, native
+from stoker.columns.arrays import Array, native
+from stoker.columns.field import Field as Field
 from stoker.columns.ragged import Ragged, Scattered
+from stoker.columns.sparse import Sparse
 
-Column: TypeAlias = Array | Ragged | list[Any]
+Column: TypeAlias = Array | Ragged | Sparse | list[Any]
 Batch: TypeAlias = dict[str, Column]
-
-
-class Field(NamedTuple):
-    """The dtype and shape of one row of a column.
-
-    A shape that starts with None is that of a `Ragged`. A list of strings or other objects has the dtype
-    `object` and the shape `()`.
-    """
-
-    dtype: np.dtype[Any]
-    shape: tuple[int | None, ...] = ()
-
-    def __str__(self) -> str:
-        name = "bfloat16" if self.dtype == BFLOAT16 else str(self.dtype)
-        axes = ", ".join("*" if axis is None else str(axis) for axis in self.shape)
-        return f"{name}[{axes}]" if axes else name
 
 
 Schema: TypeAlias = dict[str, Field]
@@ -39,6 +25,8 @@ def field_of(column: Column) -> Field:
     if isinstance(column, Ragged):
         values = column.source if isinstance(column, Scattered) else column.values
         return Field(native(values.dtype), (None, *values.shape[1:]))
+    if isinstance(column, Sparse):
+        return column.field
     return OBJECTS if isinstance(column, list) else Field(native(column.dtype), column.shape[1:])
 
 
@@ -53,7 +41,7 @@ def is_ragged(field: Field) -> bool:
 def dense_shape(field: Field) -> tuple[int, ...] | None:
     """Return the shape of a row, if the column is a plain array."""
     shape = tuple(axis for axis in field.shape if axis is not None)
-    return None if shape != field.shape or field.dtype.hasobject else shape
+    return None if shape != field.shape or field.dtype.hasobject or field.is_sparse else shape
 
 
 def dense_bytes(schema: Schema) -> int:
@@ -64,6 +52,8 @@ def dense_bytes(schema: Schema) -> int:
 
 def common_field(first: Field, second: Field) -> Field | None:
     """Return the field that holds rows of both without changing a value, if there is one."""
+    if first.is_sparse or second.is_sparse:
+        return first if first == second else None
     dtype = first.dtype
     if dtype.kind == second.dtype.kind and dtype.kind in "SU":
         dtype = np.promote_types(dtype, second.dtype)

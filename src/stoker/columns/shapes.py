@@ -8,6 +8,7 @@ import numpy as np
 from stoker.columns.arrays import Indices
 from stoker.columns.ragged import Ragged
 from stoker.columns.schema import Column, field_of
+from stoker.columns.sparse import Sparse
 from stoker.errors import DataError
 
 
@@ -16,8 +17,8 @@ def shapes_in(name: str, column: Column | Sequence[Any]) -> Indices:
     if isinstance(column, Ragged):
         rest = np.array(field_of(column).shape[1:], np.int64)
         return np.column_stack([column.lengths, np.tile(rest, (len(column), 1))])
-    if isinstance(column, np.ndarray) and column.ndim > 1:
-        return np.tile(column.shape[1:], (len(column), 1))
+    if isinstance(column, np.ndarray | Sparse) and (shape := field_of(column).shape):
+        return np.tile(np.array(shape, np.int64), (len(column), 1))
     if len(axes := {getattr(row, "ndim", 1) for row in column}) == 1 and axes.pop() > 1:
         return np.array([row.shape for row in column], np.int64)
     try:

@@ -101,7 +101,7 @@ class DeviceDelivery(Delivery):
         def send(value: Any) -> Any:
             source = tensor_of(value) if self._pins is None else self._pins.pinned(value)
             if not is_tensor(source) or not source.is_cpu or source.layout != the_torch().strided:
-                lagging.extend([value] * hasattr(value, "to"))
+                lagging.extend([source] * hasattr(source, "to"))
                 return source
             sources.append(source)
             copies.append(self._copy(source))

@@ -11,6 +11,7 @@ from stoker.columns.arrays import BFLOAT16, Array, is_tensor, native, tensor_to_
 from stoker.columns.floats import WHOLE_IN_FLOAT32
 from stoker.columns.nested import changed
 from stoker.columns.ragged import Ragged
+from stoker.columns.sparse import is_csr_array
 from stoker.delivery.base import Delivery
 from stoker.delivery.jax_ranks import place_in
 from stoker.errors import DataError
@@ -57,6 +58,8 @@ class JaxDelivery(Delivery):
     def _placed(self, name: str, value: Any, whole: bool = False) -> Any:
         if isinstance(value, Ragged):
             return changed(value, partial(self._placed, name, whole=True))
+        if is_csr_array(value):
+            raise TypeError(f'{name} is sparse, and output="jax" gives only dense arrays; call dense on it first')
         array = tensor_to_array(value) if is_tensor(value) else value
         if not isinstance(array, np.ndarray) or not (array.dtype.kind in "biufc" or array.dtype == BFLOAT16):
             return value

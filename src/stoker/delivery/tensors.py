@@ -12,6 +12,7 @@ from stoker.columns.dataclass_rows import has_fields
 from stoker.columns.nested import changed
 from stoker.columns.ragged import Ragged
 from stoker.columns.schema import Column
+from stoker.columns.sparse import is_csr_array
 from stoker.delivery.base import Delivery, as_dicts
 
 _TORCH_HOLDS = frozenset(map(np.dtype, "? i1 i2 i4 i8 u1 u2 u4 u8 f2 f4 f8 c8 c16".split()))  # noqa: SIM905
@@ -68,10 +69,18 @@ def to_torch(value: Any) -> Any:
     return changed(value, tensor_of, lambda value: not (isinstance(value, tuple | dict | Ragged) or has_fields(value)))
 
 
+def _sparse_tensor(matrix: Any) -> Any:
+    """Return a CSR tensor. Torch takes it on trust that each row's indices rise, so a user's own array is checked."""
+    if not matrix.has_canonical_format:
+        (matrix := matrix.copy()).sum_duplicates()
+    parts = map(tensor_of, (matrix.indptr, matrix.indices, matrix.data))
+    return the_torch().sparse_csr_tensor(*parts, matrix.shape, check_invariants=False)
+
+
 def tensor_of(array: Any) -> Any:
     """Return an array as a tensor. What is not an array that torch can hold is returned itself."""
     if not isinstance(array, np.ndarray):
-        return array
+        return _sparse_tensor(array) if is_csr_array(array) else array
     torch = the_torch()
     if _is_ready(array):
         return torch.from_numpy(array)

@@ -16,7 +16,7 @@ from stoker.engine.buffers import Pool
 from stoker.engine.builder import BatchBuilder, Result, runs_user_code
 from stoker.engine.executors import Executor
 from stoker.engine.options import Options
-from stoker.engine.service import Outcome, Service, Work, gathered, users_code
+from stoker.engine.service import Outcome, Service, Work, users_code
 from stoker.engine.stream_reader import Share, StreamMark, StreamReader
 from stoker.messages import listing
 from stoker.order.blocks import Blocks
@@ -94,7 +94,7 @@ class ProcessExecutor(Executor):
             return view.blocks
         request = Request.of(rows, replace(context, stopped=bool))
         try:
-            return view.read_rows(request) if what == "rows" else (gathered(view.read(request)), request.stacked)
+            return view.read_rows(request) if what == "rows" else (view.read(request), request.stacked)
         finally:
             context.meter.enter(stage, subject)
 

@@ -24,7 +24,7 @@ from stoker.engine.executors import Executor
 from stoker.engine.loaded_rows import LoadedRows
 from stoker.engine.options import Options
 from stoker.engine.reading import load_cuts, needed_rows
-from stoker.engine.service import Outcome, Service, Work, gathered, users_code
+from stoker.engine.service import Outcome, Service, Work, users_code
 from stoker.engine.window import Window
 from stoker.errors import WorkerError
 from stoker.order.arrangements import WindowSpec
@@ -108,7 +108,7 @@ class RayExecutor(Executor):
                 if isinstance(window, LoadedRows):
                     positions = window.find(own := spans.rows())[0]
                     if len((request := Request.of(own[positions >= 0], context)).rows):
-                        columns = gathered(window.take(positions[positions >= 0], request))
+                        columns = window.take(positions[positions >= 0], request)
                         yield _Piece(self._numbers[view], Spans.of_rows(request.rows), columns, request.stacked)
 
     def _result(self, task: Any, stopped: Callable[[], bool]) -> Any:
@@ -173,7 +173,7 @@ class _InWorker:
         """Read a piece of a window. Rows that cannot be read are left out, so that they fail in their turn."""
         request, piece = Request.of(spans.rows(), context := Context(explains=False)), None
         try:
-            columns = gathered(self._views[number].read(request))
+            columns = self._views[number].read(request)
             piece = _Piece(number, spans, columns, request.stacked, context.meter.needed / len(spans))
         except Exception:
             pass

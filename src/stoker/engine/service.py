@@ -7,10 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from stoker.columns import ragged
 from stoker.columns.arrays import Array, is_tensor
 from stoker.columns.nested import changed
-from stoker.columns.schema import Batch
 from stoker.delivery.base import Delivery
 from stoker.engine.builder import BadRow, BatchBuilder, Result, raising, runs_user_code
 from stoker.messages import name_of
@@ -114,9 +112,3 @@ def _code_of(view: View) -> Any:
     if isinstance(view, UserCode):
         return view.function if isinstance(view, Transform) else getattr(view, "thing", None)
     return view.source if isinstance(view, Leaf) and runs_user_code(view) else None
-
-
-def gathered(batch: Batch) -> Batch:
-    """Return a batch that is fit to be sent. A `Scattered` would take all of its source along."""
-    lazy = {name: column for name, column in batch.items() if isinstance(column, ragged.Scattered)}
-    return batch | {name: ragged.unchecked(column.values, column.offsets) for name, column in lazy.items()}

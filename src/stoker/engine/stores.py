@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from stoker import _kernels
-from stoker.columns import arrays, batch, nulls, ragged
+from stoker.columns import arrays, batch, kinds, nulls, ragged
 from stoker.columns.arrays import Array, Indices, is_masked
 from stoker.columns.ragged import Ragged
 from stoker.columns.schema import Batch, Column, Field, Schema, dense_bytes, dense_shape, field_of
@@ -37,7 +37,7 @@ class Stores:
             if field.dtype.hasobject:
                 self._columns[name] = ListStore(field, count, allowance, expected_bytes)
             elif (shape := dense_shape(field)) is None:
-                self._columns[name] = RaggedStore(field, count, allowance, expected_bytes)
+                self._columns[name] = RaggedStore(kinds.stored_field(field), count, allowance, expected_bytes)
             elif name not in narrow:
                 self._columns[name] = self._dense[name] = DenseStore(allowance.allocate((count, *shape), field.dtype))
         # The columns that are copied as they are put.
@@ -53,11 +53,11 @@ class Stores:
         return (
             piece.keys() == self._schema.keys()
             and (self._records is None or self._records.put(first, piece))
-            and all(store.put(first, piece[name]) for name, store in self._columns.items())
+            and all(store.put(first, kinds.stored(piece[name])) for name, store in self._columns.items())
         )
 
     def take(self, positions: Indices, request: Request) -> Batch:
-        taken = {name: store.take(name, positions, request) for name, store in self._columns.items()}
+        taken = {name: kinds.restored(store.take(name, positions, request)) for name, store in self._columns.items()}
         if self._records is None:
             return taken
         taken |= self._records.take(positions, request)

@@ -14,6 +14,8 @@ from stoker.columns.arrays import Indices, is_tensor, native, spread_rows
 from stoker.columns.convert import LossyFloats, as_column, is_record, name_parts, transpose
 from stoker.columns.ragged import Ragged
 from stoker.columns.schema import OBJECT_BYTES, Batch, Column, dense_bytes, field_of, schema_of
+from stoker.columns.shapes import shapes_in
+from stoker.columns.sparse import Sparse, is_scipy
 from stoker.errors import DataError
 from stoker.sources.column_source import ColumnSource
 from stoker.sources.protocol import Place
@@ -68,7 +70,7 @@ class Arrays(ColumnSource):
 
     def lengths(self, column: str) -> Indices:
         values = self._columns[column]
-        return values.lengths if isinstance(values, Ragged) else np.fromiter(map(len, values), np.int64)
+        return values.lengths if isinstance(values, Ragged) else shapes_in(column, values)[:, 0]
 
     def estimate_row_bytes(self, columns: Sequence[str]) -> int:
         return sum(_bytes_of(self._columns[name]) for name in columns) // max(len(self), 1)
@@ -82,7 +84,8 @@ class Arrays(ColumnSource):
         summary = blake2b(digest_size=8)
         for name, column in self._columns.items():
             for row in rows.tolist():
-                summary.update(_sample(_single(column[row]) if name in self._exact else column[row]))
+                value = column[row : row + 1].values if isinstance(column, Sparse) else column[row]
+                summary.update(_sample(_single(value) if name in self._exact else value))
         return summary.hexdigest()
 
 
@@ -143,6 +146,8 @@ def _holds_columns(data: list[Any], count: int) -> bool:
     """A list with several names is a list of rows if they are tuples, and else must be one of columns."""
     if all(isinstance(item, tuple) for item in data):
         return not data
-    if len(data) == count and all(isinstance(item, np.ndarray | Ragged) or is_tensor(item) for item in data):
+    if len(data) == count and all(
+        isinstance(item, np.ndarray | Ragged) or is_tensor(item) or is_scipy(item) for item in data
+    ):
         return True
     raise ValueError(f"a list cannot be split into {count} columns; give a tuple of columns, or a list of tuples")

@@ -142,7 +142,7 @@ class Cast(ColumnView):
         self.outputs = self._touched = frozenset(dtypes)
         if child.schema is not None:
             require_columns(dtypes, child.schema)
-            self.schema = {name: Field(dtypes.get(name, old), shape) for name, (old, shape) in child.schema.items()}
+            self.schema = {name: old._replace(dtype=dtypes.get(name, old.dtype)) for name, old in child.schema.items()}
 
     def _apply(self, batch: Batch, request: Request) -> Batch:
         require_columns(self._dtypes, batch)

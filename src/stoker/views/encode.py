@@ -14,6 +14,7 @@ from stoker.columns.arrays import Indices, offsets_of
 from stoker.columns.coded import Coded
 from stoker.columns.ragged import Ragged
 from stoker.columns.schema import OBJECT_BYTES, OBJECTS, Batch, Column, Field, dense_bytes, dense_shape
+from stoker.columns.sparse import Sparse
 from stoker.errors import DataError
 from stoker.order.blocks import Blocks
 from stoker.support.lazy import cached_property
@@ -27,6 +28,8 @@ _PROBED_ROWS = 64
 
 def items_of(column: Column) -> list[Any]:
     """Return every value, with None for a null. A row that is a list counts as its items."""
+    if isinstance(column, Sparse):
+        raise TypeError("a sparse column holds no categories; make it an array with dense first")
     if not isinstance(column, list):
         values = column.values if isinstance(column, Ragged) else column
         items: list[Any] = (np.ma.masked_invalid(values) if values.dtype.kind == "f" else values).ravel().tolist()
@@ -84,10 +87,11 @@ class Encode(ColumnView):
         column: Column | Coded = batch[self._name]
         if isinstance(column, Coded):
             return batch | {self._name: self._recode(column, request)}
-        if isinstance(column, np.ndarray):
-            width = column[:1].size
-            codes = self._encode(items_of(column), np.arange(len(column) + 1) * width, request)
-            return batch | {self._name: codes.reshape(column.shape)}
+        if isinstance(column, np.ndarray | Sparse):
+            items = items_of(column)
+            width = len(items) // max(len(column), 1)
+            codes = self._encode(items, np.arange(len(column) + 1) * width, request)
+            return batch | {self._name: codes.reshape(np.shape(column))}
         if isinstance(column, Ragged):
             codes = self._encode(items_of(column), column.offsets * column.values[:1].size, request)
             codes = codes.reshape(column.values.shape)

@@ -95,7 +95,7 @@ class _FunctionFlow(Flow, Transform):
     def _called(self, columns: Batch, request: Request) -> Any:
         with request.context.calling("transform", self.function):
             try:
-                return owned([self.function(dict(columns))])
+                return owned([self.function(batch.for_users(columns))])
             except Exception as error:
                 error.add_note(f"in {self}, on the batch that starts with {self.describe(request, 0)}")
                 raise

@@ -20,7 +20,7 @@ class Map(Transform):
         return next(self._batches(request, [0, len(request.rows)]))
 
     def _batches(self, request: Request, bounds: Sequence[int]) -> Iterator[Batch]:
-        return self._mapped(self.child.whole_batches(request.to(None), bounds), request, bounds)
+        return self._mapped(self.child.user_batches(request.to(None), bounds), request, bounds)
 
     def _mapped(self, given: Iterator[Batch], request: Request, bounds: Sequence[int]) -> Iterator[Batch]:
         """Call the function on each batch. This loop is the cost of a map, so it decides all that it can first."""

@@ -10,8 +10,8 @@ import numpy as np
 from stoker.columns import batch
 from stoker.columns.arrays import Indices
 from stoker.columns.convert import as_column, name_parts, transpose
-from stoker.columns.kinds import is_list_of_tokens
 from stoker.columns.ownership import finished
+from stoker.columns.probing import is_list_of_tokens
 from stoker.columns.ragged import Ragged, from_even, unchecked
 from stoker.columns.schema import Batch, Column
 from stoker.errors import DataError

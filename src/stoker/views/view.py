@@ -10,9 +10,9 @@ from typing import Any, Literal, Self, TypeAlias, TypeVar
 
 import numpy as np
 
-from stoker.columns import kinds, nulls
+from stoker.columns import nulls, probing
 from stoker.columns.arrays import Indices
-from stoker.columns.batch import interleave, size_of, slices, to_rows
+from stoker.columns.batch import for_users, interleave, size_of, slices, to_rows
 from stoker.columns.schema import Batch, Schema, dense_bytes, schema_of
 from stoker.order.blocks import Blocks
 from stoker.order.keys import key
@@ -89,7 +89,7 @@ class View(ABC):
 
     def with_usual_kinds(self, batch: Batch, request: Request) -> Batch:
         """Return a batch that it has read, with the columns that are even only by chance made uneven."""
-        return kinds.with_usual_kinds(batch, request.stacked, lambda: self.probed(request.context))
+        return probing.with_usual_kinds(batch, request.stacked, lambda: self.probed(request.context))
 
     def _without_nulls(self, request: Request, to_pad: bool = False) -> Batch:
         return nulls.refuse(self.read(request), partial(self.describe, request), to_pad)
@@ -99,11 +99,11 @@ class View(ABC):
         view = self.original if self.varies else self
         if view._probed is None and view.numbering.can_probe:
             quiet = replace(context, seed=0, epoch=0, allocate=np.empty, explains=False)
-            view._probed = kinds.probe(view.count, lambda rows: view._sample(Request.of(rows, quiet))) or {}
+            view._probed = probing.probe(view.count, lambda rows: view._sample(Request.of(rows, quiet))) or {}
         return view._probed
 
     def _sample(self, request: Request) -> Schema:
-        return schema_of(kinds.flattened(self.read(request)))
+        return schema_of(probing.flattened(self.read(request)))
 
     def read_rows(self, request: Request) -> Any:
         """Return a sequence of rows, which have the user's own structure if the form is "rows"."""
@@ -149,6 +149,12 @@ class View(ABC):
         if self.reads_runs:
             return _sliced(nulls.refuse(self.read_run(request), partial(self.describe, request)), request, bounds)
         return map(self._whole, self.batches(request, bounds), repeat(request), bounds)
+
+    def user_batches(self, request: Request, bounds: Sequence[int]) -> Iterator[dict[str, Any]]:
+        """Return `whole_batches` with each column as the type that users know."""
+        batches = self.whole_batches(request, bounds)
+        is_plain = self.schema is not None and not any(field.is_sparse for field in self.schema.values())
+        return batches if is_plain else map(for_users, batches)
 
     def _whole(self, batch: Batch, request: Request, first: int, usual_kinds: bool = True) -> Batch:
         batch = nulls.refuse(batch, lambda place: self.describe(request, first + place))

@@ -10,6 +10,7 @@ import numpy as np
 
 from stoker.columns import ragged
 from stoker.columns.arrays import Array, Indices, offsets_of
+from stoker.columns.kinds import restored, stored
 from stoker.columns.ragged import Ragged
 from stoker.columns.schema import OBJECTS, Column, Field, field_of, is_ragged
 from stoker.errors import DataError
@@ -28,8 +29,8 @@ class Form(NamedTuple):
         return [_dtype_text(self.field.dtype), self.field.shape, self.blank]
 
     @staticmethod
-    def from_json(stored: list[Any]) -> "Form":
-        dtype, shape, blank = stored
+    def from_json(items: list[Any]) -> "Form":
+        dtype, shape, blank = items
         return Form(Field(_dtype(dtype), tuple(shape)), blank)
 
     def is_kept_by(self, field: Field) -> bool:
@@ -58,6 +59,7 @@ class Piece(NamedTuple):
     @staticmethod
     def of(name: str, column: Column, describe: Callable[[int], str]) -> "Piece":
         """`describe` names a row from its place in the column."""
+        column = stored(column)
         if isinstance(column, Ragged):
             return Piece(_native(column.values), column.offsets.astype(np.int64, copy=False))
         if not isinstance(column, list):
@@ -97,7 +99,7 @@ class Piece(NamedTuple):
         if self.offsets is None:
             return self.values
         if self.tags is None:
-            return ragged.unchecked(self.values, self.offsets)
+            return restored(ragged.unchecked(self.values, self.offsets))
         content = self.values.tobytes()
         cells = [content[start:stop] for start, stop in pairwise(self.offsets.tolist())]
         return list(map(from_cell, self.tags.tolist(), cells))

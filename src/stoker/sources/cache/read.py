@@ -11,6 +11,7 @@ import numpy as np
 
 from stoker.columns import ragged
 from stoker.columns.arrays import Array, Indices
+from stoker.columns.kinds import restored, restored_field
 from stoker.columns.schema import OBJECT_BYTES, OBJECTS, Batch, Field
 from stoker.errors import DataError
 from stoker.sources.cache.cells import MANIFEST, VERSION
@@ -36,7 +37,7 @@ class Sequences(ColumnSource):
     def __init__(self, name: str, values: Stored, offsets: Stored, tags: Stored | None) -> None:
         self._arguments = name, values, offsets, tags
         self.files = [array.file for array in (values, offsets, tags) if array]
-        self.schema = {name: OBJECTS if tags else Field(values.dtype, (None, *values.shape[1:]))}
+        self.schema = {name: OBJECTS if tags else restored_field(Field(values.dtype, (None, *values.shape[1:])))}
         self._rows, self._tags = ragged.unchecked(_mapped(values), _mapped(offsets)), tags and _mapped(tags)
         self._watches, self._next_check = [watch([file], [1]) for file in self.files], 0.0
         if self._rows.offsets[-1:].tolist() != [values.shape[0]] or (tags and tags.shape != (len(self),)):
@@ -58,7 +59,7 @@ class Sequences(ColumnSource):
             self._next_check = now + _CHECK_SECONDS
         taken = ragged.take(self._rows, rows, partial(place, name), later=True)
         if self._tags is None:
-            return {name: taken}
+            return {name: restored(taken)}
         return {name: Piece(taken.values, taken.offsets, self._tags[rows]).column()}
 
     def content_version(self, columns: Sequence[str]) -> str:

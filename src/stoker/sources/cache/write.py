@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from stoker.columns.arrays import Array
+from stoker.columns.kinds import stored_field
 from stoker.columns.schema import OBJECTS, Field, Schema, is_ragged
 from stoker.sources.cache.cells import MANIFEST, VERSION
 from stoker.sources.cache.parts import TABLE, Joined
@@ -43,6 +44,7 @@ class _Growing:
 
 class _ColumnWriter:
     def __init__(self, stem: str, field: Field) -> None:
+        field = stored_field(field)
         self.kind = "objects" if field == OBJECTS else "ragged" if is_ragged(field) else "array"
         dtype, item = (np.uint8, ()) if field == OBJECTS else (field.dtype, field.shape[is_ragged(field) :])
         self.files = [_Growing(f"{stem}.npy", dtype, item)]
