@@ -1,6 +1,6 @@
 """The compiled kernels. Each checks its bounds, and releases the GIL unless the work is tiny."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -75,8 +75,25 @@ def pad(
     `fill` until there are `least_rows`.
     """
 
-def resample(pixels: NDArray[Any], top: float, bottom: float, left: float, right: float, out: NDArray[Any]) -> None:
-    """Resizes a box of uint8 RGBX pixels into `out`, which is RGB and has any strides. Bilinear, with antialiasing."""
+def resample(
+    pixels: NDArray[Any],
+    top: float,
+    bottom: float,
+    left: float,
+    right: float,
+    out: NDArray[Any],
+    changes: Sequence[tuple[int, float]] = ...,
+    scale: Sequence[float] = ...,
+    shift: Sequence[float] = ...,
+) -> None:
+    """Resize a box of uint8 RGBX pixels into `out`, which is RGB and has any strides.
+
+    It is bilinear, with antialiasing. Each of `changes` is a `Kind` of csrc/colours.h and its factor. If `out` is
+    float32, it gets each channel's level times its `scale`, plus its `shift`.
+    """
+
+def pick(numbers: NDArray[Any], rows: _Indices, columns: _Indices, out: _Indices) -> None:
+    """Fill `out` with `numbers[rows][:, columns]`. The numbers are uint8, uint16 or int64, with any strides."""
 
 def best_fit(lengths: _Indices, capacity: int, out: _Indices) -> int:
     """Puts each length in turn into the fullest row that has room for it. Writes its row, and returns the rows."""

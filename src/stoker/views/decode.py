@@ -1,85 +1,87 @@
-"""A column of encoded images as pixels."""
+"""A column of encoded images as pixels, with the masks and boxes that go with them."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from stoker.arguments import require_columns
-from stoker.columns import batch
+from stoker.columns import batch, nulls
 from stoker.columns.arrays import Array
-from stoker.columns.pixels import crops
-from stoker.columns.pixels.crops import Box, Size
-from stoker.columns.pixels.picture import BadImage, Picture
-from stoker.columns.schema import Batch, Column, Field, field_of
+from stoker.columns.pixels.boxes import moved_boxes, read_boxes
+from stoker.columns.pixels.crops import Size
+from stoker.columns.pixels.decoder import Decoder
+from stoker.columns.pixels.masks import IGNORED, checked_mask, draw_mask, read_mask
+from stoker.columns.pixels.opening import BadImage
+from stoker.columns.pixels.picture import Picture
+from stoker.columns.ragged import Ragged
+from stoker.columns.schema import Batch, Column, Field, Schema, dense_shape, field_of
 from stoker.errors import DataError
 from stoker.order.blocks import Blocks
 from stoker.support.lazy import cached_property
+from stoker.views.columns import Rename
 from stoker.views.request import Request
 from stoker.views.user_code import Transform
 from stoker.views.view import View
 
-_UINT8 = np.dtype(np.uint8)
-
-
-@dataclass(frozen=True)
-class Decoder:
-    """The arguments of `stoker.images.Decode`, checked."""
-
-    column: str
-    size: Size | None
-    crop: str | None
-    flip: bool
-    resize: int | None
-    scale: tuple[float, float]
-    ratio: tuple[float, float]
-    max_pixels: int
-
-    def __call__(self, picture: Picture, generator: "np.random.Generator | None", out: Array) -> None:
-        coin, *draws = [1.0] if generator is None else generator.random(1 + crops.DRAWS).tolist()
-        picture.draw(self._box(picture.size, draws), self.flip and coin < 0.5, out)
-
-    def _box(self, image: Size, draws: list[float]) -> Box:
-        if self.size is None or self.crop is None:
-            return crops.whole(image)
-        if self.crop == "center":
-            return crops.center_crop(image, self.size, self.resize)
-        return crops.random_crop(image, self.scale, self.ratio, draws)
+_UINT8, _INT64, _FLOAT32, _BOOL = map(np.dtype, (np.uint8, np.int64, np.float32, bool))
 
 
 class Decoded(Transform):
     """Takes no turn, as it runs none of the user's code."""
 
     def __init__(self, child: View, decoder: Decoder) -> None:
-        super().__init__(child, decoder, decoder.flip or decoder.crop == "random")
-        self._decoder = self.recipe = decoder
+        super().__init__(child, decoder, decoder.is_random)
+        self.decoder = self.recipe = decoder
         if child.schema is not None:
-            require_columns([decoder.column], child.schema)
-            self._check(child.schema[decoder.column])
+            self._check(child.schema)
             if decoder.size is not None:
-                self.schema = child.schema | {decoder.column: Field(_UINT8, (*decoder.size, 3))}
+                self.schema = child.schema | _planes(decoder, decoder.size)
+                if decoder.boxes is not None:
+                    self.schema[decoder.boxes] = Field(_FLOAT32, self._stored_boxes_shape or (None, 4))
 
     def __str__(self) -> str:
-        return f"the decoding of {self._decoder.column!r}"
+        return f"the decoding of {self.decoder.column!r}"
 
     def after(self, child: View) -> "Decoded":
-        return Decoded(child, self._decoder)
+        return Decoded(child, self.decoder)
 
     def pruned(self, wanted: frozenset[str]) -> View:
-        child = self.child.pruned(wanted)
-        return self.after(child) if self._decoder.column in wanted else child
+        decoder = self.decoder
+        if wanted.isdisjoint([*decoder.inputs, decoder.real_pixels]):
+            return self.child.pruned(wanted)
+        masks, boxes = tuple(filter(wanted.__contains__, decoder.masks)), decoder.boxes
+        fewer = replace(decoder, masks=masks, boxes=boxes if boxes in wanted else None)
+        return Decoded(self.child.pruned(wanted | {decoder.column}), fewer)
 
     @cached_property
     def blocks(self) -> Blocks:
         """Windows hold the encoded bytes."""
         return self.child.blocks
 
-    def _check(self, field: Field) -> None:
-        if not (field.dtype.kind in "OS" and not field.shape) and (field.dtype, len(field.shape)) != (_UINT8, 1):
+    @property
+    def _stored_boxes_shape(self) -> tuple[int, ...] | None:
+        """The shape of a row's boxes, if they are stored as a plain array. Any others become a `Ragged`."""
+        schema, name = self.child.schema, self.decoder.boxes
+        return None if schema is None or name is None else dense_shape(schema[name])
+
+    def _check(self, schema: Schema) -> None:
+        decoder = self.decoder
+        require_columns(decoder.inputs, schema)
+        if not _holds_files(field := schema[decoder.column]):
             raise ValueError(
-                f"column {self._decoder.column!r} is {field}, and Decode needs the bytes of image files; "
+                f"column {decoder.column!r} is {field}, and Decode needs the bytes of image files; "
                 "name their column, as in Decode('jpg')"
+            )
+        for name in decoder.masks:
+            if not _holds_files(field := schema[name]) and len(field.shape) != 2:
+                raise ValueError(f"column {name!r} is {field}, and a mask must be the bytes of a file or a 2-D array")
+        if decoder.boxes is not None and not _may_hold_boxes(field := schema[decoder.boxes]):
+            raise ValueError(f"column {decoder.boxes!r} is {field}, and boxes must be lists of x0, y0, x1, y1")
+        if decoder.real_pixels in schema:
+            raise ValueError(
+                f"multiple_of would add the column {decoder.real_pixels!r}, and there already is one; rename that one"
             )
 
     def _read(self, request: Request) -> Batch:
@@ -94,38 +96,126 @@ class Decoded(Transform):
         return map(self._decoded, self.child.batches(request.to(None), bounds), request.split(bounds))
 
     def _decoded(self, given: Batch, request: Request) -> Batch:
-        name = self._decoder.column
+        decoder = self.decoder
         request.context.meter.enter("transform", self)
-        require_columns([name], given)
-        self._check(field_of(given[name]))
-        request.stacked.discard(name)
-        return given | {name: self._decode(given[name], request)}
-
-    def _decode(self, encoded: Column, request: Request) -> Column:
-        """Return the pixels, as a list if the images keep their own sizes and those differ."""
-        decoder, count, images = self._decoder, len(encoded), list[Array]()
-        out = None if decoder.size is None else request.place(decoder.column, (count, *decoder.size, 3), _UINT8)
-        for at, (value, row_id) in enumerate(zip(encoded, request.ids.tolist(), strict=True)):
+        self._check({name: field_of(column) for name, column in given.items()})
+        planes, boxes = _Planes(decoder, request), list[Array]()
+        values = {name: _rows_of(given[name]) for name in decoder.inputs}
+        for at, row_id in enumerate(request.ids.tolist()):
             request.context.check()
+            name = decoder.column
             try:
-                picture = Picture(_contents(value), decoder.max_pixels)
-                images.append(np.empty((*picture.size, 3), _UINT8) if out is None else out[at])
-                decoder(picture, self._generator(request, row_id) if self.random else None, images[-1])
+                picture = Picture(_contents(values[name][at]), decoder.max_pixels, decoder.upright)
+                crop, changes = decoder(picture.size, self._generator(request, row_id) if self.random else None)
+                out = planes.next_row(crop.size)
+                picture.draw(crop, changes, decoder.normalization, out[name])
+                for name in decoder.masks:
+                    draw_mask(_class_numbers(values[name][at], picture.size, decoder.upright), crop, out[name])
+                if decoder.boxes is not None:
+                    name = decoder.boxes
+                    boxes.append(moved_boxes(read_boxes(values[name][at]), crop))
             except BadImage as error:
                 where = self.locate(int(request.rows[at]))
-                raise DataError(f"column {decoder.column!r} of {where} {error}") from error.__cause__
-        if out is None and len({image.shape for image in images}) == 1:
-            return np.stack(images, out=request.place(decoder.column, (count, *images[0].shape), _UINT8))
-        return images if out is None else out
+                raise DataError(f"column {name!r} of {where} {error}") from error.__cause__
+        decoded = given | planes.columns()
+        if decoder.boxes is not None:
+            moved, shape = Ragged.from_rows(boxes, _FLOAT32), self._stored_boxes_shape
+            decoded[decoder.boxes] = moved if shape is None else moved.values.reshape(len(boxes), *shape)
+        request.stacked.difference_update(decoder.inputs)
+        return decoded
+
+
+def class_masks(view: View) -> frozenset[str]:
+    """Return the columns that a `Decode` has made masks of. In them 0 is a class, so it cannot be the padding."""
+    names = frozenset[str]().union(*map(class_masks, view.children))
+    if isinstance(view, Rename):
+        return frozenset(view.recipe.get(name, name) for name in names)
+    return names.union(view.decoder.masks) if isinstance(view, Decoded) else names
+
+
+class _Planes:
+    """The memory for a batch's columns that have a value for each pixel."""
+
+    def __init__(self, decoder: Decoder, request: Request) -> None:
+        self._decoder, self._request = decoder, request
+        self._rows: list[dict[str, Array]] = []
+        self._whole = None if decoder.size is None else self._placed(_planes(decoder, decoder.size))
+
+    def _placed(self, schema: Schema) -> dict[str, Array]:
+        count, place = len(self._request.rows), self._request.place
+        return {name: place(name, (count, *_shape(field)), field.dtype) for name, field in schema.items()}
+
+    def next_row(self, size: Size) -> dict[str, Array]:
+        """Pad one more row, and return the parts of it that are left to fill. Each has height and width first."""
+        decoder, (height, width) = self._decoder, size
+        if self._whole is None:
+            row = {name: np.empty(_shape(field), field.dtype) for name, field in _planes(decoder, size).items()}
+        else:
+            row = {name: column[len(self._rows)] for name, column in self._whole.items()}
+        self._rows.append(row)
+        if decoder.layout == "NCHW":
+            row = row | {decoder.column: row[decoder.column].transpose(1, 2, 0)}
+        if decoder.real_pixels is None:
+            return row
+        for name, plane in row.items():
+            plane[height:] = plane[:height, width:] = IGNORED if name in decoder.masks else 0
+        row[decoder.real_pixels][:height, :width] = True
+        return {name: plane[:height, :width] for name, plane in row.items()}
+
+    def columns(self) -> Mapping[str, Column]:
+        """Return the columns, as lists if the images keep their own sizes and those differ."""
+        if self._whole is not None:
+            return self._whole
+        lists = {name: [row[name] for row in self._rows] for name in self._rows[0]}
+        if len({image.shape for image in lists[self._decoder.column]}) > 1:
+            return lists
+        whole = self._placed({name: Field(plane.dtype, plane.shape) for name, plane in self._rows[0].items()})
+        return {name: np.stack(planes, out=whole[name]) for name, planes in lists.items()}
+
+
+def _planes(decoder: Decoder, size: Size) -> Schema:
+    """Return the columns that have a value for each pixel, for an image of this size before its padding."""
+    size = decoder.padded(size)
+    planes = {decoder.column: Field(decoder.dtype, decoder.image_shape(size))}
+    planes |= dict.fromkeys(decoder.masks, Field(_INT64, size))
+    return planes if decoder.real_pixels is None else planes | {decoder.real_pixels: Field(_BOOL, size)}
+
+
+def _shape(field: Field) -> tuple[int, ...]:
+    return dense_shape(field) or ()
+
+
+def _holds_files(field: Field) -> bool:
+    return (field.dtype.kind in "OS" and not field.shape) or (field.dtype, len(field.shape)) == (_UINT8, 1)
+
+
+def _may_hold_boxes(field: Field) -> bool:
+    return field.dtype.hasobject or (field.dtype.kind in "iuf" and bool(field.shape))
+
+
+def _rows_of(column: Column) -> list[Any]:
+    """Return each row's value. The first that is null is None, and it is an error before any other is needed."""
+    rows = list(column)
+    if (null := nulls.first_null(column)) is not None:
+        rows[null] = None
+    return rows
+
+
+def _class_numbers(value: Any, size: Size, upright: bool) -> Array:
+    if isinstance(value, np.ndarray) and value.ndim == 2:
+        return checked_mask(value, size)
+    return read_mask(_contents(value), size, upright)
 
 
 def _contents(value: Any) -> bytes:
     if isinstance(value, Mapping) and "bytes" in value:  # as Hugging Face stores an image
         if value["bytes"] is None and value.get("path"):
-            raise BadImage(f"holds only the path {value['path']!r:.200}; read the file into it with map_rows")
+            raise BadImage(f"holds only the path {value['path']!r:.200}; read the files first, with load")
         value = value["bytes"]
     if value is None:
         raise BadImage("is null; leave such rows out with where, or pass skip_errors to the Loader")
+    if isinstance(value, str):
+        raise BadImage("is a str; Decode needs the bytes of an image file, which load reads from a column of paths")
     if not isinstance(value, bytes | bytearray | memoryview) and getattr(value, "dtype", None) != _UINT8:
         raise BadImage(f"is a {type(value).__name__}; Decode needs the bytes of an image file")
     return bytes(value)

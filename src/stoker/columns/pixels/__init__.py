@@ -1,1 +1,1 @@
-"""From an encoded image to uint8 RGB pixels: decoding, choosing a crop, and resampling it."""
+"""From an encoded image, its masks and its boxes to arrays: decoding, choosing a crop, and resampling it."""

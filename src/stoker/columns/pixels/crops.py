@@ -26,12 +26,39 @@ class Span(NamedTuple):
     def shrunk(self, factor: int) -> "Span":
         return Span(self.start / factor, self.stop / factor)
 
+    @property
+    def pixels(self) -> slice:
+        """The pixels that it covers, if only in part."""
+        return slice(math.floor(self.start), math.ceil(self.stop))
+
+    def within_pixels(self) -> "Span":
+        """Return the same stretch, measured from the first of its `pixels`."""
+        return Span(self.start - self.pixels.start, self.stop - self.pixels.start)
+
 
 Box: TypeAlias = tuple[Span, Span]
 
 
+class Crop(NamedTuple):
+    """What one row's image, masks and boxes all go through: `box` is resized to `size`, and then perhaps mirrored."""
+
+    box: Box
+    size: Size
+    flip: bool
+    # Whether the box is cut out before it is resized, so that the pixels around it have no part in its edges.
+    cut_first: bool = False
+
+
 def whole(image: Size) -> Box:
     return Span(0, image[0]), Span(0, image[1])
+
+
+def resized(image: Size, shorter: int, longest: int | None) -> Size:
+    """Return the size in which an image's shorter side is `shorter`, or less if the other would exceed `longest`."""
+    longer = shorter * max(image) // min(image)
+    if longest is not None and longer > longest:
+        shorter, longer = max(longest * shorter // longer, 1), longest
+    return (longer, shorter) if image[0] > image[1] else (shorter, longer)
 
 
 def center_crop(image: Size, size: Size, shorter: int | None) -> Box:
@@ -45,9 +72,9 @@ def center_crop(image: Size, size: Size, shorter: int | None) -> Box:
         new, old = (size[0], image[0]) if size[0] * image[1] >= size[1] * image[0] else (size[1], image[1])
 
     def middle(extent: int, kept: int) -> Span:
-        resized = extent * new // old
-        start = round((resized - kept) / 2)
-        return Span(start * extent / resized, (start + kept) * extent / resized)
+        scaled = extent * new // old
+        start = round((scaled - kept) / 2)
+        return Span(start * extent / scaled, (start + kept) * extent / scaled)
 
     return middle(image[0], size[0]), middle(image[1], size[1])
 

@@ -2,11 +2,14 @@
 
 import re
 import struct
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import NamedTuple
 
+from stoker.columns.arrays import Array
+
 EXIF_TAG = 0x0112
-_APP1, _START_OF_SCAN = 0xE1, 0xDA
+_APP1 = 0xE1
 _EXIF, _XMP = b"Exif\0\0", b"http://ns.adobe.com/xap/1.0/\0"
 _XMP_TAG = re.compile(rb'tiff:Orientation(?:="|>)([0-9])')
 
@@ -21,6 +24,15 @@ class Turn(NamedTuple):
     def flipped(self) -> "Turn":
         """Return the same turn, with the result's left and right exchanged too."""
         return Turn(self.rows != self.swap, self.columns == self.swap, self.swap)
+
+    def undone(self) -> "Turn":
+        """Return the turn that leads back to the stored pixels."""
+        return Turn(self.columns, self.rows, True) if self.swap else self
+
+    def of(self, plane: Array) -> Array:
+        """Return a turned view of an array that has one number for each pixel."""
+        plane = plane[:: -1 if self.rows else 1, :: -1 if self.columns else 1]
+        return plane.T if self.swap else plane
 
 
 _TURNS: dict[object, Turn] = {
@@ -39,19 +51,13 @@ def turn_for(orientation: object) -> Turn:
     return _TURNS.get(orientation, UPRIGHT)
 
 
-def jpeg_turn(data: bytes) -> Turn:
+def jpeg_turn(segments: Iterable[tuple[int, bytes]]) -> Turn:
     """Return a JPEG's orientation, from EXIF or else from XMP. Metadata that cannot be read says nothing."""
-    at, fallback = 2, None
-    while at + 4 <= len(data) and data[at] == 0xFF and (marker := data[at + 1]) != _START_OF_SCAN:
-        if marker == 0xFF:  # padding
-            at += 1
-            continue
-        start, at = at + 4, at + 2 + (data[at + 2] << 8 | data[at + 3])
-        if marker != _APP1:
-            continue
-        if data.startswith(_EXIF, start) and (found := _exif_orientation(data[start + len(_EXIF) : at])) is not None:
+    fallback = None
+    for contents in (contents for marker, contents in segments if marker == _APP1):
+        if contents.startswith(_EXIF) and (found := _exif_orientation(contents[len(_EXIF) :])) is not None:
             return turn_for(found)
-        if data.startswith(_XMP, start) and (match := _XMP_TAG.search(data, start, at)):
+        if contents.startswith(_XMP) and (match := _XMP_TAG.search(contents)):
             fallback = int(match[1])
     return turn_for(fallback)
 
