@@ -1,30 +1,47 @@
-"""Writes the figures of docs/performance.md, and draws its chart."""
+"""Writes results into docs/performance.md with its chart, benchmarks/targets.md and the README."""
 
 import re
 from pathlib import Path
 
+from benchmarks import headlines
 from benchmarks.harness import Figure, number
 
-DOCS = Path(__file__).parent.parent / "docs"
+ROOT = Path(__file__).parent.parent
+DOCS = ROOT / "docs"
 MARK = "<!-- `make bench` writes all that follows. -->"
 CHARTED = ["rows", "small", "cold", "tokens", "ragged", "hdf5", "zarr", "parquet", "sqlite", "tfrecord"]
 SHOWN = [
     *CHARTED,
+    *("images", "segmentation", "audio", "patches", "episodes", "cells"),
     *("wide", "categories", "packed", "sorted", "prepare", "on_the_fly", "lance", "plugin", "plumbing"),
-    *("map", "mix", "postgres", "tables", "images", "cloud", "stores", "tokenize", "lengths", "mixing", "step"),
-    *("startup", "memory", "defaults", "dropin", "mindspore", "dlio", "trainers", "ray"),
+    *("map", "mix", "postgres", "tables", "cloud", "stores", "tokenize", "lengths", "mixing", "step"),
+    *("startup", "memory", "scale", "defaults", "dropin", "mindspore", "dlio", "trainers", "ray"),
 ]
 
 
-def line(figure):
-    measured = figure.text if figure.met else f"**{figure.text}, missed**"
-    aim = "" if figure.aim is None else figure.with_unit(figure.aim)
-    return f"| {figure.name} | {measured} | {figure.target} | {aim} |\n"
+def measured(about, figures):
+    lines = (f"| {figure.name} | {figure.text} |\n" for figure in figures)
+    return f"{about}\n\n| | Measured |\n|---|--:|\n{''.join(lines)}"
 
 
-def section(name, about, figures):
-    head = "| | Measured | Must reach | Aim |\n|---|--:|--:|--:|\n"
-    return f"\n### {name}\n\n{about}\n\n{head}{''.join(map(line, figures))}"
+def judged(figures):
+    """Return a table of the figures that have a target or an aim, or nothing if none has."""
+    lines = []
+    for figure in figures:
+        if figure.target or figure.aim is not None:
+            text = figure.text if figure.met else f"**{figure.text}, missed**"
+            aim = "" if figure.aim is None else figure.with_unit(figure.aim)
+            lines.append(f"| {figure.name} | {text} | {figure.target} | {aim} |\n")
+    return f"| | Measured | Must reach | Aim |\n|---|--:|--:|--:|\n{''.join(lines)}" if lines else ""
+
+
+def replace_sections(page, texts):
+    """Give these workloads new sections below the page's mark, and keep those of the others."""
+    head, _, rest = page.read_text().partition(MARK)
+    preface, *old = re.split(r"(?=\n### )", rest)
+    sections = {text.split()[1]: text for text in old}
+    sections |= {name: text and f"\n### {name}\n\n{text}" for name, text in texts.items()}
+    page.write_text(head + MARK + preface + "".join(sections.get(name, "") for name in SHOWN))
 
 
 def save(plot, name):
@@ -56,13 +73,12 @@ def draw(figures):
 
 
 def write(results):
-    """Rewrite the sections of the workloads that have results, and the chart once all of its own have."""
+    """Rewrite the sections of the workloads that have results, and the chart and the README once all of theirs have."""
     figures = {name: [Figure(**fields) for fields in result["figures"]] for name, result in results.items()}
+    tables = {name: measured(results[name]["about"], some) for name, some in figures.items()}
+    replace_sections(DOCS / "performance.md", tables)
+    replace_sections(ROOT / "benchmarks" / "targets.md", {name: judged(some) for name, some in figures.items()})
     if figures.keys() >= set(CHARTED):
         draw(figures)
-    page = DOCS / "performance.md"
-    head, _, rest = page.read_text().partition(MARK)
-    chart, *old = re.split(r"(?=\n### )", rest)
-    sections = {text.split()[1]: text for text in old}
-    sections |= {name: section(name, results[name]["about"], figures[name]) for name in results}
-    page.write_text(head + MARK + chart + "".join(sections.get(name, "") for name in SHOWN))
+    if figures.keys() >= headlines.QUOTED:
+        headlines.write(ROOT / "README.md", figures)

@@ -15,7 +15,7 @@ REFERENCE = {
     "stoker": [f"stoker.{name}" for name in _NAMES],
     **{
         f"stoker.{name}": [f"stoker.{name}"]
-        for name in ("formats", "images", "ray", "readers", "testing", "compat.torch")
+        for name in ("audio", "formats", "images", "ray", "readers", "testing", "compat.torch")
     },
     "stoker.compat.mindspore": ["stoker.compat.mindspore", "stoker.compat.mindspore.config"],
     "stoker.trainers": [f"stoker.trainers.{name}" for name in ("lightning", "accelerate", "transformers", "keras")],
@@ -23,14 +23,19 @@ REFERENCE = {
 
 
 def on_config(config):
-    """The manual's pages come in the order of the README's table."""
-    table = (ROOT / "README.md").read_text().partition("## Manual")[2]
+    """Give the site the sections of the README's index, with their pages in its order."""
+    index = (ROOT / "README.md").read_text().partition("## Manual")[2]
+    sections = {
+        title: [{name.replace("`", ""): page} for name, page in re.findall(r"\[([^]]+)\]\(docs/([^)#]+)\)", text)]
+        for title, text in re.findall(r"### (.+)\n([^#]+)", index)
+    }
+    about = [*sections.pop("About"), {"Changes": "changelog.md"}, {"Licence": "licence.md"}]
     config.nav = [
-        {"Home": "index.md"},
-        {"Manual": list(dict.fromkeys(re.findall(r"\]\(docs/([^)#]+\.md)\)", table)))},
-        {"Reference": [{name: f"reference/{name}.md"} for name in REFERENCE]},
-        {"Examples": "examples.md"},
-        {"About": [{"Changes": "changelog.md"}, {"Licence": "licence.md"}]},
+        {"Start here": [{"Stoker": "index.md"}, *sections.pop("Start here")]},
+        {"Guides": [*sections.pop("Guides"), {"Examples": "examples.md"}]},
+        {"Reference": [{title: pages} for title, pages in sections.items()]},
+        {"API": [{name: f"reference/{name}.md"} for name in REFERENCE]},
+        {"About": about},
     ]
 
 

@@ -9,6 +9,7 @@ import pytest
 from tests.support import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+EXTRAS = ["torch", "jax", "pyarrow", "pandas", "scipy", "h5py", "zarr", "xarray", "PIL", "soundfile", "obstore", "yaml"]
 
 
 def code_of(page):
@@ -36,6 +37,13 @@ def test_links_lead_somewhere_and_the_readme_lists_the_page(page):
     for target in re.findall(r"\]\(([^)#:]+)[)#]", re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)):
         assert (page.parent / target).exists(), target
     assert page.name == "README.md" or f"(docs/{page.name})" in PAGES[0].read_text()
+
+
+def test_the_tutorial_prints_what_it_says_with_no_extra(tmp_path):
+    code = code_of(ROOT / "docs" / "tutorial.md")
+    # Importing a name whose entry in sys.modules is None fails, as it does where the package is absent.
+    (script := tmp_path / "page.py").write_text(f"import sys; sys.modules.update(dict.fromkeys({EXTRAS})){code}")
+    assert run(script, tmp_path).splitlines() == re.findall(r"^print\(.*\)    # (.*)", code, re.MULTILINE)
 
 
 def test_the_classifier_learns_from_a_sql_table(tmp_path):
