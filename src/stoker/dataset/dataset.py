@@ -23,6 +23,7 @@ from stoker.support.lazy import cached_property
 from stoker.views import columns as column_views
 from stoker.views import encode, splitting, subsets
 from stoker.views.draws import current_drawing
+from stoker.views.drop import drop
 from stoker.views.flow_mix import as_flow
 from stoker.views.flows import Filter, FlatMap, Flow, flow_in
 from stoker.views.layout import leaves
@@ -33,18 +34,25 @@ from stoker.views.opened import view_from
 from stoker.views.precision import as_given
 from stoker.views.request import Context, Request, Turns
 from stoker.views.resample import Resample, checked_weights
-from stoker.views.sliding import Sliding
 from stoker.views.stream import Stream, is_iterable_dataset, require_length
 from stoker.views.undrawn import among_undrawn, undrawn
 from stoker.views.user_code import BatchObject, RowObject, Step, Transform
 from stoker.views.view import View
 from stoker.views.vocabularies import values_of, vocabularies
 
+if TYPE_CHECKING:
+    from stoker.dataset.tables.describe import Description
+    from stoker.dataset.tables.head import Head
+
 _PROBED_ROWS = 8
 
 
 class Dataset:
     """Named columns of rows. Immutable, lazy and picklable.
+
+        data = stoker.from_arrays({"x": np.linspace(0, 1, 600), "y": np.arange(600) % 3})
+        train, test = data.split([0.8, 0.2], stratify="y")
+        loader = stoker.Loader(train, 32, shuffle=True)
 
     `obj` is a `Source`, any object with `__len__` and `__getitem__`, or a PyTorch `IterableDataset`. With
     `batched=True`, `obj[rows]` is called once a batch, with an int64 array.
@@ -128,6 +136,36 @@ class Dataset:
         """Yield every row in order, in unpadded batches, whatever the rank."""
         return scan(self._view, size=None if size is None else arguments.integer("size", size, 1))
 
+    def head(self, rows: int = 5) -> "Head":
+        """Return the first rows, as a dict of lists that prints as a table. A null is None.
+
+            print(data.head())
+
+        Unlike indexing, it shows a null in any column.
+        """
+        from stoker.dataset.tables.head import head
+
+        return head(self._view, arguments.integer("rows", rows, 0))
+
+    def describe(
+        self,
+        columns: str | Iterable[str] | None = None,
+        *,
+        axis: int | Sequence[int] | None = 0,
+        workers: Workers = None,
+    ) -> "Description":
+        """Scan the rows now for each column's `count`, `nulls`, `mean`, `std`, `min` and `max`.
+
+            stats = data.describe(["x", "y"])
+            print(stats["x"]["mean"])
+
+        The result is a dict of plain values, which prints as a table. `axis` is as in NumPy, on a batch: by default
+        each feature of an array column has its own figures, and None pools them. `workers` is as in `where`.
+        """
+        from stoker.dataset.tables.describe import describe
+
+        return describe(self._view, columns, axis, checked_workers(workers))
+
     def select(self, *names: str | Iterable[str]) -> "Dataset":
         """Return these columns, in this order. The others are never read."""
         chosen = arguments.column_names("select", names[0] if len(names) == 1 else names)
@@ -135,7 +173,12 @@ class Dataset:
             raise ValueError("select needs at least one column name")
         return Dataset(column_views.select(self._view, chosen))
 
+    def drop(self, *names: str | Iterable[str]) -> "Dataset":
+        """Return all columns but these, which are never read."""
+        return Dataset(drop(self._view, arguments.column_names("drop", names[0] if len(names) == 1 else names)))
+
     def rename(self, mapping: Mapping[str, str]) -> "Dataset":
+        """Give columns new names, as `rename({"old": "new"})` does."""
         _check_by_column("rename", mapping)
         arguments.column_names("rename", list(mapping.values()))
         return Dataset(column_views.Rename(self._view, mapping))
@@ -149,7 +192,12 @@ class Dataset:
         return Dataset(column_views.Cast(view, dtypes))
 
     def fill_null(self, value: Any) -> "Dataset":
-        """Replace nulls and NaN: by column if given a mapping, and else in each column that `value` suits."""
+        """Replace nulls and NaN: by column if given a mapping, and else in each column that `value` suits.
+
+            filled = data.fill_null({"x": 0.0, "text": "unknown"})
+
+        A null in an integer or boolean column is an error in a loader, unless it is filled.
+        """
         if value is None:
             raise ValueError("fill_null needs a value other than None, or a mapping from columns to values")
         return Dataset(column_views.FillNull(self._view, value))
@@ -170,6 +218,9 @@ class Dataset:
     ) -> "Dataset":
         """Turn categories into int64 codes: their positions in `values`, which are by default `distinct(column)`.
 
+            coded = data.encode("text")
+            print(coded.vocabulary("text"))
+
         A part from `split` takes the values of the dataset that was split, so that all parts share their codes. A value
         that is not among them is a `DataError`, and a null stays null, unless `unknown` is a code for both.
         """
@@ -189,6 +240,8 @@ class Dataset:
     def stack(self, name: str, columns: Iterable[str], dtype: Any = None) -> "Dataset":
         """Replace scalar columns by one matrix, with a feature for each in the order given.
 
+            rows = data.stack("features", ["x", "y"])
+
         Without `dtype` it is float32, and a value that would be lost in that, such as a Unix time, is a `DataError`.
         """
         arguments.column_names("name", [name])
@@ -196,6 +249,22 @@ class Dataset:
             raise ValueError("stack needs at least one column")
         wanted = as_dtype("float32" if dtype is None else dtype)
         return Dataset(column_views.Stack(as_given(self._view, parts, wanted), name, parts, wanted, dtype is not None))
+
+    def normalize(
+        self, columns: str | Iterable[str], stats: Mapping[str, Mapping[str, Any]], *, dtype: Any = "float32"
+    ) -> "Dataset":
+        """Replace each value by `(value - mean) / std`, with the figures that the training set's `describe` gave.
+
+            train, test = data.split([0.8, 0.2])
+            stats = train.describe("x")
+            train, test = train.normalize("x", stats), test.normalize("x", stats)
+
+        A constant column gives 0. A null gives NaN, which `fill_null(0)` then turns into the mean.
+        """
+        from stoker.views.normalize import Normalize, scalings
+
+        names, wanted = arguments.column_names("columns", columns), as_dtype(dtype)
+        return Dataset(Normalize(self._view, scalings(names, stats, wanted), wanted))
 
     def take(self, rows: slice | Sequence[int] | Array) -> "Dataset":
         """Return these rows, in this order."""
@@ -206,16 +275,35 @@ class Dataset:
         index = range(len(self))[rows] if isinstance(rows, slice) else as_rows(rows, len(self))
         return Dataset(subsets.take(self._view, index))
 
-    def split(self, sizes: Sequence[float], *, seed: int = 0, shuffle: bool = True) -> list["Dataset"]:
-        """Return disjoint parts, given as fractions or as counts. Each keeps its rows in their stored order."""
+    @explains_arguments
+    def split(
+        self,
+        sizes: Sequence[float],
+        *,
+        seed: int = 0,
+        shuffle: bool = True,
+        stratify: str | Sequence[str] | None = None,
+        groups: str | None = None,
+    ) -> list["Dataset"]:
+        """Return disjoint parts, given as fractions or as counts. Each keeps its rows in their stored order.
+
+            train, validation, test = data.split([0.8, 0.1, 0.1], stratify="y")
+
+        With `stratify`, each part has its share of every value of that column. With `groups`, the rows that have one
+        value of that column stay in one part, and the sizes are as near as whole groups allow. Both scan it now.
+        """
+        from stoker.dataset.tables.split import split_by
+
         view = self._fixed("split")
         counts, seed = subsets.split_counts(sizes, len(self)), arguments.integer("seed", seed)
-        return list(map(Dataset, splitting.split(view, counts, seed if shuffle else None)))
+        return list(map(Dataset, split_by(view, counts, seed if shuffle else None, stratify, groups)))
 
     def where(
         self, predicate: Callable[[Batch], Any], columns: str | Iterable[str], *, workers: Workers = None
     ) -> "Dataset":
         """Return the rows for which `predicate`, given a batch of just `columns`, is true. It scans them now, once.
+
+            positives = data.where(lambda batch: batch["y"] > 0, "y")
 
         `workers` is as in a `Loader`. By default threads read, and the caller's thread calls the predicate in order.
         """
@@ -224,28 +312,62 @@ class Dataset:
         rows = scans.rows_where(self.select(columns)._view, predicate, checked_workers(workers))
         return Dataset(subsets.take(view, rows))
 
-    def sliding(self, size: int, *, stride: int = 1, across_files: bool | None = None) -> "Dataset":
-        """Return sliding windows of rows.
+    def sliding(
+        self,
+        size: int | None = None,
+        *,
+        stride: int = 1,
+        by: str | None = None,
+        offsets: Mapping[str, int | Sequence[int]] | None = None,
+        across_files: bool | None = None,
+    ) -> "Dataset":
+        """Return sliding windows over a series: `size` consecutive rows, or each column at its own `offsets`.
 
-        Row i is the `size` consecutive rows from `i * stride`. No row spans a gap in a subset.
+            frames = data.sliding(16, by="episode")
+            pairs = data.sliding(offsets={"x": [-2, -1, 0], "y": [6]})
 
-        Over several files, or the parts of a `concat`, `across_files` must say whether they are one series.
+        No window crosses a change in the column `by`, or a gap in a subset. Over several files, or the parts of a
+        `concat`, `across_files` must say whether they are one series.
         """
-        size, stride = arguments.integer("size", size, 1), arguments.integer("stride", stride, 1)
-        arguments.one_of("across_files", across_files, (True, False, None))
-        child = self._fixed("sliding")
-        if across_files is None and len(seams := np.setdiff1d(child.seams, child.gaps)):
-            raise ValueError(
-                f"{child.locate(int(seams[0]))} begins another file or part, and sliding cannot tell whether it "
-                "follows the one before; pass across_files=True if they are one series, or across_files=False if not"
-            )
-        view = Sliding(child, size, stride, bool(across_files))
-        if not view.count:
-            messages.warn(
-                f"sliding({size}) gives no rows, as these {len(self):,} hold no {size} that are consecutive; "
-                "use a smaller size, and split by time with shuffle=False"
-            )
-        return Dataset(view)
+        from stoker.dataset.windows import sliding
+
+        return Dataset(sliding(self._fixed("sliding"), size, stride, by, offsets, across_files))
+
+    def patches(
+        self,
+        shape: Sequence[int],
+        *,
+        stride: int | Sequence[int] | None = None,
+        count: int | None = None,
+        across_files: bool = False,
+    ) -> "Dataset":
+        """Cut every column alike along its leading axes, of which the first is that of the rows.
+
+            crops = stoker.open("scan.zarr", columns=["image", "label"]).patches((64, 64, 64), count=10_000)
+
+        They lie on a grid, `stride` apart or else side by side. With `count`, each epoch has so many random ones.
+        The column `corner` holds each one's origin.
+        """
+        from stoker.dataset.windows import patches
+
+        return Dataset(patches(self._fixed("patches"), shape, stride, count, across_files))
+
+    def dense(self, *columns: str) -> "Dataset":
+        """Turn sparse columns into plain arrays. Only the batch is ever dense."""
+        from stoker.views.dense import Dense
+
+        return Dataset(Dense(self._view, arguments.column_names("dense", columns)))
+
+    def load(self, column: str, *, root: str | os.PathLike[str] | None = None) -> "Dataset":
+        """Replace a column of paths or URLs by the files' bytes, with many reads in flight.
+
+            photos = stoker.open("labels.csv").load("name", root="photos")
+
+        With `root`, paths are taken from there and may not lead outside it. A URL is fetched only under a `root`.
+        """
+        from stoker.views.load import loaded
+
+        return Dataset(loaded(self._view, arguments.column_names("column", [column])[0], root))
 
     def resample(self, weights: Sequence[float] | Array, *, length: int | None = None) -> "Dataset":
         """Draw rows by their weights.
@@ -258,7 +380,12 @@ class Dataset:
 
     @explains_arguments
     def map(self, fn: Callable[..., Mapping[str, Any]] | Step, *, random: bool = False) -> "Dataset":
-        """Call `fn` on each batch for the new one. With `random=True` it also gets a `numpy.random.Generator`."""
+        """Call `fn` on each batch, which is a dict of columns, for the new one. It runs as rows are read.
+
+            doubled = data.map(lambda batch: batch | {"x": 2 * batch["x"]})
+
+        With `random=True` it also gets a `numpy.random.Generator`.
+        """
         if isinstance(fn, Step):
             return Dataset(fn.after(self._view))
         arguments.function("fn", fn)
@@ -273,6 +400,8 @@ class Dataset:
     @explains_arguments
     def filter(self, fn: Callable[[Batch], Any]) -> "Dataset":
         """Keep the rows for which `fn`, given a batch, returns true. It runs as rows are read, so the length is lost.
+
+            positives = data.filter(lambda batch: batch["y"] > 0)
 
         `where` keeps the length, by scanning now, and `cache` gives it back.
         """
@@ -298,6 +427,8 @@ class Dataset:
 
     def cache(self, folder: str | os.PathLike[str], *, key: str | None = None, workers: Workers = None) -> "Dataset":
         """Decode every row into `folder` now, unless that has been done, and then serve them from there.
+
+            squares = data.map(lambda batch: {"x": batch["x"] ** 2}).cache("cache", key="v1")
 
         The result has a length, even after `filter` or `flat_map`. Work that a killed run, another rank or an entry of
         other shards has done is not done again. `key` names the version of whatever Stoker cannot see change: a map's

@@ -1,8 +1,8 @@
-"""The passes over a dataset that `distinct` and `where` make."""
+"""The passes over a dataset that `distinct`, `where`, `describe` and `split` make."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -17,21 +17,30 @@ from stoker.views.request import Request
 from stoker.views.subsets import narrowest
 from stoker.views.view import View
 
+T = TypeVar("T")
+
+
+def summaries(
+    view: View, summarize: Callable[[Batch], T], workers: Workers, label: str | None = None, size: int | None = None
+) -> Generator[T, None, None]:
+    """Yield what a function of Stoker's own makes of each batch, nulls and all. It runs where the batch is read."""
+    yield from scan(view, partial(_summarized, summarize), size, workers=workers, label=label)
+
+
+def _summarized(summarize: Callable[[Batch], T], view: View, request: Request, bounds: Sequence[int]) -> Iterator[T]:
+    found = (summarize(view.with_usual_kinds(batch, request)) for batch in view.batches(request, bounds))
+    return iter(list(found)) if view.reads_runs else found
+
 
 def distinct(view: View, name: str, workers: Workers) -> list[Any]:
     """Return the different values of a column, sorted, without nulls."""
     found: set[Any] = set()
-    for values in scan(select(view, (name,)), partial(_values, name), workers=workers, label=f"Values of {name}"):
+    for values in summaries(select(view, (name,)), partial(_values_in, name), workers, f"Values of {name}"):
         found |= values
     try:
         return sorted(found - {None})
     except TypeError as error:
         raise DataError(f"the values of column {name!r} have no order ({error}); pass values=[...]") from None
-
-
-def _values(name: str, view: View, request: Request, bounds: Sequence[int]) -> Iterator[set[Any]]:
-    found = map(partial(_values_in, name), view.batches(request, bounds))
-    return iter(list(found)) if view.reads_runs else found
 
 
 def _values_in(name: str, batch: Batch) -> set[Any]:

@@ -1,9 +1,11 @@
 """Dividing a dataset into parts that share no row."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from stoker.columns.arrays import Array, Indices
+from stoker.order.spans import Spans
 from stoker.views import subsets
 from stoker.views.combine import Concat, Zip
 from stoker.views.listed import Listed
@@ -12,20 +14,56 @@ from stoker.views.subsets import Part
 from stoker.views.unlisted import unlisted
 from stoker.views.view import View
 
+_OVERLAP = (
+    "these rows overlap, so split would put one stored row or token on both sides; split first, with "
+    "shuffle=False or groups=, and then call sliding on each part, or give tokens a file for each part or no stride="
+)
+
 
 def split(view: View, counts: Sequence[int], seed: int | None) -> list[View]:
     """Return parts of so many rows, which are consecutive if there is no seed."""
-    if view.overlaps and np.count_nonzero(counts) > 1:
-        raise ValueError(
-            "these rows overlap, so split would put one stored row or token on both sides; split first, with "
-            "shuffle=False, and then call sliding on each part, or give tokens a file for each part or no stride="
-        )
-    parts = subsets.split(counts, seed)
-    order = None if seed is None else unlisted(view).order
+    refuse_overlaps(view, counts)
+    return parts_of(view, subsets.split(counts, seed), None if seed is None else unlisted(view).order)
+
+
+def parts_of(view: View, parts: Sequence[range | Array], order: Spans | None) -> list[View]:
+    """Return a part for each set of rising rows. With an `order`, they are rows of the view that `unlisted` gives."""
     if order is not None:
         back = order.inverse()
         parts = [np.sort(back.at(np.asarray(rows, np.int64))) for rows in parts]
     return [subsets.take(view, rows, lambda child, index: Part(child, index, order is not None)) for rows in parts]
+
+
+def refuse_overlaps(view: View, counts: Sequence[int]) -> None:
+    if view.overlaps and np.count_nonzero(counts) > 1:
+        raise ValueError(_OVERLAP)
+
+
+def refuse_shared_rows(view: View, parts: Sequence[Indices]) -> None:
+    """Raise unless it is certain that no stored row lies under two of these parts."""
+    if not view.overlaps or len(parts := [rows for rows in parts if len(rows)]) < 2:
+        return
+    used: dict[View, list[Spans]] = {}
+    for rows in parts:
+        own: dict[View, list[Spans]] = {}
+        for base, spans in _stored_rows(view, Spans.along(rows)):
+            own.setdefault(base, []).append(spans)
+        for base, found in own.items():
+            used.setdefault(base, []).append(Spans.chain(found).merged())
+    if any(len(joined := Spans.chain(found)) > len(joined.merged()) for found in used.values()):
+        raise ValueError(_OVERLAP)
+
+
+def _stored_rows(view: View, spans: Spans) -> Iterator[tuple[View, Spans]]:
+    """Yield the rows that some rows are made of, in the highest views whose own rows do not overlap."""
+    if not view.overlaps:
+        yield view, spans
+    elif not view.children or (view.keeps_rows and not view.children[0].overlaps):
+        raise ValueError(_OVERLAP)  # tokens or a cache, which do not show what their rows were made of
+    else:
+        for child, inner in view.below(spans):
+            if len(inner):
+                yield from _stored_rows(child, inner)
 
 
 def is_part(view: View) -> bool:
