@@ -3,6 +3,7 @@
 import re
 import subprocess
 import sys
+import textwrap
 
 import pytest
 
@@ -44,6 +45,24 @@ def test_the_tutorial_prints_what_it_says_with_no_extra(tmp_path):
     # Importing a name whose entry in sys.modules is None fails, as it does where the package is absent.
     (script := tmp_path / "page.py").write_text(f"import sys; sys.modules.update(dict.fromkeys({EXTRAS})){code}")
     assert run(script, tmp_path).splitlines() == re.findall(r"^print\(.*\)    # (.*)", code, re.MULTILINE)
+
+
+def test_the_readme_quotes_the_fastest_other_loader_and_lists_each_loss(tmp_path):
+    (readme := tmp_path / "README.md").write_text(PAGES[0].read_text())
+    # Importing the benchmarks moves the cache folder, so that is done in another process.
+    code = """
+        import collections, pathlib, sys
+        from benchmarks import harness, headlines
+        speeds = {"Stoker": 60, "Grain, 2 threads": 30, "PyTorch": 10, "hand loop (take)": 80, "limit: a copy": 900}
+        figures = collections.defaultdict(list, rows=harness.speeds_as_figures(speeds))
+        headlines.write(pathlib.Path(sys.argv[1]), figures)
+    """
+    run("-c", ROOT, textwrap.dedent(code), readme)
+    assert re.findall(r"performance.md#\w+\) (.*)", readme.read_text()) == [
+        "| 60 rows/s | Grain | 30 rows/s | 2× |",
+        "| a hand-written NumPy loop | 0.75× |",
+    ]
+    assert readme.read_text().partition("## Manual")[2] == PAGES[0].read_text().partition("## Manual")[2]
 
 
 def test_the_classifier_learns_from_a_sql_table(tmp_path):
