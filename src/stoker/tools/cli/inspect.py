@@ -1,4 +1,4 @@
-"""`stoker inspect`: what some files hold, and how they would be shuffled."""
+"""`stoker inspect`: what some data holds, and how it would be shuffled."""
 
 import warnings
 from typing import Annotated
@@ -7,25 +7,32 @@ import typer
 from rich.console import Console
 
 from stoker.order.shuffle import Shuffle
-from stoker.tools.cli.data import facts_of, facts_table, naming_flags, open_data, parse_options
+from stoker.tools.cli import choices
+from stoker.tools.cli.data import facts_of, facts_table
 
 
 def inspect(
-    paths: Annotated[list[str], typer.Argument(metavar="PATH...", help="Files, folders, patterns or URLs.")],
-    format: Annotated[str | None, typer.Option(help="The format, if its content does not tell.")] = None,
-    column: Annotated[list[str] | None, typer.Option("--column", "-c", help="Only this column. Repeatable.")] = None,
-    option: Annotated[
-        list[str] | None,
-        typer.Option("--option", "-o", metavar="NAME=VALUE", help="An option of the format, such as dtype=float32."),
-    ] = None,
-    seq_len: Annotated[int | None, typer.Option(help="Read tokens, in rows of this length.")] = None,
+    paths: choices.Paths = None,
+    function: choices.Function = None,
+    format: choices.Format = None,
+    column: choices.Columns = None,
+    option: choices.Options = None,
+    seq_len: choices.SeqLen = None,
+    reader: choices.Reader = None,
+    samples_per_file: choices.SamplesPerFile = None,
+    decode: choices.Decode = None,
+    image_size: choices.ImageSize = None,
+    sample_rate: choices.SampleRate = None,
     memory: Annotated[str | None, typer.Option(help="The size of a shuffle window, if not the default.")] = None,
 ) -> None:
     """Show the rows, columns and layout of some data, and the shuffle that would be chosen."""
-    shuffle, options = Shuffle(memory), parse_options(option, format=format, columns=column)
-    with warnings.catch_warnings(record=True) as caught, naming_flags():
+    shuffle = Shuffle(memory)
+    data = choices.Choices(
+        paths, function, format, column, option, seq_len, reader, samples_per_file, decode, image_size, sample_rate
+    )
+    with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        dataset = open_data(paths, options, seq_len)
+        dataset, steps = data.open(to_time=False)
     with dataset:
-        facts = [*facts_of(dataset, shuffle), *(("Warning", str(warning.message)) for warning in caught)]
-    Console().print(facts_table(facts))
+        facts = [*facts_of(dataset, shuffle, reader), *[("Steps", steps)] * bool(steps)]
+    Console().print(facts_table([*facts, *(("Warning", str(warning.message)) for warning in caught)]))

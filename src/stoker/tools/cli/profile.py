@@ -1,8 +1,6 @@
 """`stoker profile`: how fast the loader is on some data, what limits it, and which setting to change."""
 
 import math
-import os
-import sys
 import tempfile
 import time
 import warnings
@@ -15,15 +13,15 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 from rich.text import Text
 
 from stoker.engine.options import Processes
-from stoker.messages import counted
 from stoker.order.shuffle import Shuffle
 from stoker.storage.home import private_folder
-from stoker.tools.cli.data import facts_of, facts_table, naming_flags, open_data, parse_options
+from stoker.tools.cli import choices
+from stoker.tools.cli.data import facts_of, facts_table
 
 if TYPE_CHECKING:
     from stoker.tools.report import Run
 
-_DATA, _LOADER = "The data", "The loader"
+_LOADER = "The loader"
 
 
 def _of(panel: str, help: str, *names: str, **more: Any) -> Any:
@@ -31,21 +29,23 @@ def _of(panel: str, help: str, *names: str, **more: Any) -> Any:
 
 
 def profile(
-    paths: Annotated[list[str], typer.Argument(metavar="PATH...", help="Files, folders, patterns or URLs.")],
-    format: Annotated[str | None, _of(_DATA, "The format, if its content does not tell.")] = None,
-    column: Annotated[list[str] | None, _of(_DATA, "Only this column. Repeatable.", "--column", "-c")] = None,
-    option: Annotated[
-        list[str] | None, _of(_DATA, "An option of the format or the reader.", "--option", "-o", metavar="NAME=VALUE")
-    ] = None,
-    seq_len: Annotated[int | None, _of(_DATA, "Read tokens, in rows of this length.")] = None,
-    reader: Annotated[str | None, _of(_DATA, "A FormatReader of your own.", metavar="MODULE.CLASS")] = None,
-    samples_per_file: Annotated[int | None, _of(_DATA, "For a reader that does not count them.")] = None,
+    paths: choices.Paths = None,
+    function: choices.Function = None,
+    format: choices.Format = None,
+    column: choices.Columns = None,
+    option: choices.Options = None,
+    seq_len: choices.SeqLen = None,
+    reader: choices.Reader = None,
+    samples_per_file: choices.SamplesPerFile = None,
+    decode: choices.Decode = None,
+    image_size: choices.ImageSize = None,
+    sample_rate: choices.SampleRate = None,
     batch_size: Annotated[int, _of(_LOADER, "Rows in a batch.", "--batch-size", "-b", min=1)] = 256,
     shuffle: Annotated[bool, _of(_LOADER, "Whether to shuffle.")] = True,
     memory: Annotated[str | None, _of(_LOADER, "The size of a shuffle window, if not the default.")] = None,
     mode: Annotated[str | None, _of(_LOADER, "The shuffle's mode.", metavar="full|blocks")] = None,
     workers: Annotated[int | None, _of(_LOADER, "Threads, or 0 to work inline.", min=0)] = None,
-    processes: Annotated[int | None, _of(_LOADER, "Worker processes, for a reader.", min=1)] = None,
+    processes: Annotated[int | None, _of(_LOADER, "Worker processes, for a reader or your maps.", min=1)] = None,
     prefetch: Annotated[str, _of(_LOADER, "Batches to hold ahead, as a size or a count.")] = "256MiB",
     output: Annotated[str, _of(_LOADER, "What batches are made of.", metavar="numpy|torch|jax")] = "numpy",
     device: Annotated[str | None, _of(_LOADER, "Where batches go, such as cuda.")] = None,
@@ -65,18 +65,17 @@ def profile(
 
     if not 0 <= step < seconds < math.inf:
         raise ValueError(f"--seconds must be finite and longer than a step, which is {step:g} s; got {seconds:g}")
-    if processes and (workers is not None or not reader):
-        raise ValueError("--processes runs a --reader, in place of the threads of --workers; give it with that alone")
+    if processes and (workers is not None or not (reader or function)):
+        raise ValueError("--processes runs a --reader or a --dataset, in place of the threads of --workers")
     if mode and not shuffle:
         raise ValueError("--mode is a way to shuffle, so it cannot go with --no-shuffle")
     shuffling = Shuffle(memory, mode=mode) if shuffle else None  # type: ignore[arg-type]
     ahead = int(prefetch) if prefetch.isdecimal() else prefetch
     pool = Processes(processes) if processes else workers
     given = Settings(batch_size, shuffling, pool, ahead, output, device, skip_errors, world_size)
-    options = parse_options(option, format=format, columns=column, reader=reader, samples_per_file=samples_per_file)
-    if "reader" in options:
-        # As `python -m` would. It goes last, so that nothing beside the data can stand in for a library.
-        sys.path.append(os.getcwd())
+    data = choices.Choices(
+        paths, function, format, column, option, seq_len, reader, samples_per_file, decode, image_size, sample_rate
+    )
     if out is not None:
         out.mkdir(parents=True, exist_ok=True)
     columns = BarColumn(), TaskProgressColumn(), TextColumn("{task.description}", markup=False)
@@ -90,15 +89,14 @@ def profile(
         def watch(done: float, label: str, rate: float) -> None:
             bar.update(task, completed=done, description=f"{label}: {rate:,.0f} rows/s")
 
-        with naming_flags():
-            dataset = open_data(paths, options, seq_len)
+        dataset, steps = data.open(to_time=True)
         with dataset:
             study = run_study(dataset, given, step, seconds, tune, watch)
+            usual = shuffling or Shuffle()
             hidden = ("Warning",) if shuffle else ("Warning", "Shuffle", "Blocks", "Disk")
-            facts = {name: fact for name, fact in facts_of(dataset, shuffling or Shuffle()) if name not in hidden}
-            if reader:
-                facts["Layout"] = f"{counted(len(dataset), 'sample')}, read by {reader}"
-            run = record_of(study, facts, list(dict.fromkeys(str(warning.message) for warning in caught)))
+            facts = {name: fact for name, fact in facts_of(dataset, usual, reader) if name not in hidden}
+            warned = list(dict.fromkeys(str(warning.message) for warning in caught))
+            run = record_of(study, facts, warned, steps, function)
     _show(run, out or _new_folder())
 
 
@@ -111,7 +109,7 @@ def _show(run: "Run", folder: Path) -> None:
     from stoker.tools.report.words import plain
 
     facts = [*run.facts.items(), *(("Warning", warning) for warning in run.warnings)]
-    table = facts_table((label, plain(value)) for label, value in facts)
+    table = facts_table(facts)
     Console(highlight=False).print(table, "", Text(plain(run.verdict), style="bold"), "", sep="\n")
     for label, write, name in (("Report", write_report, "report.html"), ("Trace", write_trace, "trace.json")):
         write(run, folder / name)

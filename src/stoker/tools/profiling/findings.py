@@ -1,14 +1,23 @@
 """A study in words."""
 
+import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from statistics import fmean
 
 from stoker.dataset.dataset import view_of
 from stoker.engine.options import Processes
-from stoker.messages import counted, size_text
+from stoker.messages import counted, listing, size_text
 from stoker.runner.cpus import usable_cpus
-from stoker.tools.profiling.settings import WASTEFUL, Settings, has_reader
+from stoker.tools.profiling.settings import (
+    WASTEFUL,
+    Settings,
+    functions_of,
+    has_reader,
+    has_user_code,
+    has_user_maps,
+    rows_of,
+)
 from stoker.tools.profiling.study import GAIN, Study
 from stoker.tools.report import Bars, Run
 from stoker.tools.report.words import duration, number
@@ -22,15 +31,17 @@ _WORK = {
 }
 
 
-def record_of(study: Study, data: Mapping[str, str], warnings: Sequence[str]) -> Run:
-    """`data` are facts about the dataset."""
+def record_of(
+    study: Study, data: Mapping[str, str], warnings: Sequence[str], steps: str = "", name: str | None = None
+) -> Run:
+    """Return what a report shows. `data` are facts about the dataset, and `steps` says what is done to its rows."""
     first = study.first
     rates = {study.label(settings): fmean(study.rates(settings)) for settings in study.trials}
     note = f"Each is the mean of its runs. A change is advised if it won twice, by over {GAIN - 1:.0%}."
     chart = Bars("Settings tried", "rows/s", rates, study.label(study.better or study.given), note)
     return Run(
-        f"Profile of {leaves(view_of(study.dataset))[0]}",
-        " ".join(filter(None, [_speed(study), _limit(study), *_advice(study)])),
+        f"Profile of {name or leaves(view_of(study.dataset))[0]}",
+        " ".join(filter(None, [_speed(study), _limit(study), *_advice(study), steps and f"What was timed: {steps}."])),
         dict(_facts(study)) | dict(data),
         [first.steps],
         first.stats.stage_seconds,
@@ -62,8 +73,12 @@ def _limit(study: Study) -> str:
     if work < first.stats.wait_seconds / 2 and not isinstance(study.given.workers, Processes):
         return "The limit is the fixed cost of a batch, as the workers were mostly idle."
     what = "the reader" if stage == "read" and has_reader(study.dataset) else _WORK[stage]
+    if (functions := functions_of(study.dataset)) and stage == "transform":
+        what = functions[0] if len(functions) == 1 else f"{what} ({listing(functions)})"
+    elif functions and what == _WORK["read"]:
+        what = "reading"
     limit = f"The limit is {what}, which is {stages[stage] / work:.0%} of the work"
-    if isinstance(study.given.workers, Processes) and has_reader(study.dataset):
+    if isinstance(study.given.workers, Processes) and has_user_code(study.dataset):
         return f"{limit}."
     return f"{limit}, with {first.cores:.1f} of {counted(usable_cpus(), 'core')} busy."
 
@@ -76,6 +91,10 @@ def _advice(study: Study) -> Iterator[str]:
         yield f"It looked faster with {unconfirmed[0].written(given)}; raise --seconds to confirm that."
     elif len(study.trials) > 1:
         yield "No setting that was tried " + "and keeps the same batches " * bool(study.bolder) + "was clearly faster."
+    # Each thread has its own reader plugin, which lies over a leaf. All share the user's other objects and functions.
+    is_shared = has_user_maps(study.dataset) or (has_reader(study.dataset) and not leaves(view_of(study.dataset)))
+    if is_shared and isinstance(best.workers, int) and best.workers > 1 and not given.workers:
+        yield "That calls your code from several threads at once, so it must be thread-safe."
     if study.bolder:
         change = "the size of a batch" if study.bolder.batch_size != best.batch_size else "the order of rows"
         start = f"With {study.bolder.written(best)}{' as well' * bool(study.better)}"
@@ -89,7 +108,8 @@ def _gain(study: Study, new: Settings, old: Settings) -> str:
 
 
 def _epochs(study: Study) -> float:
-    return study.first.total.rows * study.given.world_size / len(study.dataset)
+    """Return how many epochs the first trial ran, or 0 if their length is not known."""
+    return study.first.total.rows * study.given.world_size / (rows_of(study.dataset) or math.inf)
 
 
 def _facts(study: Study) -> Iterator[tuple[str, str]]:
@@ -102,7 +122,11 @@ def _facts(study: Study) -> Iterator[tuple[str, str]]:
     yield "First batch", f"after {duration(first.steps.wait[0])}, which is {counted_in} in the speed"
     epochs = _epochs(study)
     extent = f"{number(epochs)} epochs" if epochs > 1 else f"{number(100 * epochs)}% of an epoch"
-    yield "Timed", f"{counted(stats.rows, 'row')} in {duration(stats.elapsed_seconds)}, from a run of {extent}"
+    yield (
+        "Timed",
+        f"{counted(stats.rows, 'row')} in {duration(stats.elapsed_seconds)}"
+        + f", from a run of {extent}" * bool(epochs),
+    )
     yield "Work", ", ".join(f"{stage} {duration(spent)}" for stage, spent in stats.stage_seconds.items() if spent)
     if first.disk_bytes:
         yield "From disk", f"{size_text(first.disk_bytes / stats.elapsed_seconds)}/s"

@@ -1,5 +1,6 @@
 """The loader's arguments in one trial, and the changes that are worth a trial of their own."""
 
+import math
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
@@ -11,7 +12,8 @@ from stoker.order.shuffle import USUAL_MEMORY, Shuffle
 from stoker.runner.cpus import usable_cpus
 from stoker.runner.pace import Prefetch
 from stoker.views.layout import choose_order, leaves
-from stoker.views.user_code import UserObject
+from stoker.views.stream import stream_in
+from stoker.views.user_code import Transform, UserObject
 
 # Reads that wait, on a disk or a network, need more threads than there are cores.
 _DEEP, _MOST_THREADS = 4, 32
@@ -64,12 +66,32 @@ def has_reader(dataset: Dataset) -> bool:
     return any(isinstance(node, UserObject) for node in view_of(dataset).walk())
 
 
+def has_user_maps(dataset: Dataset) -> bool:
+    """Say whether it calls a function of the user's. A step of Stoker's own is its own recipe."""
+    return any(isinstance(node, Transform) and node.recipe is not node.function for node in view_of(dataset).walk())
+
+
+def has_user_code(dataset: Dataset) -> bool:
+    return has_reader(dataset) or has_user_maps(dataset)
+
+
+def functions_of(dataset: Dataset) -> list[str]:
+    """Name a dataset's maps and filters, in the order in which they run."""
+    views = reversed(list(view_of(dataset).walk()))
+    return list(dict.fromkeys(str(view) for view in views if isinstance(view, Transform)))
+
+
+def rows_of(dataset: Dataset) -> int | None:
+    """Return the rows of an epoch, unless only reading can tell."""
+    return len(dataset) if view_of(dataset).numbering.has_length else None
+
+
 def same_batches(dataset: Dataset, given: Settings, stepping: bool) -> list[Settings]:
     """Return changes that leave every batch as it was, with the cheapest first."""
     cpus = usable_cpus()
     few, many = max(cpus, 2), min(_DEEP * max(cpus, 2), _MOST_THREADS)
     workers: list[int | Processes | None]
-    if has_reader(dataset):
+    if has_user_code(dataset):
         workers = [None, few, many, Processes(few)]
     else:
         # Never 0, which wins only where there is no step for the work to overlap.
@@ -85,16 +107,16 @@ def same_batches(dataset: Dataset, given: Settings, stepping: bool) -> list[Sett
 def other_batches(dataset: Dataset, best: Settings, stepping: bool, decode_ratio: float) -> list[Settings]:
     """Return changes that the model would see."""
     changes, order, sources = [], best.order(dataset), leaves(view_of(dataset))
-    if best.shuffle is not None and not order.fits:
+    if best.shuffle is not None and not order.fits and stream_in(view_of(dataset)) is None:
         if order.mode == "full" and (
             best.shuffle.mode or view_of(dataset).blocks.total > (best.shuffle.memory or USUAL_MEMORY)
         ):
             # A reader's blocks are its files, so files of one sample gain nothing.
-            if not has_reader(dataset) or len(dataset) > sum(len(leaf.source.files) for leaf in sources):
+            if not has_reader(dataset) or view_of(dataset).count > sum(len(leaf.source.files) for leaf in sources):
                 changes.append(replace(best, shuffle=Shuffle(best.shuffle.memory, mode="blocks")))
         elif order.mode == "blocks" and decode_ratio > WASTEFUL:
             changes.append(replace(best, shuffle=Shuffle(_MORE * order.memory, mode=best.shuffle.mode)))
     # A larger batch would have a longer step, by how much only the model knows.
-    if not stepping and _MORE * best.batch_size * best.world_size <= len(dataset):
+    if not stepping and _MORE * best.batch_size * best.world_size <= (rows_of(dataset) or math.inf):
         changes.append(replace(best, batch_size=_MORE * best.batch_size))
     return changes

@@ -7,7 +7,7 @@ from functools import partial
 from time import perf_counter
 
 from stoker.dataset.dataset import Dataset
-from stoker.tools.profiling.settings import Settings, other_batches, same_batches
+from stoker.tools.profiling.settings import Settings, other_batches, rows_of, same_batches
 from stoker.tools.profiling.trial import Trial, measure
 
 # A change must be this much faster, in each of its runs, than the best run without it.
@@ -118,7 +118,7 @@ class _Bench:
 
 def run_study(dataset: Dataset, given: Settings, step: float, seconds: float, tune: bool, watch: Watch) -> Study:
     """Take at most about `seconds`."""
-    if not len(dataset):
+    if rows_of(dataset) == 0:
         raise ValueError("the data has no rows, so there is nothing to time; check the path")
     study = Study(dataset, given, step)
     bench = _Bench(study, seconds, watch)
