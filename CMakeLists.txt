@@ -5,6 +5,7 @@ find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
 
 nanobind_add_module(_kernels NOMINSIZE
+  csrc/boxes.cpp
   csrc/bus_guard.cpp
   csrc/crc32c.cpp
   csrc/direct.cpp

@@ -104,6 +104,7 @@ class NoGil {
   PyThreadState* state_;
 };
 
+void bind_boxes(nb::module_&);
 void bind_files(nb::module_&);
 void bind_filters(nb::module_&);
 void bind_gather(nb::module_&);

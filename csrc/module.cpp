@@ -4,6 +4,7 @@
 NB_MODULE(_kernels, module) {
   // Daemon threads may still hold objects at exit.
   nanobind::set_leak_warnings(false);
+  stoker::bind_boxes(module);
   stoker::bind_files(module);
   stoker::bind_filters(module);
   stoker::bind_gather(module);

@@ -26,6 +26,7 @@ from stoker.columns.schema import Batch, is_ragged
 from stoker.columns.sparse import Sparse
 from stoker.delivery.base import Delivery
 from stoker.support.functions import Portable
+from stoker.views.decode import class_masks
 from stoker.views.request import Request
 from stoker.views.view import View
 from stoker.views.vocabularies import vocabularies
@@ -50,16 +51,17 @@ class LoaderCollator:
         self.padding = _padding_in(collate_fn)
         self.function: Callable[[Any], Any] | None = collate_fn if self.padding is None else None
         if self.padding is not None:
-            self.padding = replace(self.padding, encoded=_encoded_lists(root), fixed=fixed)
+            self.padding = replace(
+                self.padding, encoded=_encoded_lists(root), fixed=fixed, class_masks=class_masks(root)
+            )
         self.fitting: fitting.Fitting | None = None
         self._packed = batch_size if isinstance(batch_size, Packed) else None
         self._documents = Documents() if self._packed and self._packed.split else None
         if isinstance(batch_size, ByLength | Packed):
-            from stoker.collate.fitting import Fitting
+            from stoker.collate.given_lengths import fitting_for
 
             self.batch_size: int | ByLength | Packed = batch_size
-            self.fitting = Fitting(batch_size, self.padding or Padding())
-            self.fitting.check(root.schema)
+            self.fitting = fitting_for(batch_size, self.padding or Padding(), root)
         else:
             self.batch_size = arguments.integer("batch_size", batch_size, 1)
         if self.padding is not None and root.schema is not None:

@@ -1,5 +1,6 @@
 """Holding rows to the lengths that their batches were planned for."""
 
+import math
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
@@ -186,6 +187,14 @@ class Fitting:
 
 
 def _budget(grouping: ByLength, padding: Padding) -> Budget:
-    tokens, step, fixed = min(grouping.max_tokens or ENDLESS, ENDLESS), padding.multiple_of, padding.length
+    tokens = math.ceil(min(grouping.max_tokens or ENDLESS, ENDLESS))
+    step, fixed = padding.multiple_of, padding.length
     rows = min(grouping.max_rows or ENDLESS, ENDLESS)
-    return Budget(tokens, rows, grouping.boundaries or (), step, fixed or 0, fixed or tokens - tokens % step)
+    return Budget(
+        tokens,
+        rows,
+        tuple(map(math.ceil, grouping.boundaries or ())),
+        step,
+        fixed or 0,
+        fixed or tokens - tokens % step,
+    )

@@ -9,7 +9,7 @@ import numpy as np
 
 from stoker import _kernels
 from stoker.arguments import require_columns
-from stoker.collate.conventions import PAD_VALUES
+from stoker.collate.conventions import LABELS, PAD_VALUES
 from stoker.collate.sequences import find_sequences
 from stoker.columns import nulls, ragged
 from stoker.columns.arrays import Allocate, Array, Indices
@@ -38,10 +38,12 @@ class Padding:
     mask: bool | dict[str, str] = False
     lengths: bool | dict[str, str] = False
     fill_batch: bool | int = False
-    # The loader adds these two. The first are encoded columns, in which 0 is a category, so that each needs a mask.
+    # The loader adds these three. The first are encoded columns, in which 0 is a category, so that each needs a mask.
     encoded: frozenset[str] = field(default=frozenset(), compare=False)
     # The second says that batches must have one shape in every process.
     fixed: bool = field(default=False, compare=False)
+    # The third are segmentation masks, which are padded as labels are.
+    class_masks: frozenset[str] = field(default=frozenset(), compare=False)
 
     @cached_property
     def named(self) -> frozenset[str]:
@@ -74,9 +76,10 @@ class Padding:
 
     def filler(self, name: str, dtype: np.dtype[Any], uneven: bool = True, sequence: bool = True) -> Array:
         """Return a column's padding. A value that is given for all columns is meant for the uneven ones."""
+        known_as = LABELS if name in self.class_masks else name.rpartition(".")[2]
         if isinstance(self.value, dict) and name in self.value:
             value = self.value[name]
-        elif (value := PAD_VALUES.get(name.rpartition(".")[2])) is None or not sequence or dtype.kind not in "biuf":
+        elif (value := PAD_VALUES.get(known_as)) is None or not sequence or dtype.kind not in "biuf":
             value = self.value if uneven and not isinstance(self.value, dict) else 0
         elif value < 0 and dtype.kind in "bu":
             raise ValueError(

@@ -15,7 +15,7 @@ from stoker.columns import arrays, coded, ragged, sparse, times
 from stoker.columns.arrays import Allocate, Array, Indices, is_masked, native, offsets_of
 from stoker.columns.coded import Coded
 from stoker.columns.ragged import Ragged
-from stoker.columns.schema import Column, Field, is_ragged
+from stoker.columns.schema import Column, Field, field_of, is_ragged
 from stoker.columns.sparse import Sparse
 
 # Is given a column's numbers, and a function from a place among those to its row.
@@ -183,10 +183,13 @@ def kind_of_field(field: Field) -> Kind:
 def common_kind(parts: Sequence[Any]) -> Kind:
     """Return the kind that joins these columns. Arrays whose rows differ in shape can only be ragged together."""
     found = set(map(kind_of, parts))
-    for kind in (SPARSE, PYTHON_OBJECTS, RAGGED):
-        if kind in found:
-            return kind
-    return DENSE if len({part.shape[1:] for part in parts}) == 1 else RAGGED
+    if found & {SPARSE, PYTHON_OBJECTS}:
+        return SPARSE if SPARSE in found else PYTHON_OBJECTS
+    dtypes, shapes = map(set, zip(*map(field_of, parts), strict=True))
+    # Images of several sizes differ on more than their first axis.
+    if len({shape[1:] for shape in shapes}) > 1 and len(dtypes) == len(set(map(len, shapes))) == 1:
+        return PYTHON_OBJECTS
+    return DENSE if RAGGED not in found and len(shapes) == 1 else RAGGED
 
 
 def stored(column: Column) -> Array | Ragged | list[Any]:

@@ -13,7 +13,13 @@ from stoker.columns.floats import lost_values
 
 
 class Ragged:
-    """Rows of uneven length, stored end to end: row `i` is `values[offsets[i]:offsets[i + 1]]`."""
+    """Rows of uneven length, stored end to end: row `i` is `values[offsets[i]:offsets[i + 1]]`.
+
+        rows = stoker.Ragged(values=[1, 2, 3, 4], offsets=[0, 1, 4])
+        assert rows[1].tolist() == [2, 3, 4] and rows.lengths.tolist() == [1, 3]
+
+    A `map` gets each uneven column in this form. `Ragged.from_rows` makes one of a list of sequences.
+    """
 
     __slots__ = ("_absent", "offsets", "values")
     values: Array

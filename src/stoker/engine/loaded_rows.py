@@ -23,6 +23,7 @@ from stoker.views.combine import Concat
 from stoker.views.layout import leaves
 from stoker.views.leaf import Leaf
 from stoker.views.request import Context, Request
+from stoker.views.tiles import Tiles
 from stoker.views.view import View
 
 # The search of a block that fails stops at so many faults, and leaves its other rows to fail in their turn.
@@ -118,7 +119,7 @@ class LoadedRows:
         context, schema = replace(self._context, meter=meter), self._view.schema
         stores = None if schema is None else self._stores_for(schema)
         # A source that decodes straight into the window needs no memory of its own.
-        in_place = stores is not None and stores.has_only_arrays and isinstance(self._view, Leaf)
+        in_place = stores is not None and stores.has_only_arrays and isinstance(self._view, Leaf | Tiles)
         for step in [positions] if in_place else self._steps.over(self.spans, positions):
             request = Request.of(self.spans.rows(step.start, step.stop), context)
             if stores is not None:
@@ -155,6 +156,9 @@ class LoadedRows:
         request.stacked |= self._stacked
         meter.needed += len(positions) * self._decoded_row_bytes
         return self._stores.take(positions, request) if self._stores else {}
+
+    def arrays(self) -> Mapping[str, Array] | None:
+        return self._stores and self._stores.lent()
 
     def refuse_damaged(self, request: Request) -> None:
         for damaged, error in self._damaged:

@@ -7,7 +7,7 @@ those. No task keeps anything that another needs, so Ray can run any of them aga
 import os
 import pickle
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import chain, pairwise
 from typing import Any, NamedTuple
@@ -156,6 +156,9 @@ class _Piece(NamedTuple):
         request.stacked |= self.stacked
         request.context.meter.needed += len(positions) * self.row_bytes
         return {name: batch.take(column, positions) for name, column in self.columns.items()}
+
+    def arrays(self) -> Mapping[str, Any]:
+        return self.columns
 
     def refuse_damaged(self, request: Request) -> None:
         """Do nothing. A piece that could not be read is left out whole, so no row of one is known to be damaged."""

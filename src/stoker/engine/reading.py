@@ -11,6 +11,7 @@ from stoker.order.spans import Spans
 from stoker.storage.files import Extent
 from stoker.views.layout import leaves
 from stoker.views.leaf import Leaf
+from stoker.views.tiles import Box, Tiles
 from stoker.views.view import View
 
 # Loads are large enough to keep a disk's queue full, and many enough to share among threads.
@@ -42,13 +43,17 @@ def _worth_holding(view: View, spans: Spans) -> Iterator[tuple[View, Spans]]:
         yield view, spans
 
 
-def extents(view: View, spans: Spans) -> Iterator[Extent]:
-    """Yield the remote bytes that some rows need."""
+def extents(view: View, spans: Spans, box: Box | None = None) -> Iterator[Extent]:
+    """Yield the remote bytes that some rows need, or one box in each of them."""
     if isinstance(view, Leaf):
-        yield from view.extents(spans.rows()) if view.remote and len(spans) else ()
+        if view.remote and len(spans):
+            yield from view.extents(spans.rows() if box is None else box.in_rows(spans.rows()))
+    elif isinstance(view, Tiles):
+        for rows, inner in view.boxes(spans):
+            yield from extents(view.child, rows, inner)
     else:
         for child, part in view.below(spans):
-            yield from extents(child, part)
+            yield from extents(child, part, box)
 
 
 def load_cuts(view: View, spans: Spans, entered: Collection[int] = ()) -> list[int]:

@@ -71,8 +71,8 @@ def batch_rows(view: View) -> int:
         return _USER_ROWS
     stored = max((leaf.blocks.total // leaf.count for leaf in leaves(view) if leaf.count), default=0)
     if view.schema is None:
-        return min(max(_USER_BYTES // max(stored, 1), 1), _USER_ROWS)
-    row_bytes = max(dense_bytes(view.schema), view.blocks.total // max(view.count, 1))
+        return min(max(_USER_BYTES // max(stored + view.all_fetched_row_bytes, 1), 1), _USER_ROWS)
+    row_bytes = max(dense_bytes(view.schema), view.blocks.total // max(view.count, 1)) + view.all_fetched_row_bytes
     return min(max(_BATCH_BYTES // (row_bytes + 64), 1), _MOST_ROWS)
 
 

@@ -26,6 +26,7 @@ from stoker.order.spans import Spans
 from stoker.storage.files import Extent
 from stoker.support.lru import LRU
 from stoker.views.request import Context, Request
+from stoker.views.tiles import Tiles
 from stoker.views.view import View
 
 # A file is freed once all its blocks have been dropped, so each holds only a small part of them.
@@ -155,7 +156,8 @@ class SpilledBlocks:
         blocks, found = view.blocks, {}
         touched = Spans(blocks.holding(spans.starts), blocks.holding(spans.stops - 1) + 1).merged().rows()
         starts, stops = blocks.edges[touched], blocks.edges[touched + 1]
-        is_worth_it = _SMALL * blocks.costs[touched] >= self._piece_bytes
+        # Each tile serves the patches of several pieces, however small it is.
+        is_worth_it = _SMALL * blocks.costs[touched] >= (1 if isinstance(view, Tiles) else self._piece_bytes)
         only_head = spans.count_below(stops) == spans.count_below(starts + (stops - starts) // _HEAD)
         only_head &= blocks.streams & (blocks.costs[touched] >= _LEAST_BYTES_WITH_HEAD)
         for number, is_cheap in zip(touched[is_worth_it].tolist(), only_head[is_worth_it].tolist(), strict=True):

@@ -48,6 +48,10 @@ class Stores:
         """Return the memory of some rows, for the columns that can be decoded straight into it."""
         return {name: store.array[positions.start : positions.stop] for name, store in self._dense.items()}
 
+    def lent(self) -> dict[str, Array] | None:
+        """Return the memory of all the rows, if every column is a plain array by itself."""
+        return {name: store.lent() for name, store in self._dense.items()} if self.has_only_arrays else None
+
     def put(self, first: int, piece: Batch) -> bool:
         """Store a piece. Return False if its columns are not those of the schema."""
         return (
@@ -118,6 +122,9 @@ class DenseStore:
                     self._missing = np.zeros(self.array.shape, bool)
             self._missing[span] = np.ma.getmaskarray(piece)
         return True
+
+    def lent(self) -> Array:
+        return self.array if self._missing is None else np.ma.MaskedArray(self.array, self._missing)
 
     def take(self, name: str, positions: Indices, request: Request) -> Column:
         out = request.place(name, (len(positions), *self.array.shape[1:]), self.array.dtype)

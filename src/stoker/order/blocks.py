@@ -105,11 +105,14 @@ class Blocks:
                 rows = np.argsort(positions, kind="stable")
                 positions = positions[rows]
             edges = np.searchsorted(positions, self.edges.astype(positions.dtype))
+        return replace(self.thinned(edges), rows=rows)
+
+    def thinned(self, edges: Indices) -> "Blocks":
+        """Return the blocks of a subset that has `edges[i]` of its rows before block i, and then all of them."""
         counts = np.diff(edges)
         kept = counts > 0
         sizes = np.ceil(self.sizes * (counts / np.diff(self.edges))).astype(np.int64)
-        edges = np.append(edges[:-1][kept], len(index))
-        return replace(self, edges=edges, sizes=sizes[kept], costs=self.costs[kept], rows=rows)
+        return replace(self, edges=np.append(edges[:-1][kept], edges[-1]), sizes=sizes[kept], costs=self.costs[kept])
 
 
 def one_after_another(parts: Sequence[Blocks]) -> Blocks:

@@ -4,13 +4,14 @@ from collections.abc import Collection, Mapping, Sequence
 from copy import copy
 from functools import partial
 from hashlib import blake2b
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from stoker import messages
 from stoker.columns import batch
-from stoker.columns.arrays import Indices, is_tensor, native, spread_rows
+from stoker.columns.arrays import Array, Indices, is_tensor, native, spread_rows
+from stoker.columns.boxes import Crops, crop
 from stoker.columns.convert import LossyFloats, as_column, is_record, name_parts, transpose
 from stoker.columns.ragged import Ragged
 from stoker.columns.schema import OBJECT_BYTES, Batch, Column, dense_bytes, field_of, schema_of
@@ -67,6 +68,13 @@ class Arrays(ColumnSource):
 
     def read_columns(self, rows: Indices, columns: Sequence[str], place: Place) -> Batch:
         return {name: batch.take(self._columns[name], rows, partial(place, name), later=True) for name in columns}
+
+    def chunk_shape(self, column: str) -> tuple[int, ...] | None:
+        return () if isinstance(self._columns[column], np.ndarray) else None
+
+    def read_crops(self, crops: Crops, columns: Sequence[str], place: Place) -> Batch:
+        outs = {name: place(name, crops.shape_of(self.schema[name].shape), self.schema[name].dtype) for name in columns}
+        return {name: crop(cast(Array, self._columns[name]), crops, out) for name, out in outs.items()}
 
     def lengths(self, column: str) -> Indices:
         values = self._columns[column]

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from stoker.columns.arrays import Array, Indices, native, offsets_of
+from stoker.columns.boxes import Crops
 from stoker.columns.schema import Batch, Field
 from stoker.sources.column_source import ColumnSource
 from stoker.sources.opened import Chain, Opened
@@ -46,6 +47,7 @@ class FlatArrays(ColumnSource):
         self._file_starts = offsets_of(np.array([array.shape[0] for array in arrays], np.int64))
         self._count = int(self._file_starts[-1])
         self.mapped_row_bytes = math.prod(self._shape) * self._dtype.itemsize
+        self._runs: dict[tuple[int, int], Records] = {}
         self._by_column = _is_by_column(first)
         if self._by_column:
             size = self._dtype.itemsize
@@ -95,6 +97,37 @@ class FlatArrays(ColumnSource):
         if out.size:
             self._records.gather(records, out, self.check_unchanged)
 
+    def chunk_shape(self, column: str) -> tuple[int, ...] | None:
+        return None if self._by_column or self._dtype.names else ()
+
+    def read_crops(self, crops: Crops, columns: Sequence[str], place: Place) -> Batch:
+        runs, numbers = self._runs_of(crops)
+        outs = {name: place(name, crops.shape_of(self._shape), native(self._dtype)) for name in columns}
+        for out in outs.values():
+            runs.gather(numbers, out.reshape(len(numbers), -1), self.check_unchanged)
+            if not self._dtype.isnative:
+                out.byteswap(inplace=True)
+        return dict(outs)
+
+    def crop_ranges(self, crops: Crops, columns: Sequence[str]) -> Iterable[Extent]:
+        runs, numbers = self._runs_of(crops)
+        return runs.extents(np.sort(numbers))
+
+    def _runs_of(self, crops: Crops) -> tuple[Records, Indices]:
+        """Return overlapping records, each a run along the crops' last axis, and the numbers of those needed."""
+        *outer, length = crops.shape
+        axes, item = self._shape[: len(crops.shape)], math.prod(self._shape[len(crops.shape) :]) * self._dtype.itemsize
+        # A file has no run that begins too near its end.
+        counts = np.maximum(np.diff(self._file_starts) * math.prod(axes) - length + 1, 0)
+        if (runs := self._runs.get(key := (length, item))) is None:
+            segments = list(map(Segment, self.files, self._offsets, counts.tolist()))
+            runs = self._runs[key] = Records(segments, item, length * item)
+        files = self._file_starts.searchsorted(crops.rows, "right") - 1
+        firsts = offsets_of(counts)[files] + (crops.rows - self._file_starts[files]) * math.prod(axes)
+        firsts += np.ravel_multi_index(tuple(crops.origins.T), axes)
+        steps = np.ravel_multi_index(tuple(np.indices((*outer, 1))), axes)
+        return runs, (firsts[:, None] + steps.ravel()).ravel()
+
     def content_version(self, columns: Sequence[str]) -> str:
         return self.files_version(self._dtype.descr, self._fields, self._offsets)
 
@@ -107,7 +140,8 @@ class FlatArrays(ColumnSource):
         return f"row {there} of {file.path}"
 
     def check_unchanged(self) -> None:
-        self._records.check()
+        for records in (self._records, *list(self._runs.values())):
+            records.check()
 
 
 def _is_by_column(array: Stored) -> bool:

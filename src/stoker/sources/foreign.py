@@ -34,7 +34,8 @@ def declared_schema(source: Any) -> Schema | None:
     for name, given in declared.items():
         try:
             dtype, shape = given if isinstance(given, tuple) else (given, ())
-            schema[name] = Field(native(np.dtype(object if dtype is str or dtype is bytes else dtype)), tuple(shape))
+            make = type(given) if isinstance(given, Field) else Field
+            schema[name] = make(native(np.dtype(object if dtype is str or dtype is bytes else dtype)), tuple(shape))
         except (TypeError, ValueError):
             raise TypeError(
                 f"the schema of {name_of(source)} has {given!r} for {name!r}; it must be Field(dtype, shape)"

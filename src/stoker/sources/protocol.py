@@ -10,6 +10,7 @@ from typing import Any, Protocol, runtime_checkable
 import numpy as np
 
 from stoker.columns.arrays import Array, Indices
+from stoker.columns.boxes import Crops
 from stoker.columns.schema import Batch, Schema
 from stoker.storage.files import Extent, File
 
@@ -76,6 +77,19 @@ class Unblocked(Protocol):
 
     def estimate_row_bytes(self, columns: Sequence[str]) -> int:
         """Estimate a row's size where the schema does not tell it. The order depends on the result."""
+
+
+class Croppable(Protocol):
+    """A source that can read a box of each row without the rest of it, so that `patches` decodes only what it needs."""
+
+    def chunk_shape(self, column: str) -> tuple[int, ...] | None:
+        """Return a chunk's size on each axis of a row, `()` if there are no chunks, or None if it cannot be cropped."""
+
+    def read_crops(self, crops: Crops, columns: Sequence[str], place: Place) -> Batch:
+        """Do what `read_columns` does, for just these boxes."""
+
+    def crop_ranges(self, crops: Crops, columns: Sequence[str]) -> Iterable[Extent]:
+        """Do what `byte_ranges` does, for just these boxes. It is optional."""
 
 
 class InFiles(Protocol):

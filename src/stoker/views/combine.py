@@ -70,7 +70,7 @@ class Concat(View):
 
     def _read(self, request: Request) -> Batch:
         shares = list(self._shares(request))
-        if len(shares) > 1 and self.schema is not None and dense_bytes(self.schema):
+        if len(shares) > 1 and self.schema is not None and dense_bytes(self.schema) and request.context.crop is None:
             return self._read_side_by_side(shares, self.schema, request)
         pieces = [(places, self._conformed(part.read(inner))) for part, places, inner in shares]
         return batch.interleave(pieces, request.context.allocate)
@@ -208,6 +208,8 @@ def agreed_schema(schemas: Sequence[tuple[str, Schema]], advice: str) -> Schema:
             raise DataError(f"{has} has the column {odd[0]!r} and {lacks} does not; {advice}")
         for name, field in schema.items():
             if (both := common_field(common[name], field)) is None:
+                if field.dtype == common[name].dtype and len(field.shape) == len(common[name].shape) > 1:
+                    advice += "; for volumes of many shapes, call patches on each file and concat the results"
                 raise DataError(f"column {name!r} is {common[name]} in {first_label} and {field} in {label}; {advice}")
             common[name] = both
     return common

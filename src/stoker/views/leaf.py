@@ -11,6 +11,7 @@ import numpy as np
 
 from stoker.columns import batch
 from stoker.columns.arrays import Indices
+from stoker.columns.boxes import Crops
 from stoker.columns.schema import OBJECT_BYTES, Batch, Column, dense_bytes, dense_shape
 from stoker.errors import DataError
 from stoker.messages import listing, name_of
@@ -81,7 +82,7 @@ class Leaf(View):
                 if context.explains and len(rows) and not (current().failure or isinstance(error, MemoryError)):
                     error.add_note(f"reading {self._suspects(rows, began + _SEARCH_SECONDS)}")
                 raise
-        if self.access == "chunked" and len(rows):
+        if self.access == "chunked" and len(rows) and context.crop is None:
             blocks = self.blocks
             if not self._has_blocks:
                 context.meter.decoded += len(rows) * blocks.total / self.count
@@ -92,19 +93,28 @@ class Leaf(View):
             context.meter.needed += len(rows) * blocks.total / self.count
         return columns
 
-    def extents(self, rows: Indices) -> Iterable[Extent]:
-        """Return the remote bytes that some rising rows need."""
+    def extents(self, rows: Indices | Crops) -> Iterable[Extent]:
+        """Return the remote bytes that some rising rows need, or some crops of them."""
         if not (self.remote and self.schema):
             return ()
+        capability = "crop_ranges" if isinstance(rows, Crops) else "byte_ranges"
         with self._reaching():
-            return list(self._capability("byte_ranges", rows, list(self.schema), default=()))
+            return list(self._capability(capability, rows, list(self.schema), default=()))
+
+    def chunk_shapes(self) -> list[tuple[int, ...] | None]:
+        """Return what `Croppable.chunk_shape` does for each column."""
+        return [self._capability("chunk_shape", name) if self.is_trusted else None for name in self.schema or ()]
 
     def _fetch(self, request: Request, place: Place | None = None) -> Batch:
         rows, place = request.rows, place or Place(request.place)
         if self.schema is not None and not (len(rows) and self.schema):
             return batch.empty(self.schema)
         if self.is_trusted:
-            columns: Batch = self.source.read_columns(rows, list(self.schema or ()), place)
+            names, source = list(self.schema or ()), self.source
+            if request.context.crop is None:
+                columns: Batch = source.read_columns(rows, names, place)
+            else:
+                columns = source.read_crops(request.crops, names, place)
             return columns
         if not len(rows) and self.count:
             return batch.cut(self.stand_in(self._fetch, request), 0, 0)

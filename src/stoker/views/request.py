@@ -10,6 +10,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from stoker.columns.arrays import Allocate, Array, Indices
+from stoker.columns.boxes import Crops
 from stoker.columns.schema import Batch
 from stoker.messages import name_of
 from stoker.support.forks import PerProcess
@@ -29,6 +30,9 @@ class WindowRows(Protocol):
         """Return the position of each row or -1, and how many are -1."""
 
     def take(self, positions: Indices, request: "Request") -> Batch: ...
+
+    def arrays(self) -> Mapping[str, Array] | None:
+        """Return the window's own memory for each column, or None if some are not plain arrays here."""
 
     def refuse_damaged(self, request: "Request") -> None:
         """Raise if some of these rows are in a block that is known to be damaged."""
@@ -74,6 +78,8 @@ class Context:
     given: dict[int, Any] = field(default_factory=dict)
     # The batch that a flow has made, while the views above the flow read it.
     flowing: Batch | None = None
+    # While `patches` reads: by the id of each row, the origin of the box that is wanted of it; and the boxes' shape.
+    crop: tuple[Indices, tuple[int, ...]] | None = None
     # Asks up to so many of the loader's idle threads to call a function.
     offer: Callable[[Callable[[], None], int], None] | None = None
 
@@ -147,6 +153,12 @@ class Request:
         inner = self.to(self.out)
         inner.coded = frozenset(names)
         return inner
+
+    @property
+    def crops(self) -> Crops | None:
+        """The boxes that are wanted of the rows, or None if they are wanted whole."""
+        crop = self.context.crop
+        return None if crop is None else Crops(self.rows, crop[0][self.ids], crop[1])
 
     def place(self, name: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
         out = None if self.out is None else self.out.get(name)

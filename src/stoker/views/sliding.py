@@ -12,6 +12,7 @@ from stoker.columns.arrays import Indices, offsets_of
 from stoker.columns.nulls import refuse
 from stoker.columns.ragged import Ragged
 from stoker.columns.schema import OBJECTS, Batch, Column, Field, dense_shape
+from stoker.columns.sparse import Sparse
 from stoker.order.blocks import WASTE, Blocks
 from stoker.order.keys import key
 from stoker.order.spans import Spans
@@ -26,35 +27,65 @@ _STREAMED_BYTES = 8 << 20
 _LARGE_BYTES, _MOST_WASTE = 2 << 20, 0.45
 
 
+def stretches(view: View, size: int, stride: int, across_files: bool) -> tuple[Indices, Indices]:
+    """Return the first row of each unbroken stretch that holds a window, and how many windows it holds."""
+    breaks = view.gaps if across_files else np.union1d(view.gaps, view.seams)
+    edges = np.union1d(breaks, [0, view.count]).astype(np.int64)
+    # Beyond the number of rows, neither changes anything.
+    counts = (np.diff(edges) - min(size, view.count + 1)) // min(stride, view.count + 1) + 1
+    return edges[:-1][counts > 0], counts[counts > 0]
+
+
 class Sliding(View):
-    """Each stretch of the child that has no gap gives rows of its own. Windows hold the child's rows, once each."""
+    """Each stretch of the child that has no gap gives rows of its own. Windows hold the child's rows, once each.
+
+    `steps` are the places in a window that are taken, if not all are. A lone integer gives a column no new axis.
+    """
 
     holdable = False
 
-    def __init__(self, child: View, size: int, stride: int, across_files: bool) -> None:
-        self.across_files = across_files
-        breaks = child.gaps if across_files else np.union1d(child.gaps, child.seams)
-        edges = np.union1d(breaks, [0, child.count]).astype(np.int64)
-        self._stops_at_files = len(breaks) > len(child.gaps)
-        # Beyond the number of rows, neither changes anything.
-        counts = (np.diff(edges) - min(size, child.count + 1)) // (stride := min(stride, child.count + 1)) + 1
-        self.starts, self.offsets = edges[:-1][counts > 0], offsets_of(counts[counts > 0])
+    def __init__(
+        self, child: View, size: int, stride: int, across_files: bool, steps: tuple[int, ...] | int | None = None
+    ) -> None:
+        self.starts, counts = stretches(child, size, stride, across_files)
+        self.across_files, self.offsets, stride = across_files, offsets_of(counts), min(stride, child.count + 1)
+        self._stops_at_files = not across_files and bool(len(np.setdiff1d(child.seams, child.gaps)))
         super().__init__(int(self.offsets[-1]), [child])
-        self.child, self.size, self.stride = child, size, stride
+        self.child, self.size, self.stride, self.steps = child, size, stride, steps
+        self._taken = size if steps is None else np.size(steps)
         self.recipe = (size, stride, "within files") if self._stops_at_files else (size, stride)
-        if child.schema is not None:
+        self.recipe += () if steps is None else (steps,)
+        self.schema = child.schema
+        if child.schema is not None and not isinstance(steps, int):
             self.schema = {
-                name: OBJECTS if dense_shape(field) is None else Field(field.dtype, (size, *field.shape))
+                name: OBJECTS if dense_shape(field) is None else Field(field.dtype, (self._taken, *field.shape))
                 for name, field in child.schema.items()
             }
 
+    def of(self, child: View) -> "Sliding":
+        """Return the same windows over another series."""
+        return Sliding(child, self.size, self.stride, self.across_files, self.steps)
+
     def _firsts(self, rows: Indices) -> Indices:
+        if self.stride == 1:
+            return self._spans.at(rows)
         stretch = self.offsets.searchsorted(rows, "right") - 1
         firsts: Indices = self.starts[stretch] + (rows - self.offsets[stretch]) * self.stride
         return firsts
 
+    @cached_property
+    def _spans(self) -> Spans:
+        return Spans(self.starts, self.starts + np.diff(self.offsets))
+
+    def _windows_before(self, rows: Indices) -> Indices:
+        """Return how many windows begin before each of some rows of the child."""
+        stretch = np.maximum(self.starts.searchsorted(rows, "right") - 1, 0)
+        within = np.clip(-((self.starts[stretch] - rows) // self.stride), 0, np.diff(self.offsets)[stretch])
+        before: Indices = self.offsets[stretch] + within
+        return before
+
     def _inner(self, request: Request) -> Request:
-        steps = np.arange(self.size if len(request.rows) else 0)
+        steps = np.arange(self.size if len(request.rows) else 0) if self.steps is None else np.ravel(self.steps)
         rows = (self._firsts(request.rows)[:, None] + steps).ravel()
         return Request(rows, request.context, (request.ids[:, None] * self.size + steps).ravel(), request.path)
 
@@ -63,30 +94,35 @@ class Sliding(View):
         """Adjust the count of needed bytes. A stored row counts as needed once, however many windows it is in."""
         needed = meter.needed
         yield
-        meter.needed = needed + (meter.needed - needed) * min(self.stride / self.size, 1)
+        meter.needed = needed + (meter.needed - needed) * min(self.stride / self._taken, 1)
 
     def _read(self, request: Request) -> Batch:
         with self._counting_once(request.context.meter):
             return self._as_windows(self.child.read(inner := self._inner(request)), inner)
 
     def _batches(self, request: Request, bounds: Sequence[int]) -> Iterator[Batch]:
-        inner, edges = self._inner(request), [bound * self.size for bound in bounds]
+        inner, edges = self._inner(request), [bound * self._taken for bound in bounds]
         with self._counting_once(request.context.meter):
             return map(self._as_windows, self.child.batches(inner, edges), inner.split(edges))
 
     def _as_windows(self, batch: Batch, inner: Request) -> Batch:
+        if isinstance(self.steps, int):
+            return batch
         uneven = {name: column for name, column in batch.items() if isinstance(column, Ragged)}
         batch |= refuse(uneven, partial(self.child.describe, inner))
         return {name: self._folded(column) for name, column in batch.items()}
 
     def _folded(self, column: Column) -> Column:
+        size = self._taken
         if isinstance(column, np.ndarray):
-            return column.reshape(len(column) // self.size, self.size, *column.shape[1:])
+            return column.reshape(len(column) // size, size, *column.shape[1:])
+        if isinstance(column, Sparse):
+            return [column[at : at + size].to_scipy() for at in range(0, len(column), size)]
         items: list[Any] = list(column)
-        return [items[at : at + self.size] for at in range(0, len(items), self.size)]
+        return [items[at : at + size] for at in range(0, len(items), size)]
 
     def pruned(self, wanted: frozenset[str]) -> View:
-        pruned = Sliding(self.child.pruned(wanted), self.size, self.stride, self.across_files)
+        pruned = self.of(self.child.pruned(wanted))
         # A column that is left out may be the one with the gaps or the seams.
         same = np.array_equal(pruned.child.gaps, self.child.gaps) and np.array_equal(pruned.offsets, self.offsets)
         return pruned if same else self
@@ -99,7 +135,13 @@ class Sliding(View):
         positions = np.union1d(spans.offsets, spans.count_below(inner))
         firsts = spans.rows_at(positions[:-1].copy(), 0, len(spans))
         lasts = firsts + np.diff(positions) - 1
-        yield self.child, Spans(self._firsts(firsts), self._firsts(lasts) + self.size).merged()
+        if self.steps is None:
+            yield self.child, Spans(self._firsts(firsts), self._firsts(lasts) + self.size).merged()
+            return
+        if self.stride > 1:
+            firsts = lasts = spans.rows()
+        anchors = Spans(self._firsts(firsts), self._firsts(lasts) + 1)
+        yield self.child, Spans.chain([anchors.shifted(step) for step in np.ravel(self.steps)]).merged()
 
     @cached_property
     def gaps(self) -> Indices:
@@ -117,9 +159,8 @@ class Sliding(View):
     def blocks(self) -> Blocks:
         """A block's last rows reach into the next, so enough are joined to make that a small share."""
         inner = self.child.blocks
-        if len(self.starts) == 1:
-            first = int(self.starts[0])
-            blocks = inner.subset(range(first, first + self.count * self.stride, self.stride))
+        if self.count and inner.rows is None:
+            blocks = inner.thinned(self._windows_before(inner.edges))
         else:
             blocks = inner.subset(self._firsts(np.arange(self.count)))
         if not len(blocks):
@@ -136,8 +177,13 @@ class Sliding(View):
             if not self.has_old_blocks:
                 joined = min(joined, max(math.ceil(overhang / _MOST_WASTE), _LARGE_BYTES // inner.typical, 1))
         starts = np.arange(0, len(blocks), joined)
+        reach = reach if self.steps is None else int(np.ptp(self.steps)) * (self.stride < self.size)
         overlap = reach * (inner.total // inner.count)
-        sizes = np.add.reduceat(blocks.sizes, starts) * self.stride + overlap
+        sizes = (
+            np.add.reduceat(blocks.sizes, starts)
+            * (self.stride if self.steps is None else min(self.stride, self._taken))
+            + overlap
+        )
         edges = np.append(blocks.edges[starts], self.count)
         return Blocks(edges, sizes, np.add.reduceat(blocks.costs, starts), blocks.rows, blocks.streams, overlap)
 

@@ -5,7 +5,7 @@ they are the same on every rank and in every run.
 """
 
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
@@ -15,7 +15,9 @@ from stoker.views.combine import Concat, Zip
 from stoker.views.flow_mix import FlowMix
 from stoker.views.listed import Listed
 from stoker.views.mix import Mix
+from stoker.views.patches import Patches, RandomPatches
 from stoker.views.resample import Resample
+from stoker.views.series import Episodes
 from stoker.views.sliding import Sliding
 from stoker.views.subsets import Part, Take
 from stoker.views.view import View
@@ -31,11 +33,15 @@ class Unlisted(NamedTuple):
 def unlisted(view: View) -> Unlisted:
     if isinstance(view, Listed):
         return Unlisted(view.child, view.order)
+    if isinstance(view, Patches):
+        return _patches(view)
     parts = list(map(unlisted, view.children))
     children = [part.view for part in parts]
     if children == list(view.children):
         return Unlisted(view)
     order = parts[0].order
+    if isinstance(view, RandomPatches):
+        return Unlisted(RandomPatches(cast(Patches, children[0]), view.count))
     if isinstance(view, Mix):
         return Unlisted(view.of(children))
     if isinstance(view, FlowMix) or all(part.order is None for part in parts):
@@ -50,6 +56,9 @@ def unlisted(view: View) -> Unlisted:
         return _subset(view, children[0], order)
     if isinstance(view, Sliding):
         return _windows(view, children[0], order)
+    if isinstance(view, Episodes):
+        firsts = order.at(view.breaks[view.breaks < view.count])
+        return Unlisted(Episodes(children[0], np.union1d(firsts, order.starts)), order)
     if isinstance(view, WithIndex):
         return Unlisted(WithIndex(children[0], view.name, order.inverse()), order)
     return Unlisted(view.over(children), order)
@@ -82,6 +91,19 @@ def _windows(view: Sliding, child: View, order: Spans) -> Unlisted:
     """
     if view.across_files:
         return Unlisted(view)
-    other = Sliding(child, view.size, view.stride, across_files=False)
+    return _by_stretch(view, view.of(child), order)
+
+
+def _patches(view: Patches) -> Unlisted:
+    """Return the patches of the files, whose corners still count the rows as the user has them."""
+    volume, order = unlisted(view.volume)
+    if volume is view.volume or (order is not None and view.across_files):
+        return Unlisted(view)
+    if order is None:
+        return Unlisted(view.of(volume))
+    return _by_stretch(view, view.of(volume, order.inverse()), order)
+
+
+def _by_stretch(view: Sliding | Patches, other: Sliding | Patches, order: Spans) -> Unlisted:
     firsts = other.offsets[other.starts.searchsorted(order.at(view.starts))]
     return Unlisted(other, Spans(firsts, firsts + np.diff(view.offsets)))

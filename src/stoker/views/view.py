@@ -64,6 +64,8 @@ class View(ABC):
     can_probe = True
     # Whether its `blocks` are those that version 1 of a state was saved with.
     has_old_blocks = False
+    # A guess at the bytes that it fetches for each row, beyond what its children hold.
+    fetched_row_bytes = 0
     _probed: Schema | None = None
 
     def __init__(self, count: int, children: Sequence["View"] = ()) -> None:
@@ -296,6 +298,10 @@ class View(ABC):
             with suppress(Exception):
                 return attempt(row)
         return attempt(last)
+
+    @property
+    def all_fetched_row_bytes(self) -> int:
+        return sum(view.fetched_row_bytes for view in self.walk())
 
     def __getstate__(self) -> dict[str, Any]:
         return self._state_without("blocks", "original")

@@ -75,6 +75,7 @@ class Batching:
         if self.is_stream:
             return _USER_ROWS
         row_bytes = max(_row_bytes(self.base, Spans.between(start, stop)), dense_bytes(self.base.schema or {}), 1)
+        row_bytes += self.root.all_fetched_row_bytes
         if self.root.schema is None or self.origins:
             rows = min(_USER_BYTES // row_bytes, _USER_ROWS)
         else:

@@ -20,6 +20,7 @@ from stoker.views.columns import WithIndex
 from stoker.views.combine import Concat, Zip
 from stoker.views.flows import Flow
 from stoker.views.leaf import Leaf
+from stoker.views.load import Loaded
 from stoker.views.request import Context, Request
 from stoker.views.stream import Stream
 from stoker.views.subsets import Take
@@ -89,7 +90,7 @@ class Names:
     def inputs(self) -> Inputs:
         """Digest what the user's code reaches now. Objects and servers may have data that no digest covers."""
         found = inputs_of(self._code.values())
-        is_data = (isinstance(view, UserObject | Stream) or _is_server(view) for view in self.unknown)
+        is_data = (isinstance(view, UserObject | Stream | Loaded) or _is_server(view) for view in self.unknown)
         return Inputs(found.digests, found.opaque or any(is_data))
 
     def of_part(self, rows: Indices, batch_size: int) -> PartName:
@@ -171,9 +172,10 @@ def _version(view: View, key: str | None) -> str | None:
     is_users = isinstance(view, UserCode) and type(view) is not Flow
     version = view.version() if isinstance(view, Leaf) else None if is_users else ""
     if version is None and key is None:
+        subject = "code" if isinstance(view, Transform) and not isinstance(view, Loaded) else "data"
         raise ValueError(
             f"Stoker cannot tell when {view} changes, so the cache could go stale; pass key=, such as "
-            f'"v1", and change it whenever that {"code" if isinstance(view, Transform) else "data"} does'
+            f'"v1", and change it whenever that {subject} does'
         )
     return version
 

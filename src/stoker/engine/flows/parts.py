@@ -42,6 +42,7 @@ class OrderedPart:
         self.base, self._order = base_of(part.view), order
         self.stream, self.seed = stream_in(self.base), key(seed, "part", part.name) if part.name else seed
         row_bytes = 1 if self.stream or not self.base.count else self.base.blocks.total // self.base.count
+        row_bytes += part.view.all_fetched_row_bytes
         self.chunk_rows = min(max(_CHUNK_BYTES // max(row_bytes, 1), _FEWEST_ROWS), _MOST_ROWS)
         self.chunk_rows = _STREAM_ROWS if self.stream else self.chunk_rows
         self.shuffles = order.shuffle is not None

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from stoker.columns.arrays import Array, Indices
+from stoker.columns.boxes import Crops
 from stoker.columns.schema import OBJECTS, Batch, Column, Field, dense_bytes
 from stoker.errors import DataError
 from stoker.sources.cf.decoding import Decoding
@@ -54,7 +55,7 @@ def decoded(stored: ColumnSource, decodings: Sequence[Decoding], dtypes: Mapping
     return Unpacked(stored, decodings, dtypes[name])
 
 
-class _Over(ColumnSource):
+class Wrapper(ColumnSource):
     """It has the blocks, sizes and fingerprint of the stored values, so that the order does not depend on decoding."""
 
     def __init__(self, stored: Any) -> None:
@@ -107,7 +108,7 @@ class _Over(ColumnSource):
         return str(self._stored)
 
 
-class Omitted(_Over):
+class Omitted(Wrapper):
     """A bare dimension. It gives no column, but counts towards the order, as it does in the states of release 0.2.0."""
 
     def __init__(self, stored: Any) -> None:
@@ -123,7 +124,7 @@ class Omitted(_Over):
         return dense_bytes(self._stored.schema)
 
 
-class Unpacked(_Over):
+class Unpacked(Wrapper):
     """One array, continued through files that each have their own attributes."""
 
     def __init__(self, stored: Any, decodings: Sequence[Decoding], dtype: np.dtype[Any]) -> None:
@@ -143,6 +144,17 @@ class Unpacked(_Over):
     def read_columns(self, rows: Indices, columns: Sequence[str], place: Place) -> Batch:
         fetched = self._stored.read_columns(rows, columns, Place())
         return {name: self._column(name, rows, fetched[name], place) for name in columns}
+
+    def chunk_shape(self, column: str) -> tuple[int, ...] | None:
+        can_crop = hasattr(self._stored, "chunk_shape") and not self._decodings[0].joined
+        return self._stored.chunk_shape(column) if can_crop else None
+
+    def read_crops(self, crops: Crops, columns: Sequence[str], place: Place) -> Batch:
+        fetched = self._stored.read_crops(crops, columns, Place())
+        return {name: self._column(name, crops.rows, fetched[name], place) for name in columns}
+
+    def crop_ranges(self, crops: Crops, columns: Sequence[str]) -> Iterable[Extent]:
+        return self._stored.crop_ranges(crops, columns) if hasattr(self._stored, "crop_ranges") else ()
 
     def _column(self, name: str, rows: Indices, column: Column, place: Place) -> Column:
         stored = np.array(column, object) if isinstance(column, list) else np.asarray(column)

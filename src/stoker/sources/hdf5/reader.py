@@ -1,12 +1,13 @@
 """Reading consecutive rows of one open array."""
 
 from collections.abc import Collection
-from itertools import product
+from operator import mul
 from typing import Any
 
 import numpy as np
 
 from stoker.columns.arrays import Array, store
+from stoker.columns.boxes import chunks_in
 from stoker.errors import DataError
 from stoker.sources.hdf5 import filters
 from stoker.sources.hdf5.layout import Layout
@@ -53,8 +54,25 @@ class Reader:
         elif chunks[1:] == shape[1:]:
             self._read_whole_rows(start, stop, chunks, out)
         else:
-            self._read_tiles(start, stop, chunks, out)
+            self.read_box((start,), out)
         return out
+
+    def read_box(self, corner: tuple[int, ...], out: Array) -> None:
+        """Fill a contiguous array with the box at a corner, which is 0 on the axes that it leaves out."""
+        axes, chunks = len(self._layout.shape), self._layout.chunks
+        if not self._raw or chunks is None:
+            return self._through_h5py((*corner, *(0,) * (axes - len(corner))), out.shape[:axes], out)
+        for place, inside, into in chunks_in(corner, out.shape, chunks):
+            origin, target = tuple(map(mul, place, chunks)), out[into]
+            is_whole = target.shape[:axes] == chunks and target.flags.c_contiguous
+            data = self._decode(origin, chunks, 0, target.reshape(-1).view(np.uint8) if is_whole else None)
+            if data is None:
+                first = tuple(at + part.start for at, part in zip(origin, inside, strict=True))
+                self._through_h5py(first, target.shape[:axes], tile := np.empty(target.shape, target.dtype))
+                _copy(tile, target)
+            elif not is_whole:
+                _copy(np.ndarray(chunks, self.dtype, data)[inside], target)
+        return None
 
     def _read_whole_rows(self, start: int, stop: int, chunks: tuple[int, ...], out: Array) -> None:
         """A chunk's rows are consecutive bytes of `out`, so the last filter writes them there."""
@@ -65,21 +83,6 @@ class Reader:
             part = target[(low - start) * width : (high - start) * width]
             if self._decode((top, *origin), chunks, (low - top) * width, part) is None:
                 self._through_h5py((low, *origin), (high - low, *chunks[1:]), out[low - start : high - start])
-
-    def _read_tiles(self, start: int, stop: int, chunks: tuple[int, ...], out: Array) -> None:
-        axes = (range(0, size, step) for size, step in zip(self._layout.shape[1:], chunks[1:], strict=True))
-        for corner in product(range(start - start % chunks[0], stop, chunks[0]), *axes):
-            first = max(corner[0], start)
-            later = (slice(at, at + step) for at, step in zip(corner[1:], chunks[1:], strict=True))
-            self._read_tile(corner, chunks, first, out[(slice(first - start, corner[0] + chunks[0] - start), *later)])
-
-    def _read_tile(self, corner: tuple[int, ...], chunks: tuple[int, ...], first: int, target: Array) -> None:
-        if (data := self._decode(corner, chunks)) is None:
-            tile = np.empty(target.shape, target.dtype)
-            self._through_h5py((first, *corner[1:]), target.shape[: len(chunks)], tile)
-        else:
-            tile = np.ndarray(chunks, self.dtype, data)[first - corner[0] :][tuple(map(slice, target.shape))]
-        _copy(tile, target)
 
     def _decode(
         self, corner: tuple[int, ...], chunks: tuple[int, ...], start: int = 0, out: Array | None = None

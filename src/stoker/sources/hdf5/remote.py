@@ -38,7 +38,7 @@ def require_alone(dataset: Any, path: str, label: str) -> None:
 
 
 def chunk_table(dataset: Any) -> Indices:
-    """Return the first rows of the stored chunks, which rise, their offsets and their sizes."""
-    found: list[tuple[int, int, int]] = []
-    dataset.chunk_iter(lambda chunk: found.append((chunk.chunk_offset[0], chunk.byte_offset, chunk.size)))
-    return np.array(sorted(found), np.int64).reshape(-1, 3).T.copy()
+    """Return, for the stored chunks in order, their corners on each axis, their offsets and their sizes."""
+    found: list[tuple[int, ...]] = []
+    dataset.chunk_iter(lambda chunk: found.append((*chunk.chunk_offset, chunk.byte_offset, chunk.size)))
+    return np.array(sorted(found), np.int64).reshape(-1, dataset.rank + 2).T.copy()

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from stoker.columns.arrays import Indices, offsets_of
+from stoker.columns.boxes import Crops
 from stoker.columns.schema import Batch, dense_shape
 from stoker.errors import DataError
 from stoker.messages import listing
@@ -18,12 +19,17 @@ from stoker.sources.hdf5.layout import Layout
 from stoker.sources.hdf5.piece import Piece
 from stoker.sources.hdf5.reader import Reader
 from stoker.sources.hdf5.remote import chunk_table
+from stoker.sources.protocol import Place
 from stoker.storage.files import Extent, File
 
 
 def _files(pieces: Sequence[Piece]) -> list[File]:
     each = (file for piece in pieces for file in (piece.holder.file, piece.file, *piece.outside.files))
     return list(dict.fromkeys(filter(None, each)))
+
+
+def _label(piece: Piece, columns: Sequence[str]) -> str:
+    return f"column {listing(map(repr, columns))} in {piece.file.path if piece.file else piece.holder}"
 
 
 class InPlace(FlatArrays):
@@ -105,15 +111,48 @@ class Decoded(BlockSource):
     def byte_ranges(self, rows: Indices, columns: Sequence[str]) -> Iterator[Extent]:
         for block, low, high in self._by_block(rows):
             owner = int(self._owners[block])
-            piece, (start, last) = self._pieces[owner], rows[[low, high - 1]] - self._starts[owner]
-            if piece.file is None or not piece.file.remote or not piece.layout.chunks:
-                continue
-            if owner not in self._tables:
-                with piece.open() as dataset:
-                    self._tables[owner] = chunk_table(dataset)
-            firsts, offsets, sizes = self._tables[owner]
-            within = slice(*firsts.searchsorted([start - piece.layout.chunks[0], last], "right"))
-            yield Extent(piece.file, offsets[within], sizes[within])
+            start, last = (rows[[low, high - 1]] - self._starts[owner]).tolist()
+            yield from self._extents(owner, (start,), (last + 1 - start,))
+
+    def crop_ranges(self, crops: Crops, columns: Sequence[str]) -> Iterator[Extent]:
+        for owner, corner, places in crops.runs(self._starts):
+            yield from self._extents(owner, corner, (places.stop - places.start, *crops.shape))
+
+    def _extents(self, owner: int, corner: tuple[int, ...], shape: tuple[int, ...]) -> Iterator[Extent]:
+        """Yield the chunks of a remote file that a box touches."""
+        piece = self._pieces[owner]
+        if piece.file is None or not piece.file.remote or not (chunks := piece.layout.chunks):
+            return
+        if owner not in self._tables:
+            with piece.open() as dataset:
+                self._tables[owner] = chunk_table(dataset)
+        table = self._tables[owner]
+        table = table[:, slice(*table[0].searchsorted([corner[0] - chunks[0] + 1, corner[0] + shape[0]]))]
+        for axis in range(1, len(corner)):
+            table = table[:, (table[axis] > corner[axis] - chunks[axis]) & (table[axis] < corner[axis] + shape[axis])]
+        yield Extent(piece.file, *np.ascontiguousarray(table[-2:]))
+
+    def chunk_shape(self, column: str) -> tuple[int, ...] | None:
+        """Only a plain array of numbers can be cropped."""
+        layouts = [piece.layout for piece in self._pieces]
+        if self._pieces[0].fields[column] is not None or layouts[0].dtype.kind not in "biufc":
+            return None
+        return tuple(map(max, zip(*{one.chunks[1:] for one in layouts if one.chunks}, strict=True)))
+
+    def read_crops(self, crops: Crops, columns: Sequence[str], place: Place) -> Batch:
+        (name,) = columns
+        out = place(name, crops.shape_of(self.schema[name].shape), self.schema[name].dtype)
+        for owner, corner, places in crops.runs(self._starts):
+            piece, target = self._pieces[owner], out[places]
+            next(piece.outside.sittings([Range(0, corner[0], corner[0] + len(target), {})], 0))
+            with piece.open() as dataset:
+                reader = Reader(dataset, piece.layout, [None], piece.file is not None, _label(piece, columns))
+                reader.read_box(
+                    corner, stored := target if reader.dtype == out.dtype else np.empty_like(target, reader.dtype)
+                )
+            if stored is not target:
+                target[...] = stored
+        return {name: out}
 
     def read_ranges(self, ranges: Sequence[Range], columns: Sequence[str]) -> Iterator[Batch]:
         for owner, run in groupby(ranges, lambda asked: int(self._owners[asked.block])):
@@ -125,7 +164,7 @@ class Decoded(BlockSource):
     def _read_run(self, piece: Piece, first: int, ranges: Sequence[Range], columns: Sequence[str]) -> list[Batch]:
         fields = {name: piece.fields[name] for name in columns}
         whole = next((name for name, field in fields.items() if field is None), "")
-        label = f"column {listing(map(repr, columns))} in {piece.file.path if piece.file else piece.holder}"
+        label = _label(piece, columns)
         unit = 1 if piece.layout.dtype.hasobject else piece.unit
         parts = []
         with piece.open() as dataset:

@@ -3,13 +3,13 @@
 import struct
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from itertools import product
 from typing import Any
 from zlib import crc32
 
 import numpy as np
 
 from stoker.columns.arrays import Array, store
+from stoker.columns.boxes import chunks_in
 from stoker.errors import DataError
 from stoker.sources.arrays import Arrays
 from stoker.sources.zarr.codecs import library
@@ -144,10 +144,10 @@ class Local:
         paths = self._node.store.files_below(self._node.prefix)
         return None if paths is None else self._node.prefix + files.version(paths)
 
-    def extents(self, start: int, stop: int) -> Iterator[Extent]:
-        store, index, step = self._node.store, self._layout.index, self.chunks[0]
-        across = (range(-(-length // size)) for length, size in zip(self.shape[1:], self.chunks[1:], strict=True))
-        keys = {place: self._key(place) for place in product(range(start // step, -(-stop // step)), *across)}
+    def extents(self, start: int, stop: int, origin: Sequence[int] = (), shape: Sequence[int] = ()) -> Iterator[Extent]:
+        store, index = self._node.store, self._layout.index
+        box = (stop - start, *shape, *self.shape[1 + len(shape) :])
+        keys = {part.place: self._key(part.place) for part in chunks_in((start, *origin), box, self.chunks)}
         if isinstance(store, Zipped) and not index:
             return filter(None, map(store.extent, keys.values()))
         if isinstance(store, Folder) or (store.file and not store.file.remote):
@@ -166,21 +166,13 @@ class Local:
             and (found := self._find(index, key, blobs[key], place) if index else (0, blobs[key].size))
         )
 
-    def fill(self, wanted: Sequence[tuple[int, Array]]) -> list[int]:
+    def fill(self, wanted: Sequence[tuple[int, Array]], origin: Sequence[int] = ()) -> list[int]:
+        """Fill each array from its row on, and from `origin` on the later axes."""
         step, absent = self.chunks[0], False
-        across = [
-            [(at // size, slice(at, at + size), slice(min(size, length - at))) for at in range(0, length, size)]
-            for length, size in zip(self.shape[1:], self.chunks[1:], strict=True)
-        ]
         with _Blobs(self._node) as blobs:
             for first, out in wanted:
-                for rest in product(*across):
-                    place, into, taken = zip(*rest, strict=True) if rest else ((), (), ())
-                    for top in range(first // step * step, first + len(out), step):
-                        low, high = max(first, top), min(first + len(out), top + step)
-                        target = out[slice(low - first, high - first), *into]
-                        inside = (slice(low - top, high - top), *taken)
-                        absent |= not self._copy(blobs, (top // step, *place), inside, target)
+                for place, inside, into in chunks_in((first, *origin), out.shape, self.chunks):
+                    absent |= not self._copy(blobs, place, inside, out[into])
         self._node.store.check()
         # Every chunk of a store that has been moved is absent too.
         if absent or self._node.stamp() != self._stamp:
@@ -318,13 +310,14 @@ class Foreign:
     def version(self) -> str | None:
         return None
 
-    def extents(self, start: int, stop: int) -> list[Extent]:
+    def extents(self, start: int, stop: int, origin: Sequence[int] = (), shape: Sequence[int] = ()) -> list[Extent]:
         return []
 
-    def fill(self, wanted: Sequence[tuple[int, Array]]) -> list[int]:
+    def fill(self, wanted: Sequence[tuple[int, Array]], origin: Sequence[int] = ()) -> list[int]:
         for first, out in wanted:
             try:
-                out[...] = self._array[first : first + len(out)]
+                box = zip((first, *origin), out.shape, strict=False)
+                out[...] = self._array[tuple(slice(at, at + size) for at, size in box)]
             except Exception as error:
                 rows = f"rows {first}-{first + len(out) - 1} of {self.name!r} in {self.where}"
                 # Codecs raise these, and stores errors of their own, which the user may be catching.

@@ -1,24 +1,30 @@
 """Zarr arrays as sources, in blocks of whole chunks."""
 
 import math
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from hashlib import blake2b
+from itertools import chain
 from typing import TypeAlias
 
 import numpy as np
 
 from stoker.columns import ragged
 from stoker.columns.arrays import Array, native, offsets_of
-from stoker.columns.schema import OBJECT_BYTES, Column, Field
+from stoker.columns.boxes import Crops
+from stoker.columns.schema import OBJECT_BYTES, Batch, Column, Field
 from stoker.errors import DataError
 from stoker.messages import counted
 from stoker.sources.cf.decoding import Decoding
-from stoker.sources.cf.source import common_dtypes, decoded
+from stoker.sources.cf.source import Omitted, common_dtypes, decoded
+from stoker.sources.npy import pickle_refusal
 from stoker.sources.opened import Opened
+from stoker.sources.protocol import Place
 from stoker.sources.series import Chosen, Fields, Series, open_runs
+from stoker.sources.turned import turned
 from stoker.sources.zarr.arrays import Foreign, Local
-from stoker.sources.zarr.labels import decoding_of
+from stoker.sources.zarr.labels import decoding_of, dimensions_of
+from stoker.storage.files import Extent
 
 ZarrArray: TypeAlias = Local | Foreign
 
@@ -45,6 +51,24 @@ class Chunks(Series[ZarrArray]):
         lengths = np.fromiter(map(len, rows), np.int64, len(rows))
         return ragged.unchecked(np.concatenate(rows.tolist(), dtype=native(self._ragged)), offsets_of(lengths))
 
+    def chunk_shape(self, column: str) -> tuple[int, ...] | None:
+        if self._fields[column] is not None or self._dtype.hasobject:
+            return None
+        return tuple(map(max, zip(*{array.chunks[1:] for array in self.parts}, strict=True)))
+
+    def read_crops(self, crops: Crops, columns: Sequence[str], place: Place) -> Batch:
+        (name,) = columns
+        out = place(name, crops.shape_of(self._shape), native(self._dtype))
+        for part, (row, *origin), places in crops.runs(self._starts):
+            self.parts[part].fill([(row, out[places].view(self._dtype))], origin)
+        return {name: out if self._dtype.isnative else out.byteswap(inplace=True)}
+
+    def crop_ranges(self, crops: Crops, columns: Sequence[str]) -> Iterator[Extent]:
+        return chain.from_iterable(
+            self.parts[part].extents(row, row + places.stop - places.start, origin, crops.shape)
+            for part, (row, *origin), places in crops.runs(self._starts)
+        )
+
     @property
     def fingerprint(self) -> str:
         summary = blake2b(repr([(array.shape, array.chunks) for array in self.parts]).encode(), digest_size=8)
@@ -66,12 +90,21 @@ class Chunks(Series[ZarrArray]):
         return self.parts[0].where + (f" and {counted(more, 'more store')}" if more else "")
 
 
-def open_chosen(stores: Sequence[Chosen[ZarrArray]], decode_cf: bool) -> Opened:
-    stores = [store for store in stores if any(array.shape[0] for array in store.arrays.values())] or stores[:1]
+def refuse_pickles(array: ZarrArray, allow_pickle: bool) -> None:
+    if array.runs_code and not allow_pickle:
+        raise DataError(f"{pickle_refusal(f'{array.name!r} in {array.where}')} to stoker.open")
+
+
+def open_chosen(stores: Sequence[Chosen[ZarrArray]], decode_cf: bool, dim: str | None = None) -> Opened:
+    def axis(array: ZarrArray) -> int:
+        return 0 if dim is None else dimensions_of(*array.metadata()).index(dim)
+
+    stores = [store for store in stores if any(one.shape[axis(one)] for one in store.arrays.values())] or stores[:1]
+    omitted = {store.arrays[name] for store in stores for name in store.omitted}
     decodings: dict[ZarrArray, Decoding] = {}
     for array in (array for store in stores for array in store.arrays.values()):
         array.pin(decode_cf)
-        decodings[array] = decoding_of(array) if decode_cf else Decoding(native(array.dtype))
+        decodings[array] = decoding_of(array) if decode_cf and array not in omitted else Decoding(native(array.dtype))
     dtypes = common_dtypes(
         (store.path, dict.fromkeys(store.fields[name], decodings[array]))
         for store in stores
@@ -79,16 +112,20 @@ def open_chosen(stores: Sequence[Chosen[ZarrArray]], decode_cf: bool) -> Opened:
     )
 
     def open_run(arrays: Mapping[str, Sequence[ZarrArray]], fields: Mapping[str, Fields]) -> list[Opened]:
-        return [decoded(one, [decodings[array] for array in one.parts], dtypes) for one in _in_blocks(arrays, fields)]
+        return [
+            Omitted(one)
+            if one.parts[0] in omitted
+            else turned(decoded(one, [decodings[array] for array in one.parts], dtypes), axis(one.parts[0]))
+            for one in in_blocks(arrays, fields)
+        ]
 
-    return open_runs(stores, _likeness, open_run)
+    def likeness(array: ZarrArray) -> Hashable:
+        return array.dtype, array.shape[1:], str(array.ragged), axis(array) and (axis(array), array.shape, array.chunks)
+
+    return open_runs(stores, likeness, open_run)
 
 
-def _likeness(array: ZarrArray) -> Hashable:
-    return array.dtype, array.shape[1:], str(array.ragged)
-
-
-def _in_blocks(arrays: Mapping[str, Sequence[ZarrArray]], fields: Mapping[str, Fields]) -> list[Chunks]:
+def in_blocks(arrays: Mapping[str, Sequence[ZarrArray]], fields: Mapping[str, Fields]) -> list[Chunks]:
     """Small chunks are grouped by the size of the whole row, so that a narrow column does not widen the blocks."""
     sizes = {name: _row_bytes(run[0]) for name, run in arrays.items()}
     count = sum(array.shape[0] for array in next(iter(arrays.values())))
