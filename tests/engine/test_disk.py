@@ -28,11 +28,19 @@ def on_disk(tmp_path, monkeypatch):
     """A function that gives the bytes of the nameless files that this process has in the cache folder."""
     monkeypatch.setenv("STOKER_CACHE", str(tmp_path / "cache"))
 
-    def measure():
-        total = 0
+    def sizes():
+        found = {}
         for link in Path("/proc/self/fd").iterdir():
             with suppress(FileNotFoundError):
-                total += link.stat().st_size if str(tmp_path / "cache") in os.readlink(link) else 0
+                if str(tmp_path / "cache") in os.readlink(link):
+                    status = link.stat()
+                    found[link.name, status.st_ino] = status.st_size
+        return found
+
+    def measure():
+        # Files come and go during a look, so only those that are still there at a second one were there together.
+        first, second = sizes(), sizes()
+        total = sum({inode: size for (name, inode), size in first.items() if (name, inode) in second}.values())
         assert not list(tmp_path.glob("cache/decoded/*"))
         return total
 

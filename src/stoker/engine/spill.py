@@ -66,11 +66,13 @@ class SpilledBlock:
         return extents(self.view, Spans.between(self.rows.start, self.rows.stop))
 
     def fill(self, context: Context) -> None:
-        """Decode it, or wait for the thread that is doing so."""
+        """Decode it, or wait for the thread that is doing so. It stays empty while the disk's limit leaves no room."""
         with self._lock:
             if self.is_filled:
                 return
-            self._file, self._pages = self._files.current(), []
+            if (file := self._files.with_room_for(self.size)) is None:
+                return
+            self._file, self._pages = file, []
             try:
                 self._decode(context)
             except Exception as error:
@@ -177,7 +179,8 @@ class _Files:
     def __init__(self, need: str, most: int, limit: float) -> None:
         self._need, self._most, self._limit = need, most, limit
         self._last: ScratchFile | None = None
-        self._all = weakref.WeakSet[ScratchFile]()
+        # The bytes that the blocks of each file are expected to take.
+        self._all = weakref.WeakKeyDictionary[ScratchFile, float]()
         self._lock = threading.Lock()
         self._is_over_limit = False
 
@@ -186,13 +189,19 @@ class _Files:
             for file in self._all:
                 file.discard()
 
-    def current(self) -> ScratchFile:
+    def with_room_for(self, size: int) -> ScratchFile | None:
+        """Return the file for a block, or None if blocks that windows still need take all that is allowed."""
         if self._is_over_limit:
             self.require_room()
         with self._lock:
+            if (
+                self._all
+                and sum(max(file.size, due) for file, due in self._all.items()) + _TOLERANCE * size > self._limit
+            ):
+                return None
             if self._last is None or self._last.size >= self._most:
                 self._last = ScratchFile(self._need)
-                self._all.add(self._last)
+            self._all[self._last] = self._all.get(self._last, 0) + size
             return self._last
 
     def require_room(self) -> None:
