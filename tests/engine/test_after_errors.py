@@ -1,6 +1,7 @@
 """An error that was handled leaves nothing that only the cyclic collector could free."""
 
 import gc
+import time
 import traceback
 import weakref
 from contextlib import suppress
@@ -60,6 +61,10 @@ def test_dropping_a_loader_closes_it_after_an_error_too(kind, workers):
         pytest.fail("it did not fail")
     dropped = weakref.ref(loader)
     del loader
+    # A worker may still be on its way out of the job that failed.
+    deadline = time.monotonic() + 20
+    while dropped() is not None and time.monotonic() < deadline:
+        time.sleep(0.01)
     assert dropped() is None
 
 

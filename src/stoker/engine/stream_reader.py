@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Iterator
 from copy import deepcopy
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -83,7 +83,7 @@ class StreamReader:
             except Exception as error:
                 self._error = error
         if self._error and len(pending) < self._step:
-            raise self._error
+            self._raise_once()
         steps = schedule.steps(self._step if self._error else len(pending))
         if not steps.count:
             return None
@@ -94,6 +94,12 @@ class StreamReader:
             self._anchors.popleft()
         mark = StreamMark(self._delivered, *self._anchors[0], ended=self._dry and steps.count == 1)
         return Pulled(np.array([number for number, _ in own], np.int64), dict(own or step[:1]), mark)
+
+    def _raise_once(self) -> None:
+        """Raise the error, and end. To keep it would keep the loop's frames, and so its loader, in a cycle."""
+        box, self._error, self._dry = [self._error], None, True
+        self._pending.clear()
+        raise cast(Exception, box.pop())
 
     def _read_more(self) -> None:
         share, first = self._share, self._read
