@@ -7,7 +7,7 @@ import pytest
 import stoker
 from stoker.dataset.dataset import view_of
 from stoker.images import Decode, classes
-from stoker.sources import image_folder
+from stoker.sources.media import IMAGE_FILES
 from stoker.storage.files import File
 from stoker.testing import check_source
 from tests.images.support import encoded, noise
@@ -125,7 +125,7 @@ def test_a_bad_file_is_named_and_can_be_skipped(tmp_path, monkeypatch):
     data = stoker.open(tmp_path).map(Decode(size=4))
     (tmp_path / NAMES[0]).write_bytes(b"")
     (tmp_path / NAMES[2]).unlink()
-    os.truncate(tmp_path / NAMES[5], image_folder.MOST_BYTES + 1)
+    os.truncate(tmp_path / NAMES[5], IMAGE_FILES.most_bytes + 1)
     with pytest.raises(stoker.DataError, match="cat/1.png.* is empty"):
         data[0]
     with pytest.raises(FileNotFoundError, match="cat/10.png"):

@@ -307,7 +307,7 @@ def test_bad_rows_are_skipped_alone():
         (lambda data: Packed("ids", 0, 1), "seq_len must be at least 1"),
         (lambda data: Packed("ids", 4, 0), "rows must be at least 1"),
         (lambda data: Loader(data, Packed("id", 4, 1)), "did you mean 'ids'"),
-        (lambda data: Loader(data, ByLength("y", max_rows=2)), "needs sequences"),
+        (lambda data: Loader(data, ByLength(["ids", "y"], max_rows=2)), "needs sequences"),
         (lambda data: Loader(data, Packed("ids", 4, 1), collate_fn=Pad(length=8)), "pads to seq_len"),
         (lambda data: list(Loader(data, Packed("ids", 4, 1))), "'other' has 2 items in row 0 .* with select"),
     ],

@@ -1,8 +1,10 @@
 """`ByLength` and `Packed`: what a batch is, when it is not a number of rows."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import pairwise
+from numbers import Integral, Real
 
 from stoker import arguments
 from stoker.order.joint_budget import MOST_COLUMNS
@@ -18,22 +20,26 @@ class ByLength:
     any rows of one bucket, and each boundary is the first length of the next. A row that is over `max_tokens` by
     itself is an error, unless `truncate` cuts its end.
 
+    A column of numbers, such as durations, gives each row's length itself, so planning decodes nothing:
+
+        stoker.Loader(speech, stoker.ByLength("duration", max_tokens=60))  # 60 seconds a batch, padding included
+
     With a list of columns, `max_tokens` caps the sum of their padded sizes, and `truncate` cuts the longest first.
     """
 
     column: str | tuple[str, ...]
-    max_tokens: int | None
+    max_tokens: float | None
     max_rows: int | None
-    boundaries: tuple[int, ...] | None
+    boundaries: tuple[float, ...] | None
     truncate: bool
 
     def __init__(
         self,
         column: str | Iterable[str],
         *,
-        max_tokens: int | None = None,
+        max_tokens: float | None = None,
         max_rows: int | None = None,
-        boundaries: Iterable[int] | None = None,
+        boundaries: Iterable[float] | None = None,
         truncate: bool = False,
     ) -> None:
         if max_tokens is None and max_rows is None:
@@ -41,18 +47,25 @@ class ByLength:
         if boundaries is not None:
             if not isinstance(boundaries, Iterable):
                 raise TypeError(f"boundaries must be a list of lengths, such as [32, 128], not {boundaries!r}")
-            boundaries = tuple(arguments.integer("a boundary", boundary, 1) for boundary in boundaries)
+            boundaries = tuple(_length("a boundary", boundary) for boundary in boundaries)
             if not boundaries or any(low >= high for low, high in pairwise(boundaries)):
                 raise ValueError(f"boundaries must be one or more lengths that rise, not {list(boundaries)}")
         if not 0 < len(names := arguments.column_names("column", column)) <= MOST_COLUMNS:
             raise ValueError(f"ByLength counts from 1 to {MOST_COLUMNS} columns, not {len(names)}; name the sequences")
         vars(self).update(
             column=names[0] if len(names) == 1 else names,
-            max_tokens=None if max_tokens is None else arguments.integer("max_tokens", max_tokens, 1),
+            max_tokens=None if max_tokens is None else _length("max_tokens", max_tokens),
             max_rows=None if max_rows is None else arguments.integer("max_rows", max_rows, 1),
             boundaries=boundaries,
             truncate=_checked_truncate(truncate),
         )
+        if len(names) > 1 and self.has_fractions:
+            raise ValueError("with several columns, which hold sequences, max_tokens and boundaries must be integers")
+
+    @property
+    def has_fractions(self) -> bool:
+        """Whether it has a length that only a column of numbers can have."""
+        return any(isinstance(length, float) for length in (self.max_tokens, *(self.boundaries or ())))
 
 
 @dataclass(frozen=True, init=False)
@@ -96,6 +109,15 @@ class Packed:
             cu_seqlens=bool(cu_seqlens),
             hugging_face=bool(hugging_face),
         )
+
+
+def _length(name: str, value: object) -> float:
+    """Return a length, as an integer if it is a whole number."""
+    if isinstance(value, Integral) or not isinstance(value, Real):
+        return arguments.integer(name, value, 1)
+    if not 0 < (length := float(value)) < math.inf:
+        raise ValueError(f"{name} must be above 0 and finite, not {value}")
+    return int(length) if length.is_integer() else length
 
 
 def _checked_truncate(truncate: object) -> bool:

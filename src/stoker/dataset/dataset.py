@@ -8,17 +8,15 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from stoker import arguments, messages
-from stoker.columns.arrays import Array, Indices, as_row, as_rows, is_index, is_tensor
+from stoker.columns.arrays import Array, Indices, as_row, as_rows, is_index
 from stoker.columns.casts import as_dtype
 from stoker.columns.schema import Batch, Schema, schema_of
 from stoker.dataset import scans
 from stoker.dataset.from_datasets import explains_arguments, missing_attribute
 from stoker.dataset.last_block import LastBlock
+from stoker.dataset.objects import view_of_object
 from stoker.engine.options import Workers, checked_workers
 from stoker.engine.scan import row_batches, scan
-from stoker.sources import adapters
-from stoker.sources.arrays import Arrays
-from stoker.sources.foreign import is_source
 from stoker.support.lazy import cached_property
 from stoker.views import columns as column_views
 from stoker.views import encode, splitting, subsets
@@ -27,16 +25,14 @@ from stoker.views.drop import drop
 from stoker.views.flow_mix import as_flow
 from stoker.views.flows import Filter, FlatMap, Flow, flow_in
 from stoker.views.layout import leaves
-from stoker.views.leaf import BareArray, Leaf
 from stoker.views.limits import require_within_limits
 from stoker.views.maps import Map, MapRows
-from stoker.views.opened import view_from
 from stoker.views.precision import as_given
 from stoker.views.request import Context, Request, Turns
 from stoker.views.resample import Resample, checked_weights
-from stoker.views.stream import Stream, is_iterable_dataset, require_length
+from stoker.views.stream import require_length
 from stoker.views.undrawn import among_undrawn, undrawn
-from stoker.views.user_code import BatchObject, RowObject, Step, Transform
+from stoker.views.user_code import Step, Transform
 from stoker.views.view import View
 from stoker.views.vocabularies import values_of, vocabularies
 
@@ -358,16 +354,23 @@ class Dataset:
 
         return Dataset(Dense(self._view, arguments.column_names("dense", columns)))
 
-    def load(self, column: str, *, root: str | os.PathLike[str] | None = None) -> "Dataset":
+    def load(
+        self,
+        column: str,
+        *,
+        root: str | os.PathLike[str] | None = None,
+        storage_options: Mapping[str, Any] | None = None,
+    ) -> "Dataset":
         """Replace a column of paths or URLs by the files' bytes, with many reads in flight.
 
             photos = stoker.open("labels.csv").load("name", root="photos")
 
-        With `root`, paths are taken from there and may not lead outside it. A URL is fetched only under a `root`.
+        With `root`, paths are taken from there and may not lead outside it. A URL is fetched only under a `root`
+        in its store, for which `storage_options` are as in `open`.
         """
         from stoker.views.load import loaded
 
-        return Dataset(loaded(self._view, arguments.column_names("column", [column])[0], root))
+        return Dataset(loaded(self._view, arguments.column_names("column", [column])[0], root, storage_options))
 
     def resample(self, weights: Sequence[float] | Array, *, length: int | None = None) -> "Dataset":
         """Draw rows by their weights.
@@ -474,28 +477,7 @@ def _view_for(obj: Any, batched: bool) -> View:
         return obj
     if isinstance(obj, Dataset):
         return obj._view
-    if isinstance(obj, str | bytes | os.PathLike):
-        raise TypeError(f"{obj!r:.200} is not a dataset; to read files use stoker.open")
-    if not batched and is_iterable_dataset(obj):
-        return Stream(obj)
-    if not batched and adapters.is_indexed_by_column(obj):
-        return view_from(adapters.adapt_table(obj))
-    if not batched and adapters.is_indexed_by_label(obj):
-        return view_from(adapters.adapt_columns(obj, None))
-    if not batched and is_source(obj):
-        return Leaf(obj)
-    if not hasattr(obj, "__len__") or not hasattr(obj, "__getitem__") or isinstance(obj, type):
-        raise TypeError(
-            f"{messages.name_of(obj)} is not a dataset; give an object with __len__ and __getitem__, "
-            "or a Source with __len__ and read, or use from_iterable"
-        )
-    if batched:
-        return BatchObject(obj)
-    if type(obj) in (np.ndarray, np.memmap) or is_tensor(obj):
-        return BareArray(obj)
-    if isinstance(obj, Mapping) and len(obj) and isinstance(next(iter(obj)), str):
-        return Leaf(Arrays(obj))
-    return RowObject(obj)
+    return view_of_object(obj, batched)
 
 
 def _request(rows: Indices) -> Request:

@@ -6,7 +6,9 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from stoker.engine.lengths import Lengths
+from stoker.collate.given_lengths import OneColumn
+from stoker.columns.arrays import Array
+from stoker.engine.lengths import GivenLengths, HoldsNumbers, Lengths
 from stoker.engine.options import Options
 from stoker.engine.planner import Epoch, Planner
 from stoker.order.group_plans import GroupPlan
@@ -34,11 +36,28 @@ class GroupPlanner(Planner):
         self._fitting = options.collator.fitting
         if lengths is None and isinstance(self._root, Mix) and self._root.by == self._fitting.column:
             lengths = self._root.measured
-        self._lengths = lengths or Lengths(self._fitting.column, options.skip_errors, options.workers)
+        self._lengths = lengths or self._new_lengths()
         self._known: LRU[Drawing, tuple[View, Groups]] = LRU(_KEPT_EPOCHS)
         self._lock = threading.Lock()
         # The order of the epoch that states are being saved in. Looking it up does not wait for the next one's plan.
         self._saved_in: LRU[Drawing, GroupOrder] = LRU(1)
+
+    def _new_lengths(self) -> Lengths:
+        fitting, options = self._fitting, self._options
+        if isinstance(fitting, OneColumn) and fitting.counts_numbers:
+            return GivenLengths(fitting, options.skip_errors, options.workers)
+        return Lengths(fitting.column, options.skip_errors, options.workers)
+
+    def _lengths_of(self, view: View) -> Array:
+        """Return each row's length. Only now may it show that a column of the user's making holds numbers."""
+        try:
+            return self._lengths.of(view)
+        except HoldsNumbers:
+            if not isinstance(self._fitting, OneColumn):
+                raise
+        self._fitting.count_numbers()
+        self._lengths = self._new_lengths()
+        return self._lengths.of(view)
 
     @property
     def has_equal_epochs(self) -> bool:
@@ -77,11 +96,12 @@ class GroupPlanner(Planner):
             return self._known.get_or_make(drawing, partial(self._grouped, drawing))
 
     def _grouped(self, drawing: Drawing) -> tuple[View, Groups]:
-        order, rule = self._options.order, self._fitting.rule
+        order = self._options.order
         regroups = drawing.shuffle is not None and self._options.state_version > 1
         view, arrangement = arrange(self._root, order, drawing)
-        lengths = self._lengths.of(view)
+        lengths = self._lengths_of(view)
         self._fitting.refuse_long(lengths, view.locate)
+        rule = self._fitting.rule
         if (mix := named_mix_in(view)) is not None:
             return view, TurnGroups(arrangement, lengths, rule, drawing.cuts, regroups, mix.pass_ends, mix.items_left())
         if not isinstance(arrangement, Deck) or drawing.lanes == 1:
@@ -93,7 +113,7 @@ class GroupPlanner(Planner):
     def _identify(self) -> dict[str, Any]:
         order = self._options.order
         with self._lock:
-            lengths = digest(self._lengths.of(self._root))
+            lengths = digest(self._lengths_of(self._root))
         return {
             **super()._identify(),
             "batching": self._fitting.summary,

@@ -2,26 +2,30 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from time import monotonic
 
 import numpy as np
 
 from stoker.arguments import require_columns
+from stoker.collate.fitting import Describe
+from stoker.collate.given_lengths import OneColumn, refuse_invalid, ticks_in
 from stoker.columns.arrays import Array, Indices
 from stoker.columns.nulls import refuse
-from stoker.columns.schema import Batch, dense_shape
+from stoker.columns.schema import Batch, Column, dense_shape
 from stoker.columns.shapes import shapes_in
 from stoker.engine.builder import is_skippable
 from stoker.engine.options import Workers
 from stoker.engine.scan import scan
+from stoker.errors import DataError
 from stoker.messages import listing
 from stoker.order.joint_budget import combined
 from stoker.order.rules import narrowed
 from stoker.support.search import Fault, find_faults
 from stoker.views.columns import Cast, Select, select
 from stoker.views.combine import Concat
+from stoker.views.given_lengths import are_numbers, numbers_in
 from stoker.views.leaf import Leaf
 from stoker.views.listed import Listed
 from stoker.views.mix import Mix
@@ -31,6 +35,29 @@ from stoker.views.view import View
 
 log = logging.getLogger("stoker")
 _LONG_SECONDS = 5.0
+# Returns the shape of each row of the column that has a name.
+Measure = Callable[[str, Column, Describe], Indices]
+
+
+class HoldsNumbers(DataError):
+    """A column that was taken for sequences holds numbers."""
+
+
+class _Unfit(ValueError):
+    """A column that was taken for numbers holds something else."""
+
+
+def _of_sequences(name: str, column: Column, describe: Describe) -> Indices:
+    if are_numbers(column):
+        raise HoldsNumbers(f"column {name!r} has a number in each row, and here needs sequences; name a column of them")
+    return shapes_in(name, column)
+
+
+def _of_numbers(objection: str, name: str, column: Column, describe: Describe) -> Indices:
+    if not are_numbers(column):
+        raise _Unfit(objection)
+    refuse_invalid(name, ticks := ticks_in(column), describe)
+    return ticks[:, None]
 
 
 class Lengths:
@@ -45,6 +72,7 @@ class Lengths:
         self._skip_errors, self._workers = skip_errors, workers
         self._named = f"column{'s' * (len(self._columns) > 1)} {listing(map(repr, self._columns))}"
         self._has_advised = False
+        self._measure_column: Measure = _of_sequences
         self._known: dict[tuple[View, ...], Array] = {}
         # Up to two of the sizes that each axis of each column has been seen with.
         self._sizes: defaultdict[tuple[int, ...], set[int]] = defaultdict(set)
@@ -95,7 +123,7 @@ class Lengths:
         return _side_by_side(stored) if len(stored) == len(self._columns) else self._scanned(view)
 
     def _scanned(self, view: View) -> Array:
-        read = partial(_shapes_or_faults if self._skip_errors else _shapes, self._columns)
+        read = partial(_shapes_or_faults if self._skip_errors else _shapes, self._measure_column, self._columns)
         found, good, bad = [np.zeros((0, len(self._columns), 1), np.uint16)], 0, 0
         began = monotonic()
         try:
@@ -140,20 +168,34 @@ class Lengths:
         return parts[0][view.source_rows(np.arange(view.count))] if isinstance(view, Take) else _joined(parts)
 
 
+class GivenLengths(Lengths):
+    """Lengths that a column holds as numbers. They are read from below the steps that decode the rows."""
+
+    def __init__(self, fitting: OneColumn, skip_errors: int, workers: Workers) -> None:
+        super().__init__(fitting.column, skip_errors, workers)
+        self._measure_column = partial(_of_numbers, fitting.objection)
+
+    def _measure(self, view: View, above: tuple[View, ...]) -> Array:
+        return self._scanned(select(_beneath(above, view), self._columns))
+
+    def _scanned(self, view: View) -> Array:
+        return super()._scanned(numbers_in(view, self._columns[0]) or view)
+
+
 def _shapes(
-    names: Sequence[str], view: View, request: Request, bounds: Sequence[int]
+    measure: Measure, names: Sequence[str], view: View, request: Request, bounds: Sequence[int]
 ) -> Iterator[tuple[Indices, list[Fault]]]:
     def measured(batch: Batch, own: Request) -> tuple[Indices, list[Fault]]:
         require_columns(names, batch)
-        batch = refuse(batch, partial(view.describe, own), to_pad=True)
-        return _side_by_side([shapes_in(name, batch[name]) for name in names]), []
+        batch = refuse(batch, describe := partial(view.describe, own), to_pad=True)
+        return _side_by_side([measure(name, batch[name], describe) for name in names]), []
 
     found = map(measured, view.batches(request, bounds), request.split(bounds))
     return iter(list(found)) if view.reads_runs else found
 
 
 def _shapes_or_faults(
-    names: Sequence[str], view: View, request: Request, bounds: Sequence[int]
+    measure: Measure, names: Sequence[str], view: View, request: Request, bounds: Sequence[int]
 ) -> Iterator[tuple[Indices, list[Fault]]]:
     """Return what `_shapes` does, with a row that cannot be read counted as one item.
 
@@ -164,7 +206,8 @@ def _shapes_or_faults(
         parts: dict[int, Indices] = {}
 
         def attempt(places: range) -> None:
-            parts[places.start] = next(_shapes(names, view, own.slice(places.start, places.stop), [0, len(places)]))[0]
+            part = own.slice(places.start, places.stop)
+            parts[places.start] = next(_shapes(measure, names, view, part, [0, len(places)]))[0]
 
         faults = list(find_faults(len(own.rows), attempt, is_fault=_fails_on_every_rank))
         parts |= {fault.places.start: np.ones((1, len(names), 1), np.int64) for fault in faults}
@@ -178,6 +221,8 @@ def _fails_on_every_rank(error: Exception) -> bool:
 
     Another rank might read a row that the system or the network refused here, and would then plan other batches.
     """
+    if isinstance(error, DataError | _Unfit):
+        return not isinstance(error, HoldsNumbers | _Unfit)
     is_passing = isinstance(error, ConnectionError | TimeoutError) or getattr(error, "errno", None)
     return is_skippable(error) and not is_passing
 

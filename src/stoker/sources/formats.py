@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext, suppress
-from functools import partial
+from functools import cache, partial
 from itertools import chain, filterfalse
 from typing import Any
 
@@ -15,6 +15,7 @@ from stoker.sources.finding.other_formats import other_split
 from stoker.sources.finding.selection import Selection, select_files
 from stoker.sources.finding.table_logs import refuse_logged_tables
 from stoker.sources.format_table import (
+    AUDIO,
     BUILT_IN,
     EVERYDAY,
     IMAGES,
@@ -26,6 +27,7 @@ from stoker.sources.format_table import (
     plugin_formats,
 )
 from stoker.sources.image_metadata import describing
+from stoker.sources.media import MEDIA
 from stoker.sources.opened import Opened
 from stoker.storage.descriptors import naming_the_limit
 from stoker.storage.files import File, exists, is_folder, names_in
@@ -55,14 +57,23 @@ def _is_tfds(folder: str) -> bool:
     return exists(os.path.join(folder, "dataset_info.json")) and any(map(_TFDS_SHARD.search, names_in(folder)))
 
 
+def _is_text(head: bytes) -> bool:
+    return bool(head and _TEXT.fullmatch(head))
+
+
+def _sniffs(format: Format, path: str, head: bytes) -> bool:
+    """Say whether a file begins as a format's do. Text is no audio, even if its first column is called "ID3"."""
+    return format.sniffs(path, head) and not (format is AUDIO and _is_text(head))
+
+
 def _detect(path: str) -> Format:
     head = _head(path)
     # A table may begin with the very letters that mark another format, as in "id,name,DUCKS".
-    binary = () if head and _TEXT.fullmatch(head) and any(format.suits(path) for format in EVERYDAY) else BUILT_IN
+    binary = () if _is_text(head) and any(format.suits(path) for format in EVERYDAY) else BUILT_IN
     if found := next((format for format in binary if format.sniffs(path, head)), None):
         return found
     for formats in ([*binary, *plugin_formats()], [*RECORDS, *EVERYDAY]):
-        by_content = (format for format in formats if format.sniffs(path, head))
+        by_content = (format for format in formats if _sniffs(format, path, head))
         if found := next(chain(by_content, (format for format in formats if format.suits(path))), None):
             return found
     raise DataError(
@@ -85,9 +96,11 @@ def _choose_in_folder(wanted: Format | None, split: str | None, folder: str, pat
         format = next((format for format in formats if format.suits(path)), None)
         if format is None:
             head = _head(path)
-            format = next((format for format in formats if format.sniffs(path, head)), None)
+            format = next((format for format in formats if _sniffs(format, path, head)), None)
         if format:
             sorted_out.setdefault(format, []).append(path)
+    if _accompanies_data(sorted_out):
+        del sorted_out[AUDIO]
     shares = ({format.name: sorted_out[format] for format in tier if format in sorted_out} for tier in tiers)
     found = next(filter(None, shares), {})
     for name in _NOTES[::-1]:
@@ -119,17 +132,30 @@ def _choose_in_folder(wanted: Format | None, split: str | None, folder: str, pat
     return chosen
 
 
+def _accompanies_data(files: Mapping[Format, list[str]]) -> bool:
+    """Say whether a folder's audio lies beside other data, such as its manifest. Notes and album covers are none."""
+    others = (format for format in files if format is not AUDIO and format.name not in _NOTES)
+    return AUDIO in files and any(
+        format is not IMAGES or len(files[AUDIO]) <= _FAR * len(files[IMAGES]) for format in others
+    )
+
+
 def _is_thumbnails(path: str) -> bool:
     """Say whether a file is the Thumbs.db that Windows leaves among pictures, which is no database."""
     return path[-10:].lower() == f"{os.sep}thumbs.db" and not format_named("sqlite").sniffs(path, _head(path))
 
 
-def _underscored_images(wanted: Format | None, shown: list[str], underscored: Callable[[], list[str]]) -> list[str]:
-    """Return images such as `_DSC0001.JPG` or those of the class `_background_`, unless they lie beside other data."""
-    if wanted not in (None, IMAGES):
-        return []
+def _underscored_media(wanted: Format | None, shown: list[str], underscored: Callable[[], list[str]]) -> list[str]:
+    """Return files such as `_DSC0001.JPG` or those of the class `_background_`, unless they lie beside other data."""
+    listed = cache(underscored)
+    return [path for media in MEDIA if wanted in (None, media) for path in _underscored(media, wanted, shown, listed)]
+
+
+def _underscored(
+    media: Format, wanted: Format | None, shown: list[str], underscored: Callable[[], list[str]]
+) -> list[str]:
     rivals = 0
-    if wanted is None and not any(map(IMAGES.suits, shown)):
+    if wanted is None and not any(map(media.suits, shown)):
         formats = [format for tier in format_tiers() for format in tier]
         for path in filterfalse(_is_thumbnails, shown):
             if format := next((format for format in formats if format.suits(path)), None):
@@ -137,8 +163,8 @@ def _underscored_images(wanted: Format | None, shown: list[str], underscored: Ca
                     return []
                 rivals += 1 if format.name in _NOTES else _FAR
     with suppress(PermissionError):  # another program's unfinished work may be closed to us
-        images = list(filter(IMAGES.suits, underscored()))
-        return images if len(images) > rivals else []
+        files = list(filter(media.suits, underscored()))
+        return files if len(files) > rivals else []
     return []
 
 
@@ -158,13 +184,14 @@ def _open_files(
 
     def data_among(files: list[str]) -> list[str]:
         """Set aside the files that only describe others."""
-        tables.update(describing(files, files))
+        for media in MEDIA.values():
+            tables.update(describing(media, files, files))
         return [file for file in _without_sidecars(files) if file not in tables]
 
     def choose(folder: str, files: list[str]) -> list[str]:
         return _choose_in_folder(wanted, split, folder, files if wanted else data_among(files))
 
-    found = find(paths, choose, _is_store, partial(_underscored_images, wanted))
+    found = find(paths, choose, _is_store, partial(_underscored_media, wanted))
     if wanted is None:
         found = [one._replace(files=data_among(one.files)) if one.kind == "pattern" else one for one in found]
     chosen = wanted or _detect(min((one.files[0] for one in found), key=natural))
@@ -173,10 +200,10 @@ def _open_files(
     opener = chosen.open
     _check_options(chosen.name, opener, list(options))
     parameters = inspect.signature(opener).parameters
-    selection = select_files(found, split, images=chosen is IMAGES, inner="split" in parameters)
+    selection = select_files(found, split, images=chosen in MEDIA, inner="split" in parameters)
     if wanted is None and chosen in EVERYDAY:
         _refuse_strays(chosen, selection.files)
-    if chosen is IMAGES and options.get("metadata") is None and describing(tables, selection.files):
+    if chosen in MEDIA and options.get("metadata") is None and describing(MEDIA[chosen], tables, selection.files):
         options = {**options, "metadata": True}
     # A plugin that has the option always gets it.
     offered = {

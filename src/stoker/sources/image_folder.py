@@ -1,4 +1,4 @@
-"""Image files, a row each, with a folder for each class or a table of metadata."""
+"""Image or audio files, a row each, with a folder for each class or a table of metadata."""
 
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -17,6 +17,7 @@ from stoker.messages import counted, size_text, warn
 from stoker.sources.column_source import ColumnSource
 from stoker.sources.image_classes import find_classes
 from stoker.sources.image_metadata import NAMES, Metadata, nearest_tables, read_metadata
+from stoker.sources.media import IMAGE_FILES, Media
 from stoker.sources.protocol import Place
 from stoker.storage import files
 from stoker.storage.files import Extent, File, expecting
@@ -24,23 +25,20 @@ from stoker.storage.paths import parent
 from stoker.storage.remote.urls import is_url
 from stoker.support.lazy import cached_property
 
-MOST_BYTES = 256 << 20
 _SAMPLED = 16
-_OWN_COLUMNS = {"image", "label", "path"}
 
 
 class Images(ColumnSource):
     """A source that keeps only the files' names and metadata. Consecutive rows that share a folder are a run."""
 
-    format = "images"
-
-    def __init__(self, paths: Sequence[str], runs: Sequence[tuple[str, int]], with_paths: bool) -> None:
+    def __init__(self, media: Media, paths: Sequence[str], runs: Sequence[tuple[str, int]], with_paths: bool) -> None:
+        self._media, self.format = media, media.format.name
         self._folders = [str(folder) for folder, _ in runs]
         self._is_remote = any(map(is_url, self._folders))
         self._run_starts = offsets_of(np.array([count for _, count in runs], np.int64))
         names = [os.fsencode(path.rpartition("/")[2]) for path in paths]
         self._names, self._name_starts = b"".join(names), offsets_of(np.fromiter(map(len, names), np.int64))
-        self.schema = {"image": OBJECTS, **({"path": OBJECTS} if with_paths else {})}
+        self.schema = {media.column: OBJECTS, **({"path": OBJECTS} if with_paths else {})}
         self.classes: tuple[str, ...] = ()
         self._labels: Array = np.zeros(0, np.int64)
         # What a state knows the labels by. It does not change when classes without images here come or go.
@@ -76,7 +74,7 @@ class Images(ColumnSource):
         return {} if "label" in self._metadata.columns else {"label": codes}
 
     def __str__(self) -> str:
-        return f"{counted(len(self), 'image')} in {self._root}"
+        return f"{counted(len(self), self._media.noun)} in {self._root}"
 
     def locate_row(self, row: int) -> str:
         return f"row {row} ({self._paths(np.array([row]))[0]})"
@@ -86,9 +84,9 @@ class Images(ColumnSource):
             return {name: self._column(name, rows) for name in columns}
 
     def byte_ranges(self, rows: Indices, columns: Sequence[str]) -> Iterator[Extent]:
-        for path in self._paths(rows) if "image" in columns else ():
+        for path in self._paths(rows) if self._media.column in columns else ():
             with suppress(FileNotFoundError):
-                if (file := File.at(path)).size <= MOST_BYTES:
+                if (file := File.at(path)).size <= self._media.most_bytes:
                     yield Extent.between(file, 0, file.size)
 
     def _column(self, name: str, rows: Indices) -> Column:
@@ -97,7 +95,8 @@ class Images(ColumnSource):
         if name == "label":
             labels = self._labels[self._runs(rows)]
             return np.ma.MaskedArray(labels, labels < 0) if (labels < 0).any() else labels
-        return self._paths(rows) if name == "path" else list(map(_contents, self._paths(rows)))
+        paths = self._paths(rows)
+        return paths if name == "path" else [_contents(self._media, path) for path in paths]
 
     def _runs(self, rows: Indices) -> Indices:
         return self._run_starts.searchsorted(rows, "right") - 1
@@ -128,7 +127,8 @@ class Images(ColumnSource):
 
     def estimate_row_bytes(self, columns: Sequence[str]) -> int:
         described = sum(file.size for file in self._metadata.files) if self._metadata.columns.keys() & columns else 0
-        return OBJECT_BYTES * len(columns) + described // len(self) + (self._image_bytes if "image" in columns else 0)
+        contents = self._image_bytes if self._media.column in columns else 0
+        return OBJECT_BYTES * len(columns) + described // len(self) + contents
 
     @cached_property
     def fingerprint(self) -> str:
@@ -151,10 +151,12 @@ def _codes(classes: Sequence[str], owners: Sequence[str | None]) -> Indices:
     return np.array([codes.get(owner, -1) for owner in owners], np.int64)
 
 
-def _contents(path: str) -> bytes:
+def _contents(media: Media, path: str) -> bytes:
     file = File.at(path)
-    if file.size > MOST_BYTES:
-        raise DataError(f"{path} has {size_text(file.size)}, over the limit of {size_text(MOST_BYTES)} for an image")
+    if file.size > media.most_bytes:
+        raise DataError(
+            f"{path} has {size_text(file.size)}, over the limit of {size_text(media.most_bytes)} for an {media.noun}"
+        )
     return file.read(0, file.size)
 
 
@@ -166,14 +168,25 @@ def open_images(
     classes: Iterable[str] | None = None,
     metadata: bool | None = None,
 ) -> Images:
+    return open_media(IMAGE_FILES, paths, columns, folders, classes, metadata)
+
+
+def open_media(
+    media: Media,
+    paths: Sequence[str],
+    columns: Sequence[str] | None,
+    folders: Sequence[str],
+    classes: Iterable[str] | None,
+    metadata: bool | None,
+) -> Images:
     """Without `metadata`, the tables are looked for if `columns` names one that only they can give."""
     one_of("metadata", metadata, (True, False, None))
     groups = (list(group) for _, group in groupby(paths, lambda path: path.rpartition("/")[0]))
     runs = [(parent(group[0]), len(group)) for group in groups]
-    source = Images(paths, runs, "path" in (columns or ()))
-    asked = not _OWN_COLUMNS.issuperset(columns or ()) if metadata is None else metadata
+    source = Images(media, paths, runs, "path" in (columns or ()))
+    asked = not {media.column, "label", "path"}.issuperset(columns or ()) if metadata is None else metadata
     if tables := nearest_tables(paths) if asked else []:
-        source.describe(read_metadata(tables, paths, folders, columns))
+        source.describe(read_metadata(media, tables, paths, folders, columns))
         if "label" in source.schema and classes is not None:
             raise ValueError(
                 f"{tables[0]} has a column 'label', and classes= makes one from folders; leave out classes= and use "
@@ -184,14 +197,14 @@ def open_images(
             return source
     elif metadata:
         raise ValueError(f"there is no {' or '.join(NAMES)} in or above {runs[0][0]}; add one, or leave out metadata=")
-    names, owners = find_classes([folder for folder, _ in runs], folders, classes)
+    names, owners = find_classes(media, [folder for folder, _ in runs], folders, classes)
     if not names:
         return source
     source.label(names, owners, chosen=classes is not None)
     loose = [run for run, owner in zip(runs, owners, strict=True) if owner is None]
     if loose and (columns is None or "label" in columns):
         warn(
-            f"{loose[0][0]} has {counted(sum(count for _, count in loose), 'image')} outside the classes' folders, "
-            'whose label is null; move them, use fill_null, or pass columns=["image"]'
+            f"{loose[0][0]} has {counted(sum(count for _, count in loose), media.noun)} outside the classes' folders, "
+            f'whose label is null; move them, use fill_null, or pass columns=["{media.column}"]'
         )
     return source

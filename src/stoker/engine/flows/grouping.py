@@ -13,7 +13,7 @@ from stoker.columns.schema import Batch
 from stoker.engine.flows.state import DONE
 from stoker.order.groups import PIECE
 from stoker.order.keys import permuted
-from stoker.order.rules import narrowed
+from stoker.order.rules import Rule, narrowed
 from stoker.order.spans import Spans
 
 # So many packed rows are filled together, or fewer if they would hold more tokens than this.
@@ -97,7 +97,12 @@ class _ByCount(Grouper):
 
 class _Fitted(Grouper):
     def __init__(self, fitting: Fitting) -> None:
-        self._fitting, self._rule = fitting, fitting.rule
+        self._fitting = fitting
+
+    @property
+    def _rule(self) -> Rule:
+        """The fitting's rule, which may change when its column is first seen to hold numbers."""
+        return self._fitting.rule
 
     def lengths(self, columns: Batch, count: int) -> Indices:
         return self._fitting.lengths_in(columns)

@@ -1,0 +1,138 @@
+"""The samples of an audio file that is in memory, through soundfile and soxr."""
+
+import io
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+from stoker.arguments import need
+from stoker.columns.arrays import Array
+
+MOST_RATE = 2_000_000
+# libsndfile gives this as the length of a stream that does not state one.
+_UNKNOWN_FRAMES = 2**63 - 1
+# A program that writes WAV to a pipe cannot go back to state the size, so it states nearly the most that it can.
+_OPEN_SIZES = (range(0x7FFF_0000, 0x8001_0000), range(0xFFFF_0000, 1 << 32))
+# Some programs count a WAV file's header in the size of its samples.
+_HEADER_BYTES = 64
+_MP3_FRAME = 1152
+_SKIPPED_FRAMES = 1 << 16
+
+
+class BadAudio(Exception):
+    """Its message ends a sentence that begins with the row's place."""
+
+
+@cache
+def libraries() -> tuple[Any, Any]:
+    """Return soundfile and soxr."""
+    return need("soundfile", "audio", "soundfile soxr"), need("soxr", "audio", "soundfile soxr")
+
+
+class Recording:
+    """An open file, of which only the header has been read."""
+
+    def __init__(self, file: Any, data: bytes) -> None:
+        self._file, self._data = file, data
+        self.rate: int = file.samplerate
+        self.channels: int = file.channels
+        self.frames: int = file.frames
+        if self.rate > MOST_RATE:
+            raise BadAudio(f"claims {self.rate:,} samples a second, over the limit of {MOST_RATE:,}; replace the file")
+        if self.frames == _UNKNOWN_FRAMES:
+            raise BadAudio("does not state its length, as when it was written to a pipe; encode it again, to a file")
+        if self._lacks_its_end():
+            raise BadAudio("is cut short; copy or write it again")
+
+    def _lacks_its_end(self) -> bool:
+        """libsndfile reads what there is of a WAV or an Ogg file, and says only in its log that more should follow."""
+        if self._data.startswith(b"OggS"):
+            return bool(re.search("lacks an end-of-stream bit.\nOgg ?: Junk after", self._file.extra_info))
+        if self._data.startswith(b"RIFF") and int.from_bytes(self._data[4:8], "little") + 8 != len(self._data):
+            for stated, found in re.findall(r"data : (\d+) \(should be (\d+)\)", self._file.extra_info):
+                return int(stated) > int(found) + _HEADER_BYTES and not any(int(stated) in one for one in _OPEN_SIZES)
+        return False
+
+    def read(self, start: int, count: int) -> Array:
+        """Return float32 frames × channels. It is one read, since soundfile's seeks between reads disturb an MP3."""
+        if not self._file.seekable():  # as in the GSM of telephone recordings
+            for first in range(0, start, _SKIPPED_FRAMES):
+                self._file.read(min(_SKIPPED_FRAMES, start - first), "int16")
+        elif start:
+            self._file.seek(start)
+        samples: Array = self._file.read(count, "float32", always_2d=True)
+        if len(samples) < count and not self._may_lack(count - len(samples)):
+            raise BadAudio(
+                f"is cut short, with {start + len(samples):,} of the {self.frames:,} samples that its header "
+                "claims; copy or write it again"
+            )
+        return samples
+
+    def _may_lack(self, frames: int) -> bool:
+        """The length of an MP3 is an estimate, unless its first frame has a Xing or an Info tag."""
+        if self._file.format != "MP3":
+            return False
+        data, first = self._data, 0
+        if data.startswith(b"ID3"):
+            first = 10 + sum(byte << 7 * place for place, byte in enumerate(reversed(data[6:10])))
+        return frames <= 2 * _MP3_FRAME or not re.search(b"Xing|Info", data[first : first + 64])
+
+
+@contextmanager
+def opened(data: bytes) -> Iterator[Recording]:
+    """Open an audio file. Whatever is wrong with it, now or as it is read, is a `BadAudio`."""
+    soundfile = libraries()[0]
+    if not data:
+        raise BadAudio("is empty; restore the file, or pass skip_errors to the Loader")
+    try:
+        with soundfile.SoundFile(_as_file(data)) as file:
+            yield Recording(file, data)
+    except soundfile.LibsndfileError as error:
+        if data[4:8] == b"ftyp" or data.startswith(b"\x1a\x45\xdf\xa3"):
+            raise BadAudio(
+                "is MP4, M4A or WebM, which soundfile cannot read; convert it to FLAC with ffmpeg"
+            ) from error
+        raise BadAudio(
+            f"is damaged, cut short, or not WAV, FLAC, Ogg, Opus or MP3 ({error.error_string.rstrip('.')}); replace "
+            "it, or pass skip_errors to the Loader"
+        ) from error
+
+
+def _as_file(data: bytes) -> int | io.BytesIO:
+    """Return what soundfile is to read, and to close.
+
+    From a `BytesIO` it takes the GIL for every few kilobytes, and waits each time for a training loop that holds it.
+    From a descriptor it decodes the whole file without. Only Linux has descriptors for plain memory.
+    """
+    if not hasattr(os, "memfd_create"):
+        return io.BytesIO(data)
+    descriptor = os.memfd_create("stoker-audio")
+    try:
+        written = 0
+        while written < len(data):
+            written += os.pwrite(descriptor, memoryview(data)[written:], written)
+    except BaseException:
+        os.close(descriptor)
+        raise
+    return descriptor
+
+
+def mixed_down(samples: Array) -> Array:
+    """Return the mean of the channels. Adding whole columns is several times as fast as `mean` along a short axis."""
+    if (channels := samples.shape[1]) == 1:
+        return samples[:, 0]
+    total: Array = samples[:, 0] + samples[:, 1]
+    for channel in range(2, channels):
+        total += samples[:, channel]
+    total /= channels
+    return total
+
+
+def resampled(samples: Array, old_rate: int, new_rate: int) -> Array:
+    if old_rate == new_rate or not len(samples):
+        return samples
+    result: Array = libraries()[1].resample(samples, old_rate, new_rate)
+    return result

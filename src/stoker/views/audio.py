@@ -1,0 +1,176 @@
+"""A column of audio files as samples."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from stoker.arguments import require_columns
+from stoker.columns import batch, ragged
+from stoker.columns.arrays import Array, offsets_of
+from stoker.columns.samples import BadAudio, Recording, mixed_down, opened, resampled
+from stoker.columns.schema import Batch, Field, field_of
+from stoker.errors import DataError
+from stoker.order.blocks import Blocks
+from stoker.support.lazy import cached_property
+from stoker.views.request import Context, Request
+from stoker.views.user_code import Transform
+from stoker.views.view import View
+
+_FLOAT32, _UINT8 = np.dtype(np.float32), np.dtype(np.uint8)
+# The first of so many rows that can be opened says what the others must be like.
+_PROBED_ROWS = 16
+
+
+@dataclass(frozen=True)
+class AudioDecoder:
+    """The arguments of `stoker.audio.Decode`, checked."""
+
+    column: str
+    rate: int | None
+    mono: bool
+    seconds: float | None
+    crop: str
+    max_samples: int
+
+    def __call__(self, recording: Recording, generator: "np.random.Generator | None") -> Array:
+        rate, count, kept = self.rate or recording.rate, recording.frames, None
+        if self.seconds is not None:
+            kept = max(round(self.seconds * rate), 1)
+            count = min(-(-kept * recording.rate // rate), count)
+        self._refuse_long(recording, count, rate)
+        spare = recording.frames - count
+        start = spare // 2 if self.crop == "center" else 0
+        if generator is not None:
+            start = int(generator.random() * (spare + 1))
+        samples = recording.read(start, count)
+        return resampled(mixed_down(samples) if self.mono else samples, recording.rate, rate)[:kept]
+
+    def _refuse_long(self, recording: Recording, count: int, rate: int) -> None:
+        after = count * rate // recording.rate * (1 if self.mono else recording.channels)
+        if (samples := max(count * recording.channels, after)) > self.max_samples:
+            raise BadAudio(
+                f"claims {recording.frames / recording.rate:,.0f} seconds, and would take {samples:,} samples, over "
+                f"the limit of {self.max_samples:,}; decode a part with seconds=, or pass a greater max_samples"
+            )
+
+
+class _Standard(NamedTuple):
+    """The rate and the channels of one row, which the others must share unless they are converted."""
+
+    rate: int
+    channels: int
+    where: str
+
+
+class DecodedAudio(Transform):
+    """Takes no turn, as it runs none of the user's code."""
+
+    def __init__(self, child: View, decoder: AudioDecoder) -> None:
+        super().__init__(child, decoder, decoder.crop == "random")
+        self._decoder = self.recipe = decoder
+        self.column = decoder.column
+        # The first item counts. The views of all epochs share the list.
+        self._standards: list[_Standard] = []
+        if child.schema is not None:
+            require_columns([self.column], child.schema)
+            self._check(child.schema[self.column])
+            if decoder.mono:
+                self.schema = child.schema | {self.column: Field(_FLOAT32, (None,))}
+
+    def __str__(self) -> str:
+        return f"the decoding of {self.column!r}"
+
+    def after(self, child: View) -> "DecodedAudio":
+        return DecodedAudio(child, self._decoder)
+
+    def pruned(self, wanted: frozenset[str]) -> View:
+        child = self.child.pruned(wanted)
+        return self.after(child) if self.column in wanted else child
+
+    @cached_property
+    def blocks(self) -> Blocks:
+        """Windows hold the encoded bytes."""
+        return self.child.blocks
+
+    def _check(self, field: Field) -> None:
+        if not (field.dtype.kind in "OS" and not field.shape) and (field.dtype, len(field.shape)) != (_UINT8, 1):
+            raise ValueError(
+                f"column {self.column!r} is {field}, and Decode needs the bytes of audio files; name their column, "
+                "as in Decode('flac'), and read a column of paths with load first"
+            )
+
+    def _read(self, request: Request) -> Batch:
+        if self.schema is not None and not len(request.rows):
+            return batch.empty(self.schema)
+        return super()._read(request)
+
+    def _columns(self, request: Request) -> Batch:
+        return self._decoded(self.child.read(request.to(None)), request)
+
+    def _batches(self, request: Request, bounds: Sequence[int]) -> Iterator[Batch]:
+        return map(self._decoded, self.child.batches(request.to(None), bounds), request.split(bounds))
+
+    def _decoded(self, given: Batch, request: Request) -> Batch:
+        require_columns([self.column], given)
+        self._check(field_of(given[self.column]))
+        must_agree = self._decoder.rate is None or not self._decoder.mono
+        if must_agree and not self._standards:
+            self._find_standard(request.context)
+        request.context.meter.enter("transform", self)
+        rows = list[Array]()
+        for place, (value, row_id) in enumerate(zip(given[self.column], request.ids.tolist(), strict=True)):
+            request.context.check()
+            try:
+                with opened(self._contents(value)) as recording:
+                    if must_agree:
+                        self._require_standard(recording, int(request.rows[place]))
+                    rows.append(self._decoder(recording, self._generator(request, row_id) if self.random else None))
+            except BadAudio as error:
+                where = self.describe(request, place)
+                raise DataError(f"column {self.column!r} of {where} {error}") from error.__cause__
+        offsets = offsets_of(np.fromiter(map(len, rows), np.int64, len(rows)))
+        values = request.context.allocate((int(offsets[-1]), *rows[0].shape[1:]), _FLOAT32)
+        request.stacked.discard(self.column)
+        return given | {self.column: ragged.unchecked(np.concatenate(rows, out=values), offsets)}
+
+    def _find_standard(self, context: Context) -> None:
+        """Look at the first rows, so that every batch, worker and rank agrees on which rows are the odd ones.
+
+        A stream cannot be read out of turn, so there the first row to be decoded is the standard.
+        """
+        child, quiet = self.original.children[0], replace(context, seed=0, epoch=0, allocate=np.empty, explains=False)
+        for row in range(min(child.count, _PROBED_ROWS) if child.numbering.can_probe else 0):
+            with suppress(Exception):  # A bad row fails again in its turn.
+                (value,) = child.read(Request.of(np.array([row]), quiet))[self.column]
+                with opened(self._contents(value)) as recording:
+                    self._standards.append(_Standard(recording.rate, recording.channels, child.locate(row)))
+                return
+
+    def _require_standard(self, recording: Recording, row: int) -> None:
+        if not self._standards:
+            self._standards.append(_Standard(recording.rate, recording.channels, self.locate(row)))
+        rate, channels, where = self._standards[0]
+        if self._decoder.rate is None and recording.rate != rate:
+            raise BadAudio(
+                f"has a sample rate of {recording.rate:,} Hz, and {where} has {rate:,} Hz; give Decode one for all, "
+                f"as in rate={rate}"
+            )
+        if not self._decoder.mono and recording.channels != channels:
+            raise BadAudio(
+                f"has {recording.channels} as its number of channels, and {where} has {channels}; pass mono=True, "
+                "or load the two kinds apart"
+            )
+
+    def _contents(self, value: Any) -> bytes:
+        if isinstance(value, Mapping) and "bytes" in value:  # as Hugging Face stores audio
+            value = value.get("path") if value["bytes"] is None else value["bytes"]
+        if value is None:
+            raise BadAudio("is null; leave such rows out with where, or pass skip_errors to the Loader")
+        if isinstance(value, str):
+            raise BadAudio(f"holds only a path; read the files first, with load({self.column!r})")
+        if not isinstance(value, bytes | bytearray | memoryview) and getattr(value, "dtype", None) != _UINT8:
+            raise BadAudio(f"is a {type(value).__name__}; Decode needs the bytes of an audio file")
+        return bytes(value)
