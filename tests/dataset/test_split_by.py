@@ -143,3 +143,11 @@ def test_bad_arguments():
         with pytest.raises(error, match=words):
             data.split([0.5, 0.5], **by)
     assert list(map(len, data.take(slice(0)).split([0.5, 0.5], groups="g", stratify="y"))) == [0, 0]
+
+
+def test_windows_at_offsets_split_by_episode_only_if_they_stay_inside_one():
+    data, offsets = table(episode=np.arange(60) // 10, ahead=np.arange(60)), {"row": [-1, 0], "ahead": [3]}
+    parts = data.sliding(offsets=offsets, by="episode").split([0.5, 0.5], groups="episode")
+    assert not np.intersect1d(*(np.hstack([part[:]["row"], part[:]["ahead"]]) for part in parts)).size
+    with pytest.raises(ValueError, match="these rows overlap"):
+        data.sliding(offsets=offsets).split([0.5, 0.5], groups="episode")

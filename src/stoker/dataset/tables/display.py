@@ -85,7 +85,7 @@ def _spelt(value: Any, depth: int) -> str:
     if isinstance(value, str | bytes):
         return repr(value[:_WIDEST_CELL])
     if isinstance(value, float | np.floating):
-        return "null" if value != value else f"{value:.0f}" if 1e6 <= abs(value) < 1e15 else f"{value:.6g}"
+        return "null" if value != value else format(value, ".0f" if 1e6 <= abs(float(value)) < 1e15 else ".6g")
     if isinstance(value, np.datetime64 | np.timedelta64) and np.isnat(value):
         return "null"
     if isinstance(value, Mapping):

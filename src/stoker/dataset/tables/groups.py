@@ -26,7 +26,7 @@ def parts_by_group(groups: Array, classes: Array | None, counts: Sequence[int], 
             f"the rows form only {counted(len(members.sizes), 'group')}, which cannot fill {len(wanted)} parts; "
             "ask for fewer parts, or choose a column with more values for groups="
         )
-    sizes = [counts[part] for part in wanted]
+    sizes = [count for count in counts if count]
     parts = _dealt(members, sizes, seed)
     if seed is not None:
         _Balance(members, parts, sizes).improve(seed)

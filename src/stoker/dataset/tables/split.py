@@ -1,6 +1,6 @@
 """Splits that follow a column: of classes, which all parts share alike, or of groups, which stay whole."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -52,9 +52,8 @@ def split_by(view: View, counts: Sequence[int], seed: int | None, stratify: Any,
 def _names(argument: str, given: Any) -> tuple[str, ...]:
     if given is None:
         return ()
-    if not (names := [given] if isinstance(given, str) else given if isinstance(given, list | tuple) else []) or any(
-        not isinstance(name, str) for name in names
-    ):
+    names = given if isinstance(given, list | tuple) else [given]
+    if not names or not all(isinstance(name, str) for name in names):
         raise TypeError(
             f'{argument} takes the name of a column, as in {argument}="label", not {given!r:.60}; '
             "stoker.zip adds an array to a dataset as a column"
@@ -65,9 +64,9 @@ def _names(argument: str, given: Any) -> tuple[str, ...]:
 def _scan(view: View, names: tuple[str, ...]) -> dict[str, _Labels]:
     """Return the labels of each column, over all rows."""
     codes: dict[str, dict[Any, int]] = {name: {} for name in names}
-    rows, done = {name: np.empty(view.count, subsets.narrowest(view.count)) for name in names}, 0
-    found: Iterator[dict[str, _Labels]] = summaries(select(view, names), _labels_of, None, "Splitting")
-    for batch in found:
+    rows: dict[str, Array] = {name: np.empty(view.count, subsets.narrowest(view.count)) for name in names}
+    done = 0
+    for batch in summaries(select(view, names), _labels_of, None, "Splitting"):
         for name, (values, positions) in batch.items():
             own = np.array([codes[name].setdefault(value, len(codes[name])) for value in values], np.int64)
             rows[name][done : done + len(positions)] = own[positions]

@@ -59,7 +59,8 @@ def _chain(is_up: Array, can_rise: Array, excess: Indices) -> list[int]:
     chains = deque([[int(excess.argmax())]])
     seen = set(chains[0])
     while excess[(chain := chains.popleft())[-1]] >= 0:
-        takers = [part for part in np.flatnonzero(can_rise[is_up[:, chain[-1]]].any(axis=0)) if part not in seen]
+        can_take = can_rise[is_up[:, chain[-1]]].any(axis=0)
+        takers = [part for part in np.flatnonzero(can_take).tolist() if part not in seen]
         seen.update(takers)
         chains.extend([*chain, part] for part in takers)
     return chain

@@ -97,7 +97,7 @@ def steps_of(dataset: Dataset, remedy: str) -> str:
 
 
 def _in_words(steps: list[str]) -> str:
-    return ", ".join(["reading", *steps]) + " and batching"
+    return f"reading, {', '.join(steps)}, and batching" if steps else "reading and batching"
 
 
 def _encoded_columns(dataset: Dataset) -> dict[str, str]:
