@@ -149,7 +149,8 @@ class Lengths:
             log.warning(
                 f"Finding the lengths of {self._named} has taken {seconds:.0f} s for {done:,} of {rows:,} rows. Each "
                 "rank reads them all, and runs their maps, at every start. To avoid that, prepare them once with "
-                "data.cache(folder), or batch them on the fly with data.stream()"
+                "data.cache(folder), batch them on the fly with data.stream(), or give ByLength a stored column of "
+                "their lengths"
             )
 
     def _stored(self, view: View, at: int) -> Indices | None:
