@@ -114,6 +114,7 @@ def test_a_dlio_reader_reads_each_sample_once_an_epoch(plugin, sampler, workers)
     assert 32 * 1024 <= summary["bytes_read"] <= 2 * sum(path.stat().st_size for path in Path("data/train").glob("*/*"))
 
 
+@pytest.mark.slow
 def test_a_reader_of_40_ms_with_a_step_of_20_gives_half(plugin):
     summary = plugin("Slow", dataset__num_files_train=30, reader__batch_size=1, train__computation_time=0.02)
     assert 35 < summary["metric"]["train_au_mean_percentage"] < 56
@@ -201,9 +202,7 @@ def test_a_run_imports_nothing_heavy(words, tmp_path):
 
 
 def test_data_of_another_size_than_the_workloads_gets_no_pass(run, capsys):
-    easy = {"train__computation_time": 0.02, "metric__au": 0.01}
-    run(**easy)
-    assert "which meets" in capsys.readouterr().out
-    run(**easy, workflow__generate_data=False, dataset__record_length_bytes=1 << 16)
-    out, err = capsys.readouterr()
-    assert "the workload has 64 KiB" in err and "was not measured" in out and "which meets" not in out
+    run()
+    keys = {"workflow__generate_data": False, "dataset__record_length_bytes": 1 << 16, "metric__au": 0.01}
+    assert run(train__computation_time=0.001, **keys)["verdict"]["outcome"] == "inconclusive"
+    assert "the workload has 64 KiB, so the workload was not measured" in capsys.readouterr().out

@@ -3,41 +3,31 @@
 import difflib
 from collections.abc import Iterator, Mapping
 from dataclasses import fields, replace
+from itertools import chain
 from typing import Any
 
 from stoker.messages import listing
-from stoker.tools.bench.settings import Settings
+from stoker.storage.remote.urls import is_url
+from stoker.tools.bench import stores
+from stoker.tools.bench.settings import FORMATS, Settings
 from stoker.tools.bench.workload import Path, Workload
 
-_FIELDS = {key: one for one in fields(Settings) for key in one.metadata["keys"]}
-_OLD = {key for one in fields(Settings) for key in one.metadata["keys"][1:]}
+_FIELDS = {key: one for one in fields(Settings) for key in one.metadata.get("keys", ())}
+_OLD = {key for one in fields(Settings) for key in one.metadata.get("keys", ())[1:]}
 
 # Keys of DLIO's for what Stoker does not do, with the values that ask for nothing.
 _REFUSED: dict[str, tuple[Any, ...]] = {
     "workflow.profiling": (False,),
-    "storage.storage_options": ({},),
     "dataset.parquet.partition_by": (),
     "dataset.parquet.use_s3dlio_gen": (False,),
 }
 # The same, if checkpoints are on.
-_NOT_PLAIN: dict[str, tuple[Any, ...]] = {
+_REFUSED_IN_CHECKPOINTS: dict[str, tuple[Any, ...]] = {
     "checkpoint.checkpoint_mechanism_classname": (),
-    "checkpoint.num_checkpoints_read": (-1, 0),
-    "checkpoint.recovery_rank_shift": (False,),
-    "checkpoint.mode": ("default",),
     "checkpoint.ksm": ({},),
-    "checkpoint.tensor_parallelism": (1,),
-    "checkpoint.pipeline_parallelism": (1,),
-    "model.parallelism.tensor": (1,),
-    "model.parallelism.pipeline": (1,),
-    "model.parallelism.data": (-1,),
-    "model.parallelism.zero_stage": (0,),
-    "model.transformer": ({},),
-    "model.model_datatype": ("uint8", "int8"),
-    "model.optimizer_datatype": ("uint8", "int8"),
 }
 # These matter only together with one that is refused.
-_DORMANT = ("profiling.profiler", "profiling.iostat_devices", "model.type")
+_DORMANT = ("profiling.profiler", "profiling.iostat_devices")
 _NO_EFFECT = {
     "dataset.record_element_bytes": "the size follows from record_element_type",
     "dataset.parquet.generation_batch_size": "a row group is written at a time",
@@ -45,7 +35,7 @@ _NO_EFFECT = {
     "reader.pin_memory": "no batch goes to a device",
     "reader.file_access": "it has none in DLIO either",
 }
-_KNOWN = (*_FIELDS, *_REFUSED, *_NOT_PLAIN, *_DORMANT, *_NO_EFFECT)
+_KNOWN = (*_FIELDS, *_REFUSED, *_REFUSED_IN_CHECKPOINTS, *_DORMANT, *_NO_EFFECT)
 _SECTIONS = {key[:at] for key in _KNOWN for at, letter in enumerate(key) if letter == "."}
 _COMPRESSIONS = {
     "npz": ("zip",),
@@ -76,11 +66,16 @@ def settings_of(workload: Workload) -> tuple[Settings, list[str]]:
         given[name], spelt[name] = value, written
         if key in _NO_EFFECT:
             warnings.append(f"{written} has no effect here, as {_NO_EFFECT[key]}")
-    settings = Settings(**{name: value for name, value in given.items() if "." not in name})
+    settings = Settings(stated=frozenset(given), **{name: value for name, value in given.items() if "." not in name})
     if settings.generate_data and "do_train" not in given and _OLD & set(spelt.values()):
         warnings.append("workflow.train is not set, so as in DLIO 2.0.0 the data is only generated")
         settings = replace(settings, do_train=False)
     _refuse(settings, given)
+    if settings.storage_options and not (is_url(settings.root) or is_url(settings.checkpoint_root)):
+        raise ValueError(
+            "storage.storage_options is for an object store, and the folders are local; set storage.storage_root to "
+            "an address such as s3://bucket, or leave the options out"
+        )
     if settings.transfer_size and settings.has_plugin:
         warnings.append("reader.transfer_size is left to the plugin, which has it as _args.transfer_size")
     return replace(
@@ -116,15 +111,49 @@ def _nearest(key: str) -> str:
 
 
 def _refuse(settings: Settings, given: Mapping[str, Any]) -> None:
-    plain = "it writes plain checkpoints, of sizes in bytes; leave the key out, or set workflow.checkpoint=False"
-    for key, harmless in (_REFUSED | (_NOT_PLAIN if settings.do_checkpoint else {})).items():
+    for key, harmless in (_REFUSED | (_REFUSED_IN_CHECKPOINTS if settings.do_checkpoint else {})).items():
         if key in given and given[key] not in harmless:
-            raise ValueError(f"Stoker cannot honour {key}: {plain if key in _NOT_PLAIN else 'leave the key out'}")
-    if settings.do_checkpoint and given.get("model.type") == "transformer":
-        raise ValueError(f"Stoker cannot honour model.type=transformer: {plain}")
-    for broken, message in _rules(settings):
+            raise ValueError(f"Stoker cannot honour {key}: leave the key out")
+    for broken, message in chain(_rules(settings), _checkpoint_rules(settings) if settings.do_checkpoint else ()):
         if broken:
             raise ValueError(message)
+    for root in filter(is_url, (settings.root, settings.checkpoint_root)):
+        stores.check_address("storage.storage_root", root)
+
+
+def _checkpoint_rules(s: Settings) -> Iterator[tuple[object, str]]:
+    yield (
+        s.steps_between_checkpoints == 0,
+        "checkpoint.steps_between_checkpoints must be above 0, or -1 to go by epochs",
+    )
+    count = max(s.num_checkpoints_write, s.num_checkpoints_read)
+    yield (
+        not (s.do_train or s.generate_data) and count < 1,
+        "checkpoints without training need checkpoint.num_checkpoints_write or num_checkpoints_read; set one, or set "
+        "workflow.train=True",
+    )
+    yield (
+        s.do_train and count > 0,
+        "checkpoint.num_checkpoints_write and num_checkpoints_read are for a run without training; leave them out, or "
+        "set workflow.train=False",
+    )
+    yield (
+        s.num_checkpoints_read > s.num_checkpoints_write > 0,
+        "checkpoint.num_checkpoints_read is above num_checkpoints_write; read no more than are written, or write 0 to "
+        "read those of an earlier run",
+    )
+    yield (
+        s.is_transformer and ("num_layers" not in s.stated or s.num_layers < 1),
+        "a transformer's checkpoint needs model.num_layers; set it",
+    )
+    yield (
+        s.zero_stage == 3 and s.pipeline_parallelism > 1,
+        "model.parallelism.zero_stage=3 cannot go with a pipeline; set zero_stage to 1, or pipeline to 1",
+    )
+    yield (
+        s.checkpoint_mode == "subset" and s.data_parallelism < 1,
+        "checkpoint.mode=subset needs model.parallelism.data, the number of replicas in the whole job; set it",
+    )
 
 
 def _rules(s: Settings) -> Iterator[tuple[object, str]]:
@@ -134,8 +163,23 @@ def _rules(s: Settings) -> Iterator[tuple[object, str]]:
         "the workload does nothing; set workflow.train or workflow.generate_data to True",
     )
     yield (
-        s.storage_type in ("s3", "aistore"),
-        f"{cannot} storage.storage_type={s.storage_type}: it measures file systems only; mount the store",
+        s.storage_type == "aistore",
+        f"{cannot} storage.storage_type=aistore; set it to s3, with the store's S3 address in "
+        "storage.storage_options.endpoint_url",
+    )
+    yield (
+        s.storage_type == "s3" and "storage_root" not in s.stated and "://" not in s.data_folder,
+        "storage.storage_type=s3 needs a bucket; name it in storage.storage_root",
+    )
+    yield (
+        (is_url(s.root) or (s.do_checkpoint and is_url(s.checkpoint_root) and not reads))
+        and (s.odirect or (s.transfer_size and not s.has_plugin)),
+        f"{cannot} reader.odirect or reader.transfer_size on an object store; leave them out",
+    )
+    yield (
+        s.format not in FORMATS and not s.has_plugin,
+        f"dataset.format is {s.format!r:.80}; choose from {listing(FORMATS, 20)}, or name a reader for a format of "
+        "your own in reader.reader_classname",
     )
     yield (
         s.data_loader in ("dali", "native_dali") and not s.data_loader_classname,
@@ -162,23 +206,15 @@ def _rules(s: Settings) -> Iterator[tuple[object, str]]:
     yield s.odirect and s.has_plugin, f"{cannot} reader.odirect: a plugin opens its own files; use --cold"
     yield s.total_training_steps == 0, "train.total_training_steps must be above 0, or -1 for whole epochs"
     yield (
-        s.do_checkpoint and s.steps_between_checkpoints == 0,
-        "checkpoint.steps_between_checkpoints must be above 0, or -1 to go by epochs",
-    )
-    yield (
-        s.do_checkpoint and not (s.do_train or s.generate_data) and s.num_checkpoints_write < 1,
-        "checkpoints without training need checkpoint.num_checkpoints_write; set it, or set workflow.train=True",
-    )
-    yield (
-        s.do_checkpoint and s.do_train and s.num_checkpoints_write > 0,
-        "checkpoint.num_checkpoints_write is for a run without training; leave it out, or set workflow.train=False",
-    )
-    yield (
         s.record_dims and s.record_length_stdev,
         "dataset.record_dims gives every sample one shape, so record_length_bytes_stdev must be 0",
     )
     if not s.generate_data:
         return
+    yield (
+        s.format not in FORMATS,
+        f"Stoker cannot generate {s.format} files; put your own in {s.root}/train, and leave out generate_data",
+    )
     possible = ("none", *_COMPRESSIONS.get(s.format, ()))
     yield (
         s.compression not in possible,

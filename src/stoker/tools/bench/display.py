@@ -26,8 +26,8 @@ class Display:
             print(text, flush=True)
             self._log.append(f"[INFO] {now()} {text}\n")
 
-    def warn(self, text: str) -> None:
-        if self._speaks and text not in self.warnings:
+    def warn(self, text: str | None) -> None:
+        if self._speaks and text and text not in self.warnings:
             print(f"Warning: {text}", file=sys.stderr, flush=True)
             self._log.append(f"[WARNING] {now()} {text}\n")
             self.warnings.append(text)

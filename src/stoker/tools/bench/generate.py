@@ -5,11 +5,10 @@ from contextlib import ExitStack, closing
 from itertools import islice
 
 from stoker.messages import counted
-from stoker.runner.cpus import usable_cpus
 from stoker.runner.ordered import map_in_order
 from stoker.tools.bench import layout, writers
 from stoker.tools.bench.display import Display
-from stoker.tools.bench.ledger import Ledger
+from stoker.tools.bench.ledger import ledger_for
 from stoker.tools.bench.ranks import Ranks
 from stoker.tools.bench.settings import Settings
 
@@ -27,7 +26,7 @@ def _files(settings: Settings) -> Iterator[list[str]]:
 
 def generate(settings: Settings, ranks: Ranks, display: Display) -> None:
     """Write the dataset. File i is written by rank i modulo the ranks."""
-    ledger, count = Ledger(settings.root), settings.num_files_train + settings.num_files_eval
+    ledger, count = ledger_for(settings, settings.root), settings.num_files_train + settings.num_files_eval
     if count > 1 << 20:  # so many that listing them would delay the refusal
         ledger.require_room(count * 4096, "the dataset")
     shapes = layout.shapes_of(settings)
@@ -35,7 +34,7 @@ def generate(settings: Settings, ranks: Ranks, display: Display) -> None:
     freed = ledger.require_own((path for _, paths in own for path in paths), "dataset.data_folder")
     sizes = [writers.most_bytes(settings, shapes[number]) for number, _ in own]
     # A file is replaced only once the new one is whole.
-    spare = min(freed, max(sizes, default=0) * usable_cpus())
+    spare = min(freed, max(sizes, default=0) * ledger.writers)
     needed, total = map(sum, zip(*ranks.gather((sum(sizes) - freed + spare, sum(sizes))), strict=True))
     ledger.require_room(needed, "the dataset")
     ranks.barrier()
@@ -53,7 +52,7 @@ def generate(settings: Settings, ranks: Ranks, display: Display) -> None:
     each = min(max(_ROUND_BYTES * count // max(total, 1), _FEWEST_FILES), _ROUND_FILES)
     with display.task("Generating", count) as advance:
         for start in range(0, -(-count // ranks.size), each):
-            with closing(map_in_order(write, own[start : start + each], usable_cpus())) as written:
+            with closing(map_in_order(write, own[start : start + each], ledger.writers)) as written:
                 for _ in written:
                     advance(ranks.size)
             ranks.barrier()
@@ -62,7 +61,7 @@ def generate(settings: Settings, ranks: Ranks, display: Display) -> None:
 
 def delete(settings: Settings, ranks: Ranks, display: Display) -> None:
     """Each rank deletes its own files, as it may be the only one to have notes on them."""
-    ledger = Ledger(settings.root)
+    ledger = ledger_for(settings, settings.root)
     own = islice(_files(settings), ranks.rank, None, ranks.size)
     left = sum(ranks.gather(ledger.delete(path for paths in own for path in paths)))
     ledger.delete(())

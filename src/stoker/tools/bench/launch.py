@@ -38,6 +38,7 @@ class Command:
     cold: bool = False
     timeout: float = 600.0
     meet: str | None = None
+    steps: int | None = None
 
 
 @contextmanager

@@ -6,7 +6,10 @@ import os
 import numpy as np
 
 from stoker.messages import counted
-from stoker.tools.bench.settings import Settings, Split
+from stoker.storage.files import File
+from stoker.storage.remote.urls import is_url
+from stoker.tools.bench import stores
+from stoker.tools.bench.settings import FORMATS, Settings, Split
 
 GENERATE = "add ++workload.workflow.generate_data=True"
 
@@ -33,31 +36,49 @@ def shapes_of(settings: Settings) -> list[tuple[int, ...]]:
     return list(map(tuple, sides.tolist()))
 
 
-def discover(settings: Settings, split: Split) -> tuple[list[str], str | None]:
-    """Return the files to read, and a warning.
+def discover(
+    settings: Settings, split: Split, extensions: tuple[str, ...] = (), every: bool = False
+) -> tuple[list[str], str | None]:
+    """Return the files to read, and a warning. A plugin's `extensions` come before the name of the format.
 
-    They are those that the workload generates, or else the first by name.
+    They are those that the workload generates, or else the first by name, or with `every` all that there are.
     """
-    folder, found = os.path.join(settings.root, split.name), list[str]()
-    for entry in _entries(folder):
-        inside = _entries(entry.path) if entry.is_dir() else [entry]
-        found += [one.path for one in inside if one.name.endswith(f".{settings.format}")]
-    if len(found) < split.files:
-        raise FileNotFoundError(
-            f"{folder} has {counted(len(found), f'.{settings.format} file')}, and the workload needs {split.files:,}; "
-            f"to make them, {GENERATE}"
+    folder = f"{settings.root}/{split.name}"
+    present, endings = _files_in(folder, settings), tuple(map(str.lower, extensions))
+    found = [path for path in present if path.lower().endswith(endings)]
+    found = found or [path for path in present if path.endswith(f".{settings.format}")]
+    count = max(len(found), 1) if every else split.files
+    if len(found) < count:
+        kind = " or ".join(extensions) if extensions and settings.format not in FORMATS else f".{settings.format}"
+        remedy = (
+            f"to make them, {GENERATE}" if settings.format in FORMATS else "put them there, or correct the workload"
         )
-    own = [path_of(settings, split, number) for number in range(split.files)]
-    if set(found).issuperset(own):
-        return own, None
-    warning = f"{folder} has {len(found):,} files, and only the first {split.files:,} are read"
-    return sorted(found, key=os.path.basename)[: split.files], warning if len(found) > split.files else None
+        raise FileNotFoundError(
+            f"{folder} has {counted(len(found), f'{kind} file')}, and the workload needs {count:,}; {remedy}"
+        )
+    # An address that was listed knows its store, and one that was only spelled out does not.
+    listed = {path: path for path in found}
+    own = [path_of(settings, split, number) for number in range(count)]
+    if all(path in listed for path in own):
+        return [listed[path] for path in own], None
+    warning = f"{folder} has {len(found):,} files, and only the first {count:,} are read"
+    return sorted(found, key=lambda path: (os.path.basename(path), path))[:count], warning if len(
+        found
+    ) > count else None
 
 
 def mean_size(paths: list[str]) -> float:
     """Return the mean size of up to a thousand of the files."""
     sample = paths[:: len(paths) // 1000 + 1]
-    return sum(map(os.path.getsize, sample)) / max(len(sample), 1)
+    return sum(File.at(path).size for path in sample) / max(len(sample), 1)
+
+
+def _files_in(folder: str, settings: Settings) -> list[str]:
+    """Return the files in a folder and in its subfolders, less the hidden ones."""
+    if is_url(folder):
+        found = stores.objects_below(stores.connect(folder, settings.storage_options))
+        return [url for url in found if "/." not in (below := url[len(folder) :]) and below.count("/") <= 2]
+    return [one.path for entry in _entries(folder) for one in (_entries(entry.path) if entry.is_dir() else [entry])]
 
 
 def _entries(folder: str) -> list[os.DirEntry[str]]:

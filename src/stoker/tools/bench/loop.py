@@ -2,20 +2,26 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from time import perf_counter
+from typing import Any
 
 import numpy as np
 
 from stoker.messages import counted
-from stoker.tools.bench import cache, layout
+from stoker.tools.bench import cache
 from stoker.tools.bench.checkpoints import Checkpoints
 from stoker.tools.bench.display import Display
 from stoker.tools.bench.feeds import Feed
-from stoker.tools.bench.metrics import Block, Saved, by_epoch
+from stoker.tools.bench.measurement import Meter
+from stoker.tools.bench.metrics import Block, Transfer, by_epoch
 from stoker.tools.bench.order import Share
 from stoker.tools.bench.ranks import Ranks
 from stoker.tools.bench.settings import Settings
+from stoker.tools.bench.usage import Counter
+
+_LONE_BATCHES = 3
 
 
 class Loop:
@@ -25,33 +31,61 @@ class Loop:
         self._settings, self._ranks, self._display, self._cold = settings, ranks, display, cold
         self._random = np.random.default_rng([settings.seed, ranks.rank, 1])
         self.blocks: list[Block] = []
-        self.saved: list[Saved] = []
+        self.saved: list[Transfer] = []
+        self.loaded: list[Transfer] = []
+        self.meters: dict[str, Meter] = {}
         self.stages: dict[str, float] = defaultdict(float)
 
     def run(self, feeds: Mapping[str, tuple[Share, Feed]], checkpoints: Checkpoints | None) -> None:
         settings = self._settings
+        self.meters = {name: Meter(share.steps, settings.ahead) for name, (share, _) in feeds.items()}
         self._ranks.barrier()
         self.origin, self._zero = time.time(), perf_counter()
         for epoch in range(1, settings.epochs + 1):
             if "train" in feeds:
                 self._pass(*feeds["train"], epoch, checkpoints)
-            elif checkpoints:
-                for step in checkpoints.steps_in(epoch):
-                    time.sleep(max(settings.time_between_checkpoints, 0))
-                    self._save(checkpoints, epoch, step)
+            elif checkpoints and epoch == 1:
+                self._only_checkpoints(checkpoints)
             if settings.evaluates_after(epoch):
                 self._pass(*feeds["valid"], epoch, None)
+
+    def lone_latency(self, share: Share, feed: Feed) -> float | None:
+        """Return the time that a read takes on rank 0 while all other readers rest."""
+        self._evict(share)
+        self._ranks.barrier()
+        batches = [] if self._ranks.rank else feed.alone(self._settings.epochs + 1, min(_LONE_BATCHES, share.steps))
+        reads = sum(one.reads for one in batches)
+        latency: float | None = self._ranks.gather(
+            sum(one.stages["read"] for one in batches) / reads if reads else None
+        )[0]
+        return latency
+
+    def _only_checkpoints(self, checkpoints: Checkpoints) -> None:
+        pause, writes, reads = (
+            max(self._settings.time_between_checkpoints, 0),
+            checkpoints.steps_in(1),
+            self._settings.num_checkpoints_read,
+        )
+        with self._display.task("Checkpoints", len(writes) + max(reads, 0)) as advance:
+            for step in writes:
+                time.sleep(pause)
+                self.saved.append(self._transfer(1, partial(checkpoints.write, 1, step)))
+                advance(1)
+            for step in range(1, reads + 1):
+                time.sleep(pause)
+                self.loaded.append(self._transfer(1, partial(checkpoints.read, checkpoints.find(step))))
+                advance(1)
 
     def _pass(self, share: Share, feed: Feed, epoch: int, checkpoints: Checkpoints | None) -> None:
         settings, ranks, split, zero = self._settings, self._ranks, share.split, self._zero
         trains, due = split.name == "train", checkpoints.steps_in(epoch) if checkpoints else range(0)
         title = f"{'Epoch' if trains else 'Evaluation after epoch'} {epoch} of {settings.epochs}"
-        if self._cold:
-            self._evict(share)
-        blocks, block, steps, stored = list[Block](), None, 0, 0.0
+        meter, counter = self.meters[split.name], Counter()
+        self._evict(share)
+        blocks, block, steps, stored, last = list[Block](), None, 0, 0.0, 0.0
         with self._display.task(title, share.steps) as advance:
             ranks.barrier()
-            batches = feed.batches(epoch)
+            before, batches = counter.read(), feed.batches(epoch)
             for step in range(1, share.steps + 1):
                 asked = perf_counter() - zero
                 if block is None:
@@ -70,13 +104,21 @@ class Loop:
                     for stage, spent in fetched.stages.items():
                         self.stages[stage] += spent
                 # This stands for the all-reduce, and ends the epoch everywhere if a plugin runs dry.
-                if not all(ranks.gather(fetched is not None) if trains else [fetched]):
+                wait = None if fetched is None else block.load[-1]
+                waits: list[Any] = ranks.gather(wait) if trains else [wait]
+                if fetched is None or None in waits:
                     break
-                block.seconds = perf_counter() - zero - block.began
+                ended = perf_counter() - zero
+                block.seconds = ended - block.began
+                meter.add_step(step, fetched, seconds, max(waits), ended - (last if len(block.proc) > 1 else asked))
+                last = ended
                 if checkpoints and step in due:
-                    self._save(checkpoints, epoch, step)
+                    meter.add_process(counter.read().since(before))
+                    self.saved.append(self._transfer(epoch, partial(checkpoints.write, epoch, step)))
+                    before = counter.read()
                     block = None
                 advance(1)
+            meter.add_process(counter.read().since(before))
             if steps == share.steps:
                 next(batches, None)
             batches.close()
@@ -84,9 +126,8 @@ class Loop:
             one.seconds = max(one.seconds, sum(one.proc))
         if settings.has_plugin:
             # A plugin also reads its modules, and may read a file again for each sample in it.
-            each = layout.mean_size(share.paths) / settings.num_samples_per_file
             for one in blocks:
-                one.stored = min(stored / max(steps, 1), each * split.batch_size) * len(one.proc)
+                one.stored = min(stored / max(steps, 1), share.sample_bytes * split.batch_size) * len(one.proc)
         self.blocks += blocks
         counts, figures = zip(*ranks.gather((steps, by_epoch(blocks, settings)[0])), strict=True)
         if (fewest := min(counts)) < share.steps:
@@ -94,6 +135,7 @@ class Loop:
             if not fewest:
                 raise ValueError(f"{short}; its next() must yield one for each batch_size samples")
             self._display.warn(short)
+            meter.fewest_steps = min(meter.fewest_steps, fewest)
         au, samples, size = np.sum(figures, axis=0)
         self._display.say(
             f"{title}: {counted(fewest, 'step')}, AU {au / ranks.size:.1f}%, {samples:,.1f} samples/s, "
@@ -101,13 +143,19 @@ class Loop:
         )
 
     def _evict(self, share: Share) -> None:
+        if not self._cold:
+            return
         each, own = self._settings.num_samples_per_file, share.samples
         paths = share.paths if self._settings.has_plugin else share.paths[own.start // each : -(-own.stop // each)]
         self._ranks.barrier()
         cache.evict(paths)
 
-    def _save(self, checkpoints: Checkpoints, epoch: int, step: int) -> None:
-        began = perf_counter()
-        checkpoints.write(epoch, step)
-        self.saved.append(Saved(epoch, began - self._zero, perf_counter() - began, checkpoints.size))
+    def _transfer(self, epoch: int, work: Callable[[], int]) -> Transfer:
+        """Time the writing or the reading of a checkpoint, which all ranks start together."""
         self._ranks.barrier()
+        began, size = perf_counter(), work()
+        if self._settings.checkpoint_rank_sync:
+            self._ranks.barrier()
+        transfer = Transfer(epoch, began - self._zero, perf_counter() - began, size)
+        self._ranks.barrier()
+        return transfer

@@ -40,8 +40,8 @@ class Block:
         return Figures(100 * sum(self.compute[inside]) / seconds, steps * self.batch_size, steps * self.stored / count)
 
 
-class Saved(NamedTuple):
-    """A checkpoint."""
+class Transfer(NamedTuple):
+    """One rank's writing or reading of a checkpoint."""
 
     epoch: int
     began: float

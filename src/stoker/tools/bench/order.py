@@ -1,21 +1,28 @@
 """Which samples a rank reads at each step. As in DLIO, it owns one range of them, and shuffles only within that."""
 
+import math
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 
 from stoker import _kernels
-from stoker.columns.arrays import Indices
+from stoker.columns.arrays import Indices, offsets_of
 from stoker.order.keys import key
+from stoker.support.lazy import cached_property
+from stoker.tools.bench import layout
 from stoker.tools.bench.settings import Settings, Split
 
 
 @dataclass(frozen=True)
 class Share:
-    """One rank's part of one split. Sample g is item `g % n` of file `g // n`, where each file has n."""
+    """One rank's part of one split. Sample g is item `g % n` of file `g // n`, where each file has n.
+
+    If a plugin has counted other numbers of samples, `starts` has the first sample of each file, and then the total.
+    """
 
     settings: Settings
     split: Split
@@ -23,10 +30,40 @@ class Share:
     rank: int
     ranks: int
     chance: int = field(default_factory=lambda: int.from_bytes(os.urandom(8)))
+    starts: Indices | None = None
+    # The order of the counted files in the latest epoch, as their first samples and the places that those come at.
+    _moves: dict[int, tuple[Indices, Indices]] = field(default_factory=dict)
+
+    @cached_property
+    def file_bytes(self) -> float:
+        return layout.mean_size(self.paths)
+
+    @property
+    def samples_per_file(self) -> float:
+        return self.split.samples / max(self.split.files, 1)
+
+    @property
+    def sample_bytes(self) -> float:
+        """Return the bytes of the files for each of their samples."""
+        return self.file_bytes / self.samples_per_file
+
+    @cached_property
+    def _counts(self) -> dict[str, int]:
+        return {} if self.starts is None else dict(zip(self.paths, np.diff(self.starts).tolist(), strict=True))
+
+    def count(self, path: str) -> int:
+        return self._counts.get(path, self.settings.num_samples_per_file)
+
+    def locate(self, samples: Any) -> tuple[Any, Any]:
+        """Return the numbers of the files that hold one sample or an array of them, and the places there."""
+        if self.starts is None:
+            return samples // self.settings.num_samples_per_file, samples % self.settings.num_samples_per_file
+        files = self.starts.searchsorted(samples, "right") - 1
+        return files, samples - self.starts[files]
 
     @property
     def samples(self) -> range:
-        count = self.split.files * self.settings.num_samples_per_file // self.ranks
+        count = self.split.samples // self.ranks
         return range(self.rank * count, (self.rank + 1) * count)
 
     @property
@@ -44,7 +81,7 @@ class Share:
 
     def at(self, epoch: int, positions: Indices) -> Indices:
         """Return the samples at some rising positions of an epoch."""
-        settings, own, each = self.settings, self.samples, self.settings.num_samples_per_file
+        settings, own, each = self.settings, self.samples, math.ceil(self.samples_per_file)
         samples = positions + own.start
         if settings.sample_shuffle != "off":
             # Reading by index goes anywhere. Iterating mixes a file, or a buffer of TFRecords.
@@ -55,6 +92,8 @@ class Share:
                 inside = samples[run] - first
                 _kernels.permute(inside, stop - first, self._key(settings.sample_shuffle, epoch, number))
                 samples[run] = inside + first
+        if self.starts is not None:
+            return samples if settings.file_shuffle == "off" else self._among_counted_files(epoch, samples, self.starts)
         first, stop = -(-own.start // each), own.stop // each
         if settings.file_shuffle != "off" and stop > first + 1:
             # A file that is shared with the next rank stays in its place.
@@ -67,8 +106,22 @@ class Share:
 
     def by_file(self, samples: Indices) -> Iterator[tuple[str, Indices]]:
         """Yield each file that has some of these samples, with their rising places in it."""
-        files, items = np.divmod(np.sort(samples), self.settings.num_samples_per_file)
+        files, items = self.locate(np.sort(samples))
         return ((self.paths[file], items[run]) for file, run in _runs(files))
+
+    def _among_counted_files(self, epoch: int, samples: Indices, starts: Indices) -> Indices:
+        """Shuffle files of different lengths. The rank's part of a file that it shares counts as a file."""
+        own = self.samples
+        if (moves := self._moves.get(epoch)) is None:
+            edges = np.unique(starts.clip(own.start, own.stop))
+            order = np.arange(len(edges) - 1)
+            _kernels.permute(order, len(order), self._key(self.settings.file_shuffle, epoch, "files"))
+            self._moves.clear()
+            moves = self._moves[epoch] = edges[order], own.start + offsets_of(np.diff(edges)[order])
+        firsts, places = moves
+        files = places.searchsorted(samples, "right") - 1
+        moved: Indices = firsts[files] + samples - places[files]
+        return moved
 
     def _key(self, shuffle: str, epoch: int, part: int | str) -> int:
         seed = self.settings.seed if shuffle == "seed" else self.chance

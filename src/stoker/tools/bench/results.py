@@ -57,14 +57,14 @@ def save_rank(folder: str, settings: Settings, rank: int, loop: Loop, facts: dic
         if block.name != "eval" or not epoch:
             epoch |= period(first, block.began + block.seconds - first)
         epoch[block.name] = period(block.began, block.seconds)
-    for saved in loop.saved:
-        epoch = periods.setdefault(str(saved.epoch), {})
-        name = f"ckpt{sum(key.startswith('ckpt') for key in epoch) + 1}"
-        epoch[name] = period(saved.began, saved.seconds)
-        epoch[f"save_{name}"] = epoch[name] | {
-            "duration": saved.seconds,
-            "throughput": saved.size / 2**30 / saved.seconds,
-        }
+    for verb, transfers in (("save", loop.saved), ("load", loop.loaded)):
+        for one in transfers:
+            epoch = periods.setdefault(str(one.epoch), {})
+            name = f"ckpt{sum(key.startswith(f'{verb}_ckpt') for key in epoch) + 1}"
+            times = period(one.began, one.seconds)
+            if verb == "save":
+                epoch[name] = times
+            epoch[f"{verb}_{name}"] = times | {"duration": one.seconds, "throughput": one.size / 2**30 / one.seconds}
     save(folder, f"{rank}_output.json", output)
     for name in (f"{rank}_per_epoch_stats.json", *["per_epoch_stats.json"] * (not rank)):
         save(folder, name, periods)
@@ -89,12 +89,13 @@ def summarize(settings: Settings, ranks: Ranks, loop: Loop) -> dict[str, Any]:
             metric[f"{phase}_throughput_samples_per_second"] = samples.tolist()
             spread(f"{phase}_throughput", "samples_per_second", samples)
             spread(f"{phase}_io", "MB_per_second", size / 2**20)
-    if loop.saved:
-        saved = np.array(ranks.gather(loop.saved))
-        seconds, sizes = saved[..., 2].max(axis=0), saved[..., 3].sum(axis=0) / 2**30
-        spread("save_checkpoint_io", "GB_per_second", sizes / seconds)
-        spread("save_checkpoint_duration", "seconds", seconds)
-        metric["checkpoint_size_GB"] = float(sizes[0])
+    for verb, transfers in (("save", loop.saved), ("load", loop.loaded)):
+        if transfers:
+            each = np.array(ranks.gather(transfers))
+            seconds, sizes = each[..., 2].max(axis=0), each[..., 3].sum(axis=0) / 2**30
+            spread(f"{verb}_checkpoint_io", "GB_per_second", sizes / seconds)
+            spread(f"{verb}_checkpoint_duration", "seconds", seconds)
+            metric["checkpoint_size_GB"] = float(sizes[0])
     return {
         "start": datetime.fromtimestamp(loop.origin).isoformat("T", "microseconds"),
         "end": now(),
@@ -122,7 +123,8 @@ def console_lines(summary: dict[str, Any]) -> Iterator[str]:
             yield line(f"{word} Throughput (samples/second)", f"{phase}_throughput", "samples_per_second")
             yield line(f"{word} {io}Throughput (MB/second)", f"{phase}_io", "MB_per_second")
             yield f"[METRIC] {phase}_au_meet_expectation: {metric[f'{phase}_au_meet_expectation']}"
-    if "checkpoint_size_GB" in metric:
-        yield line("Checkpoint save duration (seconds)", "save_checkpoint_duration", "seconds")
-        yield line("Checkpoint save I/O Throughput (GB/second)", "save_checkpoint_io", "GB_per_second")
+    for verb in ("save", "load"):
+        if f"{verb}_checkpoint_duration_mean_seconds" in metric:
+            yield line(f"Checkpoint {verb} duration (seconds)", f"{verb}_checkpoint_duration", "seconds")
+            yield line(f"Checkpoint {verb} I/O Throughput (GB/second)", f"{verb}_checkpoint_io", "GB_per_second")
     yield _RULE

@@ -2,26 +2,41 @@
 
 import math
 import os
+import posixpath
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from stoker.support.lazy import cached_property
-from stoker.tools.bench import values
-from stoker.tools.bench.values import Check, Seconds, choice, file_name, flag, folder, number, text, whole, wholes
+from stoker.tools.bench import stores, values
+from stoker.tools.bench.values import (
+    Check,
+    Seconds,
+    choice,
+    file_name,
+    flag,
+    folder,
+    folder_or_url,
+    number,
+    text,
+    whole,
+    wholes,
+)
 
 FORMATS = (
     *("tfrecord", "npz", "npy", "hdf5", "csv", "jpeg", "png"),
     *("indexed_binary", "mmap_indexed_binary", "parquet", "synthetic"),
 )
+VALUE_BYTES = {"int8": 1, "uint8": 1, "fp16": 2, "bf16": 2, "fp32": 4, "fp64": 8}
+_TRANSFORMER = {"vocab_size", "hidden_size", "ffn_hidden_size", "num_attention_heads", "num_kv_heads"}
 _shuffle = choice("off", "seed", "random")
 _loader = choice("tensorflow", "pytorch", "synthetic", "custom", "dali", "native_dali")
 
 
-def _key(keys: str, default: Any, check: Check) -> Any:
+def _key(keys: str, default: Any, check: Check, secret: bool = False) -> Any:
     """`keys` are today's spelling, and then that of DLIO 2.0.0."""
-    return field(default=default, metadata={"keys": keys.split(), "check": check})
+    return field(default=default, repr=not secret, metadata={"keys": keys.split(), "check": check})
 
 
 class Split(NamedTuple):
@@ -30,6 +45,7 @@ class Split(NamedTuple):
     subfolders: int
     batch_size: int
     step_time: Seconds
+    samples: int
 
 
 @dataclass(frozen=True)
@@ -47,10 +63,11 @@ class Settings:
     exclude_start_steps: int | None = _key("output.metric.exclude_start_steps", None, whole(0))
     exclude_end_steps: int | None = _key("output.metric.exclude_end_steps", None, whole(0))
     storage_type: str = _key("storage.storage_type", "local_fs", choice("local_fs", "parallel_fs", "s3", "aistore"))
-    storage_root: str = _key("storage.storage_root", "./", folder)
+    storage_root: str = _key("storage.storage_root", "./", folder_or_url)
+    storage_options: dict[str, Any] | None = _key("storage.storage_options", None, stores.options, secret=True)  # noqa: RUF009
 
-    format: str = _key("dataset.format", "tfrecord", choice(*FORMATS))
-    data_folder: str = _key("dataset.data_folder", "./data/", folder)
+    format: str = _key("dataset.format", "tfrecord", file_name)
+    data_folder: str = _key("dataset.data_folder", "./data/", folder_or_url)
     num_files_train: int = _key("dataset.num_files_train", 8, whole(0, 1 << 31))
     num_files_eval: int = _key("dataset.num_files_eval", 0, whole(0, 1 << 31))
     num_samples_per_file: int = _key("dataset.num_samples_per_file", 1, whole(1, 1 << 40))
@@ -109,12 +126,15 @@ class Settings:
     eval_after_epoch: int = _key("evaluation.eval_after_epoch", 1, whole(1))
     epochs_between_evals: int = _key("evaluation.epochs_between_evals", 1, whole(1))
 
-    checkpoint_folder: str = _key("checkpoint.checkpoint_folder", "./checkpoints/", folder)
+    checkpoint_folder: str = _key("checkpoint.checkpoint_folder", "./checkpoints/", folder_or_url)
     checkpoint_after_epoch: int = _key("checkpoint.checkpoint_after_epoch", 1, whole(1))
     epochs_between_checkpoints: int = _key("checkpoint.epochs_between_checkpoints", 1, whole(1))
     steps_between_checkpoints: int = _key("checkpoint.steps_between_checkpoints", -1, whole(-1))
     checkpoint_type: str = _key("checkpoint.type", "rank_zero", choice("rank_zero", "all_ranks"))
     num_checkpoints_write: int = _key("checkpoint.num_checkpoints_write", -1, whole(-1, 1 << 20))
+    num_checkpoints_read: int = _key("checkpoint.num_checkpoints_read", -1, whole(-1, 1 << 20))
+    checkpoint_recovery_rank_shift: bool = _key("checkpoint.recovery_rank_shift", False, flag)
+    checkpoint_mode: str = _key("checkpoint.mode", "default", choice("default", "subset"))
     time_between_checkpoints: float = _key("checkpoint.time_between_checkpoints", -1, number(-1))
     checkpoint_fsync: bool = _key("checkpoint.fsync", False, flag)
     checkpoint_rank_sync: bool = _key("checkpoint.rank_sync", False, flag)
@@ -125,18 +145,71 @@ class Settings:
     optimization_groups: tuple[int, ...] = _key(
         "model.optimization_groups checkpoint.optimization_groups", (), wholes(0)
     )
+    model_type: str | None = _key("model.type", None, text)
+    model_datatype: str = _key("model.model_datatype", "fp16", choice(*VALUE_BYTES))
+    optimizer_datatype: str = _key("model.optimizer_datatype", "fp32", choice(*VALUE_BYTES))
+    tensor_parallelism: int = _key("model.parallelism.tensor checkpoint.tensor_parallelism", 1, whole(1))
+    pipeline_parallelism: int = _key("model.parallelism.pipeline checkpoint.pipeline_parallelism", 1, whole(1))
+    data_parallelism: int = _key("model.parallelism.data", -1, whole(-1))
+    zero_stage: int = _key("model.parallelism.zero_stage", 0, lambda key, value: max(whole(-1, 3)(key, value), 0))
+    vocab_size: int = _key("model.transformer.vocab_size", 32000, whole(1))
+    hidden_size: int = _key("model.transformer.hidden_size", 2048, whole(1))
+    ffn_hidden_size: int = _key("model.transformer.ffn_hidden_size", 8192, whole(1))
+    num_attention_heads: int = _key("model.transformer.num_attention_heads", 32, whole(1))
+    num_kv_heads: int = _key("model.transformer.num_kv_heads", 8, whole(1))
+
+    # These are no keys. They hold the names of the settings that the workload gives, the share of a transformer that
+    # --scale leaves, and the numbers of samples if a plugin has counted them.
+    stated: frozenset[str] = frozenset()
+    transformer_scale: float = 1.0
+    counted_train: int | None = None
+    counted_eval: int | None = None
 
     @property
     def root(self) -> str:
-        return os.path.abspath(os.path.expanduser(os.path.join(self.storage_root, self.data_folder)))
+        return self._located(self.data_folder)
+
+    @property
+    def checkpoint_root(self) -> str:
+        return self._located(self.checkpoint_folder)
+
+    def _located(self, folder: str) -> str:
+        """Return a folder's absolute path or its address. As in DLIO, the root of the type s3 is a bucket."""
+        root = self.storage_root
+        root = (
+            f"s3://{root}"
+            if self.storage_type == "s3" and "storage_root" in self.stated and "://" not in root
+            else root
+        )
+        if "://" not in (path := folder if "://" in folder else f"{root}/{folder}"):
+            return os.path.abspath(os.path.expanduser(os.path.join(root, folder)))
+        scheme, _, rest = path.partition("://")
+        bucket, _, key = rest.partition("/")
+        return f"{scheme}://{bucket}/{posixpath.normpath(f'/{key}').lstrip('/')}".rstrip("/")
 
     @property
     def train(self) -> Split:
-        return Split("train", self.num_files_train, self.num_subfolders_train, self.batch_size, self.computation_time)
+        samples = self.num_files_train * self.num_samples_per_file if self.counted_train is None else self.counted_train
+        return Split(
+            "train", self.num_files_train, self.num_subfolders_train, self.batch_size, self.computation_time, samples
+        )
 
     @property
     def valid(self) -> Split:
-        return Split("valid", self.num_files_eval, self.num_subfolders_eval, self.batch_size_eval, self.eval_time)
+        samples = self.num_files_eval * self.num_samples_per_file if self.counted_eval is None else self.counted_eval
+        return Split(
+            "valid", self.num_files_eval, self.num_subfolders_eval, self.batch_size_eval, self.eval_time, samples
+        )
+
+    @property
+    def is_transformer(self) -> bool:
+        return self.model_type == "transformer" or bool(_TRANSFORMER & self.stated)
+
+    @property
+    def is_sharded(self) -> bool:
+        """Return whether checkpoints are laid out as those of a parallel job."""
+        parts = self.tensor_parallelism * self.pipeline_parallelism
+        return self.is_transformer or parts > 1 or self.data_parallelism > 0 or self.zero_stage > 0
 
     @property
     def has_plugin(self) -> bool:
@@ -157,6 +230,11 @@ class Settings:
         workers = max(self.read_threads, 1)
         return (-(-self.prefetch_size // workers) or 2) * workers
 
+    @property
+    def ahead(self) -> int:
+        """Return the batches that an epoch asks for at its start."""
+        return self.prefetch if self.read_threads else 1
+
     @cached_property
     def dtype(self) -> np.dtype[Any]:
         return np.dtype("uint8" if self.format in ("jpeg", "png") else self.record_element_type)
@@ -165,11 +243,13 @@ class Settings:
     def sample_bytes(self) -> int:
         """Return the size of a generated sample of the mean shape."""
         if self.format == "parquet" and self.parquet_columns:
-            widths = {"list": 4, "string": 1, "binary": 1}
-            return sum(
-                one.size * (widths.get(one.dtype) or np.dtype(one.dtype).itemsize) for one in self.parquet_columns
-            )
+            return sum(column.row_bytes for column in self.parquet_columns)
         return math.prod(self.record_dims or (int(math.sqrt(self.record_length)),) * 2) * self.dtype.itemsize
+
+    @property
+    def share_of_columns_read(self) -> float:
+        columns = self.parquet_columns if self.format == "parquet" else ()
+        return sum(one.row_bytes for one in columns if one.read) / self.sample_bytes if columns else 1.0
 
     @property
     def resized(self) -> tuple[tuple[int, ...], np.dtype[Any]]:
@@ -181,7 +261,7 @@ class Settings:
 
     def steps(self, split: Split, ranks: int) -> int:
         """Return the number of steps in each epoch."""
-        most = split.files * self.num_samples_per_file // ranks // split.batch_size
+        most = split.samples // ranks // split.batch_size
         capped = split.name == "train" and self.total_training_steps > 0
         return min(most, self.total_training_steps) if capped else most
 

@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from stoker import arguments
+from stoker.tools.bench import stores
 
 Check: TypeAlias = Callable[[str, Any], Any]
 
@@ -119,7 +120,13 @@ def file_name(key: str, value: Any) -> str:
 
 def folder(key: str, value: Any) -> str:
     if "://" in (path := text(key, value)):
-        raise ValueError(f"{key} is a URL, and stoker bench measures file systems only; mount the store")
+        raise ValueError(f"{key} is a URL, and results are written to a file system; give a folder")
+    return path
+
+
+def folder_or_url(key: str, value: Any) -> str:
+    if "://" in (path := text(key, value)):
+        stores.check_address(key, path)
     return path
 
 
@@ -148,6 +155,10 @@ class ParquetColumn:
     dtype: str = "float32"
     size: int = 1
     read: bool = True
+
+    @property
+    def row_bytes(self) -> int:
+        return self.size * ({"list": 4, "string": 1, "binary": 1}.get(self.dtype) or np.dtype(self.dtype).itemsize)
 
 
 def parquet_columns(key: str, value: Any) -> tuple[ParquetColumn, ...]:

@@ -1,4 +1,8 @@
-"""Finding a workload's YAML, and applying the command line's overrides as Hydra does."""
+"""Finding a workload's YAML, and applying the command line's overrides as Hydra does.
+
+Hydra itself is not used. Its `compose` took 166 ms of CPU time for the workload `default`, where this takes 11 ms, and
+it imports every installed `hydra_plugins` package and lets a workload call any resolver that those register.
+"""
 
 import difflib
 import os
@@ -11,6 +15,7 @@ from typing import Any, TypeAlias
 
 from stoker.arguments import need, repeats
 from stoker.messages import listing
+from stoker.tools.bench import stores
 
 Path: TypeAlias = tuple[str, ...]
 
@@ -36,7 +41,7 @@ class Workload:
         return max(touching, default=0)
 
     def as_yaml(self) -> str:
-        return str(_yaml().safe_dump({"workload": self.tree}, sort_keys=False))
+        return str(_yaml().safe_dump({"workload": stores.without_secrets(self.tree)}, sort_keys=False))
 
 
 def load(arguments: Sequence[str], config_dir: str | None) -> Workload:

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from stoker.messages import counted
@@ -20,9 +20,11 @@ body{margin:0 auto;padding:28px 20px 48px;max-width:880px;background:var(--page)
 font:15px/1.5 system-ui,sans-serif;overflow-wrap:anywhere}
 h1{font-size:22px;margin:0 0 14px}h2{font-size:16px;margin:30px 0 2px}
 .note{color:var(--soft);margin:0 0 8px;font-size:14px}
-.verdict,.warning{background:var(--panel);border-left:4px solid var(--compute);padding:12px 16px;margin:0 0 10px}
+.verdict,.warning,.advice{background:var(--panel);border-left:4px solid var(--compute);padding:12px 16px;
+margin:0 0 10px}
 .verdict{font-size:17px}.passed{border-color:var(--good)}.failed{border-color:var(--bad)}
-.warning{border-color:var(--wait);padding:8px 16px}
+.warning,.inconclusive{border-color:var(--wait)}.warning,.advice{padding:8px 16px}
+.advice{border-color:var(--rule)}
 table{border-collapse:collapse;width:100%}th{text-align:left;font-weight:400;vertical-align:top;width:28%}
 th,td{padding:3px 12px 3px 0}.facts th{color:var(--soft)}.facts td{white-space:pre-wrap}
 .facts tr+tr{border-top:1px solid var(--rule)}
@@ -45,9 +47,13 @@ def _page(run: Run) -> Iterator[str]:
     yield """<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">"""
     yield '<meta name="viewport" content="width=device-width,initial-scale=1">'
     yield f"<title>{text(run.title)}</title><style>{_STYLE}</style></head><body><h1>{text(run.title)}</h1>"
-    mood = "" if run.passed is None else " passed" if run.passed else " failed"
+    mood = " inconclusive" if run.inconclusive else "" if run.passed is None else " passed" if run.passed else " failed"
     yield f'<p class="verdict{mood}">{text(run.verdict)}</p>'
+    yield from (f'<p class="advice">{text(advice)}</p>' for advice in run.advice)
     yield from (f'<p class="warning">{text(warning)}</p>' for warning in run.warnings)
+    for chart in run.key_charts:
+        yield from _bars(chart)
+    yield from _table("What was measured", run.figures)
     yield from _over_time(run)
     if any(run.stages.values()):
         slowest = max(run.stages, key=run.stages.__getitem__)
@@ -56,11 +62,15 @@ def _page(run: Run) -> Iterator[str]:
         yield from _bars(_by_rank(run))
     for chart in run.charts:
         yield from _bars(chart)
-    if run.facts:
-        yield '<h2>The run</h2><table class="facts">'
-        yield from (f"<tr><th>{text(name)}</th><td>{text(fact)}</td></tr>" for name, fact in run.facts.items())
-        yield "</table>"
+    yield from _table("The run", run.facts)
     yield "</body></html>"
+
+
+def _table(title: str, facts: Mapping[str, str]) -> Iterator[str]:
+    if facts:
+        yield f'<h2>{title}</h2><table class="facts">'
+        yield from (f"<tr><th>{text(name)}</th><td>{text(fact)}</td></tr>" for name, fact in facts.items())
+        yield "</table>"
 
 
 def _over_time(run: Run) -> Iterator[str]:

@@ -56,6 +56,12 @@ class Run:
     warnings: Sequence[str] = ()
     # Whether the verdict is good news, if it is either.
     passed: bool | None = field(default=None, kw_only=True)
+    # Whether the run could prove neither.
+    inconclusive: bool = field(default=False, kw_only=True)
+    # These come straight after the verdict: what to change, and the charts and figures that it rests on.
+    advice: Sequence[str] = field(default=(), kw_only=True)
+    key_charts: Sequence[Bars] = field(default=(), kw_only=True)
+    figures: Mapping[str, str] = field(default_factory=dict, kw_only=True)
 
     def span(self) -> tuple[float, float]:
         """Return the span from the start of the first step to the end of the last."""

@@ -17,7 +17,7 @@ _MOST_STEPS = 50_000
 
 def write_trace(run: Run, path: str | os.PathLike[str]) -> None:
     """Each rank is a process, with a slice for each wait and each compute."""
-    about = {"title": run.title, "verdict": run.verdict, **run.facts}
+    about = {"title": run.title, "verdict": run.verdict, **run.figures, **run.facts}
     about |= {f"seconds in {stage}": f"{seconds:.6f}" for stage, seconds in run.stages.items()}
     most, zero = max(_MOST_STEPS // max(len(run.ranks), 1), 16), run.span()[0]
     with open(path, "w", encoding="ascii") as file:

@@ -11,7 +11,8 @@ from stoker.arguments import need
 from stoker.columns.arrays import Array, Indices, offsets_of
 from stoker.errors import DataError
 from stoker.storage import unpack
-from stoker.storage.files import File
+from stoker.storage.files import Extent, File, expecting
+from stoker.storage.remote.urls import Url
 from stoker.tools.bench.formats.base import Format, Samples
 from stoker.tools.bench.formats.disk import damaged
 from stoker.tools.bench.settings import Settings
@@ -83,6 +84,15 @@ class Csv(Format):
         return lines, min(len(data) / max(sum(map(len, lines)), 1), 1)
 
 
+def _source(path: str) -> Any:
+    """Return what pyarrow opens a file by."""
+    if not isinstance(path, Url):
+        return path
+    from stoker.storage.remote.streams import RangeStream
+
+    return RangeStream(File.at(path))
+
+
 class Parquet(Format):
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
@@ -107,7 +117,7 @@ class Parquet(Format):
         return parts, stored
 
     def _footer(self, path: str) -> tuple[Any, Indices]:
-        footer = self._parquet.read_metadata(path)
+        footer = self._parquet.read_metadata(_source(path))
         self.require(path, footer.num_rows)
         if missing := set(self._names or ()) - set(footer.schema.to_arrow_schema().names):
             raise DataError(f"{path} has no column {min(missing)!r}; correct dataset.parquet.columns")
@@ -115,11 +125,21 @@ class Parquet(Format):
 
     def _group(self, path: str, footer: Any, number: int) -> tuple[Any, float]:
         """Return the chosen columns, and their stored bytes for each row."""
-        with self._parquet.ParquetFile(path, metadata=footer) as file:
+        group, wanted = footer.row_group(number), self._names or ()
+        chunks = [
+            one
+            for one in map(group.column, range(footer.num_columns))
+            if one.path_in_schema.partition(".list.")[0] in wanted or not self._names
+        ]
+        starts = np.array([one.dictionary_page_offset or one.data_page_offset for one in chunks], np.int64)
+        sizes = np.array([one.total_compressed_size for one in chunks], np.int64)
+        # What is not expected could be answered from the pages that a store keeps of headers and footers.
+        with (
+            expecting([Extent(File.at(path), starts, sizes)]),
+            self._parquet.ParquetFile(_source(path), metadata=footer, pre_buffer=False) as file,
+        ):
             table = file.read_row_group(number, self._names, use_threads=False)
-        chunks, names = map(footer.row_group(number).column, range(footer.num_columns)), set(table.column_names)
-        stored = sum(one.total_compressed_size for one in chunks if one.path_in_schema.partition(".list.")[0] in names)
-        return table, stored / len(table)
+        return table, int(sizes.sum()) / len(table)
 
     def _bytes(self, column: Any) -> Array:
         """Return a row for each value. Those of uneven sizes are padded."""

@@ -1,4 +1,7 @@
-"""Reading bytes the way that the workload asks: directly or through the page cache, and so many at a time."""
+"""Reading bytes the way that the workload asks: directly or through the page cache, and so many at a time.
+
+An object in a store is requested afresh for each read.
+"""
 
 import errno
 import os
@@ -9,6 +12,8 @@ import numpy as np
 from stoker import _kernels
 from stoker.columns.arrays import Array, Indices
 from stoker.errors import DataError
+from stoker.storage.files import File
+from stoker.storage.remote.urls import Url
 from stoker.tools.bench.settings import Settings
 
 _BLOCK = 4096
@@ -42,6 +47,9 @@ class Disk:
 
     def read(self, path: str, offset: int = 0, size: int | None = None, keep: bool = False) -> Array:
         """Read part of a file, or by default the whole file."""
+        if isinstance(path, Url):
+            size = File.at(path).size if size is None else size
+            return self._request(path, np.array([offset]), np.array([size]), keep)
         descriptor = self._open(path)
         try:
             return self._read(path, descriptor, offset, os.fstat(descriptor).st_size if size is None else size, keep)
@@ -50,6 +58,8 @@ class Disk:
 
     def ranges(self, path: str, offsets: Indices, sizes: Indices) -> Array:
         """Return the bytes of these ranges, laid end to end."""
+        if isinstance(path, Url):
+            return self._request(path, offsets, sizes, keep=False)
         if len(offsets) == 1 or (offsets[1:] == offsets[:-1] + sizes[:-1]).all():
             return self.read(path, int(offsets[0]), int(sizes.sum()))
         descriptor = self._open(path)
@@ -62,6 +72,11 @@ class Disk:
             return out
         finally:
             os.close(descriptor)
+
+    def _request(self, url: Url, offsets: Indices, sizes: Indices, keep: bool) -> Array:
+        out = np.empty(int(sizes.sum()), np.uint8) if keep else self._scratch(int(sizes.sum()))
+        File.at(url).read_ranges(offsets, sizes, out)
+        return out
 
     def _open(self, path: str) -> int:
         try:

@@ -1,7 +1,6 @@
 """Formats whose samples lie one after another, with an index: TFRecord and indexed binary."""
 
 import mmap
-import os
 
 import numpy as np
 
@@ -14,6 +13,9 @@ from stoker.sources.tfrecord.features import BYTES, FEATURES, Feature
 from stoker.sources.tfrecord.framing import HEADER_BYTES, MOST_RECORD_BYTES, Shard
 from stoker.sources.tfrecord.index import index_of
 from stoker.storage.files import File
+from stoker.storage.remote.reading import reading
+from stoker.storage.remote.urls import Url
+from stoker.tools.bench import stores
 from stoker.tools.bench.formats.base import Format, Samples
 from stoker.tools.bench.settings import Settings
 
@@ -48,7 +50,9 @@ class TFRecord(Format):
         file = File.at(path)
         if _kernels.record_length(file.read(0, HEADER_BYTES)) is None:
             raise self._no_record(path)
-        sizes = index_of(Shard(file, MOST_RECORD_BYTES, None, file), False, None).sizes
+        # The index is looked for by name, in the same store.
+        with reading([path.store] if isinstance(path, Url) else ()):
+            sizes = index_of(Shard(file, MOST_RECORD_BYTES, None, file), False, None).sizes
         self.require(path, len(sizes))
         return offsets_of(sizes.astype(np.int64))
 
@@ -58,17 +62,18 @@ class TFRecord(Format):
 
 class Indexed(Format):
     def read(self, path: str, items: Indices) -> Samples:
-        offsets, sizes = (self._entries(f"{path}.{kind}.idx", items) for kind in ("off", "sz"))
-        size = os.path.getsize(path)
+        offsets, sizes = (self._entries(path, f"{path}.{kind}.idx", items) for kind in ("off", "sz"))
+        size = File.at(path).size
         if min(offsets.min(), sizes.min() - 1) < 0 or (sizes > size - offsets).any():
             raise DataError(f"{path} is cut short, or its index is damaged; generate the data again")
-        maps = self.settings.format.startswith("mmap") and not self.settings.dont_use_mmap
+        maps = self.settings.format.startswith("mmap") and not (self.settings.dont_use_mmap or isinstance(path, Url))
         data = self._mapped(path, offsets, sizes) if maps else self.disk.ranges(path, offsets, sizes)
         even = (sizes == sizes[0]).all()
         return data.reshape(len(items), -1) if even else np.split(data, sizes.cumsum()[:-1]), len(data)
 
-    def _entries(self, index: str, items: Indices) -> Indices:
+    def _entries(self, path: str, index: str, items: Indices) -> Indices:
         """An index may be larger than the memory."""
+        index = stores.beside(path, index) if isinstance(path, Url) else index
         self.require(index, (file := File.at(index)).size // 8)
         file.read_ranges(items * 8, np.full(len(items), 8), entries := np.empty(len(items), np.int64))
         return entries

@@ -2,7 +2,7 @@
 
 import multiprocessing
 import time
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -11,17 +11,20 @@ import numpy as np
 from stoker import Loader, Processes, from_iterable
 from stoker.errors import StokerError
 from stoker.messages import name_of
+from stoker.storage.remote.urls import is_url
 from stoker.tools.bench.feeds import Fetched
 from stoker.tools.bench.order import Share
 from stoker.tools.bench.plugins import names
-from stoker.tools.bench.plugins.counters import Counter
 from stoker.tools.bench.plugins.stage import IndexMap, Stage
+from stoker.tools.bench.usage import Counter, Usage
 from stoker.views.plugins.classes import ReaderFactory, overrides, reads_many
 from stoker.views.plugins.managed import ManagedReader
 from stoker.views.plugins.reader import FormatReader
 
 # DLIO counts epochs from 1. In these two, each worker only starts, or only ends.
 _BEGIN, _END = 0, 1 << 31
+# In these, only the first worker reads, for as many steps as the number is above this one.
+_ALONE = 1 << 32
 _DRY = object()
 
 
@@ -30,7 +33,7 @@ class PluginError(StokerError, RuntimeError):
 
 
 @contextmanager
-def _blamed(doing: str) -> Iterator[None]:
+def blamed(doing: str) -> Iterator[None]:
     try:
         yield
     except StokerError:
@@ -62,6 +65,9 @@ class _Tickets:
         share, worker = self._share, self._worker
         steps = range(worker, share.steps, self._workers)
         steps = share.steps_of(worker, self._workers) if share.settings.sampler == "iterative" else steps
+        if self._epoch > _ALONE:
+            alone = () if worker else steps[: self._epoch - _ALONE]
+            return (_Ticket(share.settings.epochs + 1, worker, step, False) for step in alone)
         steps = range(1) if self._epoch in (_BEGIN, _END) else steps
         return (_Ticket(self._epoch, worker, step, step == steps[-1]) for step in steps)
 
@@ -74,14 +80,18 @@ class _Worker:
         self._reader: Any = None
         self._managed: ManagedReader | None = None
         self._batches: Iterator[Any] | None = None
-        self._epoch = _BEGIN
+        self._epoch, self._returned = _BEGIN, 0
+        self._remote, self._random = (
+            is_url(share.settings.root),
+            np.random.default_rng([share.settings.seed, share.rank]),
+        )
 
     def tickets(self, worker: int, workers: int) -> _Tickets:
         return _Tickets(self._share, worker, workers)
 
     def __call__(self, tickets: list[_Ticket]) -> Fetched | None:
         ticket, settings = tickets[0], self._stage.settings
-        with _blamed(f"the reader {settings.reader_classname}"):
+        with blamed(f"the reader {settings.reader_classname}"):
             if ticket.epoch == _END:
                 self._end()
                 return None
@@ -90,11 +100,23 @@ class _Worker:
                 if settings.sampler == "index":
                     self._begin(ticket._replace(epoch=1))
                 return None
-            began, before = time.perf_counter(), self._counter.read()
+            before, began, self._returned = self._counter.read(), time.perf_counter(), 0
             if ticket.epoch != self._epoch:
                 self._begin(ticket)
+            size = self._share.split.batch_size
+            # A reader of DLIO's sleeps by itself, for a draw of its own that is much the same.
+            preprocess = settings.preprocess_time.draw(self._random, size)
+            if self._managed and preprocess:
+                time.sleep(preprocess)
             dry = self._read(ticket) is _DRY
-            fetched = Fetched(None, self._counter.since(before), {"read": time.perf_counter() - began})
+            seconds, used = time.perf_counter() - began, self._counter.read().since(before)
+            stages = {"read": max(seconds - preprocess, 0)} | (
+                {"preprocess": min(preprocess, seconds)} if preprocess else {}
+            )
+            # Linux does not count what a socket receives.
+            fetched = Fetched(
+                None, self._returned if self._remote else max(used.called, used.fetched), stages, size, used
+            )
             if ticket.last and settings.sampler == "iterative":
                 self._end()
         return None if dry else fetched
@@ -117,16 +139,14 @@ class _Worker:
     def _read(self, ticket: _Ticket) -> Any:
         reader, share, settings = self._reader, self._share, self._stage.settings
         iterates = settings.sampler == "iterative"
-        if self._managed and settings.preprocess_time:
-            time.sleep(settings.preprocess_time.draw(np.random.default_rng(), share.split.batch_size))
         if self._managed and not overrides(type(reader), "next" if iterates else "read_index"):
             for path, items in share.by_file(share.at_step(ticket.epoch, ticket.step)):
-                self._managed.open(path, settings.num_samples_per_file)
+                self._managed.open(path, share.count(path))
                 if reads_many(type(reader)):
-                    reader.get_samples(path, items.tolist())
+                    self._note(reader.get_samples(path, items.tolist()))
                 else:
                     for item in items.tolist():
-                        reader.get_sample(path, item)
+                        self._note(reader.get_sample(path, item))
                 self._managed.count_read(len(items) * (settings.read_type == "on_demand"))
             return None
         if not iterates:
@@ -138,6 +158,16 @@ class _Worker:
         if ticket.last:
             next(self._batches, None)  # it closes its last file on the way out
         return batch
+
+    def _note(self, value: Any) -> None:
+        """Count the bytes that a reader has returned from an object store."""
+        if not self._remote:
+            return
+        if isinstance(value, Mapping | list | tuple):
+            for part in value.values() if isinstance(value, Mapping) else value:
+                self._note(part)
+        else:
+            self._returned += len(value) if isinstance(value, bytes | bytearray | str) else getattr(value, "nbytes", 0)
 
     def _end(self) -> None:
         reader, managed = self._reader, self._managed
@@ -169,6 +199,9 @@ class ReaderFeed:
         self._loader.set_epoch(epoch)
         yield from (one for one in self._loader if one is not None)
 
+    def alone(self, epoch: int, count: int) -> list[Fetched]:
+        return list(self.batches(_ALONE + count))
+
     def finish(self) -> None:
         list(self.batches(_END))
 
@@ -183,24 +216,34 @@ class LoaderFeed:
         stage.enter(self._share, 1)
         kind, self._counter = names.loader_class(str(stage.settings.data_loader_classname)), Counter(descendants=True)
         multiprocessing.set_start_method("fork", force=True)
-        with _blamed(self._name):
+        with blamed(self._name):
             self._loader = kind(stage.args.format, stage.member("DatasetType", self._share.split.name), 1)
             self._loader.read()
 
     def batches(self, epoch: int) -> Generator[Fetched, None, None]:
-        """Its workers read ahead, so the count is taken for the whole epoch and comes with the last batch."""
+        """Its workers cannot be timed, so each counts as busy all the time.
+
+        They read ahead, so what they used is taken only with the first batch and with the last.
+        """
         self._stage.enter(self._share, epoch)
-        before, last = self._counter.read(), self._share.steps - 1
-        with _blamed(self._name):
+        before, last, workers = self._counter.read(), self._share.steps - 1, self._stage.settings.read_threads
+        with blamed(self._name):
+            began = time.perf_counter()
             if (batches := self._loader.next()) is None:
                 raise TypeError(f"{name_of(self._loader)}.next must yield batches")
-            began = time.perf_counter()
             for step, _ in zip(range(last + 1), batches, strict=False):
-                spent = {"read": time.perf_counter() - began}
-                yield Fetched(None, self._counter.since(before) if step == last else 0, spent)
-                began = time.perf_counter()
+                ready, used = time.perf_counter(), Usage()
+                if step in (0, last):
+                    used, before = (now := self._counter.read()).since(before), now
+                yield Fetched(
+                    None, max(used.called, used.fetched), {"read": (ready - began) * max(workers, 1)}, 0, used
+                )
+                began = ready if workers else time.perf_counter()
             del batches
             self._loader.finalize()
+
+    def alone(self, epoch: int, count: int) -> list[Fetched]:
+        return []
 
     def finish(self) -> None:
         pass

@@ -35,7 +35,7 @@ class IndexMap(Mapping[int, tuple[str, int]]):
         self._share = share
 
     def __getitem__(self, sample: int) -> tuple[str, int]:
-        file, item = divmod(int(sample), self._share.settings.num_samples_per_file)
+        file, item = map(int, self._share.locate(int(sample)))
         if not 0 <= file < len(self._share.paths):
             raise KeyError(sample)
         return self._share.paths[file], item
@@ -116,7 +116,7 @@ class Stage:
             (self.valid, "eval", "val", "eval"),
         ):
             setattr(args, f"file_list_{long}", share.paths)
-            setattr(args, f"total_samples_{long}", len(share.paths) * settings.num_samples_per_file)
+            setattr(args, f"total_samples_{long}", share.split.samples if share.paths else 0)
             setattr(args, f"{steps}_steps", share.steps)
             setattr(args, f"{short}_global_index_map", IndexMap(share))
             setattr(args, f"{short}_file_map", {})
