@@ -1,7 +1,9 @@
 """Making images, and Pillow's answer for them."""
 
 import io
+import struct
 import tarfile
+import zlib
 from functools import cache
 
 import numpy as np
@@ -46,6 +48,23 @@ def dataset_of(*files):
 
 def decoded(data, **options):
     return dataset_of(data).map(Decode(**options))[0]["image"]
+
+
+def with_orientation(value):
+    exif = Image.Exif()
+    exif[0x0112] = value
+    return exif
+
+
+def png_chunk(kind, contents):
+    return struct.pack(">I", len(contents)) + kind + contents + struct.pack(">I", zlib.crc32(kind + contents))
+
+
+def png_of(width, height, bits, colour_type, rows):
+    """A PNG of a kind that Pillow does not write. Each row is its packed bytes."""
+    header = struct.pack(">IIBBBBB", width, height, bits, colour_type, 0, 0, 0)
+    chunks = {b"IHDR": header, b"IDAT": zlib.compress(b"".join(b"\0" + row for row in rows)), b"IEND": b""}
+    return b"\x89PNG\r\n\x1a\n" + b"".join(png_chunk(*chunk) for chunk in chunks.items())
 
 
 def difference(first, second):

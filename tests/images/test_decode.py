@@ -8,6 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from numpy.testing import assert_array_equal
+from PIL import Image
 
 import stoker
 from stoker.columns.pixels.picture import Picture
@@ -67,6 +68,19 @@ def test_draws_depend_on_the_row_seed_and_epoch_alone():
     assert_array_equal(by_label(pickle.loads(pickle.dumps(data)), 1), first)
     for other in (by_label(data, 30, epoch=1), by_label(data, 30, seed=1)):
         assert (other != first).any(axis=(1, 2, 3)).all()
+
+
+def test_draws_and_the_name_in_caches_are_those_of_release_0_2_0():
+    rows, columns = np.indices((40, 50), np.uint8)
+    file = encoded(Image.fromarray(np.dstack([rows, columns, columns])))
+    data = dataset_of(*[file] * 4).map(Decode(size=50, crop="random", flip=True))
+    (batch,) = stoker.Loader(data, 4, seed=3)
+    corners = batch["image"][:, [0, -1], [0, -1], :2].reshape(4, 4)
+    assert corners.tolist() == [[1, 33, 23, 12], [7, 37, 31, 6], [5, 19, 39, 44], [0, 7, 39, 45]]
+    assert repr(view_of(data).recipe) == (
+        "Decoder(column='image', size=(50, 50), crop='random', flip=True, resize=None, scale=(0.08, 1.0), "
+        "ratio=(0.75, 1.3333333333333333), max_pixels=80000000)"
+    )
 
 
 def test_a_repeated_row_and_a_second_transform_draw_afresh():

@@ -23,6 +23,7 @@ from tests.images.support import (
     photograph,
     resized_and_cropped,
     upright,
+    with_orientation,
 )
 from tests.support import corpus
 
@@ -34,12 +35,6 @@ KINDS = [
     *[("TIFF", mode, {}) for mode in ("RGB", "CMYK", "L")],
     *[(format, "RGB", {}) for format in ("WEBP", "BMP", "GIF", "PPM")],
 ]
-
-
-def with_orientation(value):
-    exif = Image.Exif()
-    exif[0x0112] = value
-    return exif
 
 
 def with_segment(jpeg, marker, contents):

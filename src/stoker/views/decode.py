@@ -162,13 +162,13 @@ class _Planes:
         row[decoder.real_pixels][:height, :width] = True
         return {name: plane[:height, :width] for name, plane in row.items()}
 
-    def columns(self) -> Mapping[str, Column]:
+    def columns(self) -> Batch:
         """Return the columns, as lists if the images keep their own sizes and those differ."""
         if self._whole is not None:
-            return self._whole
+            return dict(self._whole)
         lists = {name: [row[name] for row in self._rows] for name in self._rows[0]}
         if len({image.shape for image in lists[self._decoder.column]}) > 1:
-            return lists
+            return dict(lists)
         whole = self._placed({name: Field(plane.dtype, plane.shape) for name, plane in self._rows[0].items()})
         return {name: np.stack(planes, out=whole[name]) for name, planes in lists.items()}
 

@@ -53,7 +53,7 @@ def draw_mask(numbers: Array, crop: Crop, out: Array) -> None:
 
 
 def _nearest(span: Span, count: int) -> Indices:
-    centres = span.start + np.arange(0.5, count) * (span.length / count) + _TIE
+    centres: Array = span.start + np.arange(0.5, count) * (span.length / count) + _TIE
     return np.minimum(centres.astype(np.int64), span.pixels.stop - 1)
 
 
@@ -119,4 +119,5 @@ def _as_stored(numbers: Array, image: Any, top: int | None) -> Array:
     white = 255 if numbers.dtype == np.uint8 else 65535
     if top is None or top == white or (tags and top > 255):
         return numbers
-    return np.rint(numbers * (top / white)).astype(np.uint16)
+    stored: Array = np.rint(numbers * (top / white))
+    return stored.astype(np.uint16)

@@ -16,6 +16,8 @@ _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "AVIF", "JPEG200
 _TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 TIFF_BITS, TIFF_PHOTOMETRIC, TIFF_SAMPLE_FORMAT, _TIFF_PLANAR = 258, 262, 339, 284
 WHITE_IS_ZERO, SIGNED = 0, 2
+# Pillow counts the bits of a row in 31 bits, and a pixel may have 64.
+_WIDEST = 33_000_000
 SKIP = "replace it, or pass skip_errors to the Loader"
 
 
@@ -49,7 +51,7 @@ def open_header(data: bytes) -> Any:
         data = headers.png_without_metadata(data)
     with explained():
         try:
-            return pillow.open(io.BytesIO(data), formats=formats)
+            image = pillow.open(io.BytesIO(data), formats=formats)
         except pillow.UnidentifiedImageError as error:
             if data.startswith(_TIFF_STARTS):
                 raise BadImage(
@@ -59,6 +61,9 @@ def open_header(data: bytes) -> Any:
             raise BadImage(
                 f"has a damaged header, or is in none of the formats {', '.join(formats)}; {SKIP}"
             ) from error
+    if image.width > _WIDEST:
+        raise BadImage(f"is {image.width:,} pixels wide, over the limit of {_WIDEST:,} for one row; {SKIP}")
+    return image
 
 
 def load(image: Any, upright: bool) -> Turn:
