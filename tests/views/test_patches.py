@@ -234,6 +234,11 @@ def test_parts_of_a_split_by_depth_share_no_voxel(scan, tmp_path):
         train.patches((25, 45, 50), stride=10).split([0.5, 0.5])
 
 
+def test_parts_of_a_split_share_their_codes():
+    late = stoker.from_arrays({"label": np.repeat([5, 7], 8).reshape(4, 4)}).split([2, 2], shuffle=False)[1]
+    assert late.patches((2, 2)).encode("label")[0]["label"].tolist() == [[1, 1], [1, 1]]
+
+
 def test_a_step_names_its_random_patches(scan):
     data = scan[0].patches((8, 8, 8), count=20)
     loader = Loader(data, 4, shuffle=True, seed=5)

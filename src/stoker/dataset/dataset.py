@@ -9,6 +9,7 @@ import numpy as np
 
 from stoker import arguments, messages
 from stoker.columns.arrays import Array, Indices, as_row, as_rows, is_index
+from stoker.columns.batch import for_users
 from stoker.columns.casts import as_dtype
 from stoker.columns.schema import Batch, Schema, schema_of
 from stoker.dataset import scans
@@ -16,7 +17,7 @@ from stoker.dataset.from_datasets import explains_arguments, missing_attribute
 from stoker.dataset.last_block import LastBlock
 from stoker.dataset.objects import view_of_object
 from stoker.engine.options import Workers, checked_workers
-from stoker.engine.scan import row_batches, scan
+from stoker.engine.scan import row_batches, scan, user_batches
 from stoker.support.lazy import cached_property
 from stoker.views import columns as column_views
 from stoker.views import encode, splitting, subsets
@@ -98,7 +99,7 @@ class Dataset:
             request.context.windows = self._last_block.windows_for(int(request.rows[0]))
             return view.read_rows(request)[0]
         view, request = self._indexed(as_rows(key, len(self)))
-        return view.read_whole(request)
+        return for_users(view.read_whole(request))
 
     def __getitems__(self, rows: Sequence[int]) -> list[Any]:
         """Let PyTorch's DataLoader fetch a batch of rows in one read."""
@@ -130,7 +131,7 @@ class Dataset:
 
     def batches(self, size: int | None = None) -> Iterator[Batch]:
         """Yield every row in order, in unpadded batches, whatever the rank."""
-        return scan(self._view, size=None if size is None else arguments.integer("size", size, 1))
+        return scan(self._view, user_batches, None if size is None else arguments.integer("size", size, 1))
 
     def head(self, rows: int = 5) -> "Head":
         """Return the first rows, as a dict of lists that prints as a table. A null is None.
@@ -454,7 +455,9 @@ class Dataset:
         """Return the view, for a use that needs each row to be the same in every epoch."""
         require_length(self._view, method)
         if self._view.varies:
-            raise ValueError(f"mix and resample draw other rows in each epoch, so {method} must come before them")
+            raise ValueError(
+                f"mix, resample and random patches draw other rows in each epoch, so {method} must come before them"
+            )
         return self._view
 
     # A type checker that saw this would accept any attribute.

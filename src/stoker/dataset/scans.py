@@ -63,7 +63,7 @@ def rows_where(view: View, predicate: Callable[[Batch], Any], workers: Workers) 
 def _kept_rows(
     predicate: Callable[[Batch], Any], view: View, request: Request, bounds: Sequence[int]
 ) -> Iterator[Array]:
-    return map(partial(_kept_in, predicate), view.whole_batches(request, bounds), request.split(bounds))
+    return map(partial(_kept_in, predicate), view.user_batches(request, bounds), request.split(bounds))
 
 
 def _kept_in(predicate: Callable[[Batch], Any], batch: Batch, request: Request) -> Array:

@@ -38,6 +38,10 @@ def whole_batches(view: View, request: Request, bounds: Sequence[int]) -> Iterat
     return view.whole_batches(request, bounds)
 
 
+def user_batches(view: View, request: Request, bounds: Sequence[int]) -> Iterator[Any]:
+    return view.user_batches(request, bounds)
+
+
 def row_batches(view: View, request: Request, bounds: Sequence[int]) -> Iterator[Any]:
     return view.row_batches(request, bounds)
 

@@ -37,11 +37,18 @@ def read_in_parts(read: Callable[[Request], Batch], schema: Schema, row_bytes: i
             pass
 
     context.meter.enter("read", "a large batch")
+    before = context.meter.seconds["read"]
     context.offer(work, count - 1)
     work()
     # Every part ends before any failure is raised, as the memory may then be given to another batch.
     if errors := list(filter(None, [outcomes.get() for _ in range(count)])):
         raise errors.pop()
+    # The time that the whole read took is shared among the stages that its parts spent theirs in.
+    context.meter.enter("read", "a large batch")
+    transforming = sum(part.context.meter.seconds["transform"] for part in parts)
+    share = transforming / (sum(part.context.meter.total_seconds for part in parts) or 1)
+    context.meter.seconds["transform"] += (moved := share * (context.meter.seconds["read"] - before))
+    context.meter.seconds["read"] -= moved
     context.meter.decoded += sum(part.context.meter.decoded for part in parts)
     context.meter.needed += sum(part.context.meter.needed for part in parts)
     pieces = [results.pop(number) for number in range(count)]
@@ -68,6 +75,7 @@ def _read_one(
         return False
     try:
         results[number] = read(request)
+        request.context.meter.rest()
     except BaseException as error:
         outcomes.put(error)
     else:

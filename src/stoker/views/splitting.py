@@ -9,14 +9,18 @@ from stoker.order.spans import Spans
 from stoker.views import subsets
 from stoker.views.combine import Concat, Zip
 from stoker.views.listed import Listed
+from stoker.views.patches import Patches
+from stoker.views.series import Episodes
 from stoker.views.sliding import Sliding
 from stoker.views.subsets import Part
+from stoker.views.tiles import Tiles
 from stoker.views.unlisted import unlisted
 from stoker.views.view import View
 
 _OVERLAP = (
     "these rows overlap, so split would put one stored row or token on both sides; split first, with "
-    "shuffle=False or groups=, and then call sliding on each part, or give tokens a file for each part or no stride="
+    "shuffle=False or groups=, and then call sliding or patches on each part, or give tokens a file for each part "
+    "or no stride="
 )
 
 
@@ -58,8 +62,8 @@ def _stored_rows(view: View, spans: Spans) -> Iterator[tuple[View, Spans]]:
     """Yield the rows that some rows are made of, in the highest views whose own rows do not overlap."""
     if not view.overlaps:
         yield view, spans
-    elif not view.children or (view.keeps_rows and not view.children[0].overlaps):
-        raise ValueError(_OVERLAP)  # tokens or a cache, which do not show what their rows were made of
+    elif not view.children or isinstance(view, Patches) or (view.keeps_rows and not view.children[0].overlaps):
+        raise ValueError(_OVERLAP)  # tokens, patches or a cache, which do not show what their rows were made of
     else:
         for child, inner in view.below(spans):
             if len(inner):
@@ -72,13 +76,13 @@ def is_part(view: View) -> bool:
 
 
 def _keeps_parts(view: View) -> bool:
-    return view.keeps_rows or isinstance(view, Concat | Zip | Sliding | Listed)
+    return view.keeps_rows or isinstance(view, Concat | Zip | Sliding | Listed | Patches | Tiles)
 
 
 def before_split(view: View) -> View:
     """Return the same columns over the dataset that was split, or the view itself if it is no part of one."""
-    if isinstance(view, Part):
-        return before_split(view.child)
+    if isinstance(view, Part) or (isinstance(view, Episodes | Patches | Tiles) and is_part(view)):
+        return before_split(view.children[0])
     if view.hides_split:
         raise ValueError(
             "this is a cached part of a split, and the other parts' values are not in its cache; "
@@ -90,7 +94,7 @@ def before_split(view: View) -> View:
     if children == list(view.children):
         return view
     if isinstance(view, Sliding):
-        return Sliding(children[0], view.size, view.stride, view.across_files)
+        return view.of(children[0])
     if isinstance(view, Concat):
         return view.of(children)
     if isinstance(view, Zip) and len({child.count for child in children}) > 1:

@@ -50,7 +50,7 @@ def cached(root: View, folder: PathLike, key: str | None, workers: Workers) -> V
 def _require_cacheable(root: View, key: str | None) -> None:
     if root.varies or mix_in(root) is not None:
         raise ValueError(
-            "mix and resample draw other rows in each epoch, so cache must come before them; "
+            "mix, resample and random patches draw other rows in each epoch, so cache must come before them; "
             "cache each of the parts, and mix or resample what that returns"
         )
     if (stream := stream_in(base_of(root))) is None:
