@@ -1,6 +1,7 @@
 """Peers that cannot be installed beside Stoker's tests, each in an environment of its own."""
 
 import os
+import shutil
 import subprocess
 import sys
 from contextlib import contextmanager
@@ -9,13 +10,24 @@ from pathlib import Path
 from benchmarks.harness import DATA
 
 
-def environment(name, *installs):
+def python_from(version):
+    """A Python of at least that version: this one, one on the PATH, or conda-forge's. None if there is none to be had."""
+    if sys.version_info >= tuple(map(int, version.split("."))):
+        return sys.executable
+    folder = (DATA / f"python-{version}").absolute()
+    if not (folder / "bin/python").exists() and shutil.which("micromamba"):
+        words = ["micromamba", "create", "--yes", "--quiet", "-p", folder, "-c", "conda-forge", f"python={version}"]
+        subprocess.run(words, check=True, stdout=sys.stderr)
+    return shutil.which("python", path=folder / "bin") or shutil.which(f"python{version}")
+
+
+def environment(name, *installs, python=sys.executable):
     """The folder in STOKER_BENCH_<NAME>, or one that is made on first use by `pip install` of each of `installs`."""
     if given := os.environ.get(f"STOKER_BENCH_{name.upper()}"):
         return Path(given).absolute()
     folder = (DATA / f"{name}-environment").absolute()
     if not (folder / "ready").exists():
-        subprocess.run([sys.executable, "-m", "venv", "--clear", folder], check=True)
+        subprocess.run([python, "-m", "venv", "--clear", folder], check=True)
         for words in installs:
             subprocess.run([folder / "bin/pip", "install", "--quiet", *words.split()], check=True, stdout=sys.stderr)
         (folder / "ready").touch()

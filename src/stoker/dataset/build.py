@@ -10,6 +10,7 @@ from stoker import arguments
 from stoker.dataset.dataset import Dataset, view_of
 from stoker.dataset.from_datasets import explains_arguments
 from stoker.sources import adapters
+from stoker.sources.dimensions import require_name
 from stoker.sources.opened import Opened
 from stoker.storage.paths import Paths
 from stoker.storage.remote.urls import Url, opening, shown
@@ -98,15 +99,17 @@ def _opened(
     return OpenedFiles(view_from(opened, names, addresses), opened, selection)
 
 
-def from_arrays(data: Any, column_names: str | Sequence[str] | None = None) -> Dataset:
+def from_arrays(data: Any, column_names: str | Sequence[str] | None = None, *, dim: str | None = None) -> Dataset:
     """Return a dict or a tuple of columns, one array, a list of rows, or a table. Nothing is copied that need not be.
 
-    `column_names` names the columns, or chooses among those that have names.
+    `column_names` names the columns, or chooses among those that have names. An xarray object is not loaded, and
+    `dim` names the dimension of it that is the rows.
     """
     names = None if column_names is None else arguments.column_names("column_names", column_names)
+    require_name(dim)
     if not adapters.is_table(data):
-        return Dataset(view_from(adapters.adapt_columns(data, names)))
-    table = Dataset(view_from(adapters.adapt_table(data, names)))
+        return Dataset(view_from(adapters.adapt_columns(data, names, dim)))
+    table = Dataset(view_from(adapters.adapt_table(data, names, dim)))
     if names is None:
         return table
     if len(names) == len(table.columns) and not set(names) <= set(table.columns):

@@ -15,6 +15,7 @@ _ADAPTERS = {
     "h5py": "stoker.sources.hdf5",
     "zarr": "stoker.sources.zarr",
     "netCDF4": "stoker.sources.netcdf_objects",
+    "xarray": "stoker.sources.xarray_objects",
 }
 
 
@@ -46,19 +47,37 @@ def is_indexed_by_label(value: Any) -> bool:
     return _adapter(value) is not None and hasattr(value, "iloc")
 
 
-def adapt_table(table: Any, names: Sequence[str] | None = None) -> Opened:
+def adapt_table(table: Any, names: Sequence[str] | None = None, dim: str | None = None) -> Opened:
     """A store's arrays may differ in length, so `names` that it has are chosen before they are put side by side."""
+    if _library(table) == "xarray":
+        labelled: Opened = _adapter(table).adapt_table(table, names, dim)
+        return labelled
+    _refuse_dim(dim)
     if _library(table) == "netCDF4":
         return adapt_columns(_adapter(table).variables_of(table, names), None)
     if names and hasattr(table, "require_group"):
         with suppress(KeyError):
-            return adapt_columns({name: table[name] for name in names}, None)
+            chosen = {name: table[name] for name in names}
+            # AnnData keeps a sparse or a categorical column as a group, which only the whole table can read.
+            if not any(is_table(one) and "encoding-type" in one.attrs for one in chosen.values()):
+                return adapt_columns(chosen, None)
     opened: Opened = _adapter(table).adapt_table(table)
     return opened
 
 
-def adapt_columns(data: Any, names: Sequence[str] | None) -> Opened:
+def _refuse_dim(dim: str | None) -> None:
+    if dim is not None:
+        raise TypeError(
+            "dim names a dimension of an xarray Dataset or DataArray, and from_arrays was given none; leave it out, "
+            "or pass it to stoker.open with the path of a NetCDF file or a Zarr store"
+        )
+
+
+def adapt_columns(data: Any, names: Sequence[str] | None, dim: str | None = None) -> Opened:
     columns = named_columns(data, names)
+    options = {name: {"dim": dim} for name, value in columns.items() if _library(value) == "xarray"}
+    if not options:
+        _refuse_dim(dim)
     adapters = {name: adapter for name, value in columns.items() if (adapter := _adapter(value))}
     if not adapters:
         return Arrays(columns)
@@ -66,7 +85,7 @@ def adapt_columns(data: Any, names: Sequence[str] | None) -> Opened:
         loaded: Opened = next(iter(adapters.values())).Loaded(columns)
         return loaded
     parts = [
-        adapters[name].adapt_column(name, value) if name in adapters else Arrays({name: value})
+        adapters[name].adapt_column(name, value, **options.get(name, {})) if name in adapters else Arrays({name: value})
         for name, value in columns.items()
     ]
     return Beside(parts, list(columns))

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from stoker.arguments import require_columns
 from stoker.errors import DataError
 from stoker.messages import listing
+from stoker.sources.dimensions import Labels, axes_along, require_along
 
 
 class Member(NamedTuple):
@@ -16,6 +17,31 @@ class Member(NamedTuple):
     # Why it cannot be read whole, as the end of a sentence. If it has rows, some of its fields may still be read.
     problem: str = ""
     axes: int = 1
+    labels: Labels | None = None
+
+
+def members_along(
+    where: str, members: Mapping[str, Member], columns: Sequence[str] | None, dim: str | None
+) -> Mapping[str, Member]:
+    """Return the arrays that run along `dim`, with its length as their rows.
+
+    If neither `dim` nor `columns` is given and all the arrays name their dimensions, it is the records' dimension.
+    """
+    labelled = labels_of(members)
+    unlabelled = any(member.rows is not None and member.labels is None for member in members.values())
+    if dim is None and (columns is not None or unlabelled or not any(one.shape for one in labelled.values())):
+        return members
+    for name in columns or ():
+        if dim is not None and (member := members.get(name.lstrip("/"))):
+            require_along(where, name, member.labels, dim)
+    if columns is not None and not any(dim in labels.dimensions for labels in labelled.values()):
+        return members  # No column is there, as the choice among these will say.
+    axes = axes_along(where, labelled, dim)
+    return {name: members[name]._replace(rows=labelled[name].shape[axis]) for name, axis in axes.items()}
+
+
+def labels_of(members: Mapping[str, Member]) -> dict[str, Labels]:
+    return {name: member.labels for name, member in members.items() if member.labels is not None}
 
 
 def choose_members(

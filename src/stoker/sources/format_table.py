@@ -83,6 +83,11 @@ def _begins(pattern: bytes) -> Callable[[str, bytes], bool]:
     return lambda path, head: bool(re.match(pattern, head, re.DOTALL))
 
 
+def _is_npz(path: str, head: bytes) -> bool:
+    """A zipped Zarr store under any other name is found out when it is opened, but lacks Zarr's own options."""
+    return head.startswith(b"PK\x03\x04") and not path.lower().endswith(".zarr.zip")
+
+
 def _packed(*extensions: str) -> tuple[str, ...]:
     return tuple(extension + packing for extension in extensions for packing in _PACKINGS)
 
@@ -94,14 +99,14 @@ _TABLES = (
 )
 BUILT_IN = (
     Format("npy", _Imported("npy", "open_npy"), (".npy",), (b"\x93NUMPY",)),
-    Format("npz", _Imported("npz", "open_npz"), (".npz",), (b"PK\x03\x04",)),
+    Format("npz", _Imported("npz", "open_npz"), (".npz",), detect=_is_npz),
     Format(
         "hdf5",
         _Imported("hdf5", "open_hdf5"),
-        (".h5", ".hdf5", ".hdf", ".he5", ".nc", ".mat"),
+        (".h5", ".hdf5", ".hdf", ".he5", ".nc", ".nc4", ".mat", ".h5ad"),
         (b"\x89HDF\r\n\x1a\n", b"MATLAB 7.3"),
     ),
-    Format("zarr", _Imported("zarr", "open_zarr"), (".zarr",), markers=("zarr.json", ".zarray", ".zgroup")),
+    Format("zarr", _Imported("zarr", "open_zarr"), (".zarr", ".zarr.zip"), markers=("zarr.json", ".zarray", ".zgroup")),
     Format("parquet", _Imported("arrow.parquet", "open_parquet"), (".parquet", ".parq", ".pq"), (b"PAR1",)),
     Format(
         "arrow",

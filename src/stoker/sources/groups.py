@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 
 from stoker.errors import DataError
 from stoker.messages import listing
-from stoker.sources.containers import Member, choose_members
+from stoker.sources.containers import Member, choose_members, members_along
 from stoker.sources.finding.split_names import SYNONYMS, WORD
 
 _NUMBER = re.compile(r"[-_. ]?\d+")
@@ -15,7 +15,12 @@ _MOST_NUMBERED_COLUMNS = 16
 
 
 def choose_tables(
-    where: str, members: Mapping[str, Member], columns: Sequence[str] | None, split: str | None, advice: str = ""
+    where: str,
+    members: Mapping[str, Member],
+    columns: Sequence[str] | None,
+    split: str | None,
+    advice: str = "",
+    dim: str | None = None,
 ) -> list[dict[str, dict[str, str | None]]]:
     """Return what `choose_members` does, for each split that is asked for.
 
@@ -23,8 +28,9 @@ def choose_tables(
     """
     tables = []
     for paths in choose_splits(where, members, split, columns is None):
-        within = {name: members[path] for name, path in paths.items()}
-        if columns is None:
+        within = members_along(where, {name: members[path] for name, path in paths.items()}, columns, dim)
+        # Variables that share a named dimension are columns, whatever they are called.
+        if columns is None and not all(member.labels and "/" not in name for name, member in within.items()):
             refuse_samples(where, within, advice + "name the arrays that are columns with columns=[...]")
         tables.append({paths[name]: fields for name, fields in choose_members(where, within, columns).items()})
     return tables

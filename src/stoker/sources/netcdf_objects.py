@@ -10,6 +10,7 @@ from stoker.sources.arrays import SAMPLED_ROWS, Arrays
 from stoker.sources.cf import rules
 from stoker.sources.cf.rules import Variable
 from stoker.sources.containers import Member
+from stoker.sources.dimensions import Labels
 from stoker.sources.groups import choose_tables
 from stoker.sources.protocol import Place
 
@@ -34,7 +35,8 @@ def variables_of(group: Any, names: Sequence[str] | None) -> dict[str, Any]:
         one_string = (
             variable.dtype == "S1" and variable.ndim == 1 and rules.is_spelled_out(variable.name, _beside(variable))
         )
-        members[path] = Member(variable.shape[0] if variable.ndim and not one_string else None)
+        rows = variable.shape[0] if variable.ndim else None
+        members[path] = Member(None) if one_string else Member(rows, labels=_labels(variable))
     chosen = names if names and set(names) <= set(found) else None
     try:
         (table,) = choose_tables(f"the NetCDF group {group.path}", members, chosen, None)
@@ -42,6 +44,12 @@ def variables_of(group: Any, names: Sequence[str] | None) -> dict[str, Any]:
         error.add_note('from_arrays chooses variables with a dict, as in from_arrays({"x": file["x"]})')
         raise
     return {path: found[path] for path in table}
+
+
+def _labels(variable: Any) -> Labels:
+    unlimited = [dimension.name for dimension in variable.get_dims() if dimension.isunlimited()]
+    attributes = {key: variable.getncattr(key) for key in variable.ncattrs()}
+    return Labels.of(variable.dimensions, variable.shape, attributes, unlimited)
 
 
 def _below(group: Any) -> dict[str, Any]:

@@ -113,6 +113,8 @@ class Chosen(NamedTuple, Generic[T]):
     path: str
     arrays: Mapping[str, T]
     fields: Mapping[str, Fields]
+    # Those of the arrays that give no column, and only count towards the order.
+    omitted: Sequence[str] = ()
 
 
 def open_runs(

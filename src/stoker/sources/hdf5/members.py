@@ -1,11 +1,12 @@
 """Finding the arrays under a group."""
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import closing, suppress
 from typing import Any, NamedTuple
 
-from stoker.sources.containers import Member
+from stoker.sources.containers import Member, labels_of
+from stoker.sources.dimensions import grid_of
 from stoker.sources.groups import choose_tables
 from stoker.sources.hdf5 import netcdf
 from stoker.sources.hdf5.access import Holder, identity, inside
@@ -22,21 +23,29 @@ class Table(NamedTuple):
     """`arrays` is what `choose_members` gives, by stored path. `omitted` are as long, and are no columns."""
 
     arrays: dict[str, dict[str, str | None]]
-    omitted: Sequence[str] = ()
+    omitted: Sequence[str]
+    # The axis of each array that is its rows, where `dim` has chosen that.
+    axes: Mapping[str, int]
+    # The coordinates of the other axes, in which files must agree unless the user has named the columns.
+    grid: Sequence[str]
 
 
 def choose(
-    holder: Holder, root: Any, columns: Sequence[str] | None, split: str | None, decode_cf: bool | None
+    holder: Holder, root: Any, columns: Sequence[str] | None, split: str | None, decode_cf: bool | None, dim: str | None
 ) -> list[Table]:
     """Return a table for each split. Columns that are named are looked up, so the rest of the file is not touched."""
-    contents = Contents(holder, root, decode_cf is not False)
+    contents = Contents(holder, root, decode_cf is not False, columns is None or dim is not None)
     named = [contents.look_up(name.lstrip("/")) for name in columns or () if split is None]
     if not named or not all(named):
         contents.walk()
-    tables = choose_tables(str(holder), contents.members, columns, split, _SAMPLES_ADVICE)
-    found = [Table({contents.paths[name]: fields for name, fields in table.items()}) for table in tables]
-    if columns is None and split is None and set(contents.omitted.values()) == {contents.members[min(tables[0])].rows}:
-        return [found[0]._replace(omitted=list(contents.omitted))]
+    tables = choose_tables(str(holder), contents.members, columns, split, _SAMPLES_ADVICE, dim)
+    labels, paths, found = labels_of(contents.members), contents.paths, []
+    for table in tables:
+        axes = {paths[name]: labels[name].dimensions.index(dim) for name in table} if dim is not None else {}
+        grid = grid_of(labels, table) if columns is None and table.keys() <= labels.keys() else []
+        omitted = contents.left_beside(table) if columns is None and split is None and dim is None else []
+        arrays = {paths[name]: fields for name, fields in table.items()}
+        found.append(Table(arrays, omitted, axes, [paths[name] for name in grid]))
     return found
 
 
@@ -48,7 +57,8 @@ def is_matlab_object(item: Any) -> bool:
 class Contents:
     """The arrays that have been found, under the names that users know them by."""
 
-    def __init__(self, holder: Holder, root: Any, joins_characters: bool) -> None:
+    def __init__(self, holder: Holder, root: Any, joins_characters: bool, labelled: bool = False) -> None:
+        self._labelled = labelled
         self._holder, self._root, self._joins_characters = holder, root, joins_characters
         self.members: dict[str, Member] = {}
         # Where each is stored.
@@ -75,6 +85,12 @@ class Contents:
         while self._waiting:
             self._visit(*self._waiting.popleft())
         self.members = dict(sorted(self.members.items(), key=lambda item: self.paths[item[0]].split("/")))
+
+    def left_beside(self, chosen: Collection[str]) -> list[str]:
+        """Return the arrays that are no columns, if all are as long as the chosen. Release 0.2.0 read those too."""
+        others = {self.paths[name]: one.rows for name, one in self.members.items() if name not in chosen and one.rows}
+        lengths = self.omitted | others
+        return list(lengths) if set(lengths.values()) == {self.members[min(chosen)].rows} else []
 
     def _add(self, name: str, path: str, member: Member) -> None:
         self.members[name], self.paths[name] = member, path
@@ -119,6 +135,9 @@ class Contents:
             return Member(None, problem="has a type with no NumPy equivalent")
         if is_matlab_object(dataset):
             return Member(None, problem=MATLAB_OBJECT)
+        labels = netcdf.labels_of(dataset) if self._labelled and dataset.shape is not None else None
+        if dataset.shape == ():  # it may name its bounds
+            return Member(None, dtype.names or (), labels=labels)
         # MATLAB stores the shape of an empty array in place of its values.
         if not dataset.shape or h5py.h5a.exists(dataset, b"MATLAB_empty"):
             return Member(None, dtype.names or ())
@@ -126,4 +145,4 @@ class Contents:
             self.omitted[path] = dataset.shape[0]
             return Member(None)
         problem = "holds references" if holds_references(dtype) else ""
-        return Member(dataset.shape[0], dtype.names or (), problem, len(dataset.shape))
+        return Member(dataset.shape[0], dtype.names or (), problem, len(dataset.shape), labels)

@@ -9,6 +9,7 @@ import numpy as np
 
 from stoker.columns.arrays import Array
 from stoker.errors import DataError
+from stoker.sources import dimensions
 from stoker.sources.cf import rules
 from stoker.sources.cf.decoding import Decoding
 from stoker.sources.cf.rules import Variable
@@ -44,6 +45,23 @@ def is_bare_dimension(dataset: Any) -> bool:
     return bool(h5py.h5a.exists(dataset, b"NAME")) and str(attributes_of(dataset, ["NAME"]).get("NAME")).startswith(
         _BARE
     )
+
+
+def labels_of(dataset: Any) -> dimensions.Labels | None:
+    """Return the names of an array's dimensions, if every one has a name. A coordinate is its own first dimension."""
+    names = []
+    for axis in range(len(dataset.shape)):
+        if h5py.h5a.exists(dataset, b"DIMENSION_LIST") and h5py.h5ds.get_num_scales(dataset, axis):
+            names.append(h5py.h5ds.iterate(dataset, axis, lambda scale: _place(scale)[1]))
+        elif not axis and h5py.h5ds.is_scale(dataset):
+            names.append(_place(dataset)[1])
+        elif names and h5py.h5ds.is_scale(dataset):
+            names.append(f"axis {axis} of {names[0]}")  # HDF5 attaches no scale to a scale
+        else:
+            return None
+    limits = zip(names, dataset.get_space().get_simple_extent_dims(True), strict=True)
+    unlimited = [name for name, most in limits if most == h5py.h5s.UNLIMITED]
+    return dimensions.Labels.of(names, dataset.shape, attributes_of(dataset, dimensions.ATTRIBUTES), unlimited)
 
 
 def shown_path(path: str) -> str:
@@ -126,10 +144,10 @@ def is_netcdf(dataset: Any) -> bool:
     return "CF-" in str(found.pop("Conventions", "")) or bool(found)
 
 
-def _variable(dataset: Any, attributes: Mapping[str, Any], dimensions: tuple[str, ...]) -> Variable:
+def _variable(dataset: Any, attributes: Mapping[str, Any], names: tuple[str, ...]) -> Variable:
     text = h5py.check_string_dtype(dataset.dtype)
     dtype = np.dtype(object) if text and (text.length is None or text.encoding == "utf-8") else dataset.dtype
-    return Variable(dtype, dataset.shape, attributes, dimensions)
+    return Variable(dtype, dataset.shape, attributes, names)
 
 
 def _place(dataset: Any) -> tuple[bytes, str]:

@@ -8,11 +8,13 @@ from typing import Any
 
 import numpy as np
 
+from stoker.columns.arrays import Array
 from stoker.columns.schema import Schema, dense_bytes, is_ragged
 from stoker.errors import DataError
 from stoker.sources.cf.rules import ATTRIBUTES
 from stoker.sources.cf.source import Omitted, common_dtypes, decoded
 from stoker.sources.column_source import ColumnSource
+from stoker.sources.dimensions import SameGrid
 from stoker.sources.hdf5 import filters, members, netcdf, values
 from stoker.sources.hdf5.access import Holder, file_at, file_name, inside
 from stoker.sources.hdf5.layout import Layout
@@ -23,6 +25,7 @@ from stoker.sources.hdf5.reader import Reader
 from stoker.sources.hdf5.remote import require_alone
 from stoker.sources.hdf5.source import Decoded, InPlace
 from stoker.sources.opened import Beside, Chain, Opened
+from stoker.sources.turned import turned
 from stoker.storage.descriptors import lacks_descriptors
 
 # No metadata gives the size of variable-length values, so a few rows are measured at each of a few places.
@@ -44,9 +47,14 @@ def examined(holder: Holder) -> Iterator[Any]:
 
 
 def pieces_in(
-    holder: Holder, columns: Sequence[str] | None, split: str | None, decode_cf: bool | None
+    holder: Holder,
+    columns: Sequence[str] | None,
+    split: str | None,
+    decode_cf: bool | None,
+    dim: str | None = None,
+    same_grid: SameGrid | None = None,
 ) -> list[list[Piece]]:
-    """Return the arrays of a group that hold the columns, for each split."""
+    """Return the arrays of a group that hold the columns, for each split. `same_grid` is shown its coordinates."""
     with examined(holder) as root:
 
         def piece_at(path: str, fields: Mapping[str, str | None], decode_cf: bool | None) -> Piece:
@@ -54,11 +62,23 @@ def pieces_in(
                 return describe(holder, path, dataset, fields, decode_cf)
 
         tables = []
-        for arrays, omitted in members.choose(holder, root, columns, split, decode_cf):
-            pieces = [piece_at(path, fields, decode_cf) for path, fields in arrays.items()]
+        for arrays, omitted, axes, grid in members.choose(holder, root, columns, split, decode_cf, dim):
+            if same_grid is not None:
+                for path in grid:
+                    same_grid.check(str(holder), path, _coordinate(holder, root, path, decode_cf))
+            pieces = [
+                replace(piece_at(path, fields, decode_cf), axis=axes.get(path, 0)) for path, fields in arrays.items()
+            ]
             pieces += [replace(piece_at(path, {path: None}, False), omitted=True) for path in omitted]
             tables.append(sorted(pieces, key=lambda piece: piece.path.split("/")) if omitted else pieces)
         return tables
+
+
+def _coordinate(holder: Holder, root: Any, path: str, decode_cf: bool | None) -> Array:
+    with closing(h5py.h5d.open(root, inside(holder, path))) as dataset:
+        piece = describe(holder, path, dataset, {path: None}, decode_cf)
+        stored = Reader(dataset, piece.layout, [None], False, f"{path!r} in {holder}").read(0, dataset.shape[0])
+    return stored if piece.decoding is None else piece.decoding.of(stored)
 
 
 def describe(
@@ -113,10 +133,11 @@ def open_pieces(files: Sequence[Sequence[Piece]], encoding: str | None) -> Opene
     """Return one source for each array in each run of like files."""
 
     def likeness(pieces: Sequence[Piece]) -> object:
-        return [(p.path, p.fields, p.schema, p.omitted, (stored := p.stored) and stored.dtype) for p in pieces]
+        turns = [(p.axis, p.layout.shape, p.layout.chunks) for p in pieces if p.axis]
+        return turns, [(p.path, p.fields, p.schema, p.omitted, (stored := p.stored) and stored.dtype) for p in pieces]
 
     # A writer that had no rows to save often saves the wrong dtype and shape.
-    files = [pieces for pieces in files if pieces[0].layout.shape[0]] or files[:1]
+    files = [pieces for pieces in files if pieces[0].layout.shape[pieces[0].axis]] or files[:1]
     runs = [list(run) for _, run in groupby(files, likeness)]
     dtypes = common_dtypes((str(p.holder), p.decodings) for pieces in files for p in pieces if not p.omitted)
     return Chain([_side_by_side(run, encoding, dtypes) for run in runs], [str(run[0][0].holder) for run in runs])
@@ -125,12 +146,14 @@ def open_pieces(files: Sequence[Sequence[Piece]], encoding: str | None) -> Opene
 def _side_by_side(
     files: Sequence[Sequence[Piece]], encoding: str | None, dtypes: Mapping[str, np.dtype[Any]]
 ) -> Beside:
-    totals = [sum(sum(piece.row_bytes.values()) for piece in pieces) for pieces in files]
+    totals = [sum(sum(piece.row_bytes.values()) for piece in pieces if not piece.axis) for pieces in files]
     parts: list[Opened] = []
     for pieces in zip(*files, strict=True):
         stored = InPlace(pieces) if pieces[0].stored else _in_blocks(pieces, totals, encoding)
         decodings = [next(iter(piece.decodings.values())) for piece in pieces]
-        parts.append(Omitted(stored) if pieces[0].omitted else decoded(stored, decodings, dtypes))
+        parts.append(
+            Omitted(stored) if pieces[0].omitted else turned(decoded(stored, decodings, dtypes), pieces[0].axis)
+        )
     return Beside(parts, [piece.path for piece in files[0]])
 
 

@@ -47,6 +47,8 @@ class Piece:
     attributes: str | None = None
     # Whether it gives no column, as it is a bare dimension.
     omitted: bool = False
+    # The axis that is its rows.
+    axis: int = 0
 
     @property
     def stored(self) -> Stored | None:

@@ -2,18 +2,35 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
+
+from stoker.columns.arrays import Array
 from stoker.errors import DataError
+from stoker.sources import containers
+from stoker.sources.anndata import open_anndata
 from stoker.sources.containers import Member
+from stoker.sources.dimensions import SameGrid, grid_of, require_along, require_name
 from stoker.sources.groups import choose_splits, choose_tables
-from stoker.sources.npy import pickle_refusal
 from stoker.sources.opened import Opened
 from stoker.sources.series import Chosen, may_be_chosen
 from stoker.sources.zarr.arrays import Foreign, Local
 from stoker.sources.zarr.codecs import library
-from stoker.sources.zarr.source import ZarrArray, open_chosen
+from stoker.sources.zarr.labels import decoding_of, labels_of
+from stoker.sources.zarr.source import ZarrArray, open_chosen, refuse_pickles
 from stoker.sources.zarr.stores import Folder, Node, Zipped, node_at, store_at
+from stoker.sources.zarr.tree import ZarrTree
+
+
+class _Choice(NamedTuple):
+    """What the user has asked of each store."""
+
+    columns: Sequence[str] | None = None
+    split: str | None = None
+    dim: str | None = None
+    same_grid: SameGrid | None = None
+    decode_cf: bool = True
 
 
 def open_zarr(
@@ -21,27 +38,40 @@ def open_zarr(
     columns: Sequence[str] | None,
     *,
     split: str | None = None,
+    dim: str | None = None,
     decode_cf: bool = True,
     allow_pickle: bool = False,
 ) -> Opened:
-    """`decode_cf` says whether the attributes of arrays with named dimensions are applied, as xarray applies them."""
+    """Open arrays as columns, or the cells of AnnData as rows.
+
+    Where arrays have named dimensions, `dim` is the one that is the rows, and `decode_cf` says whether their attributes
+    are applied, as xarray applies them.
+    """
+    require_name(dim)
     if not isinstance(decode_cf, bool):
         raise TypeError(f"decode_cf must be True or False, not {decode_cf!r}")
     if split is not None and not isinstance(split, str):
         raise TypeError(f'split must be a name such as "train", or "all", not {split!r}')
     library()
-    stores = []
-    for path in paths:
-        root = node_at(store_at(path), "")
-        if root is None:
-            raise DataError(f"{path} is no Zarr store: it has no zarr.json, .zarray or .zgroup; check the path")
+    roots = list(map(_root_of, paths))
+    trees = [ZarrTree(root, allow_pickle) for root in roots]
+    if dim is None and roots[0].is_group() and (cells := open_anndata(trees, columns, split)) is not None:
+        return cells
+    stores, choice = [], _Choice(columns, split, dim, SameGrid() if len(paths) > 1 else None, decode_cf)
+    for path, root in zip(paths, roots, strict=True):
         if root.is_group():
-            stores += _choose_below(root, columns, split)
+            stores += _choose_below(root, choice)
         elif split in (None, "all"):
-            stores.append(_alone(Local(root, "data")))
+            stores.append(_alone(Local(root, "data"), dim))
         else:
             raise ValueError(f"{path} is one array and has no split {split!r}; leave split out")
-    return _open(stores, allow_pickle, decode_cf)
+    return _open(stores, allow_pickle, decode_cf, dim)
+
+
+def _root_of(path: str) -> Node:
+    if (root := node_at(store_at(path), "")) is None:
+        raise DataError(f"{path} is no Zarr store: it has no zarr.json, .zarray or .zgroup; check the path")
+    return root
 
 
 def holds_columns(obj: Any) -> bool:
@@ -51,11 +81,13 @@ def holds_columns(obj: Any) -> bool:
 def adapt_table(group: Any) -> Opened:
     try:
         if node := _node_of(group):
-            chosen = _choose_below(node, None, None)
+            if (cells := open_anndata([ZarrTree(node, False)], None, None)) is not None:
+                return cells
+            chosen = _choose_below(node, _Choice())
         else:
             members = sorted(group.members(max_depth=None), key=lambda member: member[0].split("/"))
             arrays = {name: Foreign(member, name) for name, member in members if not holds_columns(member)}
-            chosen = _choose(f"a Zarr {type(group.store).__name__}", arrays, list(arrays), None, None)
+            chosen = _choose(f"a Zarr {type(group.store).__name__}", arrays, list(arrays), _Choice())
     except DataError as error:
         error.add_note('from an open group, choose arrays with from_arrays({"x": group["x"], ...})')
         raise
@@ -82,36 +114,58 @@ def _node_of(obj: Any) -> Node | None:
     return None
 
 
-def _open(stores: Sequence[Chosen[ZarrArray]], allow_pickle: bool, decode_cf: bool = True) -> Opened:
+def _open(
+    stores: Sequence[Chosen[ZarrArray]], allow_pickle: bool, decode_cf: bool = True, dim: str | None = None
+) -> Opened:
     for array in (array for store in stores for array in store.arrays.values()):
-        if array.runs_code and not allow_pickle:
-            raise DataError(f"{pickle_refusal(f'{array.name!r} in {array.where}')} to stoker.open")
-    return open_chosen(stores, decode_cf)
+        refuse_pickles(array, allow_pickle)
+    return open_chosen(stores, decode_cf, dim)
 
 
-def _alone(array: Local) -> Chosen[ZarrArray]:
+def _alone(array: Local, dim: str | None) -> Chosen[ZarrArray]:
     if not array.shape:
         raise DataError(f"{array.where} holds a single value and no rows; save it with at least one axis")
+    if dim is not None:
+        require_along(array.where, array.name, labels_of(array), dim)
     fields: dict[str, str | None] = {field: field for field in array.dtype.names or ()}
     return Chosen(array.where, {array.name: array}, {array.name: fields or {array.name: None}})
 
 
-def _choose_below(group: Node, columns: Sequence[str] | None, split: str | None) -> list[Chosen[ZarrArray]]:
+def _choose_below(group: Node, choice: _Choice) -> list[Chosen[ZarrArray]]:
     nodes = {node.prefix[len(group.prefix) : -1]: node for node in group.arrays()}
-    wanted = {name for name in nodes if may_be_chosen(name, columns)}
-    if split is not None:
-        splits = choose_splits(group.store.path, dict.fromkeys(nodes, Member(0)), split, False)
-        wanted = {path for paths in splits for name, path in paths.items() if may_be_chosen(name, columns)}
-    return _choose(group.store.path, {name: Local(nodes[name], name) for name in wanted}, list(nodes), columns, split)
+    wanted = {name for name in nodes if may_be_chosen(name, choice.columns)}
+    if choice.split is not None:
+        splits = choose_splits(group.store.path, dict.fromkeys(nodes, Member(0)), choice.split, False)
+        wanted = {path for paths in splits for name, path in paths.items() if may_be_chosen(name, choice.columns)}
+    return _choose(group.store.path, {name: Local(nodes[name], name) for name in wanted}, list(nodes), choice)
 
 
 def _choose(
-    where: str, arrays: Mapping[str, ZarrArray], names: Sequence[str], columns: Sequence[str] | None, split: str | None
+    where: str, arrays: Mapping[str, ZarrArray], names: Sequence[str], choice: _Choice
 ) -> list[Chosen[ZarrArray]]:
+    columns, split, dim, same_grid, decode_cf = choice
     members = dict.fromkeys(names, Member(0))
     for name, array in arrays.items():
-        members[name] = (
-            Member(array.shape[0], array.dtype.names or (), axes=len(array.shape)) if array.shape else Member(None)
-        )
-    tables = choose_tables(where, members, columns, split)
-    return [Chosen(where, {name: arrays[name] for name in fields}, fields) for fields in tables]
+        own = labels_of(array) if columns is None or dim is not None else None
+        members[name] = Member(None, labels=own)
+        if array.shape:
+            members[name] = Member(array.shape[0], array.dtype.names or (), "", len(array.shape), own)
+    labels, chosen = containers.labels_of(members), []
+    lengths = {name: member.rows for name, member in members.items() if member.rows is not None}
+    for table in choose_tables(where, members, columns, split, dim=dim):
+        if same_grid is not None and columns is None and table.keys() <= labels.keys():
+            for name in grid_of(labels, table):
+                same_grid.check(where, name, _coordinate(arrays[name], decode_cf))
+        omitted = []
+        if columns is None and split is None and dim is None and len(set(lengths.values())) == 1:
+            # Release 0.2.0 read these as columns, as they are as long as the others, and its states count them.
+            omitted = [name for name in lengths if name not in table]
+            table = {name: table.get(name, {name: None}) for name in lengths}
+        chosen.append(Chosen(where, {name: arrays[name] for name in table}, table, omitted))
+    return chosen
+
+
+def _coordinate(array: ZarrArray, decode_cf: bool) -> Array:
+    refuse_pickles(array, False)
+    array.fill([(0, stored := np.empty(array.shape, array.dtype))])
+    return decoding_of(array).of(stored) if decode_cf else stored

@@ -12,6 +12,7 @@ from stoker.errors import DataError
 from stoker.sources.cf import rules
 from stoker.sources.cf.decoding import Decoding
 from stoker.sources.cf.rules import ATTRIBUTES, RAW_ADVICE, Variable
+from stoker.sources.dimensions import Labels
 
 
 def dimensions_of(document: Mapping[str, Any], attributes: Mapping[str, Any]) -> tuple[str, ...]:
@@ -19,6 +20,13 @@ def dimensions_of(document: Mapping[str, Any], attributes: Mapping[str, Any]) ->
     names = document.get("dimension_names") or attributes.get("_ARRAY_DIMENSIONS")
     names = names or [path.rpartition("/")[2] for path in document.get("_NCZARR_ARRAY", {}).get("dimrefs", ())]
     return tuple(map(str, names)) if any(names) else ()
+
+
+def labels_of(array: Any) -> Labels | None:
+    """Return what a `Local` or a `Foreign` says of its axes, if each has a name."""
+    document, attributes = array.metadata()
+    names = dimensions_of(document, attributes)
+    return Labels.of(names, array.shape, attributes) if len(names) == len(array.shape) else None
 
 
 def meaning_of(document: Mapping[str, Any], attributes: Mapping[str, Any]) -> dict[str, Any] | None:
