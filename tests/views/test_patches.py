@@ -137,6 +137,12 @@ def test_random_patches_are_uniform_over_files_of_two_sizes(tmp_path):
     assert 0.85 < valid.var() / (60 * chance * (1 - chance)) < 1.15
 
 
+def test_a_very_long_recording_costs_no_memory_for_each_sample(tmp_path):
+    array = zarr.create_array(tmp_path / "a.zarr", shape=(10**11,), chunks=(10**6,), dtype="i1", fill_value=3)
+    batch = next(iter(Loader(stoker.open(array).patches((400_000,), count=4), 4, shuffle=True)))
+    assert (batch["data"] == 3).all() and batch["corner"].max() > 10**9
+
+
 def test_more_patches_than_places_cover_each_alike():
     corners = stoker.from_arrays(volume((3, 3))).patches((2, 2), count=10)[:]["corner"]
     assert sorted(np.unique(corners, axis=0, return_counts=True)[1]) == [2, 2, 3, 3]

@@ -158,7 +158,7 @@ class LoadedRows:
         return self._stores.take(positions, request) if self._stores else {}
 
     def arrays(self) -> Mapping[str, Array] | None:
-        return self._stores and self._stores.lent()
+        return self._stores.lent() if self._stores else None
 
     def refuse_damaged(self, request: Request) -> None:
         for damaged, error in self._damaged:

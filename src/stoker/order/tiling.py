@@ -9,6 +9,7 @@ import numpy as np
 
 from stoker.order.blocks import Blocks
 from stoker.order.keys import Indices
+from stoker.order.starts import Starts
 
 # A region grows until it decodes no more than this multiple of the chunks that are needed, or would pass this size.
 _ENOUGH, _REGION_BYTES = 1.2, 64 << 20
@@ -18,7 +19,7 @@ _ENOUGH, _REGION_BYTES = 1.2, 64 << 20
 class Grid:
     """Patches of one shape, whose corners take every combination of each axis's `starts`, in C order."""
 
-    starts: tuple[Indices, ...]
+    starts: tuple[Starts, ...]
     shape: tuple[int, ...]
 
     @property
@@ -27,7 +28,7 @@ class Grid:
 
     def corners(self, numbers: Indices) -> Indices:
         places = np.unravel_index(numbers, tuple(map(len, self.starts)))
-        return np.column_stack([starts[place] for starts, place in zip(self.starts, places, strict=True)])
+        return np.column_stack([starts.at(place) for starts, place in zip(self.starts, places, strict=True)])
 
 
 class Axis:
@@ -140,9 +141,10 @@ class Regions:
         Within a block they follow a Z-order curve, so that a part of one is compact too.
         """
         regions, curve = np.zeros((2, len(numbers)), np.int64)
-        places, inner = np.unravel_index(numbers, tuple(map(len, self._grid.starts))), []
-        for axis, reach, size, place in zip(self._tiling.axes, self._reaches, self._sizes, places, strict=True):
-            region, within = np.divmod(reach.firsts[place], size * axis.parts)
+        axes, inner = self._tiling.axes, []
+        tiles = [axis.tile_at(starts) for axis, starts in zip(axes, self._grid.corners(numbers).T, strict=True)]
+        for axis, size, firsts in zip(axes, self._sizes, tiles, strict=True):
+            region, within = np.divmod(firsts, size * axis.parts)
             regions = regions * axis.chunks + region
             inner.append((within, (size * axis.parts - 1).bit_length()))
         for bit in reversed(range(max(bits for _, bits in inner))):
@@ -152,8 +154,8 @@ class Regions:
         edges = np.flatnonzero(np.diff(regions[order], prepend=-1, append=-1))
         of_patch = math.prod(reach.most_tiles for reach in self._reaches)
         of_region = np.ones(len(edges) - 1, np.int64)
-        for reach, size, place in zip(self._reaches, self._sizes, places, strict=True):
-            of_region *= reach.tiles_by_region(size)[reach.firsts[place[order[edges[:-1]]]] // (size * reach.parts)]
+        for reach, size, firsts in zip(self._reaches, self._sizes, tiles, strict=True):
+            of_region *= reach.tiles_by_region(size)[firsts[order[edges[:-1]]] // (size * reach.parts)]
         sizes = np.minimum(of_region, np.diff(edges) * of_patch) * self._tile_bytes
         # Patches that each have their tiles to themselves share nothing with the rest of their block.
         shares = any(reach.shares_tiles for reach in self._reaches)
@@ -161,18 +163,20 @@ class Regions:
 
 
 class _Reach:
-    """The first and the last tile that a patch touches along one axis, for each place at which it can start."""
+    """How far along one axis the patches reach that begin in each tile."""
 
-    def __init__(self, axis: Axis, starts: Indices, size: int) -> None:
-        self.parts, self.chunks = axis.parts, axis.chunks
-        self.firsts, self._lasts = axis.tile_at(starts), axis.tile_at(starts + size - 1)
-        beyond = self._lasts // axis.parts - self.firsts // axis.parts
-        self.beyond, self.mean_chunks = int(beyond.max()), 1 + int(beyond.sum()) / len(starts)
-        self.most_tiles = int((self._lasts - self.firsts).max()) + 1
-        self.shares_tiles = bool((self.firsts[1:] <= self._lasts[:-1]).any())
-        # Of the patches that start in one tile, the last reaches furthest.
-        furthest = np.diff(self.firsts, append=-1) != 0
-        self._spans = np.array([self.firsts[furthest], self._lasts[furthest]])
+    def __init__(self, axis: Axis, starts: Starts, size: int) -> None:
+        self.parts, self.chunks, before = axis.parts, axis.chunks, starts.before(axis.edges)
+        firsts = np.flatnonzero(np.diff(before))
+        lasts = axis.tile_at(starts.at(before[firsts + 1] - 1) + size - 1)
+        crossings = starts.before(axis.chunk_edges) - starts.before(axis.chunk_edges - size + 1)
+        self.mean_chunks = 1 + int(crossings.sum()) / len(starts)
+        self.beyond, self.most_tiles = (
+            int((lasts // axis.parts - firsts // axis.parts).max()),
+            int((lasts - firsts).max()) + 1,
+        )
+        self.shares_tiles = len(firsts) < len(starts) or bool((firsts[1:] <= lasts[:-1]).any())
+        self._spans = np.array([firsts, lasts])
         self._decoded: dict[int, int] = {}
 
     def decoded(self, size: int) -> int:

@@ -24,12 +24,13 @@ from stoker.views.view import View, Vocabularies
 
 _UNLISTED = np.iinfo(np.int64).min
 _PROBED_ROWS = 64
+_SPARSE = "a sparse column holds no categories; make it an array with dense first"
 
 
 def items_of(column: Column) -> list[Any]:
     """Return every value, with None for a null. A row that is a list counts as its items."""
     if isinstance(column, Sparse):
-        raise TypeError("a sparse column holds no categories; make it an array with dense first")
+        raise TypeError(_SPARSE)
     if not isinstance(column, list):
         values = column.values if isinstance(column, Ragged) else column
         items: list[Any] = (np.ma.masked_invalid(values) if values.dtype.kind == "f" else values).ravel().tolist()
@@ -87,11 +88,12 @@ class Encode(ColumnView):
         column: Column | Coded = batch[self._name]
         if isinstance(column, Coded):
             return batch | {self._name: self._recode(column, request)}
-        if isinstance(column, np.ndarray | Sparse):
-            items = items_of(column)
-            width = len(items) // max(len(column), 1)
-            codes = self._encode(items, np.arange(len(column) + 1) * width, request)
-            return batch | {self._name: codes.reshape(np.shape(column))}
+        if isinstance(column, Sparse):
+            raise TypeError(_SPARSE)
+        if isinstance(column, np.ndarray):
+            width = column[:1].size
+            codes = self._encode(items_of(column), np.arange(len(column) + 1) * width, request)
+            return batch | {self._name: codes.reshape(column.shape)}
         if isinstance(column, Ragged):
             codes = self._encode(items_of(column), column.offsets * column.values[:1].size, request)
             codes = codes.reshape(column.values.shape)

@@ -7,17 +7,18 @@ from typing import Any, cast
 
 import numpy as np
 
-from stoker.columns.arrays import Array, Indices, offsets_of
+from stoker.columns.arrays import Array, Indices
 from stoker.columns.boxes import Crops, copy_boxes
 from stoker.columns.schema import Batch, Field, Schema, dense_bytes
 from stoker.order.blocks import Blocks
 from stoker.order.keys import digest, key, permuted
 from stoker.order.spans import Spans
+from stoker.order.starts import Starts
 from stoker.order.tiling import Grid, Pieces, Regions
 from stoker.support.lazy import cached_property
 from stoker.views.layout import leaves
 from stoker.views.request import Request
-from stoker.views.sliding import stretches
+from stoker.views.sliding import unbroken
 from stoker.views.subsets import Take
 from stoker.views.tiles import Tiles, boxed, chunk_shapes, read_crops
 from stoker.views.view import View
@@ -47,21 +48,17 @@ class Patches(View):
     ) -> None:
         self.shape, self.stride, self.across_files, self._given_rows = shape, stride, across_files, given_rows
         self._columns = boxed(volume.schema or {}, shape)
-        firsts, counts = stretches(volume, shape[0], stride[0], across_files)
-        lengths = next(iter((volume.schema or {}).values())).shape
-        later = [
-            np.arange(0, (length or 0) - size + 1, step)
-            for length, size, step in zip(lengths, shape[1:], stride[1:], strict=False)
-        ]
-        # The first row of each stretch that has patches, and the number of its first patch.
-        self.starts, self.offsets = firsts, offsets_of(counts) * math.prod(map(len, later))
-        rows = np.repeat(firsts - offsets_of(counts)[:-1] * stride[0], counts) + np.arange(counts.sum()) * stride[0]
-        self.grid = Grid((rows, *later), shape)
+        lengths = next(iter((volume.schema or {}).values())).shape[: len(shape) - 1]
+        edges = [unbroken(volume, across_files), *(np.array([0, length]) for length in lengths)]
+        self.grid = Grid(tuple(map(Starts, edges, shape, stride)), shape)
+        # The number of patches before each stretch of rows.
+        self.starts, *later = self.grid.starts
+        self.offsets = self.starts.offsets * math.prod(map(len, later))
         is_direct = chunk_shapes(volume) is not None and all(leaf.access != "chunked" for leaf in leaves(volume))
         self.child = volume if is_direct else Tiles(volume, shape)
         super().__init__(self.grid.count, [self.child])
         self.schema: Schema = self._columns | {CORNER: Field(np.dtype(np.int64), (len(shape),))}
-        self.recipe = (shape, stride, digest(firsts, counts))
+        self.recipe = (shape, stride, digest(self.starts.firsts, self.offsets))
 
     @property
     def volume(self) -> View:
@@ -144,11 +141,11 @@ class Patches(View):
 
     @cached_property
     def gaps(self) -> Indices:
-        return self.starts[:0]
+        return self.offsets[:0]
 
     @cached_property
     def seams(self) -> Indices:
-        return self.starts[:0]
+        return self.offsets[:0]
 
     @cached_property
     def overlaps(self) -> bool:

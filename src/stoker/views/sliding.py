@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from stoker.columns.arrays import Indices, offsets_of
+from stoker.columns.arrays import Indices
 from stoker.columns.nulls import refuse
 from stoker.columns.ragged import Ragged
 from stoker.columns.schema import OBJECTS, Batch, Column, Field, dense_shape
@@ -16,6 +16,7 @@ from stoker.columns.sparse import Sparse
 from stoker.order.blocks import WASTE, Blocks
 from stoker.order.keys import key
 from stoker.order.spans import Spans
+from stoker.order.starts import Starts
 from stoker.support.lazy import cached_property
 from stoker.support.meter import Meter
 from stoker.views.request import Request
@@ -27,13 +28,10 @@ _STREAMED_BYTES = 8 << 20
 _LARGE_BYTES, _MOST_WASTE = 2 << 20, 0.45
 
 
-def stretches(view: View, size: int, stride: int, across_files: bool) -> tuple[Indices, Indices]:
-    """Return the first row of each unbroken stretch that holds a window, and how many windows it holds."""
+def unbroken(view: View, across_files: bool) -> Indices:
+    """Return the edges of the stretches of rows that a window may not leave."""
     breaks = view.gaps if across_files else np.union1d(view.gaps, view.seams)
-    edges = np.union1d(breaks, [0, view.count]).astype(np.int64)
-    # Beyond the number of rows, neither changes anything.
-    counts = (np.diff(edges) - min(size, view.count + 1)) // min(stride, view.count + 1) + 1
-    return edges[:-1][counts > 0], counts[counts > 0]
+    return np.union1d(breaks, [0, view.count]).astype(np.int64)
 
 
 class Sliding(View):
@@ -47,8 +45,8 @@ class Sliding(View):
     def __init__(
         self, child: View, size: int, stride: int, across_files: bool, steps: tuple[int, ...] | int | None = None
     ) -> None:
-        self.starts, counts = stretches(child, size, stride, across_files)
-        self.across_files, self.offsets, stride = across_files, offsets_of(counts), min(stride, child.count + 1)
+        self.starts, self.across_files = Starts(unbroken(child, across_files), size, stride), across_files
+        self.offsets, stride = self.starts.offsets, self.starts.stride
         self._stops_at_files = not across_files and bool(len(np.setdiff1d(child.seams, child.gaps)))
         super().__init__(int(self.offsets[-1]), [child])
         self.child, self.size, self.stride, self.steps = child, size, stride, steps
@@ -66,27 +64,9 @@ class Sliding(View):
         """Return the same windows over another series."""
         return Sliding(child, self.size, self.stride, self.across_files, self.steps)
 
-    def _firsts(self, rows: Indices) -> Indices:
-        if self.stride == 1:
-            return self._spans.at(rows)
-        stretch = self.offsets.searchsorted(rows, "right") - 1
-        firsts: Indices = self.starts[stretch] + (rows - self.offsets[stretch]) * self.stride
-        return firsts
-
-    @cached_property
-    def _spans(self) -> Spans:
-        return Spans(self.starts, self.starts + np.diff(self.offsets))
-
-    def _windows_before(self, rows: Indices) -> Indices:
-        """Return how many windows begin before each of some rows of the child."""
-        stretch = np.maximum(self.starts.searchsorted(rows, "right") - 1, 0)
-        within = np.clip(-((self.starts[stretch] - rows) // self.stride), 0, np.diff(self.offsets)[stretch])
-        before: Indices = self.offsets[stretch] + within
-        return before
-
     def _inner(self, request: Request) -> Request:
         steps = np.arange(self.size if len(request.rows) else 0) if self.steps is None else np.ravel(self.steps)
-        rows = (self._firsts(request.rows)[:, None] + steps).ravel()
+        rows = (self.starts.at(request.rows)[:, None] + steps).ravel()
         return Request(rows, request.context, (request.ids[:, None] * self.size + steps).ravel(), request.path)
 
     @contextmanager
@@ -128,7 +108,7 @@ class Sliding(View):
         return pruned if same else self
 
     def locate(self, row: int) -> str:
-        return f"the {self.size} rows from {self.child.locate(int(self._firsts(np.array([row]))[0]))}"
+        return f"the {self.size} rows from {self.child.locate(int(self.starts.at(np.array([row]))[0]))}"
 
     def below(self, spans: Spans) -> Iterator[tuple[View, Spans]]:
         inner = self.offsets[spans.find(self.offsets)[0] >= 0]
@@ -136,11 +116,11 @@ class Sliding(View):
         firsts = spans.rows_at(positions[:-1].copy(), 0, len(spans))
         lasts = firsts + np.diff(positions) - 1
         if self.steps is None:
-            yield self.child, Spans(self._firsts(firsts), self._firsts(lasts) + self.size).merged()
+            yield self.child, Spans(self.starts.at(firsts), self.starts.at(lasts) + self.size).merged()
             return
         if self.stride > 1:
             firsts = lasts = spans.rows()
-        anchors = Spans(self._firsts(firsts), self._firsts(lasts) + 1)
+        anchors = Spans(self.starts.at(firsts), self.starts.at(lasts) + 1)
         yield self.child, Spans.chain([anchors.shifted(step) for step in np.ravel(self.steps)]).merged()
 
     @cached_property
@@ -160,14 +140,14 @@ class Sliding(View):
         """A block's last rows reach into the next, so enough are joined to make that a small share."""
         inner = self.child.blocks
         if self.count and inner.rows is None:
-            blocks = inner.thinned(self._windows_before(inner.edges))
+            blocks = inner.thinned(self.starts.before(inner.edges))
         else:
-            blocks = inner.subset(self._firsts(np.arange(self.count)))
+            blocks = inner.subset(self.starts.at(np.arange(self.count)))
         if not len(blocks):
             return blocks
         joined, reach = 1, max(self.size - self.stride, 0)
         if len(blocks) > 1 and inner.rows is None:
-            lasts = self._firsts(blocks.edges[1:-1] - 1)
+            lasts = self.starts.at(blocks.edges[1:-1] - 1)
             beyond = np.maximum(lasts + self.size - inner.edges[inner.holding(lasts) + 1], 0) * len(inner) / inner.count
             extra = np.ceil(beyond) if inner.costs.any() else beyond
             if inner.streams:

@@ -83,7 +83,7 @@ class Tiles(View):
         """Yield the places of a chunk's tiles, the rows and the box around them, their corners there, and sizes."""
         corners, sizes = self.tiling.boxes(tiles)
         for low, high in runs_of(tiles // self.tiling.tiles_in_chunk):
-            is_real = sizes[low:high].all(axis=1)
+            is_real = sizes[low:high].min(axis=1) > 0
             if len(own := corners[low:high][is_real]):
                 start, stop = own.min(axis=0), (own + sizes[low:high][is_real]).max(axis=0)
                 box, rows = Box(start[1:], tuple((stop - start)[1:].tolist())), range(int(start[0]), int(stop[0]))
@@ -95,7 +95,7 @@ class Tiles(View):
         outs = {
             name: request.place(name, (count, *cast(Any, shape)), dtype) for name, (dtype, shape) in self.schema.items()
         }
-        is_short = (self.tiling.boxes(request.rows)[1] < self.tiling.shape).any(axis=1)
+        is_short = self.tiling.boxes(request.rows)[1].prod(axis=1) < math.prod(self.tiling.shape)
         for out in outs.values():
             out[is_short] = np.zeros((), out.dtype)
         for places, rows, box, corners, sizes in self._by_chunk(request.rows):

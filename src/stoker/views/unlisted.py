@@ -105,5 +105,5 @@ def _patches(view: Patches) -> Unlisted:
 
 
 def _by_stretch(view: Sliding | Patches, other: Sliding | Patches, order: Spans) -> Unlisted:
-    firsts = other.offsets[other.starts.searchsorted(order.at(view.starts))]
+    firsts = other.offsets[other.starts.firsts.searchsorted(order.at(view.starts.firsts))]
     return Unlisted(other, Spans(firsts, firsts + np.diff(view.offsets)))
