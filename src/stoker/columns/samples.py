@@ -3,10 +3,12 @@
 import io
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from typing import Any
+
+import numpy as np
 
 from stoker.arguments import need
 from stoker.columns.arrays import Array
@@ -35,8 +37,8 @@ def libraries() -> tuple[Any, Any]:
 class Recording:
     """An open file, of which only the header has been read."""
 
-    def __init__(self, file: Any, data: bytes) -> None:
-        self._file, self._data = file, data
+    def __init__(self, file: Any, data: bytes, scratch: Callable[[int], Array]) -> None:
+        self._file, self._data, self._scratch = file, data, scratch
         self.rate: int = file.samplerate
         self.channels: int = file.channels
         self.frames: int = file.frames
@@ -56,15 +58,27 @@ class Recording:
                 return int(stated) > int(found) + _HEADER_BYTES and not any(int(stated) in one for one in _OPEN_SIZES)
         return False
 
-    def read(self, start: int, count: int) -> Array:
-        """Return float32 frames × channels. It is one read, since soundfile's seeks between reads disturb an MP3."""
+    def read(self, start: int, count: int, mono: bool, rate: int) -> Array:
+        """Return so many frames at another rate, as float32 frames × channels, or with `mono` as their mean."""
+        converts = rate != self.rate or (mono and self.channels > 1)
+        size = count * self.channels
+        out = self._scratch(size) if converts else np.empty(size, np.float32)
+        samples = self._fill(start, out.reshape(count, self.channels))
+        if mono:
+            samples = _mixed_down(samples)
+        if rate != self.rate and len(samples):
+            samples = libraries()[1].resample(samples, self.rate, rate)
+        return samples
+
+    def _fill(self, start: int, out: Array) -> Array:
+        """Return the part of `out` that is filled. It is one read, as soundfile's seeks between reads harm an MP3."""
         if not self._file.seekable():  # as in the GSM of telephone recordings
             for first in range(0, start, _SKIPPED_FRAMES):
                 self._file.read(min(_SKIPPED_FRAMES, start - first), "int16")
         elif start:
             self._file.seek(start)
-        samples: Array = self._file.read(count, "float32", always_2d=True)
-        if len(samples) < count and not self._may_lack(count - len(samples)):
+        samples: Array = self._file.read(out=out)
+        if len(samples) < len(out) and not self._may_lack(len(out) - len(samples)):
             raise BadAudio(
                 f"is cut short, with {start + len(samples):,} of the {self.frames:,} samples that its header "
                 "claims; copy or write it again"
@@ -81,46 +95,57 @@ class Recording:
         return frames <= 2 * _MP3_FRAME or not re.search(b"Xing|Info", data[first : first + 64])
 
 
-@contextmanager
-def opened(data: bytes) -> Iterator[Recording]:
-    """Open an audio file. Whatever is wrong with it, now or as it is read, is a `BadAudio`."""
-    soundfile = libraries()[0]
-    if not data:
-        raise BadAudio("is empty; restore the file, or pass skip_errors to the Loader")
-    try:
-        with soundfile.SoundFile(_as_file(data)) as file:
-            yield Recording(file, data)
-    except soundfile.LibsndfileError as error:
-        if data[4:8] == b"ftyp" or data.startswith(b"\x1a\x45\xdf\xa3"):
-            raise BadAudio(
-                "is MP4, M4A or WebM, which soundfile cannot read; convert it to FLAC with ffmpeg"
-            ) from error
-        raise BadAudio(
-            f"is damaged, cut short, or not WAV, FLAC, Ogg, Opus or MP3 ({error.error_string.rstrip('.')}); replace "
-            "it, or pass skip_errors to the Loader"
-        ) from error
+class Opener:
+    """Opens audio files one after another, in one thread, until it is closed.
 
-
-def _as_file(data: bytes) -> int | io.BytesIO:
-    """Return what soundfile is to read, and to close.
-
-    From a `BytesIO` it takes the GIL for every few kilobytes, and waits each time for a training loop that holds it.
-    From a descriptor it decodes the whole file without. Only Linux has descriptors for plain memory.
+    From a `BytesIO` soundfile takes the GIL for every few kilobytes, and waits each time for a training loop that holds
+    it. From a descriptor it decodes a whole file without. Only Linux has descriptors for plain memory. One serves for
+    all the files, as does one array for the samples that are to be converted, because new pages are slow to touch.
     """
-    if not hasattr(os, "memfd_create"):
-        return io.BytesIO(data)
-    descriptor = os.memfd_create("stoker-audio")
-    try:
+
+    def __init__(self) -> None:
+        self._descriptor = os.memfd_create("stoker-audio") if hasattr(os, "memfd_create") else None
+        self._floats = np.empty(0, np.float32)
+
+    def _scratch(self, size: int) -> Array:
+        if size > len(self._floats):
+            self._floats = np.empty(size + size // 4, np.float32)
+        return self._floats[:size]
+
+    def close(self) -> None:
+        if self._descriptor is not None:
+            os.close(self._descriptor)
+
+    @contextmanager
+    def opened(self, data: bytes) -> Iterator[Recording]:
+        """Open a file. Whatever is wrong with it, now or as it is read, is a `BadAudio`."""
+        soundfile = libraries()[0]
+        if not data:
+            raise BadAudio("is empty; restore the file, or pass skip_errors to the Loader")
+        try:
+            with soundfile.SoundFile(self._as_file(data)) as file:
+                yield Recording(file, data, self._scratch)
+        except soundfile.LibsndfileError as error:
+            if data[4:8] == b"ftyp" or data.startswith(b"\x1a\x45\xdf\xa3"):
+                raise BadAudio("is MP4, M4A or WebM, which soundfile cannot read; convert it to FLAC") from error
+            raise BadAudio(
+                f"is damaged, cut short, or not WAV, FLAC, Ogg, Opus or MP3 ({error.error_string.rstrip('.')}); "
+                "replace it, or pass skip_errors to the Loader"
+            ) from error
+
+    def _as_file(self, data: bytes) -> int | io.BytesIO:
+        """Return what soundfile is to read and to close. Some versions close a bad file even if told not to."""
+        if self._descriptor is None:
+            return io.BytesIO(data)
         written = 0
         while written < len(data):
-            written += os.pwrite(descriptor, memoryview(data)[written:], written)
-    except BaseException:
-        os.close(descriptor)
-        raise
-    return descriptor
+            written += os.pwrite(self._descriptor, memoryview(data)[written:], written)
+        os.ftruncate(self._descriptor, len(data))
+        os.lseek(self._descriptor, 0, os.SEEK_SET)
+        return os.dup(self._descriptor)
 
 
-def mixed_down(samples: Array) -> Array:
+def _mixed_down(samples: Array) -> Array:
     """Return the mean of the channels. Adding whole columns is several times as fast as `mean` along a short axis."""
     if (channels := samples.shape[1]) == 1:
         return samples[:, 0]
@@ -129,10 +154,3 @@ def mixed_down(samples: Array) -> Array:
         total += samples[:, channel]
     total /= channels
     return total
-
-
-def resampled(samples: Array, old_rate: int, new_rate: int) -> Array:
-    if old_rate == new_rate or not len(samples):
-        return samples
-    result: Array = libraries()[1].resample(samples, old_rate, new_rate)
-    return result

@@ -1,7 +1,7 @@
 """A column of audio files as samples."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -10,7 +10,7 @@ import numpy as np
 from stoker.arguments import require_columns
 from stoker.columns import batch, ragged
 from stoker.columns.arrays import Array, offsets_of
-from stoker.columns.samples import BadAudio, Recording, mixed_down, opened, resampled
+from stoker.columns.samples import BadAudio, Opener, Recording
 from stoker.columns.schema import Batch, Field, field_of
 from stoker.errors import DataError
 from stoker.order.blocks import Blocks
@@ -35,6 +35,11 @@ class AudioDecoder:
     crop: str
     max_samples: int
 
+    @property
+    def needs_standard(self) -> bool:
+        """Whether the files must agree in something that it does not convert."""
+        return self.rate is None or not self.mono
+
     def __call__(self, recording: Recording, generator: "np.random.Generator | None") -> Array:
         rate, count, kept = self.rate or recording.rate, recording.frames, None
         if self.seconds is not None:
@@ -45,8 +50,7 @@ class AudioDecoder:
         start = spare // 2 if self.crop == "center" else 0
         if generator is not None:
             start = int(generator.random() * (spare + 1))
-        samples = recording.read(start, count)
-        return resampled(mixed_down(samples) if self.mono else samples, recording.rate, rate)[:kept]
+        return recording.read(start, count, self.mono, rate)[:kept]
 
     def _refuse_long(self, recording: Recording, count: int, rate: int) -> None:
         after = count * rate // recording.rate * (1 if self.mono else recording.channels)
@@ -116,25 +120,26 @@ class DecodedAudio(Transform):
     def _decoded(self, given: Batch, request: Request) -> Batch:
         require_columns([self.column], given)
         self._check(field_of(given[self.column]))
-        must_agree = self._decoder.rate is None or not self._decoder.mono
-        if must_agree and not self._standards:
+        if self._decoder.needs_standard and not self._standards:
             self._find_standard(request.context)
         request.context.meter.enter("transform", self)
-        rows = list[Array]()
-        for place, (value, row_id) in enumerate(zip(given[self.column], request.ids.tolist(), strict=True)):
-            request.context.check()
-            try:
-                with opened(self._contents(value)) as recording:
-                    if must_agree:
-                        self._require_standard(recording, int(request.rows[place]))
-                    rows.append(self._decoder(recording, self._generator(request, row_id) if self.random else None))
-            except BadAudio as error:
-                where = self.describe(request, place)
-                raise DataError(f"column {self.column!r} of {where} {error}") from error.__cause__
+        with closing(Opener()) as opener:
+            rows = [self._samples(opener, value, request, place) for place, value in enumerate(given[self.column])]
         offsets = offsets_of(np.fromiter(map(len, rows), np.int64, len(rows)))
         values = request.context.allocate((int(offsets[-1]), *rows[0].shape[1:]), _FLOAT32)
         request.stacked.discard(self.column)
         return given | {self.column: ragged.unchecked(np.concatenate(rows, out=values), offsets)}
+
+    def _samples(self, opener: Opener, value: Any, request: Request, place: int) -> Array:
+        request.context.check()
+        generator = self._generator(request, int(request.ids[place])) if self.random else None
+        try:
+            with opener.opened(self._contents(value)) as recording:
+                if self._decoder.needs_standard:
+                    self._require_standard(recording, int(request.rows[place]))
+                return self._decoder(recording, generator)
+        except BadAudio as error:
+            raise DataError(f"column {self.column!r} of {self.describe(request, place)} {error}") from error.__cause__
 
     def _find_standard(self, context: Context) -> None:
         """Look at the first rows, so that every batch, worker and rank agrees on which rows are the odd ones.
@@ -145,7 +150,7 @@ class DecodedAudio(Transform):
         for row in range(min(child.count, _PROBED_ROWS) if child.numbering.can_probe else 0):
             with suppress(Exception):  # A bad row fails again in its turn.
                 (value,) = child.read(Request.of(np.array([row]), quiet))[self.column]
-                with opened(self._contents(value)) as recording:
+                with closing(Opener()) as opener, opener.opened(self._contents(value)) as recording:
                     self._standards.append(_Standard(recording.rate, recording.channels, child.locate(row)))
                 return
 
