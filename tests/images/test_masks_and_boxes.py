@@ -237,6 +237,11 @@ def test_boxes_are_ragged_in_every_batch_and_are_padded_with_no_area(form, tmp_p
     assert first.tolist() == [wanted[0], [[0] * 4] * 2] and second.shape == (2, 1, 4) and third.shape == (2, 0, 4)
 
 
+def test_a_dataset_may_have_no_boxes_at_all():
+    data = stoker.from_arrays({"image": [IMAGE] * 2, "boxes": [[], []]}).map(Decode(boxes="boxes", size=4))
+    assert data[0]["boxes"].shape == (0, 4)
+
+
 @pytest.mark.parametrize("shape", [(4,), (3, 4)])
 def test_boxes_in_a_plain_array_keep_its_shape_and_are_not_written_to(shape):
     boxes = np.broadcast_to(np.float32([1, 2, 5, 4]), (2, *shape)).copy()

@@ -62,9 +62,10 @@ class Decoded(Transform):
 
     @property
     def _stored_boxes_shape(self) -> tuple[int, ...] | None:
-        """The shape of a row's boxes, if they are stored as a plain array. Any others become a `Ragged`."""
+        """The shape of a row's boxes, if they are stored as a plain array of fours. Any others become a `Ragged`."""
         schema, name = self.child.schema, self.decoder.boxes
-        return None if schema is None or name is None else dense_shape(schema[name])
+        shape = None if schema is None or name is None else dense_shape(schema[name])
+        return shape if shape and shape[-1] == 4 else None
 
     def _check(self, schema: Schema) -> None:
         decoder = self.decoder
