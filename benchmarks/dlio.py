@@ -12,8 +12,8 @@ from time import perf_counter
 from benchmarks.environments import environment
 from benchmarks.harness import DATA, Figure, made
 
-# DLIO also asks for DALI, which only its DALI loader uses.
-PACKAGES = "torch==2.13.0 tensorflow pydftracer==1.0.2 hydra-core h5py mpi4py pandas pillow psutil"
+# DLIO also asks for DALI, which only its DALI loader uses. mpich is the MPI library that mpi4py loads.
+PACKAGES = "torch==2.13.0 tensorflow pydftracer==1.0.2 hydra-core h5py mpi4py mpich pandas pillow psutil"
 # Files, bytes in each, the batch size, and the least ratio.
 SIZES = {"small": (2048, 4096, 16, 3), "large": (16, 16 << 20, 2, 1)}
 
