@@ -47,8 +47,14 @@ def gather_columns(records: NDArray[Any], rows: _Indices, outs: list[NDArray[Any
 def gather_ragged(values: NDArray[Any], starts: _Indices, offsets: _Indices, out: NDArray[Any]) -> None:
     """Fills `out[offsets[i]:offsets[i + 1]]` from `values[starts[i]:]`."""
 
+def copy_boxes(source: NDArray[Any], corners: _Indices, out: NDArray[Any], to: _Indices, sizes: _Indices) -> None:
+    """Copy each box of `sizes` from its corner in `source` to that in `out`. A corner begins with the box's row."""
+
+def join_sparse(indices: NDArray[Any], values: NDArray[Any], offsets: _Indices, out: NDArray[Any]) -> bool:
+    """Write each row's int32 indices and values as records, sorted by index. Return whether a row has one twice."""
+
 def scatter_sparse(entries: NDArray[Any], starts: _Indices, offsets: _Indices, out: NDArray[Any]) -> None:
-    """Zero each row of `out` and add to it the row's entries, which are records of an int32 index and a value.
+    """Zero each row of `out` and write into it the row's entries, which are records of an int32 index and a value.
 
     An index outside the row is an IndexError.
     """

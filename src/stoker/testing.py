@@ -5,6 +5,7 @@ import random
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -12,10 +13,13 @@ import numpy as np
 from stoker.collate.pad import Pad
 from stoker.columns import batch
 from stoker.columns.arrays import Array, Indices
+from stoker.columns.boxes import Crops, crop
 from stoker.columns.coded import Coded
 from stoker.columns.convert import as_column
+from stoker.columns.kinds import stored
 from stoker.columns.ragged import Ragged
 from stoker.columns.schema import Batch, common_field, dense_shape, field_of
+from stoker.columns.sparse import Sparse
 from stoker.dataset.dataset import Dataset, view_of
 from stoker.errors import StokerWarning
 from stoker.loader.loader import Loader
@@ -101,10 +105,24 @@ def _check_capabilities(source: Any, columns: Batch, count: int) -> None:
             with _doing("in read_into"):
                 source.read_into(rows.copy(), out)
                 _compare(out, {name: columns[name] for name in shapes}, rows)
+    for name in shapes if hasattr(source, "chunk_shape") and count else ():
+        if shapes[name] and all(shapes[name]) and source.chunk_shape(name) is not None:
+            _check_crops(source, name, np.asarray(columns[name]))
     for name, column in columns.items():
         if isinstance(column, Ragged) and hasattr(source, "lengths"):
             lengths = source.lengths(name)
             _require(lengths is None or np.array_equal(lengths, column.lengths), f"lengths({name!r}) is wrong")
+
+
+def _check_crops(source: Any, name: str, whole: Array) -> None:
+    """Compare boxes of half a row, on each number of axes, with the same boxes of the rows that `read` gave."""
+    for axes, rows in product(range(1, whole.ndim), filter(len, _requests(len(whole)))):
+        lengths = np.array(whole.shape[1 : axes + 1])
+        shape = (lengths + 1) // 2
+        crops = Crops(rows, rows[:, None] // 3 % (lengths - shape + 1), tuple(shape.tolist()))
+        with _doing(f"in read_crops of boxes of {crops.shape}"):
+            wanted = crop(whole, crops, np.empty(crops.shape_of(whole.shape[1:]), whole.dtype))
+            _require(_equal(source.read_crops(crops, [name], Place(_dirty))[name], wanted), f"column {name!r} is wrong")
 
 
 def _check_read_columns(source: Any, columns: Batch, count: int) -> None:
@@ -116,10 +134,12 @@ def _check_read_columns(source: Any, columns: Batch, count: int) -> None:
             first, second = (source.read_columns(rows.copy(), list(columns), Place(_dirty)) for _ in range(2))
             for name, column in first.items():
                 _require(not isinstance(column, Coded), f"column {name!r} is Coded, and place.coded does not have it")
-                _require(isinstance(column, np.ndarray | Ragged | list), f"column {name!r} is a {type(column)}")
+                _require(
+                    isinstance(column, np.ndarray | Ragged | Sparse | list), f"column {name!r} is a {type(column)}"
+                )
                 fits = common_field(schema[name], field_of(column)) == schema[name]
                 _require(fits, f"column {name!r} is {field_of(column)}, and the schema says {schema[name]}")
-                _require_own_memory(name, column, second[name])
+                _require_own_memory(name, stored(column), stored(second[name]))
             _compare(first, columns, rows)
             if objects:
                 got = source.read_columns(rows.copy(), list(columns), Place(_dirty, objects))
@@ -214,6 +234,7 @@ def _compare(got: Any, columns: Batch, rows: Indices) -> None:
 
 def _equal(have: Any, want: Any) -> bool:
     """NaN equals NaN."""
+    have, want = stored(have), stored(want)
     if isinstance(have, Ragged) and isinstance(want, Ragged):
         return _equal(have.offsets, want.offsets) and _equal(have.values, want.values)
     if isinstance(have, np.ndarray | np.generic) and isinstance(want, np.ndarray | np.generic):

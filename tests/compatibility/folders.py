@@ -24,6 +24,8 @@ def _plain(value):
         return {"dtype": value.dtype.name, "values": value.tolist()}
     if isinstance(value, stoker.Ragged):
         return {"values": _plain(value.values), "offsets": value.offsets.tolist()}
+    if hasattr(value, "toarray"):
+        return {"sparse": _plain(value.toarray())}
     if isinstance(value, list):
         return list(map(_plain, value))
     return {"bytes": value.hex()} if isinstance(value, bytes) else value
@@ -72,6 +74,12 @@ def _in_memory():
         stoker.zip([numbers, data.select("word")]),
     ]
     return [*((view, None) for view in views), (numbers.map(_cells), "v1")]
+
+
+def _sparse_rows():
+    import scipy.sparse
+
+    return [(stoker.from_arrays({"X": scipy.sparse.csr_array(np.triu(np.arange(30, dtype="f4").reshape(6, 5)))}), None)]
 
 
 def _cache_of(name):
@@ -190,6 +198,7 @@ CASES = {
     "cache": _cached(_in_memory, mapped=True),
     **{f"cache-of-{name}": _cache_of(name) for name in SAMPLES},
     "cache-2": _cached(lambda: [_in_memory()[0], _in_memory()[-1]], mapped=True),
+    "cache-2-of-sparse-rows": _cached(_sparse_rows, needs=("scipy",)),
     "cache-2-of-flows": Case(partial(_write_texts, *"abc"), _cache_flows, _cache_flows, in_place=_SAME_BYTECODE),
     "cache-2-unfinished": Case(partial(_write_texts, *"abc"), _cache_some_parts, _finish_parts, in_place=False),
     "shards": Case(_texts, _write_shards, _read_shards),

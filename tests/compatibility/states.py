@@ -96,6 +96,25 @@ def loader(data, batching=lambda: 4, **options):
     return lambda **ranks: stoker.Loader(data(), batching(), seed=7, **options, **ranks)
 
 
+def _write_volume():
+    import h5py
+
+    with h5py.File("volume.h5", "w") as file:
+        file.create_dataset("x", (96, 128, 128), "f4", chunks=(16, 32, 32), compression="gzip")
+
+
+def _patches(count=None):
+    data = stoker.open("volume.h5").patches((20, 24, 24), count=count)
+    return data.map(lambda batch: {"id": batch["corner"] @ [1 << 16, 1 << 8, 1]})
+
+
+def _offsets():
+    episodes = stoker.from_arrays({"episode": np.arange(200) // 23})
+    return stoker.zip([stoker.Dataset(Rows(200, 9)).select("id"), episodes]).sliding(
+        offsets={"id": [-2, 3]}, by="episode"
+    )
+
+
 def _of_files(sample):
     """No index is kept, so a new one has to give the same blocks."""
     blocks = loader(sample.open, lambda: 16, shuffle=stoker.Shuffle("256KiB", mode="blocks"))
@@ -211,6 +230,11 @@ CASES = {
         f"{name}-regrouped": case(loader(_unique_lengths, one, shuffle=True), RESIZED)
         for name, one in _REGROUPINGS.items()
     },
+    "patches": case(loader(_patches, shuffle=stoker.Shuffle("1MiB")), RESIZED, _write_volume, ("h5py",)),
+    "patches-random": case(
+        loader(partial(_patches, 90), shuffle=stoker.Shuffle("1MiB")), RESIZED, _write_volume, ("h5py",)
+    ),
+    "offsets": case(loader(_offsets, shuffle=WINDOWS), RESIZED),
     "stream": case(loader(_stream, shuffle=True), RESIZED),
     "stream-sharded": case(loader(partial(_stream, sharded=True), shuffle=True)),
     "stream-stateful": case(loader(lambda: stoker.from_iterable(Counter(), buffer=16, sharded=False), shuffle=True)),

@@ -17,6 +17,7 @@ from stoker import Loader, Packed, Shuffle
 from stoker.ray import Workers
 from tests.doubles import Blocks, Documents, Items, ids, noisy, plain, rows
 from tests.ray_cluster import local_ray
+from tests.views.test_patches import corners_of, saved, volume
 
 pytestmark = pytest.mark.filterwarnings("default", "ignore:a shuffle window")
 
@@ -134,3 +135,12 @@ def test_ray_train_gives_the_ranks(tmp_path):
     DataParallelTrainer(work, scaling_config=ScalingConfig(num_workers=2), run_config=config).fit()
     assert [Path(tmp_path, f"rank-{rank}").read_text() for rank in range(2)] == ["[[0, 1], [4, 5]]", "[[2, 3], [6, 7]]"]
     assert Loader(range(8), 2).world_size == 1
+
+
+@pytest.mark.parametrize("shuffle", [True, Shuffle("1MiB")])
+def test_patches_are_put_together_from_tiles_on_the_cluster(tmp_path, shuffle):
+    arrays = {"x": volume((40, 128, 128))}
+    data = stoker.open(saved("zarr", tmp_path / "a", arrays, (8, 32, 32))).patches((6, 20, 20), count=100).map(dict)
+    with Loader(data, 10, shuffle=shuffle, workers=Workers(2)) as loader:
+        here = corners_of(Loader(data, 10, shuffle=shuffle), arrays, (6, 20, 20))
+        assert corners_of(loader, arrays, (6, 20, 20)) == here

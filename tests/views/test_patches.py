@@ -138,8 +138,8 @@ def test_random_patches_are_uniform_over_files_of_two_sizes(tmp_path):
 
 
 def test_a_very_long_recording_costs_no_memory_for_each_sample(tmp_path):
-    array = zarr.create_array(tmp_path / "a.zarr", shape=(10**11,), chunks=(10**6,), dtype="i1", fill_value=3)
-    batch = next(iter(Loader(stoker.open(array).patches((400_000,), count=4), 4, shuffle=True)))
+    zarr.create_array(tmp_path / "a.zarr", shape=(10**11,), chunks=(10**6,), dtype="i1", fill_value=3)
+    batch = next(iter(Loader(stoker.open(tmp_path / "a.zarr").patches((400_000,), count=4), 4, shuffle=True)))
     assert (batch["data"] == 3).all() and batch["corner"].max() > 10**9
 
 

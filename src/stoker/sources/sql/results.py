@@ -90,7 +90,9 @@ def digest(columns: Mapping[str, Column]) -> str:
         if isinstance(column, list):
             summary.update(ascii(column).encode())
             continue
-        arrays = [column.offsets, column.values, ragged.absent_rows(column)] if isinstance(column, Ragged) else [column]
+        arrays: list[Any] = [column]
+        if isinstance(column, Ragged):
+            arrays = [column.offsets, column.values, ragged.absent_rows(column)]
         for array in arrays:
             if array is None:
                 continue
