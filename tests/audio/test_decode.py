@@ -251,3 +251,11 @@ def test_without_the_extra_the_error_says_what_to_install():
             print(error)
     """
     assert "stoker[audio]" in run_python(code)
+
+
+@settings(max_examples=20)
+@given(st.lists(st.integers(0, 900), min_size=1, max_size=9), st.booleans())
+def test_rows_of_any_lengths_lie_side_by_side(lengths, mono):
+    files = [encoded(frames, seed=seed) for seed, frames in enumerate(lengths)]
+    for row, file in zip(decoded(files, mono=mono)[:]["audio"], files, strict=True):
+        assert_array_equal(row, samples_of(file)[:, 0] if mono else samples_of(file))

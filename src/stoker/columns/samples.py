@@ -59,11 +59,11 @@ class Recording:
         return False
 
     def read(self, start: int, count: int, mono: bool, rate: int) -> Array:
-        """Return so many frames at another rate, as float32 frames × channels, or with `mono` as their mean."""
-        converts = rate != self.rate or (mono and self.channels > 1)
-        size = count * self.channels
-        out = self._scratch(size) if converts else np.empty(size, np.float32)
-        samples = self._fill(start, out.reshape(count, self.channels))
+        """Return so many frames at another rate, as float32 frames × channels, or with `mono` as their mean.
+
+        The next file that is read may overwrite them.
+        """
+        samples = self._fill(start, self._scratch(count * self.channels).reshape(count, self.channels))
         if mono:
             samples = _mixed_down(samples)
         if rate != self.rate and len(samples):
@@ -100,7 +100,7 @@ class Opener:
 
     From a `BytesIO` soundfile takes the GIL for every few kilobytes, and waits each time for a training loop that holds
     it. From a descriptor it decodes a whole file without. Only Linux has descriptors for plain memory. One serves for
-    all the files, as does one array for the samples that are to be converted, because new pages are slow to touch.
+    all the files, as does one array for their samples, because new pages are slow to touch.
     """
 
     def __init__(self) -> None:

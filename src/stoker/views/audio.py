@@ -1,6 +1,6 @@
 """A column of audio files as samples."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -9,7 +9,8 @@ import numpy as np
 
 from stoker.arguments import require_columns
 from stoker.columns import batch, ragged
-from stoker.columns.arrays import Array, offsets_of
+from stoker.columns.arrays import Allocate, Array
+from stoker.columns.ragged import Ragged
 from stoker.columns.samples import BadAudio, Opener, Recording
 from stoker.columns.schema import Batch, Field, field_of
 from stoker.errors import DataError
@@ -22,6 +23,8 @@ from stoker.views.view import View
 _FLOAT32, _UINT8 = np.dtype(np.float32), np.dtype(np.uint8)
 # The first of so many rows that can be opened says what the others must be like.
 _PROBED_ROWS = 16
+# One long row says little about the rest, so room for more than this is taken only by doubling.
+_SPARE_SAMPLES = 1 << 22
 
 
 @dataclass(frozen=True)
@@ -124,11 +127,10 @@ class DecodedAudio(Transform):
             self._find_standard(request.context)
         request.context.meter.enter("transform", self)
         with closing(Opener()) as opener:
-            rows = [self._samples(opener, value, request, place) for place, value in enumerate(given[self.column])]
-        offsets = offsets_of(np.fromiter(map(len, rows), np.int64, len(rows)))
-        values = request.context.allocate((int(offsets[-1]), *rows[0].shape[1:]), _FLOAT32)
+            rows = (self._samples(opener, value, request, place) for place, value in enumerate(given[self.column]))
+            samples = _end_to_end(rows, len(request.rows), request.context.allocate)
         request.stacked.discard(self.column)
-        return given | {self.column: ragged.unchecked(np.concatenate(rows, out=values), offsets)}
+        return given | {self.column: samples}
 
     def _samples(self, opener: Opener, value: Any, request: Request, place: int) -> Array:
         request.context.check()
@@ -179,3 +181,19 @@ class DecodedAudio(Transform):
         if not isinstance(value, bytes | bytearray | memoryview) and getattr(value, "dtype", None) != _UINT8:
             raise BadAudio(f"is a {type(value).__name__}; Decode needs the bytes of an audio file")
         return bytes(value)
+
+
+def _end_to_end(rows: Iterable[Array], count: int, allocate: Allocate) -> Ragged:
+    """Copy each of so many rows as it comes, so that its memory serves for the next. The total is not known before."""
+    values, offsets = np.empty(0, _FLOAT32), np.zeros(count + 1, np.int64)
+    for place, row in enumerate(rows):
+        start = int(offsets[place])
+        offsets[place + 1] = stop = start + len(row)
+        if not place or stop > len(values):
+            expected = stop * (count - place - 1) // (place + 1) * 5 // 4
+            larger = allocate((stop + min(expected, max(stop, _SPARE_SAMPLES)), *row.shape[1:]), _FLOAT32)
+            if start:
+                larger[:start] = values[:start]
+            values = larger
+        values[start:stop] = row
+    return ragged.unchecked(values[: offsets[-1]], offsets)
