@@ -30,9 +30,9 @@ def saved(kind, path, arrays, chunks):
             own = (*chunks, *array.shape[len(chunks) :])
             shards = tuple(2 * size for size in own) if kind == "zarr in shards" else None
             group.create_array(name, data=array, chunks=own, shards=shards)
-    elif kind == "npy":
+    elif kind.startswith("npy"):
         for name, array in arrays.items():
-            np.save(f"{path}-{name}.npy", array)
+            np.save(f"{path}-{name}.npy", array if kind == "npy" else np.asfortranarray(array))
         return {name: f"{path}-{name}.npy" for name in arrays}
     elif kind == "npz":
         np.savez_compressed(path := f"{path}.npz", **arrays)
@@ -64,7 +64,7 @@ def grid(lengths, shape, stride):
     return list(itertools.product(*axes))
 
 
-KINDS = ["zarr", "zarr in shards", "hdf5", "plain hdf5", "npy", "npz", "memory"]
+KINDS = ["zarr", "zarr in shards", "hdf5", "plain hdf5", "npy", "npy in Fortran order", "npz", "memory"]
 
 
 @pytest.mark.parametrize("kind", KINDS)

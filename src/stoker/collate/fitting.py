@@ -60,6 +60,8 @@ class Fitting:
         require_columns(self._names, schema)
         for name in self._names:
             field = schema[name]
+            if field.is_sparse:
+                raise ValueError(f"column {name!r} is {field}, and sparse rows have no length; batch them by number")
             if not field.shape and (not field.dtype.hasobject or isinstance(self.grouping, Packed)):
                 raise ValueError(
                     f"column {name!r} is {field}, and {type(self.grouping).__name__} needs sequences of "

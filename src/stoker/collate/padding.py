@@ -168,7 +168,9 @@ def _uneven(padding: Padding, batch: Batch, setting: Setting) -> dict[str, Ragge
     even = {name: column for name, column in batch.items() if isinstance(column, np.ndarray) and column.ndim > 1}
     chosen = set(padding.named - uneven.keys())
     if scalars := [name for name in chosen - even.keys() if not isinstance(batch[name], list)]:
-        raise ValueError(f"column {min(scalars)!r} has one value a row, so it cannot be padded; leave it out of Pad")
+        raise ValueError(
+            f"column {min(scalars)!r} has one value a row or is sparse, so it cannot be padded; leave it out of Pad"
+        )
     if padding.columns is None and padding.changes_even_rows:
         own = [name for name in setting.stacked if name in even or name in uneven]
         chosen |= find_sequences(batch, own, padding.named, setting.probed() if own else None, padding.resizes)

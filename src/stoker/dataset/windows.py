@@ -1,6 +1,6 @@
 """The arguments of `sliding` and `patches`, checked, and the views that they make."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -122,7 +122,7 @@ def _with_even_lists(view: View) -> View:
 
 
 def patches(view: View, shape: Any, stride: Any, count: Any, across_files: bool) -> View:
-    if not isinstance(shape, Sequence) or not shape:
+    if np.ndim(shape) != 1 or not len(shape):
         raise TypeError(f"shape must be a size for each leading axis, such as (64, 64, 64), not {shape!r:.80}")
     shape = tuple(arguments.integer("a size in shape", size, 1) for size in shape)
     if stride is not None and count is not None:

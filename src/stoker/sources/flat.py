@@ -98,7 +98,7 @@ class FlatArrays(ColumnSource):
             self._records.gather(records, out, self.check_unchanged)
 
     def chunk_shape(self, column: str) -> tuple[int, ...] | None:
-        return None if self._by_column or self._dtype.names else ()
+        return None if self._dtype.names else ()
 
     def read_crops(self, crops: Crops, columns: Sequence[str], place: Place) -> Batch:
         runs, numbers = self._runs_of(crops)
@@ -115,6 +115,10 @@ class FlatArrays(ColumnSource):
 
     def _runs_of(self, crops: Crops) -> tuple[Records, Indices]:
         """Return overlapping records, each a run along the crops' last axis, and the numbers of those needed."""
+        if self._by_column:
+            steps = np.cumprod([self._count, *self._shape[:-1]])
+            inside = np.tensordot(steps, np.indices(crops.shape_of(self._shape)[1:]), 1).ravel()
+            return self._records, ((crops.rows + crops.origins @ steps[: len(crops.shape)])[:, None] + inside).ravel()
         *outer, length = crops.shape
         axes, item = self._shape[: len(crops.shape)], math.prod(self._shape[len(crops.shape) :]) * self._dtype.itemsize
         # A file has no run that begins too near its end.

@@ -11,7 +11,7 @@ from stoker.views.view import View
 
 
 class Dense(ColumnView):
-    """Windows hold the child's rows, which are far smaller. A column that is not sparse is left as it is."""
+    """Windows hold the child's rows, which are far smaller. A column that is an array already is left as it is."""
 
     holdable = False
 
@@ -23,6 +23,8 @@ class Dense(ColumnView):
         self.outputs = self._touched = frozenset(names)
         if child.schema is not None:
             require_columns(names, child.schema)
+            for name in (name for name in names if child.schema[name].dtype.hasobject):
+                raise ValueError(f"column {name!r} holds Python objects, not sparse rows; call dense before sliding")
             self.schema = {name: Field(*field) if name in names else field for name, field in child.schema.items()}
 
     def _apply(self, batch: Batch, request: Request) -> Batch:
