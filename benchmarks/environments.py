@@ -11,7 +11,7 @@ from benchmarks.harness import DATA
 
 
 def python_from(version):
-    """A Python of at least that version: this one, one on the PATH, or conda-forge's. None if there is none to be had."""
+    """A Python of at least that version: this one, one on the PATH, or conda-forge's, if there is any."""
     if sys.version_info >= tuple(map(int, version.split("."))):
         return sys.executable
     folder = (DATA / f"python-{version}").absolute()

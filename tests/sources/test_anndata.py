@@ -260,7 +260,7 @@ def test_open_files_and_groups_are_read_as_anndata(tmp_path):
     assert_equal(stoker.from_arrays(zarr.open_group(save(adata, tmp_path / "a", "zarr 2"), mode="r")), adata)
 
 
-def rechunked(adata, path, chunks):
+def rechunked(adata, path, chunks, compression="gzip"):
     """Save X with chunks of any length, or with None as one piece."""
     with h5py.File(save(adata, path), "r+") as file:
         attributes = dict(file["X"].attrs)
@@ -269,7 +269,7 @@ def rechunked(adata, path, chunks):
         for part, length in zip(("data", "indices"), chunks, strict=True) if chunks else ():
             del file["X"][part]
             values = getattr(adata.X, part)
-            file["X"].create_dataset(part, data=values, chunks=(length,), maxshape=(None,), compression="gzip")
+            file["X"].create_dataset(part, data=values, chunks=(length,), maxshape=(None,), compression=compression)
     return path.with_suffix(".h5ad")
 
 
@@ -277,7 +277,8 @@ def rechunked(adata, path, chunks):
 def test_any_chunks_resume_on_other_ranks_with_each_cell_once(tmp_path, seed):
     chance = np.random.default_rng(seed)
     adata = cells(int(chance.integers(100, 400)), 30, density=chance.choice([0.01, 0.2, 1]))
-    path = rechunked(adata, tmp_path / "a", chance.integers(1, 40, 2).tolist() if seed % 4 else None)
+    chunks = chance.integers(1, 40, 2).tolist() if seed % 4 else None
+    path = rechunked(adata, tmp_path / "a", chunks, "gzip" if seed % 2 else None)
     with mock.patch.object(csr, "_LEAST_BLOCK_BYTES", 64):
         data = stoker.open(path, columns=["X", "obs/id"])
     assert_equal(data, adata, rows=chance.integers(0, len(adata), 50))

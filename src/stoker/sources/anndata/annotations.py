@@ -13,6 +13,7 @@ from stoker.columns.coded import Coded, Dictionary
 from stoker.columns.schema import OBJECTS, Batch, Column, Field
 from stoker.columns.sparse import Sparse
 from stoker.errors import DataError
+from stoker.sources.block_source import BlockSource, Range
 from stoker.sources.cf.source import Wrapper
 from stoker.sources.column_source import ColumnSource
 from stoker.sources.protocol import Place
@@ -20,8 +21,11 @@ from stoker.sources.protocol import Place
 
 def read_whole(source: ColumnSource) -> Any:
     """Return every row of a source of one column."""
-    (column,) = source.read_columns(np.arange(len(source)), list(source.schema), Place()).values()
-    return column
+    ((name, field),) = source.schema.items()
+    if isinstance(source, BlockSource) and field == OBJECTS and len(source):
+        # Strings lie in many small blocks, and the arrays of one file can be read across those.
+        return next(source.read_ranges([Range(0, 0, len(source), {})], [name]))[name]
+    return source.read_columns(np.arange(len(source)), [name], Place())[name]
 
 
 def _with_nulls(values: Any, absent: Array) -> Column:

@@ -1,11 +1,12 @@
 """What AnnData needs of an HDF5 file or a Zarr store."""
 
 from collections.abc import Iterable, Mapping
+from itertools import pairwise
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from stoker.columns.arrays import Array
+from stoker.columns.arrays import Array, Indices, offsets_of
 from stoker.sources.block_source import BlockSource, Range
 from stoker.sources.column_source import ColumnSource
 from stoker.storage.files import Extent
@@ -36,15 +37,22 @@ class Vector:
     def __len__(self) -> int:
         return len(self.source)
 
-    def read(self, start: int, stop: int) -> Array:
-        if start == stop:
-            return np.empty(0, self.dtype)
-        (part,) = self.source.read_ranges([Range(0, start, stop, {})], [self._name])
-        return np.asarray(part[self._name], self.dtype)
+    def read(self, starts: Indices, stops: Indices) -> Array:
+        """Return some rising stretches, end to end."""
+        edges = offsets_of(stops - starts).tolist()
+        out = np.empty(edges[-1], self.dtype)
+        spans = zip(starts.tolist(), stops.tolist(), pairwise(edges), strict=True)
+        ranges = [
+            Range(0, start, stop, {self._name: out[low:high]}) for start, stop, (low, high) in spans if low < high
+        ]
+        for asked, part in zip(ranges, self.source.read_ranges(ranges, [self._name]), strict=True):
+            asked.out[self._name][...] = part[self._name]  # NumPy skips this if it was read into place
+        return out
 
-    def extents(self, start: int, stop: int) -> Iterable[Extent]:
+    def extents(self, starts: Indices, stops: Indices) -> Iterable[Extent]:
         source: Any = self.source
-        return source.byte_ranges(np.array([start, stop - 1]), [self._name]) if start < stop else ()
+        ends = np.column_stack([starts, stops - 1])[starts < stops]
+        return [extent for pair in ends for extent in source.byte_ranges(pair, [self._name])]
 
 
 class Tree(Protocol):

@@ -6,18 +6,19 @@ from typing import Any
 
 import numpy as np
 
-from stoker.columns.arrays import Array
+from stoker.columns.arrays import Array, Indices, offsets_of
 from stoker.errors import DataError
 from stoker.sources.anndata.tree import Element, Vector
 from stoker.sources.block_source import BlockSource
 from stoker.sources.column_source import ColumnSource
-from stoker.sources.flat import Stored
 from stoker.sources.hdf5.access import Holder, inside
 from stoker.sources.hdf5.library import FAILURES, decoded, h5py
 from stoker.sources.hdf5.opening import describe, examined
 from stoker.sources.hdf5.piece import Piece
+from stoker.sources.hdf5.remote import chunk_table
 from stoker.sources.hdf5.source import Decoded, InPlace
-from stoker.storage.files import Extent
+from stoker.storage.files import Extent, File
+from stoker.support.lazy import cached_property
 
 _ATTRIBUTES = ("encoding-type", "_index", "column-order", "categories", "shape", "h5sparse_format", "h5sparse_shape")
 
@@ -25,8 +26,14 @@ _ATTRIBUTES = ("encoding-type", "_index", "column-order", "categories", "shape",
 class Hdf5Tree:
     def __init__(self, holder: Holder) -> None:
         self._holder, self.where = holder, str(holder)
+        self._elements: dict[str, Element | None] = {}
 
     def element(self, path: str) -> Element | None:
+        if path not in self._elements:
+            self._elements[path] = self._look_at(path)
+        return self._elements[path]
+
+    def _look_at(self, path: str) -> Element | None:
         with examined(self._holder) as root:
             name = inside(self._holder, path)
             try:
@@ -58,8 +65,10 @@ class Hdf5Tree:
         if len((self.element(path) or Element({})).shape or ()) != 1:
             raise DataError(f"{self.where} has no array {path!r} with one axis; copy or write it again")
         piece = self._piece(path, path)
-        source = Decoded([piece], [piece.layout.shape[0] or 1], None)
-        return _Contiguous(source, piece.stored) if piece.stored else Vector(source, piece.unit)
+        source, layout = Decoded([piece], [piece.layout.shape[0] or 1], None), piece.layout
+        if piece.file and layout.exact and not layout.filters and (layout.chunks or layout.offset is not None):
+            return _Unfiltered(source, piece, piece.file)
+        return Vector(source, piece.unit)
 
     def single(self, path: str) -> Any:
         with examined(self._holder) as root, closing(h5py.h5d.open(root, inside(self._holder, path))) as dataset:
@@ -72,19 +81,42 @@ def _plain(value: Any) -> Any:
     return decoded(value) if isinstance(value, bytes) else value
 
 
-class _Contiguous(Vector):
-    """It is read straight from the file, and so on many threads at once."""
+class _Unfiltered(Vector):
+    """It is read straight from the file, and so on many threads at once, which h5py cannot do."""
 
-    def __init__(self, source: BlockSource, stored: Stored) -> None:
+    def __init__(self, source: BlockSource, piece: Piece, file: File) -> None:
         super().__init__(source, 1)
-        self._stored = stored
+        self._piece, self._file = piece, file
+        self._step = piece.layout.chunks[0] if piece.layout.chunks else max(len(source), 1)
 
-    def read(self, start: int, stop: int) -> Array:
-        out = np.empty(stop - start, self._stored.dtype)
-        for file, offsets, sizes in self.extents(start, stop):
+    @cached_property
+    def _offsets(self) -> Indices | None:
+        """Where each chunk lies, or None if only HDF5 can read them."""
+        if self._piece.layout.offset is not None:
+            return np.array([self._piece.layout.offset])
+        with self._piece.open() as dataset:
+            # HDF5's releases differ in whether a chunk's offset counts the user block.
+            if h5py.h5i.get_file_id(dataset).get_create_plist().get_userblock():
+                return None
+            _, offsets, sizes = chunk_table(dataset)
+        all_written = len(offsets) == -(-len(self) // self._step) and (sizes == self._piece.layout.chunk_bytes).all()
+        return offsets.copy() if all_written else None
+
+    def read(self, starts: Indices, stops: Indices) -> Array:
+        if self._offsets is None:
+            return super().read(starts, stops)
+        out = np.empty(int((stops - starts).sum()), self._piece.layout.dtype)
+        for file, offsets, sizes in self.extents(starts, stops):
             file.read_ranges(offsets, sizes, out.view(np.uint8))
         return out.astype(self.dtype, copy=False)
 
-    def extents(self, start: int, stop: int) -> Iterable[Extent]:
-        file, offset, size = self._stored.file, self._stored.offset, self.dtype.itemsize
-        return [Extent.between(file, offset + start * size, offset + stop * size)] if start < stop else []
+    def extents(self, starts: Indices, stops: Indices) -> Iterable[Extent]:
+        starts, stops, step = starts[starts < stops], stops[starts < stops], self._step
+        if self._offsets is None or not len(starts):
+            return super().extents(starts, stops)
+        counts = (stops - 1) // step - starts // step + 1
+        chunks = np.repeat(starts // step - offsets_of(counts)[:-1], counts) + np.arange(counts.sum())
+        lows = np.maximum(np.repeat(starts, counts) - chunks * step, 0)
+        highs = np.minimum(np.repeat(stops, counts) - chunks * step, step)
+        size = self.dtype.itemsize
+        return [Extent(self._file, self._offsets[chunks] + lows * size, (highs - lows) * size)]
