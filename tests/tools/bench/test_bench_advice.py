@@ -40,6 +40,12 @@ class Idle(stoker.FormatReader):
     def get_sample(self, filename, sample_index):
         pass
 
+class Repeats(stoker.FormatReader):
+    def get_sample(self, filename, sample_index):
+        self.first = getattr(self, "first", filename)
+        with open(self.first, "rb") as file:
+            return file.read()
+
 class Frames(stoker.FormatReader):
     extensions = (".frm", ".frames")
     def open(self, filename):
@@ -96,6 +102,8 @@ def test_a_pass_needs_bytes_from_the_storage(run, reader):
         pytest.skip("the temporary folder is in memory")
     idle = reader("Idle", options={"cold": True}, **easy)
     assert idle["outcome"] == "inconclusive" and "The plugin read" in idle["advice"][0]
+    repeats = reader("Repeats", options={"cold": True}, **easy)
+    assert "were read again" in repeats["advice"][0] or not repeats["setup"]["cacheable"]
 
 
 @pytest.mark.slow

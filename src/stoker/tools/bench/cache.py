@@ -4,6 +4,8 @@ import os
 from collections.abc import Iterable
 from contextlib import suppress
 
+from stoker.tools.bench.usage import Counter
+
 
 def memory_bytes() -> int:
     """Return the memory of the machine, or of the container if that has less."""
@@ -22,6 +24,15 @@ def require_evictable(folder: str) -> None:
     kind = kinds.get(max(filter(path.startswith, kinds), key=len, default=""))
     if kind in ("tmpfs", "ramfs"):
         raise ValueError(f"--cold cannot be honoured in {folder}, which is on {kind} and so in memory; use a disk")
+
+
+def misses_are_counted(path: str) -> bool:
+    """Return whether Linux counts what a file's file system fetches from the storage. Not all of them report it."""
+    evict([path])
+    before = (counter := Counter()).read()
+    with open(path, "rb", buffering=0) as file:
+        file.read(1)
+    return counter.read().since(before).fetched > 0
 
 
 def evict(paths: Iterable[str]) -> None:

@@ -48,6 +48,8 @@ class _Samples:
         self.format = None if settings.is_synthetic else format_of(settings)
         self._width = math.prod(settings.resized[0]) * settings.resized[1].itemsize
         self.pool, self._random = Pool(256 << 20), np.random.default_rng([settings.seed, share.rank])
+        # The wait for a CPU is dear to ask for, and only a verdict needs it.
+        self._queued = queued_seconds if share.split.step_time else lambda: 0.0
 
     def begin(self, epoch: int) -> None:
         self.epoch = epoch
@@ -59,7 +61,7 @@ class _Samples:
 
     def __getitem__(self, positions: Indices) -> Fetched:
         share, width, clock = self._share, self._width, time.perf_counter
-        before = self._usage()
+        cpu, queued = time.thread_time(), self._queued()
         began, reading, stored, reads, row, batch = clock(), 0.0, 0.0, 0, 0, None
         if self.format is not None:
             batch = self.pool.allocate((len(positions), width), _BYTE)
@@ -77,11 +79,7 @@ class _Samples:
         if share.settings.preprocess_time:
             stages["preprocess"] = share.settings.preprocess_time.draw(self._random, len(positions))
             time.sleep(stages["preprocess"])
-        return Fetched(batch, stored, stages, reads, self._usage().since(before))
-
-    def _usage(self) -> Usage:
-        """The wait for a CPU is dear to ask for, and only a verdict needs it."""
-        return Usage(time.thread_time(), queued_seconds() if self._share.split.step_time else 0)
+        return Fetched(batch, stored, stages, reads, Usage(time.thread_time() - cpu, self._queued() - queued))
 
 
 class OwnFeed:

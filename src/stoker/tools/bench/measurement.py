@@ -81,6 +81,7 @@ class Setup:
     due_bytes: float  # what a reader must fetch for each sample
     cacheable: bool  # whether the page cache could have served the reads
     split: str = "train"  # or "eval", as in the key num_files_eval
+    cold: bool = False
     remote: bool = False
     scaled: bool = False
     capped: bool = False  # whether total_training_steps ends the epoch

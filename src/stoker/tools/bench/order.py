@@ -38,7 +38,7 @@ class Share:
     def file_bytes(self) -> float:
         return layout.mean_size(self.paths)
 
-    @property
+    @cached_property
     def samples_per_file(self) -> float:
         return self.split.samples / max(self.split.files, 1)
 
@@ -57,7 +57,8 @@ class Share:
     def locate(self, samples: Any) -> tuple[Any, Any]:
         """Return the numbers of the files that hold one sample or an array of them, and the places there."""
         if self.starts is None:
-            return samples // self.settings.num_samples_per_file, samples % self.settings.num_samples_per_file
+            places: tuple[Any, Any] = divmod(samples, self.settings.num_samples_per_file)
+            return places
         files = self.starts.searchsorted(samples, "right") - 1
         return files, samples - self.starts[files]
 

@@ -114,7 +114,7 @@ class _Run:
         summary |= {"cold": command.cold, "scale": command.scale}
         reading = None
         if splits:
-            setup = survey.setup_of(judged, ranks, names.count(facts["hostname"]), cacheable, command.scale < 1)
+            setup = survey.setup_of(judged, ranks, names.count(facts["hostname"]), cacheable, command)
             reading = setup, self._measurement(setup, loop, *feeds[judged.split.name], summary["metric"])
             result = verdict.judge(*reading)
         else:

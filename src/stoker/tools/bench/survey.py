@@ -9,8 +9,9 @@ import numpy as np
 from stoker.columns.arrays import offsets_of
 from stoker.messages import counted, size_text
 from stoker.storage.remote.urls import is_url
-from stoker.tools.bench import layout, usage
+from stoker.tools.bench import cache, layout, usage
 from stoker.tools.bench.display import Display
+from stoker.tools.bench.launch import Command
 from stoker.tools.bench.measurement import Setup
 from stoker.tools.bench.order import Share
 from stoker.tools.bench.ranks import Ranks
@@ -89,12 +90,14 @@ def caching(share: Share, hosts: list[dict[str, Any]], cold: bool, display: Disp
         "data_size_per_host_GB": max(sizes) / 2**30,
         "potential_caching": fits,
     }
-    return facts, through_cache and any(
-        size < _UNCACHEABLE * memory for size, memory in zip(sizes, memories, strict=True)
-    )
+    if cold and is_local and share.paths:
+        # A reader may still go back to bytes that it has read earlier in the epoch.
+        return facts, cache.misses_are_counted(share.paths[0])
+    small = (size < _UNCACHEABLE * memory for size, memory in zip(sizes, memories, strict=True))
+    return facts, through_cache and any(small)
 
 
-def setup_of(share: Share, ranks: Ranks, ranks_on_host: int, cacheable: bool, scaled: bool) -> Setup:
+def setup_of(share: Share, ranks: Ranks, ranks_on_host: int, cacheable: bool, command: Command) -> Setup:
     s, split = share.settings, share.split
     is_known = s.format in FORMATS
     comparable = s.compression == "none" and s.format not in _ENCODED and (is_known or "record_length" in s.stated)
@@ -122,9 +125,10 @@ def setup_of(share: Share, ranks: Ranks, ranks_on_host: int, cacheable: bool, sc
         sample_bytes=stated if comparable else None,
         size_spread=s.record_length_stdev / s.record_length / math.sqrt(files_read),
         due_bytes=due * s.share_of_columns_read,
-        cacheable=cacheable,
+        cacheable=any(ranks.gather(cacheable)),
+        cold=command.cold,
         split="train" if split.name == "train" else "eval",
         remote=is_url(s.root),
-        scaled=scaled,
+        scaled=command.scale < 1,
         capped=split.name == "train" and share.steps == s.total_training_steps,
     )

@@ -130,9 +130,12 @@ def _unread(setup: Setup, run: Measurement) -> Iterator[str]:
             "Give each of its workers many files to read."
         )
     elif setup.cacheable and run.fetched_bytes < _LEAST_READ * due:
+        remedy = "Pass --cold, or use five times as much data as memory."
+        if setup.cold:
+            remedy = "The same bytes were read again within an epoch; give each sample bytes of its own."
         yield (
             f"Linux saw {run.fetched_bytes / due:.0%} of the bytes come from the storage, so this may have measured "
-            "the page cache. Pass --cold, or use five times as much data as memory."
+            f"the page cache. {remedy}"
         )
 
 
