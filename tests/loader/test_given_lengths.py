@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -149,3 +150,8 @@ def test_options_that_need_the_other_kind_of_column_are_refused():
             ids(data, collate_fn=Pad(multiple_of=64))
     with pytest.raises(ValueError, match="above 0"):
         ByLength("duration", max_tokens=float("nan"))
+
+
+def test_a_collate_fn_gets_rows_whose_numbers_are_tensors():
+    data = table().map_rows(lambda row: {name: torch.tensor(value) for name, value in row.items()})
+    assert_fit(ids(data, collate_fn=torch.utils.data.default_collate))

@@ -28,7 +28,8 @@ def are_numbers(column: Column | Sequence[Any] | None) -> bool:
     if isinstance(column, np.ndarray):
         return column.ndim == 1 and column.dtype.kind in "iuf"
     first = column[0] if isinstance(column, list | tuple) and column else None
-    return isinstance(first, Real) and not isinstance(first, bool)
+    is_scalar = isinstance(first, Real) or getattr(first, "ndim", None) == 0
+    return is_scalar and np.asarray(first).dtype.kind in "iuf"
 
 
 def differing(given: Any, expected: Any) -> Any:
