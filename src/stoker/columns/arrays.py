@@ -80,11 +80,18 @@ def gather(array: Array, rows: Indices, out: Array) -> Array:
     return out
 
 
+def opaque(array: Array) -> Array:
+    """Return a view in which each record is one item, since NumPy copies records field by field, and far slower."""
+    return array.view(f"V{array.itemsize}") if array.dtype.names and not array.dtype.hasobject else array
+
+
 def store(source: Array, out: Array) -> None:
     """Do `out[...] = source`, for memory that will not be read soon, such as a window's."""
     alike = source.dtype == out.dtype and source.shape == out.shape and not out.dtype.hasobject
     if alike and out.nbytes >= _LEAST_STREAMED and source.flags.c_contiguous and out.flags.c_contiguous:
         _kernels.copy(source, out)
+    elif alike:
+        opaque(out)[...] = opaque(source)
     else:
         out[...] = source
 

@@ -227,6 +227,9 @@ def join_arrays(parts: Sequence[Array], allocate: Allocate = np.empty) -> Array:
     if wraps or (kinds <= set("iu") and dtype.kind == "f") or (len(kinds) > 1 and dtype.kind in "SU"):
         raise TypeError(f"no dtype holds {' and '.join(sorted(map(str, dtypes)))} unchanged")
     out = allocate((sum(map(len, parts)), *parts[0].shape[1:]), dtype)
+    if dtype.names and all(part.dtype == dtype for part in parts):
+        np.concatenate(list(map(arrays.opaque, parts)), out=arrays.opaque(out))
+        return out
     return np.concatenate(parts, out=out, casting="unsafe")
 
 

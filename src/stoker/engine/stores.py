@@ -187,7 +187,7 @@ class RaggedStore(UnevenStore):
                 self._grow(piece.values[:1].nbytes)
             self._writers += 1
         try:
-            self._values[start:stop] = piece.values
+            arrays.store(piece.values, self._values[start:stop])
         finally:
             with self._changed:
                 self._writers -= 1
@@ -199,7 +199,7 @@ class RaggedStore(UnevenStore):
     def _grow(self, item_bytes: int) -> None:
         count = 2 * max(self._used, self._expected_bytes // max(item_bytes, 1))
         grown = self._allowance.allocate((count, *self._values.shape[1:]), self._field.dtype)
-        grown[: len(self._values)] = self._values
+        arrays.opaque(grown)[: len(self._values)] = arrays.opaque(self._values)
         self._values = grown
 
     def _from_memory(self, positions: Indices, request: Request) -> Column:

@@ -34,8 +34,8 @@ def current_drawing(varies: bool) -> Drawing:
         return Drawing()
     if varies:
         raise ValueError(
-            "PyTorch's DataLoader has no epochs, so a mix, a resample or random patches would give it the same rows in each pass; "
-            "use stoker.Loader, or import DataLoader from stoker.compat.torch"
+            "PyTorch's DataLoader has no epochs, so a mix, a resample or random patches would give it the same rows "
+            "in each pass; use stoker.Loader, or import DataLoader from stoker.compat.torch"
         )
     return Drawing(int(sys.modules["torch"].randint(1 << 62, (), device="cpu")))
 

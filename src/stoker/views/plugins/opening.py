@@ -58,7 +58,7 @@ def _counts(factory: ReaderFactory, paths: Sequence[str], each: int | None) -> l
     """Return each file's number of samples. With `each`, only the first file is counted, as a check."""
     name, counts = name_of(factory.reader), list[int | None]([None])
     if overrides(factory.reader, "count"):
-        counts = _count_with_reader(factory, paths if each is None else paths[:1])
+        counts = count_with_reader(factory, paths if each is None else paths[:1])
     if each is None:
         if None in counts:
             raise ValueError(
@@ -87,7 +87,7 @@ class _OpenedOnUse(dict[str, Any]):
         return self._managed.open(path, 1)
 
 
-def _count_with_reader(factory: ReaderFactory, paths: Sequence[str]) -> list[int | None]:
+def count_with_reader(factory: ReaderFactory, paths: Sequence[str]) -> list[int | None]:
     managed, counts = ManagedReader(factory(-1, 0)), list[int | None]()
     reader = managed.reader
     try:

@@ -8,7 +8,7 @@ from stoker.tools.bench.plugins.feeds import blamed
 from stoker.tools.bench.ranks import Ranks
 from stoker.tools.bench.settings import Settings
 from stoker.views.plugins.classes import ReaderFactory
-from stoker.views.plugins.opening import _count_with_reader
+from stoker.views.plugins.opening import count_with_reader
 from stoker.views.plugins.reader import FormatReader
 
 
@@ -26,7 +26,7 @@ def counts_samples(settings: Settings) -> bool:
 def counts(settings: Settings, paths: Sequence[str], ranks: Ranks) -> list[int]:
     """Return each file's number of samples. The ranks share the counting."""
     with blamed(f"counting with the reader {settings.reader_classname}"):
-        own = _count_with_reader(ReaderFactory(_reader(settings), {}), paths[ranks.rank :: ranks.size])
+        own = count_with_reader(ReaderFactory(_reader(settings), {}), paths[ranks.rank :: ranks.size])
     found = [0] * len(paths)
     for rank, theirs in enumerate(ranks.gather(own)):
         found[rank :: ranks.size] = [settings.num_samples_per_file if count is None else count for count in theirs]
