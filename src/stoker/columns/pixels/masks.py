@@ -54,7 +54,7 @@ def draw_mask(numbers: Array, crop: Crop, out: Array) -> None:
 
 def _nearest(span: Span, count: int) -> Indices:
     centres: Array = span.start + np.arange(0.5, count) * (span.length / count) + _TIE
-    return np.minimum(centres.astype(np.int64), span.pixels.stop - 1)
+    return centres.clip(0, span.pixels.stop - 1).astype(np.int64)
 
 
 def _require_size(own: tuple[int, ...], size: Size) -> None:
@@ -111,7 +111,7 @@ def _as_stored(numbers: Array, image: Any, top: int | None) -> Array:
     if tags.get(opening.TIFF_PHOTOMETRIC) == opening.WHITE_IS_ZERO and image.mode in ("1", "L"):
         numbers = ~numbers
     if image.mode == "1":
-        return numbers.view(np.uint8) != 0
+        return numbers.view(np.uint8).astype(bool)
     if opening.SIGNED in tags.get(opening.TIFF_SAMPLE_FORMAT, ()):
         return numbers.view(np.int8) if numbers.dtype == np.uint8 else numbers
     if tags and image.mode == "I":
