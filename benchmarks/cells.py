@@ -6,6 +6,8 @@ environment of its own: the folder in STOKER_BENCH_ANNBATCH, or one that is made
 
 import statistics
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from itertools import count
 
 import anndata
 import deflate
@@ -63,30 +65,25 @@ def with_stoker(paths, dense=False):
     return stoker.Loader(data.dense("X") if dense else data, BATCH, shuffle=True, output="torch")
 
 
-def backed(paths):
-    """Return the matrices, which stay on disk, and the other two columns."""
-    opened = [anndata.read_h5ad(path, backed="r") for path in paths]
-    obs = pd.concat([one.obs for one in opened])
-    return opened, obs["id"].to_numpy(), obs["total"].to_numpy()
-
-
-def with_anndata(paths):
-    opened, ids, totals = backed(paths)
+def with_anndata(matrices, ids, totals):
     for rows in map(np.sort, shuffled_rows(CELLS, BATCH)):
         owners, within = np.divmod(rows, FILE_CELLS)
-        x = scipy.sparse.vstack([opened[owner].X[within[owners == owner]] for owner in np.unique(owners)], "csr")
+        x = scipy.sparse.vstack([matrices[owner][within[owners == owner]] for owner in np.unique(owners)], "csr")
         yield as_batch(x, ids[rows], totals[rows])
 
 
-def by_hand(paths):
-    """It reads 128 random runs of rows into a buffer and shuffles that, which mixes less than a window does."""
-    opened, ids, totals = backed(paths)
-    matrices, chance = [one.X for one in opened], np.random.default_rng(0)
-    for starts in np.array_split(chance.permutation(np.arange(0, CELLS, 64)), CELLS // 8192):
-        runs = [
-            matrices[owner][start : start + 64] for owner, start in zip(*np.divmod(starts, FILE_CELLS), strict=True)
-        ]
-        x, rows = scipy.sparse.vstack(runs, "csr"), (starts[:, None] + np.arange(64)).ravel()
+def by_hand(matrices, ids, totals):
+    """It reads 128 random runs of rows with h5py and shuffles those, which mixes less than a window does."""
+    stored = [(one.group["data"], one.group["indices"], one.group["indptr"][:]) for one in matrices]
+
+    def run_at(row):
+        data, indices, indptr = stored[row // FILE_CELLS]
+        offsets = indptr[row % FILE_CELLS :][:65]
+        span = slice(offsets[0], offsets[-1])
+        return scipy.sparse.csr_array((data[span], indices[span], offsets - offsets[0]), (64, GENES))
+
+    for starts in np.array_split(np.random.default_rng(0).permutation(np.arange(0, CELLS, 64)), CELLS // 8000):
+        x, rows = scipy.sparse.vstack(list(map(run_at, starts)), "csr"), (starts[:, None] + np.arange(64)).ravel()
         for places in shuffled_rows(len(rows), BATCH):
             yield as_batch(x[places], ids[rows[places]], totals[rows[places]])
 
@@ -126,30 +123,42 @@ def compare(compression, before):
     paths = files(compression)
     warm(*paths)
     fast = {"Stoker": lambda: with_stoker(paths), "Stoker, dense batches": lambda: with_stoker(paths, True)}
-    slow = {BACKED: lambda: with_anndata(paths), HAND: lambda: by_hand(paths)}
+    # The slow ones are timed over part of an epoch, so their opening is not counted. Stoker's is.
+    backed = [anndata.read_h5ad(path, backed="r") for path in paths]
+    obs = pd.concat([one.obs for one in backed])
+    opened = [one.X for one in backed], obs["id"].to_numpy(), obs["total"].to_numpy()
+    slow = {BACKED: lambda: with_anndata(*opened), HAND: lambda: by_hand(*opened)}
     for name, batches in (fast | slow).items():
         check(batches(), whole=name == "Stoker")
     fast[LIMIT] = lambda: bare_decoding(paths)
-    return race(fast, slow, lambda batch: len(batch["obs/id"]), rounds=3, before=before)
+    return race(fast, slow, lambda batch: len(batch["obs/id"]), rounds=3 if compression else 5, before=before)
+
+
+@contextmanager
+def annbatch():
+    """Give a function that times one epoch of annbatch, or None if it cannot be installed."""
+    if (python := python_from("3.12")) is None:
+        print("  annbatch is left out, as it needs Python 3.12 or micromamba on the PATH")
+        yield None
+        return
+    folder = environment("annbatch", "annbatch[zarrs]==0.3.1", python=python)
+    words = command(folder, "cells_peer.py", DATA / "cells-annbatch.zarr", BATCH, *files(None))
+    with conversation(words, TQDM_DISABLE="1") as ask:
+        assert ask("check") == "right", "annbatch has failed"
+        yield lambda: float(ask("time"))
 
 
 def run():
-    python, figures, theirs = python_from("3.12"), [], []
-    if python is None:
-        print("  annbatch is left out, as it needs Python 3.12 or micromamba on the PATH")
-        speeds = {compression: compare(compression, lambda: None) for compression in (None, "gzip")}
-    else:
-        folder = environment("annbatch", "annbatch[zarrs]==0.3.1", python=python)
-        with conversation(command(folder, "cells_peer.py", DATA / "cells-annbatch.zarr", BATCH, *files(None))) as ask:
-            assert ask("check") == "right", "annbatch has failed"
-            turns = iter(range(1000))
+    figures, theirs, turns = [], [], count()
+    with annbatch() as time_annbatch:
 
-            def take_turn():
-                """annbatch runs once in each round of the five others."""
-                if next(turns) % 5 == 0:
-                    theirs.append(float(ask("time")))
+        def take_turn():
+            """annbatch runs once for every five runs of the others."""
+            if time_annbatch and next(turns) % 5 == 0:
+                theirs.append(time_annbatch())
 
-            speeds = {compression: compare(compression, take_turn) for compression in (None, "gzip")}
+        speeds = {compression: compare(compression, take_turn) for compression in (None, "gzip")}
+    if theirs:
         figures.append(Figure("annbatch on its own copy, as SciPy batches", statistics.median(theirs), "cells/s"))
     for compression, speed in speeds.items():
         kind, ours = compression or "plain", speed["Stoker"]
@@ -159,5 +168,5 @@ def run():
         if theirs:
             figures.append(Figure(f"{kind}: Stoker / annbatch", ours / statistics.median(theirs), "×", aim=1))
     paths = files(None)
-    arguments = f"stoker.open(path, columns={COLUMNS}), stoker.Shuffle('16MiB', disk=0), 256"
-    return figures + memory.compare("memory in 16 MiB windows", arguments, paths[0], paths[0].parent)
+    arguments = f"stoker.open(path, columns={COLUMNS}), stoker.Shuffle('24MiB'), 256"
+    return figures + memory.compare("memory in 24 MiB windows", arguments, paths[0], paths[0].parent)

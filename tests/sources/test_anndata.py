@@ -260,6 +260,23 @@ def test_open_files_and_groups_are_read_as_anndata(tmp_path):
     assert_equal(stoker.from_arrays(zarr.open_group(save(adata, tmp_path / "a", "zarr 2"), mode="r")), adata)
 
 
+def test_an_anndata_in_memory_has_the_columns_of_its_file(tmp_path):
+    path = save(adata := cells(), tmp_path / "a")
+    assert stoker.from_arrays(adata).columns == stoker.open(path).columns
+    for given in (adata, adata[5:20]):
+        assert_equal(stoker.from_arrays(given, ["X", "layers/scaled", "raw/X", "obs_names", "obs/type"]), given)
+    with pytest.raises(TypeError, match=r"backed.*stoker\.open\(.*a\.h5ad"):
+        stoker.from_arrays(backed := ad.read_h5ad(path, backed="r"))
+    backed.file.close()
+
+
+def test_a_file_in_which_no_cell_has_a_category_joins_the_others(tmp_path):
+    unlabelled = cells(seed=1)
+    unlabelled.obs["type"] = pd.Categorical([np.nan] * 40)
+    paths = [save(cells(), tmp_path / "a"), save(unlabelled, tmp_path / "b")]
+    assert_equal(stoker.open(paths, columns="obs/type"), cells(), unlabelled)
+
+
 def rechunked(adata, path, chunks, compression="gzip"):
     """Save X with chunks of any length, or with None as one piece."""
     with h5py.File(save(adata, path), "r+") as file:

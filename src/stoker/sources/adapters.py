@@ -16,11 +16,14 @@ _ADAPTERS = {
     "zarr": "stoker.sources.zarr",
     "netCDF4": "stoker.sources.netcdf_objects",
     "xarray": "stoker.sources.xarray_objects",
+    "anndata": "stoker.sources.anndata.objects",
 }
 
 
 def _library(value: Any) -> str | None:
-    libraries = (kind.__module__.partition(".")[0] for kind in type(value).__mro__)
+    # A view that anndata makes of an array or a table derives from that one's class, and is read as it is.
+    kinds = (kind for kind in type(value).__mro__ if kind.__module__ != "anndata._core.views")
+    libraries = (kind.__module__.partition(".")[0] for kind in kinds)
     return next((library for library in libraries if library in _ADAPTERS), None)
 
 
@@ -53,6 +56,8 @@ def adapt_table(table: Any, names: Sequence[str] | None = None, dim: str | None 
         labelled: Opened = _adapter(table).adapt_table(table, names, dim)
         return labelled
     _refuse_dim(dim)
+    if _library(table) == "anndata":
+        return adapt_columns(_adapter(table).columns_of(table, names), None)
     if _library(table) == "netCDF4":
         return adapt_columns(_adapter(table).variables_of(table, names), None)
     if names and hasattr(table, "require_group"):

@@ -89,6 +89,8 @@ class Categories(_OneColumn):
     """Codes, as the names that they stand for in this file. The code -1 is a null."""
 
     def __init__(self, codes: ColumnSource, names: Array | list[Any]) -> None:
+        # pandas gives a column of only nulls categories that are floats, where other files have strings.
+        names = names if len(names) else []
         super().__init__(codes, OBJECTS if isinstance(names, list) else Field(names.dtype))
         if codes.schema[self._name].dtype.kind not in "iu":
             raise DataError(f"the codes of {self._name!r} in {codes} are not integers; write the file again")

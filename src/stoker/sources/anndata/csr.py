@@ -17,7 +17,7 @@ from stoker.storage.files import Extent
 
 # Rows do not end where chunks do, so each block shares a chunk with the next. With so many chunks in a block, one in
 # so many is decoded twice. These two fix the blocks, and so the order.
-_BLOCK_CHUNKS, _LEAST_BLOCK_BYTES = 8, 1 << 20
+_BLOCK_CHUNKS, _LEAST_BLOCK_BYTES = 8, 128 << 10
 _OFFSET_BYTES = 8
 
 

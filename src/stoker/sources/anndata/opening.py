@@ -33,7 +33,7 @@ def open_anndata(trees: Sequence[Tree], columns: Sequence[str] | None, split: st
             return None
         chosen.append(addresses)
     _require_same_genes(trees, chosen)
-    counts = [len(source_of(tree, layout.NAMES, layout.index_of(tree, "obs"))) for tree in trees]
+    counts = list(map(_cells_in, trees))
     files = [
         _sources(tree, addresses, count, sum(counts))
         for tree, addresses, count in zip(trees, chosen, counts, strict=True)
@@ -56,6 +56,12 @@ def _choose(tree: Tree, columns: Sequence[str] | None) -> dict[str, Address] | N
         return None
     require_columns(columns, offered, tree.where)
     return {name: offered[name] for name in columns}
+
+
+def _cells_in(tree: Tree) -> int:
+    index = layout.index_of(tree, "obs")
+    shape = layout.required(tree, index.path).shape
+    return shape[0] if shape else len(source_of(tree, layout.NAMES, index))
 
 
 def _is_array(tree: Tree, name: str) -> bool:
@@ -98,7 +104,8 @@ def _require_same_genes(trees: Sequence[Tree], chosen: Sequence[Mapping[str, Add
     first: dict[bool, tuple[str, list[Any]]] = {}
     for tree, addresses in zip(trees, chosen, strict=True) if len(trees) > 1 else ():
         for table in filter(None, dict.fromkeys(map(layout.genes_of, addresses, addresses.values()))):
-            genes = list(values_of(tree, layout.index_of(tree, table)))
+            genes = values_of(tree, layout.index_of(tree, table))
+            genes = genes if isinstance(genes, list) else genes.tolist()
             where, known = first.setdefault(table == "var", (tree.where, genes))
             if genes != known:
                 raise DataError(

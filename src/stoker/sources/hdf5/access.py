@@ -23,7 +23,7 @@ _NOT_THE_DATA = (errno.ENOENT, errno.EACCES)
 # Formats that share an extension with HDF5.
 _LOOKALIKES = {
     b"MATLAB 5.0": "it is in MATLAB's older format, so save it again with -v7.3",
-    b"CDF": "it is classic NetCDF, so convert it with nccopy -k nc4",
+    b"CDF": "it is classic NetCDF, so convert it with nccopy -k nc4, or use from_arrays(xarray.open_dataset(path))",
     b"\x0e\x03\x13\x01": "it is HDF4, so convert it with h4toh5",
 }
 

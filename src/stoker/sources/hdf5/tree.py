@@ -44,7 +44,8 @@ class Hdf5Tree:
                 return None
             with closing(item):
                 stored = h5py.AttributeManager(h5py.HLObject(item))
-                attributes = {key: _plain(stored[key]) for key in _ATTRIBUTES if key in stored}
+                present = (key for key in _ATTRIBUTES if h5py.h5a.exists(item, key.encode()))
+                attributes = {key: _plain(stored[key]) for key in present}
                 if isinstance(item, h5py.h5d.DatasetID):
                     return Element(attributes, item.shape or (), item.dtype.names or ())
                 return Element(attributes)
