@@ -14,7 +14,7 @@ class Race(NamedTuple):
     workload: str
     ours: str = "Stoker"
     # By default the others are all loaders, which leaves out limits and hand-written loops.
-    theirs: str = r"(?!.*(Stoker|TokenReader|limit|hand|bare)).*"
+    theirs: str = r"(?!.*(Stoker|TokenReader|limit|hand)).*"
     # What to call the other, if its figure's name does not tell a newcomer.
     called: str | None = None
 
@@ -26,13 +26,18 @@ EVERYDAY = [
     Race("Uneven sequences, padded", "ragged"),
     Race("Token files", "tokens"),
     Race("Parquet vectors", "parquet"),
-    Race("TFRecord", "tfrecord", theirs="tf.data, shuffle.*", called="tf.data"),
     Race("JPEG files to random crops", "images"),
+    Race("FLAC files, batched by duration", "audio", theirs="PyTorch|SPDL"),
+    Race("Random patches of a Zarr volume", "patches"),
     Race("Text, tokenized and packed on the fly", "on_the_fly"),
 ]
 # Each of these is listed among the limits whenever Stoker loses it.
 CLOSE = [
     *EVERYDAY,
+    Race("TFRecord", "tfrecord", theirs="tf.data, shuffle.*", called="tf.data"),
+    Race("Images with masks", "segmentation", theirs="(PyTorch|DALI|a hand loop).*"),
+    Race("Cells from plain `.h5ad` files", "cells", "plain: Stoker", "annbatch.*", "annbatch, on its own copy"),
+    Race("Cells from gzip `.h5ad` files", "cells", "gzip: Stoker", "annbatch.*", "annbatch, on its own copy"),
     Race("NPY rows", "rows", **_HAND),
     Race("Batches of 32 small rows", "small", **_HAND),
     Race(

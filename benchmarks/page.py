@@ -25,14 +25,14 @@ def measured(about, figures):
 
 
 def judged(figures):
-    """Return a table of the figures that have a target or an aim, or nothing if none has."""
+    """Return a table of the figures that have a target or an aim."""
     lines = []
     for figure in figures:
         if figure.target or figure.aim is not None:
             text = figure.text if figure.met else f"**{figure.text}, missed**"
             aim = "" if figure.aim is None else figure.with_unit(figure.aim)
             lines.append(f"| {figure.name} | {text} | {figure.target} | {aim} |\n")
-    return f"| | Measured | Must reach | Aim |\n|---|--:|--:|--:|\n{''.join(lines)}" if lines else ""
+    return f"| | Measured | Must reach | Aim |\n|---|--:|--:|--:|\n{''.join(lines)}" if lines else "It has no target.\n"
 
 
 def replace_sections(page, texts):
@@ -40,8 +40,9 @@ def replace_sections(page, texts):
     head, _, rest = page.read_text().partition(MARK)
     preface, *old = re.split(r"(?=\n### )", rest)
     sections = {text.split()[1]: text for text in old}
-    sections |= {name: text and f"\n### {name}\n\n{text}" for name, text in texts.items()}
-    page.write_text(head + MARK + preface + "".join(sections.get(name, "") for name in SHOWN))
+    unmeasured = {name: "This has not been measured yet.\n" for name in SHOWN if name not in sections}
+    sections |= {name: f"\n### {name}\n\n{text}" for name, text in (unmeasured | texts).items()}
+    page.write_text(head + MARK + preface + "".join(sections[name] for name in SHOWN))
 
 
 def save(plot, name):

@@ -11,7 +11,7 @@ import pytest
 
 import stoker
 
-MAIN_CALLS = ["Loader", "TokenReader", "Pad", "Shuffle", "Processes", "mix"]
+MAIN_CALLS = ["Loader", "TokenReader", "Pad", "Shuffle", "Processes", "mix", "Ragged"]
 
 
 def example_of(documented):
