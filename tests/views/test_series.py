@@ -86,6 +86,15 @@ def test_files_need_across_files_only_where_an_episode_may_go_on(tmp_path):
     assert apart[:]["x"][:, 0].tolist() == [1, 2, 3, 5, 6]
 
 
+def test_files_that_are_not_in_the_order_of_time_are_no_series(tmp_path):
+    for name, month in (("jan", "2020-01"), ("feb", "2020-02")):
+        days = np.arange(month, np.datetime64(month) + 1, dtype="M8[D]").astype("M8[s]")
+        pq.write_table(pa.table({"time": days}), tmp_path / f"{name}.parquet")
+    with pytest.raises(stoker.DataError, match="'time' goes back at row 0 of .*jan.parquet"):
+        stoker.open(tmp_path).sliding(2, across_files=True)
+    assert len(stoker.open([tmp_path / "jan.parquet", tmp_path / "feb.parquet"]).sliding(2, across_files=True)) == 59
+
+
 def test_only_the_rows_at_the_offsets_are_decoded(tmp_path):
     group = zarr.open_group(tmp_path / "a.zarr", mode="w")
     for name in "xy":

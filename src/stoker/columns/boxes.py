@@ -54,13 +54,13 @@ def chunks_in(corner: Sequence[int], shape: Sequence[int], chunks: Sequence[int]
 
 
 def crop(array: Array, crops: Crops, out: Array) -> Array:
-    """Return the crops of an array, in `out`."""
+    """Return the crops of an array, in `out`, which may have the other byte order."""
     count, axes = crops.origins.shape
     to = np.zeros((count, axes + 1), np.int64)
     to[:, 0] = np.arange(count)
     sizes = np.broadcast_to(np.array(crops.shape, np.int64), (count, axes))
     out = copy_boxes(array, np.column_stack([crops.rows, crops.origins]), out, to, sizes)
-    return out if array.dtype.isnative else out.byteswap(inplace=True)
+    return out if out.dtype == array.dtype else out.byteswap(inplace=True)
 
 
 def copy_boxes(source: Array, corners: Indices, out: Array, to: Indices, sizes: Indices) -> Array:

@@ -21,6 +21,8 @@ from stoker.views.sliding import Sliding
 from stoker.views.view import View
 
 _PROBED_ROWS = 64
+# Dates that rise over so many rows are taken for the series' clock.
+_RISING_ROWS = 12
 
 
 def sliding(view: View, size: Any, stride: Any, by: str | None, offsets: Any, across_files: bool | None) -> View:
@@ -37,6 +39,8 @@ def sliding(view: View, size: Any, stride: Any, by: str | None, offsets: Any, ac
             f"{view.locate(int(seams[0]))} begins another file or part, and sliding cannot tell whether it "
             "follows the one before; pass across_files=True if they are one series, or across_files=False if not"
         )
+    if across_files:
+        _require_time_order(view)
     view, across = _with_even_lists(view), bool(across_files)
     windows = Sliding(view, size, stride, across) if steps is None else _at_offsets(view, steps, size, stride, across)
     if not windows.count:
@@ -46,6 +50,23 @@ def sliding(view: View, size: Any, stride: Any, by: str | None, offsets: Any, ac
             f"use a smaller size, and {fix}"
         )
     return windows
+
+
+def _require_time_order(view: View) -> None:
+    """Raise if a column of dates rises up to the end of a file, and then goes back: the files are out of order."""
+    clocks = tuple(name for name, field in (view.schema or {}).items() if field.dtype.kind == "M" and not field.shape)
+    seams = np.setdiff1d(view.seams, view.gaps)
+    if not clocks or not len(seams := seams[seams >= _RISING_ROWS]):
+        return
+    rows = seams[:, None] + np.arange(-_RISING_ROWS, 1)
+    for name, times in select(view, clocks).read(Request.of(rows.ravel(), Context())).items():
+        steps = np.diff(np.asarray(times).reshape(rows.shape))
+        is_back = (steps[:, :-1] > np.timedelta64(0)).all(axis=1) & (steps[:, -1] <= np.timedelta64(0))
+        for seam in seams[is_back][:1].tolist():
+            raise DataError(
+                f"column {name!r} goes back at {view.locate(seam)}, so these files are not one series in this order; "
+                "give open a list of them in the order of time, or pass across_files=False"
+            )
 
 
 def _checked_offsets(offsets: Any) -> dict[str, tuple[int, ...] | int]:

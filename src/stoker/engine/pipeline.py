@@ -83,7 +83,8 @@ class Pipeline:
     def __init__(self, options: Options, planner: Planner, cursor: Cursor) -> None:
         self._options, self.planner, self._cursor = options, planner, cursor
         builder = options.builder
-        threads = int(options.timeout is not None) if options.is_confined else options.threads or usable_cpus()
+        usual = max(usable_cpus(), *(view.least_threads for view in builder.root.walk()))
+        threads = int(options.timeout is not None) if options.is_confined else options.threads or usual
         self._runner = self._new_runner(threads)
         self._pool, self._window_pool = Pool(max(options.prefetch.size // 2, _LEAST_IDLE_BYTES)), Pool(None)
         self._arrive = builder.delivery.arrive if builder.delivery.travels else None

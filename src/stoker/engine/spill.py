@@ -7,6 +7,7 @@ import threading
 import weakref
 from bisect import bisect_right
 from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from itertools import pairwise
 from math import inf
@@ -70,15 +71,16 @@ class SpilledBlock:
         with self._lock:
             if self.is_filled:
                 return
-            if (file := self._files.with_room_for(self.size)) is None:
-                return
-            self._file, self._pages = file, []
-            try:
-                self._decode(context)
-            except Exception as error:
-                # Bad rows are found, and fail in their turn, when they are read from the source.
-                if not is_skippable(error):
-                    raise
+            with self._files.room_for(self.size) as file:
+                if file is None:
+                    return
+                self._file, self._pages = file, []
+                try:
+                    self._decode(context)
+                except Exception as error:
+                    # Bad rows are found, and fail in their turn, when they are read from the source.
+                    if not is_skippable(error):
+                        raise
             self.is_filled = True
 
     def _decode(self, context: Context) -> None:
@@ -179,8 +181,9 @@ class _Files:
     def __init__(self, need: str, most: int, limit: float) -> None:
         self._need, self._most, self._limit = need, most, limit
         self._last: ScratchFile | None = None
-        # The bytes that the blocks of each file are expected to take.
-        self._all = weakref.WeakKeyDictionary[ScratchFile, float]()
+        self._all = weakref.WeakSet[ScratchFile]()
+        # The bytes of the blocks that are being written.
+        self._reserved = 0
         self._lock = threading.Lock()
         self._is_over_limit = False
 
@@ -189,20 +192,23 @@ class _Files:
             for file in self._all:
                 file.discard()
 
-    def with_room_for(self, size: int) -> ScratchFile | None:
-        """Return the file for a block, or None if blocks that windows still need take all that is allowed."""
+    @contextmanager
+    def room_for(self, size: int) -> Iterator[ScratchFile | None]:
+        """Give the file to write a block to, or None if blocks that windows still need take all that is allowed."""
         if self._is_over_limit:
             self.require_room()
         with self._lock:
-            if (
-                self._all
-                and sum(max(file.size, due) for file, due in self._all.items()) + _TOLERANCE * size > self._limit
-            ):
-                return None
-            if self._last is None or self._last.size >= self._most:
+            self._reserved += size
+            fits = sum(file.size for file in self._all) + _TOLERANCE * self._reserved <= self._limit
+            if fits and (self._last is None or self._last.size >= self._most):
                 self._last = ScratchFile(self._need)
-            self._all[self._last] = self._all.get(self._last, 0) + size
-            return self._last
+                self._all.add(self._last)
+            file = self._last if fits else None
+        try:
+            yield file
+        finally:
+            with self._lock:
+                self._reserved -= size
 
     def require_room(self) -> None:
         """Raise if blocks that are larger than their estimate have used up the user's limit."""

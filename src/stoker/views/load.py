@@ -65,7 +65,7 @@ class Loaded(Transform):
     def __init__(self, child: View, loading: _Loading) -> None:
         super().__init__(child, loading, random=False)
         self._loading = self.recipe = loading
-        self.column, self.is_remote = loading.column, isinstance(loading.root, Prefix)
+        self.column, self.least_threads = loading.column, 8 if isinstance(loading.root, Prefix) else 1
         if child.schema is not None:
             require_columns([self.column], child.schema)
             self._check(child.schema[self.column])

@@ -66,6 +66,8 @@ class View(ABC):
     has_old_blocks = False
     # A guess at the bytes that it fetches for each row, beyond what its children hold.
     fetched_row_bytes = 0
+    # How many threads a loader should have by default, however few the cores, if it mostly waits.
+    least_threads = 1
     _probed: Schema | None = None
 
     def __init__(self, count: int, children: Sequence["View"] = ()) -> None:
