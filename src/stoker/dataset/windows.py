@@ -32,6 +32,7 @@ def sliding(view: View, size: Any, stride: Any, by: str | None, offsets: Any, ac
     steps = None if offsets is None else _checked_offsets(offsets)
     size = arguments.integer("size", size, 1) if steps is None else int(np.ptp(np.hstack([0, *steps.values()]))) + 1
     arguments.one_of("across_files", across_files, (True, False, None))
+    view = _with_even_lists(view)
     if by is not None:
         view = Episodes(view, _changes(view, arguments.column_names("by", [by])[0]))
     if across_files is None and len(seams := np.setdiff1d(view.seams, view.gaps)):
@@ -41,7 +42,7 @@ def sliding(view: View, size: Any, stride: Any, by: str | None, offsets: Any, ac
         )
     if across_files:
         _require_time_order(view)
-    view, across = _with_even_lists(view), bool(across_files)
+    across = bool(across_files)
     windows = Sliding(view, size, stride, across) if steps is None else _at_offsets(view, steps, size, stride, across)
     if not windows.count:
         fix = "split by time with shuffle=False" if by is None else f"store the rows of each {by!r} together"

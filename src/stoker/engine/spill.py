@@ -143,7 +143,9 @@ class SpilledBlocks:
     def __init__(self, root: View, spill: Spill, window: int) -> None:
         self._window = window
         total = sum(view.blocks.total for view in held_views(root))
-        self._piece_bytes, room = spill.piece_bytes, int(total * min(spill.share, 1))
+        # The share is of the dataset's own blocks, which count twice what two of them share.
+        limit = spill.share * max(total, root.blocks.total)
+        self._piece_bytes, room = spill.piece_bytes, int(min(limit, total))
         self._blocks = LRU[tuple[View, int], SpilledBlock](
             int(_PLANNED * room) if room < total else total, lambda block: block.size
         )
@@ -151,9 +153,7 @@ class SpilledBlocks:
             f"The data's blocks are too large to mix in memory, so up to {size_text(room)} of them are decoded there; "
             "Shuffle(disk=...) sets a smaller limit, and disk=0 suits data that is stored shuffled"
         )
-        self._files = _Files(
-            need, room // _FILES if room < total else sys.maxsize, total * spill.share if spill.is_limit else inf
-        )
+        self._files = _Files(need, room // _FILES if room < total else sys.maxsize, limit if spill.is_limit else inf)
 
     def needed(self, view: View, spans: Spans) -> dict[int, SpilledBlock]:
         """Return, by their numbers, those blocks of some rows that are read through the disk."""

@@ -32,6 +32,8 @@ class Blocks:
     rows: Indices | None = None
     streams: bool = False
     overlap: int = 0
+    # How many stretches of the data a window needs to draw from, if that is fewer than usual.
+    strata: int | None = None
 
     @staticmethod
     def virtual(count: int, row_bytes: int) -> "Blocks":
@@ -128,6 +130,7 @@ def one_after_another(parts: Sequence[Blocks]) -> Blocks:
         rows,
         _all_stream(parts),
         max(part.overlap for part in parts),
+        None if any(part.strata is None for part in parts) else max(part.strata or 0 for part in parts),
     )
 
 

@@ -108,6 +108,7 @@ class Sizing(NamedTuple):
 
 def size_window(blocks: Blocks, shuffle: Shuffle) -> Sizing:
     """Choose the cheapest way for a window to draw from enough strata: as it is, by growing, or through the disk."""
+    shuffle = shuffle._changed(_strata=min(shuffle._strata, blocks.strata or STRATA))
     usual, strata, total = budgets(shuffle)[0], shuffle._strata, blocks.total
     # Blocks of a row or two are mixed by their dealing alone.
     if total <= usual or blocks.count <= 2 * len(blocks):

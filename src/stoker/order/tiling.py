@@ -9,10 +9,12 @@ import numpy as np
 
 from stoker.order.blocks import Blocks
 from stoker.order.keys import Indices
+from stoker.order.shuffle import STRATA, USUAL_MEMORY
 from stoker.order.starts import Starts
 
 # A region grows until it decodes no more than this multiple of the chunks that are needed, or would pass this size.
 _ENOUGH, _REGION_BYTES = 1.2, 64 << 20
+_FEWEST_STRATA = 32
 
 
 @dataclass(frozen=True, eq=False)
@@ -158,8 +160,10 @@ class Regions:
             of_region *= reach.tiles_by_region(size)[firsts[order[edges[:-1]]] // (size * reach.parts)]
         sizes = np.minimum(of_region, np.diff(edges) * of_patch) * self._tile_bytes
         # Patches that each have their tiles to themselves share nothing with the rest of their block.
-        shares = any(reach.shares_tiles for reach in self._reaches)
-        return order, Blocks(edges, sizes, sizes, overlap=of_patch * self._tile_bytes * shares)
+        overlap = of_patch * self._tile_bytes * any(reach.shares_tiles for reach in self._reaches)
+        # Large patches come in small batches, so the usual window mixes them though it holds fewer parts of blocks.
+        strata = min(max(USUAL_MEMORY // max(2 * overlap, 1), _FEWEST_STRATA), STRATA)
+        return order, Blocks(edges, sizes, sizes, overlap=overlap, strata=strata)
 
 
 class _Reach:
