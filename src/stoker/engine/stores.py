@@ -115,7 +115,8 @@ class DenseStore:
         if not isinstance(piece, np.ndarray) or field_of(piece) != field_of(self.array):
             return False
         span = slice(first, first + len(piece))
-        self.array[span] = np.asarray(piece)  # NumPy skips this if the piece was read into place
+        if not np.may_share_memory(piece, self.array):  # it may have been read into place
+            arrays.store(np.asarray(piece), self.array[span])
         if is_masked(piece):
             with self._lock:
                 if self._missing is None:
