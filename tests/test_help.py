@@ -2,7 +2,9 @@
 
 import inspect
 import re
+import sqlite3
 import textwrap
+from contextlib import closing
 
 import numpy as np
 import pyarrow as pa
@@ -11,7 +13,10 @@ import pytest
 
 import stoker
 
-MAIN_CALLS = ["Loader", "TokenReader", "Pad", "Shuffle", "Processes", "mix", "Ragged"]
+MAIN_CALLS = [
+    *("open", "from_arrays", "sql", "tokens", "from_iterable", "concat", "zip", "mix"),
+    *("Loader", "TokenReader", "Shuffle", "Processes", "Pad", "Ragged", "ByLength", "Packed"),
+]
 
 
 def example_of(documented):
@@ -30,6 +35,11 @@ def files(tmp_path, monkeypatch):
         pq.write_table(table, f"{folder}/0.parquet")
     (tmp_path / "tokens").mkdir()
     np.arange(5000, dtype="uint16").tofile("tokens/0.bin")
+    np.save("x.npy", np.zeros((10, 4)))
+    np.save("y.npy", np.arange(10))
+    (tmp_path / "manifest.jsonl").write_text('{"audio": "a.flac", "duration": 2.5}\n')
+    with closing(sqlite3.connect("shop.db")) as database:
+        database.execute("CREATE TABLE orders AS SELECT 1 AS id, 120.0 AS price")
 
 
 @pytest.mark.parametrize("name", ["stoker", *MAIN_CALLS])

@@ -16,12 +16,17 @@ _LONGEST_ROW = 1 << 26
 class ByLength:
     """Batches of rows whose sequences in `column` are of like length.
 
+        data = stoker.from_arrays({"ids": [[1, 2], [3, 4, 5, 6], [7, 8]]})
+        for batch in stoker.Loader(data, stoker.ByLength("ids", max_tokens=4), shuffle=True):
+            assert batch["ids"].size <= 4
+
     `max_tokens` caps a batch's rows times its padded length, and `max_rows` its rows. With `boundaries`, a batch is
     any rows of one bucket, and each boundary is the first length of the next. A row that is over `max_tokens` by
     itself is an error, unless `truncate` cuts its end.
 
     A column of numbers, such as durations, gives each row's length itself, so planning decodes nothing:
 
+        speech = stoker.open("manifest.jsonl")
         stoker.Loader(speech, stoker.ByLength("duration", max_tokens=60))  # 60 seconds a batch, padding included
 
     With a list of columns, `max_tokens` caps the sum of their padded sizes, and `truncate` cuts the longest first.
@@ -71,6 +76,10 @@ class ByLength:
 @dataclass(frozen=True, init=False)
 class Packed:
     """Batches of `rows` rows of `seq_len`, each filled with several of the documents in `column`.
+
+        data = stoker.from_arrays({"ids": [[1, 2], [3, 4, 5, 6], [7, 8]]})
+        for batch in stoker.Loader(data, stoker.Packed("ids", seq_len=4, rows=2)):
+            assert batch["ids"].shape == (2, 4)
 
     Documents stay whole, and a longer one is an error unless `truncate` cuts its end. With `split` they run on from
     row to row. `cu_seqlens` adds the boundaries that variable-length attention takes, and `hugging_face` gives the

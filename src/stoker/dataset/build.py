@@ -42,6 +42,9 @@ def open(
 ) -> Dataset:
     """Open a file, folder, pattern, URL or list of them as one dataset.
 
+        table = stoker.open("train/*.parquet", columns=["x", "y"])
+        arrays = stoker.open({"x": "x.npy", "y": "y.npy"})
+
     A list keeps its order, and what a folder or a pattern finds is in natural sort order. If that is several splits,
     `split` must name one, or be "all". A dict puts files side by side, under its keys. Content decides the format, then
     the extension.
@@ -102,6 +105,8 @@ def _opened(
 def from_arrays(data: Any, column_names: str | Sequence[str] | None = None, *, dim: str | None = None) -> Dataset:
     """Return a dict or a tuple of columns, one array, a list of rows, or a table. Nothing is copied that need not be.
 
+        data = stoker.from_arrays({"x": np.zeros((3, 8), "float32"), "ids": [[1, 2], [3], [4, 5, 6]]})
+
     `column_names` names the columns, or chooses among those that have names. An xarray object is not loaded, and
     `dim` names the dimension of it that is the rows.
     """
@@ -127,6 +132,9 @@ def sql(
 ) -> Dataset:
     """Return a table, a view or a query in `sqlite:///file`, `duckdb:///file` or `postgresql://...`, read-only.
 
+        orders = stoker.sql("sqlite:///shop.db", "orders", columns=["price"])
+        large = stoker.sql("sqlite:///shop.db", query="SELECT id, price FROM orders WHERE price > 100", key="id")
+
     Rows are in the order of `key`: a column, or several, that is unique and never null. A table has its own.
     """
     from stoker.sources.sql import open_sql
@@ -148,6 +156,10 @@ def tokens(
 ) -> Dataset:
     """Return token files as the int64 columns `inputs` and `targets`, the second shifted by one.
 
+        data = stoker.tokens("tokens/*.bin", seq_len=128, dtype="uint16")
+        for batch in stoker.Loader(data, 8, shuffle=True):
+            inputs, targets = batch["inputs"], batch["targets"]
+
     Row i starts at token `i * stride` of its file. A file with no header needs `dtype`, and is refused if its
     first tokens look to be of another width, unless `check_width` is false. `split` is as in `open`.
     """
@@ -159,14 +171,25 @@ def tokens(
 
 
 def concat(datasets: Iterable[Any]) -> Dataset:
-    """Return the rows of each dataset in turn. They must have the same columns."""
+    """Return the rows of each dataset in turn.
+
+        data = stoker.concat([stoker.open("web/*.parquet"), stoker.open("code/*.parquet")])
+
+    They must have the same columns.
+    """
     views, labels = labelled_views("concat", datasets)
     require_same_vocabularies(views, labels)
     return Dataset(Concat(views, labels, "make them agree with select, rename or cast"))
 
 
 def zip(datasets: Iterable[Any]) -> Dataset:
-    """Return the columns of every dataset, side by side. They must have the same number of rows."""
+    """Return the columns of every dataset, side by side.
+
+        table = stoker.open("train/*.parquet")
+        data = stoker.zip([table, stoker.from_arrays({"weight": np.ones(len(table))})])
+
+    They must have the same number of rows.
+    """
     views, labels = labelled_views("zip", datasets)
     require_same_split(views)
     return Dataset(Zip(views, labels, "cut them to one length with take"))
@@ -174,6 +197,9 @@ def zip(datasets: Iterable[Any]) -> Dataset:
 
 def from_iterable(factory: Any, *, buffer: int = BUFFER_ROWS, sharded: bool | None = None) -> Dataset:
     """Return a stream of rows. `factory()` gives them afresh for each epoch.
+
+        data = stoker.from_iterable(lambda: ({"x": number} for number in range(1000)))
+        loader = stoker.Loader(data, 32, shuffle=True)
 
     On several ranks `sharded` must be given. False says that every rank gets the same rows. With True,
     `factory(index, count)` gives one share of them, for one rank or one of its processes. A loader that shuffles does
