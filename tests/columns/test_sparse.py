@@ -118,6 +118,8 @@ def test_a_filled_batch_has_empty_rows_and_is_the_users_own():
 def test_steps_that_need_sequences_or_arrays_say_so():
     with pytest.raises(ValueError, match="sparse rows have no length"):
         Loader(cells(), stoker.Packed("X", 64, 2))
+    with pytest.raises(TypeError, match="SciPy cannot hold; call dense"):
+        cells().cast({"X": "float16"})[:]
     with pytest.raises(ValueError, match="call dense before sliding"):
         cells().sliding(2).dense("X")
     assert (cells().dense("X").sliding(2)[4]["X"] == DENSE[4:6]).all()

@@ -127,6 +127,6 @@ def recipes(folder, url):
         "damaged tfrecord": Recipe(
             stoker.open(folder / "rows.tfrecord"), 64, threaded(skip_errors=len(DAMAGED)), FEW, DAMAGED
         ),
-        "stream": Recipe(stoker.from_iterable(_stream, buffer=500), 64, threaded(shuffle=True), FEW),
+        "stream": Recipe(stoker.from_iterable(_stream, buffer=500, sharded=False), 64, threaded(shuffle=True), FEW),
         "processes": Recipe(hdf5.map(_stamped), 512, threaded(workers=Processes(2))),
     }

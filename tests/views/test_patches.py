@@ -143,6 +143,16 @@ def test_a_very_long_recording_costs_no_memory_for_each_sample(tmp_path):
     assert (batch["data"] == 3).all() and batch["corner"].max() > 10**9
 
 
+def test_volumes_of_one_shape_draw_their_own_corners_and_cannot_be_zipped():
+    first, second = (stoker.from_arrays(volume((30, 30)) + at).patches((2, 2), count=5) for at in range(2))
+    assert len(np.unique(stoker.concat([first, second])[:]["corner"], axis=0)) > 5
+    with pytest.raises(ValueError, match="zip first, and then call patches"):
+        stoker.zip([first.select("data"), second.select("corner")])
+    assert (
+        stoker.zip([first.select("data"), first.select("corner")])[:]["corner"].tolist() == first[:]["corner"].tolist()
+    )
+
+
 def test_more_patches_than_places_cover_each_alike():
     corners = stoker.from_arrays(volume((3, 3))).patches((2, 2), count=10)[:]["corner"]
     assert sorted(np.unique(corners, axis=0, return_counts=True)[1]) == [2, 2, 3, 3]

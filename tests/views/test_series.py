@@ -1,11 +1,13 @@
 """Sliding windows inside episodes, and at offsets, against plain loops."""
 
 import itertools
+import tracemalloc
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import xarray as xr
 import zarr
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -93,6 +95,33 @@ def test_files_that_are_not_in_the_order_of_time_are_no_series(tmp_path):
     with pytest.raises(stoker.DataError, match="'time' goes back at row 0 of .*jan.parquet"):
         stoker.open(tmp_path).sliding(2, across_files=True)
     assert len(stoker.open([tmp_path / "jan.parquet", tmp_path / "feb.parquet"]).sliding(2, across_files=True)) == 59
+
+
+@pytest.mark.parametrize(("steps", "calendar"), [(1, "standard"), (4, "standard"), (4, "noleap")])
+def test_short_files_and_other_calendars_are_checked_too(tmp_path, steps, calendar):
+    for name, day in (("a", "2020-02-01"), ("b", "2020-01-31")):
+        time = xr.date_range(day, periods=steps, freq="6h", calendar=calendar)
+        xr.Dataset({"t": ("time", np.zeros(steps))}, {"time": time}).to_netcdf(tmp_path / f"{name}.nc")
+    with pytest.raises(stoker.DataError, match="'time' goes back"):
+        stoker.open(tmp_path / "*.nc").sliding(2, across_files=True)
+    assert len(stoker.open([tmp_path / "b.nc", tmp_path / "a.nc"]).sliding(2, across_files=True)) == 2 * steps - 1
+
+
+@pytest.mark.parametrize("order", itertools.permutations(range(3)))
+def test_no_window_or_patch_spans_two_files_in_any_order_of_a_list(tmp_path, order):
+    data = stoker.open([table(tmp_path / f"{at}.parquet", [0] * 3, 10 * at) for at in order]).select("x")
+    expected = [[10 * at + row, 10 * at + row + 1] for at in order for row in range(2)]
+    assert data.sliding(2, across_files=False)[:]["x"].tolist() == expected
+    assert data.patches((2,), stride=1)[:]["x"].tolist() == expected
+
+
+def test_many_offsets_with_a_stride_take_no_memory_for_each_pair(tmp_path):
+    pq.write_table(pa.table({"x": np.arange(200_000)}), tmp_path / "a.parquet")
+    data = stoker.open(tmp_path / "a.parquet").sliding(offsets={"x": range(0, 200, 2)}, stride=3)
+    tracemalloc.start()
+    first = next(iter(Loader(data, 2, workers=0)))["x"]
+    peak, _ = tracemalloc.get_traced_memory()[1], tracemalloc.stop()
+    assert first[1].tolist() == list(range(3, 203, 2)) and peak < 50 << 20
 
 
 def test_only_the_rows_at_the_offsets_are_decoded(tmp_path):

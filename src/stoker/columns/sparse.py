@@ -73,11 +73,13 @@ class Sparse:
         return _joined(values, self.indices, self.entries.offsets, self.width)[0]
 
     def to_scipy(self, allocate: Allocate = np.empty) -> Any:
+        if self.dtype.kind not in "biufc" or self.dtype == np.float16:
+            raise TypeError(f"a column is {self.field}, which SciPy cannot hold; call dense on it before the cast")
         offsets = self.entries.offsets
         shape = (int(offsets[-1]),)
         indices, values = allocate(shape, np.dtype(np.int32)), allocate(shape, self.dtype)
         _kernels.split_sparse(*ragged.where_rows_lie(self.entries), offsets, indices, values)
-        # SciPy's constructor would copy a part of a larger buffer, and refuses some dtypes that torch takes.
+        # SciPy's constructor would copy a part of a larger buffer.
         matrix = _scipy().csr_array((len(self), self.width))
         index_type = np.int32 if len(values) <= MOST_COLUMNS else np.int64
         matrix.data, matrix.indptr = values, offsets.astype(index_type)

@@ -21,7 +21,7 @@ from stoker.views.sliding import Sliding
 from stoker.views.view import View
 
 _PROBED_ROWS = 64
-# Dates that rise over so many rows are taken for the series' clock.
+# Dates that rise over the last so many rows of a file are taken for the series' clock.
 _RISING_ROWS = 12
 
 
@@ -55,19 +55,29 @@ def sliding(view: View, size: Any, stride: Any, by: str | None, offsets: Any, ac
 
 def _require_time_order(view: View) -> None:
     """Raise if a column of dates rises up to the end of a file, and then goes back: the files are out of order."""
-    clocks = tuple(name for name, field in (view.schema or {}).items() if field.dtype.kind == "M" and not field.shape)
-    seams = np.setdiff1d(view.seams, view.gaps)
-    if not clocks or not len(seams := seams[seams >= _RISING_ROWS]):
+    if not len(seams := np.setdiff1d(view.seams, view.gaps)) or not (clocks := _columns_of_dates(view)):
         return
-    rows = seams[:, None] + np.arange(-_RISING_ROWS, 1)
-    for name, times in select(view, clocks).read(Request.of(rows.ravel(), Context())).items():
-        steps = np.diff(np.asarray(times).reshape(rows.shape))
-        is_back = (steps[:, :-1] > np.timedelta64(0)).all(axis=1) & (steps[:, -1] <= np.timedelta64(0))
-        for seam in seams[is_back][:1].tolist():
+    # The last rows of each file, and the first of the next.
+    starts = np.append(0, view.seams)[view.seams.searchsorted(seams)]
+    rows = np.maximum(seams[:, None] + np.arange(-_RISING_ROWS, 1), starts[:, None])
+    for name, column in select(view, clocks).read(Request.of(rows.ravel(), Context())).items():
+        times = np.array(column).reshape(rows.shape)
+        rises = (times[:, 1:] > times[:, :-1]) | (rows[:, 1:] == rows[:, :-1])
+        for seam in seams[rises[:, :-1].all(axis=1) & (times[:, -1] <= times[:, -2])][:1].tolist():
             raise DataError(
                 f"column {name!r} goes back at {view.locate(seam)}, so these files are not one series in this order; "
-                "give open a list of them in the order of time, or pass across_files=False"
+                "give open a list of them in the order of time, or drop that column if it is not their clock"
             )
+
+
+def _columns_of_dates(view: View) -> tuple[str, ...]:
+    """Return the columns of NumPy's dates, and of cftime's, which the calendars of climate models need."""
+    scalars = {name: field.dtype for name, field in (view.schema or {}).items() if not field.shape}
+    dates = [name for name, dtype in scalars.items() if dtype.kind == "M"]
+    if objects := tuple(name for name, dtype in scalars.items() if dtype.hasobject):
+        first = select(view, objects).read(Request.of(np.zeros(1, np.int64), Context()))
+        dates += [name for name in objects if type(first[name][0]).__module__.startswith("cftime")]
+    return tuple(dates)
 
 
 def _checked_offsets(offsets: Any) -> dict[str, tuple[int, ...] | int]:

@@ -55,7 +55,7 @@ class Listed(Take):
 
     @cached_property
     def seams(self) -> Indices:
-        return np.setdiff1d(self._moved(self.child.seams), [0, self.count])
+        return np.setdiff1d(np.union1d(self._moved(self.child.seams), self.order.offsets), [0, self.count])
 
     @cached_property
     def holdable(self) -> bool:

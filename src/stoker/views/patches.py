@@ -179,10 +179,12 @@ class RandomPatches(Take):
         View.__init__(self, count, [patches])
         self.child, self.schema, self.recipe = patches, patches.schema, key("random patches", count)
         self._regions, self._choices = patches.regions(count), patches.count
+        # Volumes of one shape, as in a concat, must not all draw the same corners.
+        self._salt = patches.fingerprint
 
     @cached_property
     def _draws(self) -> tuple[Indices, Blocks]:
-        total, drawn = self._choices, key(self.drawing.key, "patches")
+        total, drawn = self._choices, key(self.drawing.key, self._salt)
         numbers = np.append(
             np.arange(self.count - self.count % total) % total, permuted(0, self.count % total, total, drawn)
         )
@@ -198,6 +200,11 @@ class RandomPatches(Take):
     @cached_property
     def blocks(self) -> Blocks:
         return self._draws[1]
+
+    @property
+    def identity(self) -> tuple[object, ...]:
+        """What two of these have in common only if they draw the same patches in the same order."""
+        return self._salt, self._regions, self.count
 
     def pruned(self, wanted: frozenset[str]) -> View:
         """Return the same draws, which stay in the order that suited all the columns."""

@@ -115,13 +115,15 @@ class Sliding(View):
         positions = np.union1d(spans.offsets, spans.count_below(inner))
         firsts = spans.rows_at(positions[:-1].copy(), 0, len(spans))
         lasts = firsts + np.diff(positions) - 1
-        if self.steps is None:
-            yield self.child, Spans(self.starts.at(firsts), self.starts.at(lasts) + self.size).merged()
-            return
-        if self.stride > 1:
-            firsts = lasts = spans.rows()
-        anchors = Spans(self.starts.at(firsts), self.starts.at(lasts) + 1)
-        yield self.child, Spans.chain([anchors.shifted(step) for step in np.ravel(self.steps)]).merged()
+        taken = Spans.between(0, self.size) if self.steps is None else Spans.of_rows(np.ravel(self.steps))
+        stretches, found = Spans(self.starts.at(firsts), self.starts.at(lasts) + 1), Spans.between(0, 0)
+        for start, stop in zip(taken.starts.tolist(), taken.stops.tolist(), strict=True):
+            if self.steps is None or stop - start >= self.stride:
+                own = Spans(stretches.starts + start, stretches.stops - 1 + stop)
+            else:  # these steps leave out rows between one window and the next
+                own = Spans((anchors := self.starts.at(spans.rows())) + start, anchors + stop)
+            found = Spans.chain([found, own]).merged()
+        yield self.child, found
 
     @cached_property
     def gaps(self) -> Indices:

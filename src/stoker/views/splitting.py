@@ -9,7 +9,7 @@ from stoker.order.spans import Spans
 from stoker.views import subsets
 from stoker.views.combine import Concat, Zip
 from stoker.views.listed import Listed
-from stoker.views.patches import Patches
+from stoker.views.patches import Patches, RandomPatches
 from stoker.views.series import Episodes
 from stoker.views.sliding import Sliding
 from stoker.views.subsets import Part
@@ -110,6 +110,9 @@ def require_same_split(views: Sequence[View]) -> None:
 
     A random split of a list goes by the files' names, so its rows do not line up with another dataset's.
     """
+    drawn = [own for view in views if isinstance(own := view.numbering, RandomPatches)]
+    if len({own.identity for own in drawn}) > 1:
+        raise ValueError("these random patches are drawn apart, and do not match; zip first, and then call patches")
     parts = [part for view in views if isinstance(part := view.numbering, Part)]
     if any(part.by_name for part in parts) and len({part.recipe for part in parts}) > 1:
         raise ValueError("these parts were split apart, and their rows do not match; zip first, and then split")
