@@ -107,7 +107,7 @@ def test_short_files_and_other_calendars_are_checked_too(tmp_path, steps, calend
     assert len(stoker.open([tmp_path / "b.nc", tmp_path / "a.nc"]).sliding(2, across_files=True)) == 2 * steps - 1
 
 
-@pytest.mark.parametrize("order", itertools.permutations(range(3)))
+@pytest.mark.parametrize("order", list(itertools.permutations(range(3))))
 def test_no_window_or_patch_spans_two_files_in_any_order_of_a_list(tmp_path, order):
     data = stoker.open([table(tmp_path / f"{at}.parquet", [0] * 3, 10 * at) for at in order]).select("x")
     expected = [[10 * at + row, 10 * at + row + 1] for at in order for row in range(2)]
