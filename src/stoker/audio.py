@@ -24,6 +24,9 @@ class Decode(Step):
 
     With `seconds`, only so much of a longer file is decoded: its "start", its "center", or a "random" part, as `crop`
     says. A file that would take more than `max_samples`, over all its channels, is a `DataError`.
+
+    Where each row is a segment of a longer file, `offset` and `duration` name the columns of its start and its length
+    in seconds. Rows that have columns of those two names need them, or else `offset=False` for whole files.
     """
 
     def __init__(
@@ -34,6 +37,8 @@ class Decode(Step):
         mono: bool = True,
         seconds: float | None = None,
         crop: Literal["start", "center", "random"] = "start",
+        offset: str | Literal[False] | None = None,
+        duration: str | None = None,
         max_samples: int = 1 << 28,
     ) -> None:
         arguments.column_names("column", [column])
@@ -55,6 +60,7 @@ class Decode(Step):
             None if seconds is None else float(seconds),
             crop,
             arguments.integer("max_samples", max_samples, 1),
+            _segment_columns(offset, duration),
         )
         libraries()
 
@@ -63,7 +69,21 @@ class Decode(Step):
 
     def __repr__(self) -> str:
         given = self._decoder
+        segment = ", offset={!r}, duration={!r}".format(*given.segment) if given.segment else ""
         return (
             f"Decode({given.column!r}, rate={given.rate}, mono={given.mono}, seconds={given.seconds}, "
-            f"crop={given.crop!r})"
+            f"crop={given.crop!r}{segment})"
         )
+
+
+def _segment_columns(
+    offset: str | Literal[False] | None, duration: str | None
+) -> tuple[str, str] | Literal[False] | None:
+    if duration is None and (offset is None or offset is False):
+        return offset
+    if not isinstance(offset, str) or not isinstance(duration, str):
+        raise TypeError(
+            'offset and duration go together and name columns, as in offset="offset", duration="duration"; '
+            f"they are {offset!r:.80} and {duration!r:.80}"
+        )
+    return offset, duration

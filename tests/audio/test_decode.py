@@ -96,7 +96,7 @@ def test_a_random_part_is_a_stretch_of_the_file(kind):
     for part in batch["audio"]:
         errors = np.convolve(whole**2, np.ones(800), "valid") - 2 * np.correlate(whole, part)
         starts.add(start := int(errors.argmin()))
-        assert_allclose(part, whole[start : start + 800], atol=0.02 if kind == "opus" else 1e-6)
+        assert_allclose(part, whole[start : start + 800], atol=1e-3 if kind == "opus" else 1e-6)
     assert len(starts) == 6
 
 
@@ -259,3 +259,19 @@ def test_rows_of_any_lengths_lie_side_by_side(lengths, mono):
     files = [encoded(frames, seed=seed) for seed, frames in enumerate(lengths)]
     for row, file in zip(decoded(files, mono=mono)[:]["audio"], files, strict=True):
         assert_array_equal(row, samples_of(file)[:, 0] if mono else samples_of(file))
+
+
+def test_a_wav_file_that_was_never_closed_is_refused_but_an_empty_one_is_not():
+    unclosed = patched(encoded(), 40, bytes(4))
+    for file in (unclosed, patched(unclosed, 4, (36).to_bytes(4, "little"))):
+        with pytest.raises(DataError, match="row 0 .*states that it has no samples"):
+            one(file)
+    assert len(one(encoded(0))) == len(one(encoded(0) + b"LIST\4\0\0\0INFO")) == 0
+
+
+@pytest.mark.parametrize("format", ["AIFF", "AU", "CAF", "RF64", "W64"])
+def test_rarer_formats_are_read_unless_they_are_cut_short(format):
+    soundfile.write(file := io.BytesIO(), samples := samples_of(encoded()), 16_000, "FLOAT", format=format)
+    assert_array_equal(one(file.getvalue()), samples[:, 0])
+    with pytest.raises(DataError, match="cut short"):
+        one(file.getvalue()[:-900])

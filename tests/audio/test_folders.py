@@ -48,3 +48,14 @@ def test_audio_gives_way_to_its_manifest_but_not_to_notes(tmp_path):
 
 def test_a_table_that_begins_as_audio_does_is_a_table(tmp_path):
     assert stoker.open(write(tmp_path, {"a.csv": "ID3,x\n1,2\n"}) / "a.csv").columns == ["ID3", "x"]
+
+
+def test_no_recording_of_a_folder_is_left_out_silently(tmp_path):
+    write(tmp_path, {"a.wav": WAV} | {f"b.{extension}": b"\0" for extension in ("aiff", "AIF", "au", "caf", "sph")})
+    assert len(stoker.open(tmp_path)) == 6
+    write(tmp_path, {"c.M4A": b"\0\0\0\x18ftypM4A "})
+    for format in (None, "audio"):
+        with pytest.raises(DataError, match=r"1 recording that .*c.M4A; .*FLAC.*\*.wav"):
+            stoker.open(tmp_path, format=format)
+    assert len(stoker.open(f"{tmp_path}/**/*.wav")) == 1
+    assert stoker.open(write(tmp_path, {"manifest.jsonl": '{"name": "a.wav"}\n'})).columns == ["name"]

@@ -112,3 +112,14 @@ def test_an_object_over_the_limit_is_refused(files, monkeypatch):
     monkeypatch.setattr("stoker.storage.roots.MOST_BYTES", 100)
     with site(files) as server, pytest.raises(DataError, match=r"row 2 .*over the limit"):
         load(NAMES, f"{server.url}/clips")[:]
+
+
+@pytest.mark.parametrize("control", "\r\n\t\x7f")
+def test_a_control_character_is_a_bad_path_that_is_never_requested(files, control):
+    with site(files) as server:
+        root = f"{server.url}/clips/"
+        for name in (NAMES[0] + control, f"{root}empty.bin{control}"):
+            with pytest.raises(DataError, match="row 1 .*control character"):
+                load([NAMES[0], name], root)[:]
+        assert not server.asked
+        assert len(list(Loader(load([NAMES[0], NAMES[0] + control], root), 2, skip_errors=1))) == 1

@@ -129,3 +129,24 @@ def test_a_table_of_names_feeds_the_decoding_of_images(tmp_path):
         Image.new("RGB", (9, 7), name).save(tmp_path / f"{name}.png")
     data = table(["blue.png", "red.png"]).load("file", root=tmp_path).map(stoker.images.Decode("file", size=4))
     assert data[:]["file"][:, 0, 0].tolist() == [[0, 0, 255], [255, 0, 0]]
+
+
+@pytest.mark.parametrize("name", ["loop/../door/other", "gone/../door/other", "detour", "loop", "dangling"])
+def test_a_path_that_cannot_be_resolved_is_never_read_and_can_be_skipped(root, name):
+    for link, target in {"loop": "loop", "door": "../root2", "detour": "loop/../door/other", "dangling": "no"}.items():
+        (root / link).symlink_to(target)
+    data = table([NAMES[0], NAMES[0], name]).load("file", root=root)
+    with pytest.raises((OSError, DataError), match="row 2 "):
+        data[:]
+    assert [batch["id"].tolist() for batch in Loader(data, 3, skip_errors=1)] == [[0, 1]]
+
+
+def test_a_missing_file_names_its_near_match_or_its_drive(root):
+    (root / "Sub").mkdir()
+    (root / "Sub" / "Cat.JPG").touch()
+    for name in ("sub/cat.jpg", "Sub\\Cat.jpg", " Sub/Cat.JPG\r"):
+        if not (root / name.replace("\\", "/")).exists():  # Some file systems ignore the case.
+            with pytest.raises(FileNotFoundError, match=r"row 0 .*but '.*Cat.JPG' does"):
+                table([name]).load("file", root=root)[0]
+    with pytest.raises(FileNotFoundError, match="Windows drive C:"):
+        table(["C:\\data\\Sub\\Cat.JPG"]).load("file", root=root)[0]

@@ -16,11 +16,14 @@ from stoker.columns.arrays import Array
 MOST_RATE = 2_000_000
 # libsndfile gives this as the length of a stream that does not state one.
 _UNKNOWN_FRAMES = 2**63 - 1
-# A program that writes WAV to a pipe cannot go back to state the size, so it states nearly the most that it can.
-_OPEN_SIZES = (range(0x7FFF_0000, 0x8001_0000), range(0xFFFF_0000, 1 << 32))
+# A program that writes to a pipe cannot go back to state the size, so it states nearly the most that it can.
+_OPEN_SIZES = (range(0x7EFF_0000, 0x7F01_0000), range(0x7FFF_0000, 0x8001_0000), range(0xFFFF_0000, 1 << 32))
 # Some programs count a WAV file's header in the size of its samples.
 _HEADER_BYTES = 64
 _MP3_FRAME = 1152
+# An MP3 frame may keep its bits in those before it, which libsndfile does not read when it seeks.
+_MP3_LEAD = 32 * _MP3_FRAME
+_LONGEST_VORBIS_BLOCK = 8192
 _SKIPPED_FRAMES = 1 << 16
 
 
@@ -48,14 +51,30 @@ class Recording:
             raise BadAudio("does not state its length, as when it was written to a pipe; encode it again, to a file")
         if self._lacks_its_end():
             raise BadAudio("is cut short; copy or write it again")
+        if not self.frames and self._hides_samples():
+            raise BadAudio(
+                "states that it has no samples, though some follow, as when a recorder was stopped before it closed "
+                "the file; mend it, as with sox --ignore-length"
+            )
+
+    def _hides_samples(self) -> bool:
+        """Say whether a WAV file's empty chunk of samples is followed by something other than a chunk."""
+        rest = self._data.partition(b"data\0\0\0\0")[2] if self._data.startswith(b"RIFF") else b""
+        is_chunk = re.match(rb"[\w ]{4}", rest) and int.from_bytes(rest[4:8], "little") + 8 <= len(rest)
+        return bool(rest) and not is_chunk
 
     def _lacks_its_end(self) -> bool:
-        """libsndfile reads what there is of a WAV or an Ogg file, and says only in its log that more should follow."""
+        """libsndfile reads what there is of most kinds of file, and says only in its log that more should follow."""
         if self._data.startswith(b"OggS"):
             return bool(re.search("lacks an end-of-stream bit.\nOgg ?: Junk after", self._file.extra_info))
         if self._data.startswith(b"RIFF") and int.from_bytes(self._data[4:8], "little") + 8 != len(self._data):
             for stated, found in re.findall(r"data : (\d+) \(should be (\d+)\)", self._file.extra_info):
-                return int(stated) > int(found) + _HEADER_BYTES and not any(int(stated) in one for one in _OPEN_SIZES)
+                return _falls_short(int(stated), int(found))
+        elif self._file.format in ("AIFF", "AU", "CAF", "RF64", "W64"):
+            sizes = re.findall(
+                r"(?:SSND|Data Size|data|riff|Riff size) +: (\d+) \(should be (\d+)\)", self._file.extra_info
+            )
+            return any(_falls_short(int(stated), int(found)) for stated, found in sizes)
         return False
 
     def read(self, start: int, count: int, mono: bool, rate: int) -> Array:
@@ -63,12 +82,24 @@ class Recording:
 
         The next file that is read may overwrite them.
         """
-        samples = self._fill(start, self._scratch(count * self.channels).reshape(count, self.channels))
+        first = max(self._safe_start(start), 0) if start else 0
+        room = self._scratch((start - first + count) * self.channels).reshape(-1, self.channels)
+        samples = self._fill(first, room)[start - first :]
         if mono:
             samples = _mixed_down(samples)
         if rate != self.rate and len(samples):
             samples = libraries()[1].resample(samples, self.rate, rate)
         return samples
+
+    def _safe_start(self, start: int) -> int:
+        """Return where to seek to, so that the samples from `start` on are those of the whole file."""
+        if self._file.format == "MP3":
+            return start - _MP3_LEAD
+        if self._file.subtype == "OPUS":  # Its decoder takes a while to settle.
+            return start - self.rate // 2
+        if self._file.subtype == "VORBIS":  # A seek into the last page lands in the wrong place.
+            return min(start, self.frames - _frames_in_last_page(self._data) - _LONGEST_VORBIS_BLOCK)
+        return start
 
     def _fill(self, start: int, out: Array) -> Array:
         """Return the part of `out` that is filled. It is one read, as soundfile's seeks between reads harm an MP3."""
@@ -143,6 +174,19 @@ class Opener:
         os.ftruncate(self._descriptor, len(data))
         os.lseek(self._descriptor, 0, os.SEEK_SET)
         return os.dup(self._descriptor)
+
+
+def _falls_short(stated: int, found: int) -> bool:
+    return stated > found + _HEADER_BYTES and not any(stated in sizes for sizes in _OPEN_SIZES)
+
+
+def _frames_in_last_page(ogg: bytes) -> int:
+    """Each page states how many frames there are up to its end, or -1 if no packet ends in it."""
+    ends, page = list[int](), len(ogg)
+    while len(ends) < 2 and (page := ogg.rfind(b"OggS\0", 0, page)) >= 0:
+        if (end := int.from_bytes(ogg[page + 6 : page + 14], "little", signed=True)) >= 0:
+            ends.append(end)
+    return max(ends[0] - ends[-1], 0) if ends else 0
 
 
 def _mixed_down(samples: Array) -> Array:

@@ -158,10 +158,15 @@ IMAGES = Format(
 AUDIO = Format(
     "audio",
     _Imported("audio_folder", "open_audio"),
-    (".wav", ".flac", ".ogg", ".oga", ".opus", ".mp3"),
+    (
+        *(".wav", ".wave", ".bwf", ".w64", ".rf64", ".flac", ".ogg", ".oga", ".opus", ".mp3", ".mp2"),
+        *(".aiff", ".aif", ".aifc", ".au", ".snd", ".caf", ".sph", ".nist", ".voc"),
+    ),
     (b"fLaC", b"OggS", b"ID3"),
-    detect=_begins(rb"RIFF....WAVE"),
+    detect=_begins(rb"(RIFF|RF64)....WAVE|FORM....AIF[FC]"),
 )
+# Recordings that libsndfile cannot decode.
+UNREADABLE_AUDIO = (".m4a", ".m4b", ".aac", ".wma", ".amr", ".ac3", ".ape", ".wv", ".mka", ".weba")
 # These also lie beside data, as its notes, labels and previews.
 EVERYDAY = (
     IMAGES,

@@ -20,6 +20,7 @@ from stoker.sources.format_table import (
     EVERYDAY,
     IMAGES,
     RECORDS,
+    UNREADABLE_AUDIO,
     Format,
     format_named,
     format_names,
@@ -115,6 +116,8 @@ def _choose_in_folder(wanted: Format | None, split: str | None, folder: str, pat
             f"{listing(map(os.path.basename, paths), 3)}; check the path, or pass format=, one of {format_names()}"
         )
     name, chosen = found.popitem()
+    if AUDIO in sorted_out and name == AUDIO.name:
+        _refuse_unreadable_audio(folder, paths, chosen)
     for other, files in sorted_out.items():
         lists = (
             name == "jsonl" and other.name == "json" and any(_head(path).lstrip().startswith(b"[") for path in files)
@@ -130,6 +133,15 @@ def _choose_in_folder(wanted: Format | None, split: str | None, folder: str, pat
                 f'format="{other.name}" or format="{name}" to choose, and concat the two if both are wanted'
             )
     return chosen
+
+
+def _refuse_unreadable_audio(folder: str, paths: list[str], chosen: list[str]) -> None:
+    if unreadable := [path for path in paths if path.lower().endswith(UNREADABLE_AUDIO)]:
+        raise DataError(
+            f"{folder} holds {counted(len(unreadable), 'recording')} that soundfile cannot read, such as "
+            f"{unreadable[0]}; replace them by FLAC, as ffmpeg can write it, or choose the others with a pattern, "
+            f'such as "{folder}/**/*{os.path.splitext(chosen[0])[1]}"'
+        )
 
 
 def _accompanies_data(files: Mapping[Format, list[str]]) -> bool:

@@ -3,11 +3,13 @@
 import errno
 import os
 import posixpath
+import re
 import stat
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
+from itertools import chain, islice
 
 from stoker.messages import size_text
 from stoker.storage.descriptors import lacks_descriptors, open_descriptor
@@ -16,6 +18,9 @@ from stoker.storage.remote.urls import Url, is_url, shown
 MOST_BYTES = 1 << 30
 # The kernel is asked for so many local files at once. Each holds a descriptor meanwhile, in each thread.
 _IN_FLIGHT = 16
+# The search for a missing file's near match ends after so many of a folder's names.
+_COMPARED_NAMES = 10_000
+_DRIVE = re.compile(r"[A-Za-z]:[\\/]")
 _TOO_LARGE = f"is over the limit of {size_text(MOST_BYTES)} for one row; cut it into smaller files"
 
 
@@ -36,7 +41,7 @@ class Folder:
 
     def read(self, names: Sequence[str], check: Callable[[], None]) -> list[bytes]:
         """Return each file's bytes. `check` is called now and then, and may raise to stop."""
-        contents, resolve = list[bytes](), cache(os.path.realpath)
+        contents, resolve = list[bytes](), cache(partial(os.path.realpath, strict=True))
         for first in range(0, len(names), _IN_FLIGHT):
             check()
             with ExitStack() as closing:
@@ -57,22 +62,63 @@ class Folder:
             path = os.path.join(self.path, name.replace("\\", "/"))
         # Without O_NONBLOCK, opening a named pipe would wait for a writer.
         real, flags = path, os.O_RDONLY | os.O_NONBLOCK
-        if self.confined:
-            folder, last = os.path.split(path)
-            real = os.path.normpath(os.path.join(resolve(folder), last))
-            real, flags = os.path.realpath(real) if os.path.islink(real) else real, flags | os.O_NOFOLLOW
-            if not f"{real}/".startswith(f"{resolve(self.path).rstrip('/')}/"):
-                problem = f"leads to {real}, outside the root {self.path}; mend it, or pass a root that holds both"
-                raise BadPath(place, name, problem)
         try:
+            if self.confined:
+                # Resolving must be strict, or else it gives up at a loop and leaves the later links unresolved.
+                folder, last = os.path.split(path)
+                real = os.path.normpath(os.path.join(resolve(folder), last))
+                real, flags = resolve(real) if os.path.islink(real) else real, flags | os.O_NOFOLLOW
+                self._require_inside(place, name, real, resolve)
             return open_descriptor(real, flags), path
         except OSError as error:
             if lacks_descriptors(error):
                 raise
+            if self.confined:
+                self._require_inside(place, name, os.path.realpath(path), os.path.realpath)
             problem = f"cannot be opened ({error.strerror})"
             if error.errno == errno.ENOENT:
-                problem = "does not exist; restore it, or pass root= with the folder that the paths start from"
+                problem = self._absence(name, path)
             raise BadPath(place, path, problem, error.errno) from None
+
+    def _holds(self, real: str, resolve: Callable[[str], str] = os.path.realpath) -> bool:
+        return f"{real}/".startswith(f"{resolve(self.path).rstrip('/')}/")
+
+    def _require_inside(self, place: int, name: str, real: str, resolve: Callable[[str], str]) -> None:
+        if not self._holds(real, resolve):
+            problem = f"leads to {real}, outside the root {self.path}; mend it, or pass a root that holds both"
+            raise BadPath(place, name, problem) from None
+
+    def _absence(self, name: str, path: str) -> str:
+        """Say why a file is not there, if its name shows it."""
+        if _DRIVE.match(name):
+            return _on_a_drive(name)
+        with suppress(OSError):
+            if (near := _near_match(path)) and (not self.confined or self._holds(os.path.realpath(near, strict=True))):
+                return f"does not exist, but {near!r} does, which differs in letter case or spaces; mend the path"
+        return "does not exist; restore it, or pass root= with the folder that the paths start from"
+
+
+def _on_a_drive(name: str) -> str:
+    return (
+        f"does not exist, as its path begins with the Windows drive {name[:2]}; cut the paths' common start off with "
+        "map, and pass root= with the place that stands for it here"
+    )
+
+
+def _near_match(path: str) -> str | None:
+    """Return an existing path that differs from this one only in letter case, or in white space around its names."""
+    found = "/"
+    for name in filter(None, path.split("/")):
+        if not os.path.exists(os.path.join(found, name)):
+            stem, extension = os.path.splitext(name := name.strip())
+            usual = (name, stem + extension.lower(), stem + extension.upper())
+            with os.scandir(found) as entries:
+                listed = (entry.name for entry in islice(entries, _COMPARED_NAMES))
+                alike = chain(usual, (other for other in listed if other.casefold() == name.casefold()))
+                if not (name := next((other for other in alike if os.path.exists(os.path.join(found, other))), "")):
+                    return None
+        found = os.path.join(found, name)
+    return found
 
 
 def _announce(place: int, path: str, descriptor: int) -> int:
@@ -122,13 +168,16 @@ class Prefix:
                 address = self.path.store.address(keys[place])
                 if found.too_large:
                     raise BadPath(place, address, _TOO_LARGE)
-                raise BadPath(place, address, "does not exist; restore it, or check root=", errno.ENOENT)
+                name, problem = names[place], "does not exist; restore it, or check root= and the letter case"
+                raise BadPath(place, address, _on_a_drive(name) if _DRIVE.match(name) else problem, errno.ENOENT)
             contents.append(found)
         return contents
 
     def _key(self, place: int, name: str) -> str:
         from stoker.storage.remote.whole import key_below
 
+        if control := re.search(r"[\x00-\x1f\x7f]", name):
+            raise BadPath(place, name, f"holds the control character {control[0]!r}; take it out, as with str.strip")
         if is_url(name):
             key = key_below(self.path, name)
         else:

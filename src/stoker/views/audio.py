@@ -1,9 +1,11 @@
 """A column of audio files as samples."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import math
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from numbers import Real
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -16,7 +18,7 @@ from stoker.columns.schema import Batch, Field, field_of
 from stoker.errors import DataError
 from stoker.order.blocks import Blocks
 from stoker.support.lazy import cached_property
-from stoker.views.request import Context, Request
+from stoker.views.request import Context, Request, Turns
 from stoker.views.user_code import Transform
 from stoker.views.view import View
 
@@ -25,6 +27,8 @@ _FLOAT32, _UINT8 = np.dtype(np.float32), np.dtype(np.uint8)
 _PROBED_ROWS = 16
 # One long row says little about the rest, so room for more than this is taken only by doubling.
 _SPARE_SAMPLES = 1 << 22
+# Manifests round their times, so a segment may end so many seconds after its file does.
+_OVERRUN_SECONDS = 0.1
 
 
 @dataclass(frozen=True)
@@ -37,23 +41,26 @@ class AudioDecoder:
     seconds: float | None
     crop: str
     max_samples: int
+    # The columns of each row's offset and duration. With False, such columns are known to mean nothing here.
+    segment: tuple[str, str] | Literal[False] | None = None
 
     @property
     def needs_standard(self) -> bool:
         """Whether the files must agree in something that it does not convert."""
         return self.rate is None or not self.mono
 
-    def __call__(self, recording: Recording, generator: "np.random.Generator | None") -> Array:
-        rate, count, kept = self.rate or recording.rate, recording.frames, None
+    def __call__(self, recording: Recording, generator: "np.random.Generator | None", *times: Any) -> Array:
+        first, frames = _segment(recording, *times) if times else (0, recording.frames)
+        rate, count, kept = self.rate or recording.rate, frames, None
         if self.seconds is not None:
             kept = max(round(self.seconds * rate), 1)
             count = min(-(-kept * recording.rate // rate), count)
         self._refuse_long(recording, count, rate)
-        spare = recording.frames - count
+        spare = frames - count
         start = spare // 2 if self.crop == "center" else 0
         if generator is not None:
             start = int(generator.random() * (spare + 1))
-        return recording.read(start, count, self.mono, rate)[:kept]
+        return recording.read(first + start, count, self.mono, rate)[:kept]
 
     def _refuse_long(self, recording: Recording, count: int, rate: int) -> None:
         after = count * rate // recording.rate * (1 if self.mono else recording.channels)
@@ -62,6 +69,28 @@ class AudioDecoder:
                 f"claims {recording.frames / recording.rate:,.0f} seconds, and would take {samples:,} samples, over "
                 f"the limit of {self.max_samples:,}; decode a part with seconds=, or pass a greater max_samples"
             )
+
+
+def _segment(recording: Recording, offset: Any, duration: Any) -> tuple[int, int]:
+    """Return a segment's first frame and its number of frames. A null means the file's start, or all that is left."""
+    whole = recording.frames / recording.rate
+    offset = _seconds("offset", offset, 0.0)
+    duration = _seconds("duration", duration, max(whole - offset, 0.0))
+    if not duration or offset >= whole or offset + duration > whole + _OVERRUN_SECONDS:
+        raise BadAudio(
+            f"lasts {whole:,.3f} seconds, and has no segment with the offset {offset:,.10g} and the duration "
+            f"{duration:,.10g}; give both in seconds, or pass offset=False if the files are cut already"
+        )
+    first = round(offset * recording.rate)
+    return first, min(round(duration * recording.rate), recording.frames - first)
+
+
+def _seconds(name: str, value: Any, default: float) -> float:
+    if value is None or value is np.ma.masked or (isinstance(value, Real) and math.isnan(value)):
+        return default
+    if not isinstance(value, Real) or not 0 <= float(value) < math.inf:
+        raise BadAudio(f"has the {name} {value!s:.80}, which must be a number of seconds, 0 or more; mend or cast it")
+    return float(value)
 
 
 class _Standard(NamedTuple):
@@ -82,7 +111,7 @@ class DecodedAudio(Transform):
         # The first item counts. The views of all epochs share the list.
         self._standards: list[_Standard] = []
         if child.schema is not None:
-            require_columns([self.column], child.schema)
+            self._require_columns(child.schema)
             self._check(child.schema[self.column])
             if decoder.mono:
                 self.schema = child.schema | {self.column: Field(_FLOAT32, (None,))}
@@ -94,13 +123,32 @@ class DecodedAudio(Transform):
         return DecodedAudio(child, self._decoder)
 
     def pruned(self, wanted: frozenset[str]) -> View:
-        child = self.child.pruned(wanted)
-        return self.after(child) if self.column in wanted else child
+        if self.column not in wanted:
+            return self.child.pruned(wanted)
+        return self.after(self.child.pruned(wanted.union(self._decoder.segment or ())))
 
     @cached_property
     def blocks(self) -> Blocks:
         """Windows hold the encoded bytes."""
         return self.child.blocks
+
+    @property
+    def given_rate(self) -> int | None:
+        return self._decoder.rate
+
+    def probed_rate(self) -> int | None:
+        """Return the rate that its files must have, or None if no file can be read yet."""
+        if not self._standards:
+            self._find_standard(Context(turns=Turns()))
+        return self._standards[0].rate if self._standards else None
+
+    def _require_columns(self, names: Collection[str]) -> None:
+        require_columns([self.column, *(self._decoder.segment or ())], names)
+        if self._decoder.segment is None and "offset" in names and "duration" in names:
+            raise ValueError(
+                "the rows have the columns 'offset' and 'duration', so each may be a segment of its file; give Decode "
+                'offset="offset", duration="duration" to decode only that, or offset=False to decode whole files'
+            )
 
     def _check(self, field: Field) -> None:
         if not (field.dtype.kind in "OS" and not field.shape) and (field.dtype, len(field.shape)) != (_UINT8, 1):
@@ -121,25 +169,26 @@ class DecodedAudio(Transform):
         return map(self._decoded, self.child.batches(request.to(None), bounds), request.split(bounds))
 
     def _decoded(self, given: Batch, request: Request) -> Batch:
-        require_columns([self.column], given)
+        self._require_columns(given)
         self._check(field_of(given[self.column]))
         if self._decoder.needs_standard and not self._standards:
             self._find_standard(request.context)
         request.context.meter.enter("transform", self)
         with closing(Opener()) as opener:
-            rows = (self._samples(opener, value, request, place) for place, value in enumerate(given[self.column]))
+            cells = zip(*(given[name] for name in (self.column, *(self._decoder.segment or ()))), strict=True)
+            rows = (self._samples(opener, request, place, *row) for place, row in enumerate(cells))
             samples = _end_to_end(rows, len(request.rows), request.context.allocate)
         request.stacked.discard(self.column)
         return given | {self.column: samples}
 
-    def _samples(self, opener: Opener, value: Any, request: Request, place: int) -> Array:
+    def _samples(self, opener: Opener, request: Request, place: int, value: Any, *times: Any) -> Array:
         request.context.check()
         generator = self._generator(request, int(request.ids[place])) if self.random else None
         try:
             with opener.opened(self._contents(value)) as recording:
                 if self._decoder.needs_standard:
                     self._require_standard(recording, int(request.rows[place]))
-                return self._decoder(recording, generator)
+                return self._decoder(recording, generator, *times)
         except BadAudio as error:
             raise DataError(f"column {self.column!r} of {self.describe(request, place)} {error}") from error.__cause__
 

@@ -21,6 +21,7 @@ from stoker.support.lazy import cached_property
 from stoker.views.columns import select
 from stoker.views.limits import require_countable
 from stoker.views.request import Context, Request
+from stoker.views.sample_rates import require_one_rate
 from stoker.views.stream import require_length
 from stoker.views.view import View
 
@@ -38,6 +39,7 @@ class Concat(View):
         # A part with no rows often has a made-up schema.
         kept = [at for at, part in enumerate(parts) if part.count] or [0]
         parts, self._labels, self._advice = [parts[at] for at in kept], [labels[at] for at in kept], advice
+        require_one_rate(parts, self._labels)
         require_countable(sum(part.count for part in parts))
         self._starts = offsets_of(np.array([part.count for part in parts]))
         super().__init__(int(self._starts[-1]), parts)

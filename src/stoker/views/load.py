@@ -34,8 +34,15 @@ class _Loading:
     root: Folder | Prefix
 
     def __call__(self, names: Sequence[str], request: Request) -> list[bytes]:
-        with reading(stopped=request.context.stopped) if isinstance(self.root, Prefix) else nullcontext():
-            return self.root.read(names, request.context.check)
+        """Read each file once, though many rows may name it, as the segments of a recording do."""
+        distinct = list(dict.fromkeys(names))
+        try:
+            with reading(stopped=request.context.stopped) if isinstance(self.root, Prefix) else nullcontext():
+                contents = dict(zip(distinct, self.root.read(distinct, request.context.check), strict=True))
+        except BadPath as bad:
+            bad.place = names.index(distinct[bad.place])
+            raise
+        return [contents[name] for name in names]
 
 
 def loaded(
