@@ -140,6 +140,16 @@ def test_mixed_rates_are_an_error_however_the_rows_are_batched():
     assert len(decoded(files).take([3])[0]["audio"]) == 4000
 
 
+def test_mixed_rates_are_an_error_in_a_mix_of_flows():
+    def mixed(**options):
+        parts = [decoded([encoded(rate=rate)] * 2, **options).stream() for rate in (8000, 16_000)]
+        return stoker.mix(parts, [1, 1])
+
+    with pytest.raises(DataError, match="8,000 Hz .* 16,000 Hz.* rate=16000"):
+        mixed()
+    assert len(next(iter(Loader(mixed(rate=8000), 2)))["audio"]) == 2
+
+
 def test_mixed_channels_need_mono():
     files = [encoded(), encoded(channels=2)]
     with pytest.raises(DataError, match="channels.*mono=True"):

@@ -13,6 +13,7 @@ from stoker.views.combine import agreed_schema
 from stoker.views.flows import Chunk, Flow, flow_in
 from stoker.views.mix import Mix
 from stoker.views.request import Request
+from stoker.views.sample_rates import require_one_rate
 from stoker.views.view import View
 
 
@@ -30,6 +31,7 @@ class FlowMix(Flow):
         View.__init__(self, max(part.count for part in parts), parts)
         self.child, self.names, self.weights, self.by = parts[0], names, weights, by
         labels = names or [f"dataset {number}" for number in range(len(parts))]
+        require_one_rate(parts, labels)
         known = [(label, part.schema) for label, part in zip(labels, parts, strict=True) if part.schema is not None]
         common = agreed_schema(known, "make them agree with select, rename or cast") if known else None
         if by is not None and common is not None:
