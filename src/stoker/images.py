@@ -41,8 +41,10 @@ class Decode(Step):
 
     `jitter` changes colours at random, as torchvision's `ColorJitter` does. It is one strength, or (brightness,
     contrast, saturation), with a hue or without. `mean` and `std` are on a scale of 0 to 1, and give float32.
-    `layout="NCHW"` puts channels first, and `upright=False` ignores EXIF's orientation. An image of more than
-    `max_pixels` is a `DataError`.
+    `layout="NCHW"` puts channels first. An image of more than `max_pixels` is a `DataError`.
+
+    `upright=False` ignores EXIF's orientation, and `upright=True` says that masks and boxes were drawn on the upright
+    image. With neither, images are turned, and a mask or boxes that could be meant either way are a `DataError`.
     """
 
     def __init__(
@@ -63,7 +65,7 @@ class Decode(Step):
         mean: float | Sequence[float] | None = None,
         std: float | Sequence[float] | None = None,
         layout: Literal["NHWC", "NCHW"] = "NHWC",
-        upright: bool = True,
+        upright: bool | None = None,
         max_pixels: int = 80_000_000,
     ) -> None:
         arguments.column_names("column", [column])
@@ -72,7 +74,7 @@ class Decode(Step):
         arguments.one_of("crop", crop, ("center", "random", None))
         arguments.one_of("flip", flip, (False, True))
         arguments.one_of("layout", layout, ("NHWC", "NCHW"))
-        arguments.one_of("upright", upright, (False, True))
+        arguments.one_of("upright", upright, (None, False, True))
         sides = None if size is None else _sides(size)
         if sides is None and crop == "random":
             raise ValueError("a random crop needs a size, such as size=224")
@@ -97,7 +99,7 @@ class Decode(Step):
             layout=layout,
             max_size=None if max_size is None else arguments.integer("max_size", max_size, resize),
             multiple_of=None if multiple_of is None else arguments.integer("multiple_of", multiple_of, 1),
-            upright=bool(upright),
+            upright=None if upright is None else bool(upright),
         )
         if twice := arguments.repeats(self._decoder.inputs):
             raise ValueError(f"column {twice[0]!r} is named twice among the image, masks and boxes; name it once")

@@ -53,8 +53,8 @@ def assert_agrees(data, size, count):
     boxes = np.sort(generator.random((5, 2, 2)) * image.size, axis=1).reshape(5, 4)
     row = {"image": data, "y": ys, "x": xs, "mask": file_of(numbers, compress_level=0), "boxes": boxes}
     rows = stoker.from_arrays([row]).take([0] * count)
-    batch = rows.map(Decode(masks=["mask"], boxes="boxes", size=size, **RANDOM))[:]
-    shown = rows.map(Decode(masks=["y", "x"], size=ys.shape, **RANDOM))[:]
+    batch = rows.map(Decode(masks=["mask"], boxes="boxes", size=size, upright=True, **RANDOM))[:]
+    shown = rows.map(Decode(masks=["y", "x"], size=ys.shape, upright=True, **RANDOM))[:]
     for at, (y, x) in enumerate(zip(shown["y"], shown["x"], strict=True)):
         left, top, right, bottom = x.min(), y.min(), x.max() + 1, y.max() + 1
         if right - left < 2:  # nothing shows whether it is flipped

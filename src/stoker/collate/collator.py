@@ -26,7 +26,7 @@ from stoker.columns.schema import Batch, is_ragged
 from stoker.columns.sparse import Sparse
 from stoker.delivery.base import Delivery
 from stoker.support.functions import Portable
-from stoker.views.decode import class_masks
+from stoker.views.decode import annotations_of
 from stoker.views.request import Request
 from stoker.views.view import View
 from stoker.views.vocabularies import vocabularies
@@ -52,7 +52,7 @@ class LoaderCollator:
         self.function: Callable[[Any], Any] | None = collate_fn if self.padding is None else None
         if self.padding is not None:
             self.padding = replace(
-                self.padding, encoded=_encoded_lists(root), fixed=fixed, class_masks=class_masks(root)
+                self.padding, encoded=_encoded_lists(root), fixed=fixed, annotations=annotations_of(root)
             )
         self.fitting: fitting.Fitting | None = None
         self._packed = batch_size if isinstance(batch_size, Packed) else None

@@ -14,6 +14,7 @@ from stoker.collate.sequences import find_sequences
 from stoker.columns import nulls, ragged
 from stoker.columns.arrays import Allocate, Array, Indices
 from stoker.columns.kinds import kind_of
+from stoker.columns.pixels.decoder import Annotations
 from stoker.columns.probing import with_usual_kinds
 from stoker.columns.ragged import Ragged, where_rows_lie
 from stoker.columns.schema import Batch, Column, Schema, field_of, is_ragged
@@ -42,8 +43,8 @@ class Padding:
     encoded: frozenset[str] = field(default=frozenset(), compare=False)
     # The second says that batches must have one shape in every process.
     fixed: bool = field(default=False, compare=False)
-    # The third are segmentation masks, which are padded as labels are.
-    class_masks: frozenset[str] = field(default=frozenset(), compare=False)
+    # The third tells of boxes and of segmentation masks, which are padded as labels are.
+    annotations: Annotations = field(default=Annotations(), compare=False)
 
     @cached_property
     def named(self) -> frozenset[str]:
@@ -74,13 +75,20 @@ class Padding:
     def covers(self, name: str) -> bool:
         return self.columns is None or name in self.columns
 
-    def filler(self, name: str, dtype: np.dtype[Any], uneven: bool = True, sequence: bool = True) -> Array:
-        """Return a column's padding. A value that is given for all columns is meant for the uneven ones."""
-        known_as = LABELS if name in self.class_masks else name.rpartition(".")[2]
+    def filler(
+        self, name: str, dtype: np.dtype[Any], uneven: bool = True, sequence: bool = True, axes: int = 1
+    ) -> Array:
+        """Return a column's padding. Its rows have so many axes. A value for all columns is for the uneven ones."""
+        known_as = LABELS if name in self.annotations.masks else name.rpartition(".")[2]
         if isinstance(self.value, dict) and name in self.value:
             value = self.value[name]
         elif (value := PAD_VALUES.get(known_as)) is None or not sequence or dtype.kind not in "biuf":
             value = self.value if uneven and not isinstance(self.value, dict) else 0
+            if not value and self.annotations.may_hide_mask(dtype, axes):
+                raise ValueError(
+                    f"column {name!r} may be a segmentation mask that a map has renamed, in which 0 is a class; "
+                    f'choose its padding, as in collate_fn=Pad({{"{name}": {-100 if dtype.kind == "i" else 255}}})'
+                )
         elif value < 0 and dtype.kind in "bu":
             raise ValueError(
                 f"column {name!r} is padded with {value}, which losses skip and {dtype} cannot hold; "
@@ -94,6 +102,14 @@ class Padding:
             raise ValueError(
                 f"column {name!r} is uneven, so its shape could differ between the processes that share a JAX array; "
                 "pad it to one size with Pad(length=...), or use Packed"
+            )
+
+    def require_unshifted(self, name: str) -> None:
+        """Raise for a column of uneven pixels, if padding would move them from under their boxes."""
+        if self.side == "left" and self.annotations.boxes:
+            raise ValueError(
+                f'side="left" would shift the pixels of column {name!r} and not their boxes; pad on the right, give '
+                "Decode a size, or name the other columns in Pad(columns=[...])"
             )
 
     def check_names(self, present: Collection[str]) -> None:
@@ -182,6 +198,9 @@ def _pad_ragged(
 ) -> Iterator[tuple[str, Sequence[Column]]]:
     """Return the padded column of each batch, then its mask and its lengths if they are wanted."""
     padding.require_fixed(name)
+    axes = column.values.ndim
+    if axes > 2 or name in padding.annotations.masks:
+        padding.require_unshifted(name)
     lengths, edges = column.lengths, np.array(bounds, np.int64)
     counts = edges[1:] - edges[:-1]
     if padding.length is None:
@@ -211,7 +230,7 @@ def _pad_ragged(
             at += rows * width
         return parts
 
-    filler = padding.filler(name, column.dtype)
+    filler = padding.filler(name, column.dtype, axes=axes)
     skipped = column.lengths - lengths if padding.truncate == "left" else 0
     yield name, lay_out(*where_rows_lie(column, skipped), filler)
     mask_name, lengths_name = padding.extras(name)
@@ -232,11 +251,13 @@ def _pad_every_axis(padding: Padding, name: str, items: Any) -> Array:
     if name in padding.named - set(padding.columns or ()) or padding.changes_even_rows:
         raise DataError(
             f"the rows of column {name!r} differ on more than their first axis, so they have no one length for "
-            "mask, lengths, length or multiple_of; name the other columns in Pad(columns=[...])"
+            "mask, lengths, length or multiple_of; name the other columns in Pad(columns=[...]); "
+            "for images, use Decode(multiple_of=...)"
         )
     padding.require_fixed(name)
+    padding.require_unshifted(name)
     shape = np.max([item.shape for item in items], axis=0).tolist()
-    out = np.full((len(items), *shape), padding.filler(name, items[0].dtype))
+    out = np.full((len(items), *shape), padding.filler(name, items[0].dtype, axes=len(shape)))
     for row, item in zip(out, items, strict=True):
         starts = np.subtract(shape, item.shape) * (padding.side == "left")
         row[tuple(map(slice, starts, starts + item.shape))] = item
@@ -246,6 +267,6 @@ def _pad_every_axis(padding: Padding, name: str, items: Any) -> Array:
 def _filled(padding: Padding, name: str, column: Column, height: int) -> Column:
     def filler() -> Array:
         dtype, shape = field_of(column)
-        return padding.filler(name, dtype, uneven=False, sequence=bool(shape) and dtype.kind in "iu")
+        return padding.filler(name, dtype, uneven=False, sequence=bool(shape) and dtype.kind in "iu", axes=len(shape))
 
     return column if height <= len(column) else kind_of(column).lengthened(column, height - len(column), filler)

@@ -1,6 +1,7 @@
 """Changing a column's dtype without changing what it says."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -34,10 +35,21 @@ def cast(name: str, column: Column, dtype: np.dtype[Any], describe: Callable[[in
     Floats are rounded, or cut to integers. A value outside the new dtype's range is an error.
     """
     if isinstance(column, list):
+        if any(map(_has_several_axes, column)) and all(item is None or _has_several_axes(item) for item in column):
+            return [_cast_row(name, item, dtype, partial(describe, at)) for at, item in enumerate(column)]
         return _cast_array(name, _parse(name, column, dtype, describe), dtype, describe)
     return kind_of(column).changed(
         column, lambda numbers, row_of: _cast_array(name, numbers, dtype, lambda at: describe(row_of(at)))
     )
+
+
+def _has_several_axes(item: Any) -> bool:
+    return isinstance(item, np.ndarray) and item.ndim > 1
+
+
+def _cast_row(name: str, row: Array | None, dtype: np.dtype[Any], describe: Callable[[], str]) -> Array | None:
+    """Cast one of a list of arrays that differ in shape, such as images."""
+    return None if row is None else _cast_array(name, row.ravel(), dtype, lambda _: describe()).reshape(row.shape)
 
 
 def _cast_array(name: str, column: Array, dtype: np.dtype[Any], describe: Callable[[int], str]) -> Array:

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import reduce
+from operator import or_
 from typing import Any
 
 import numpy as np
@@ -11,21 +13,23 @@ from stoker.columns import batch, nulls
 from stoker.columns.arrays import Array
 from stoker.columns.pixels.boxes import moved_boxes, read_boxes
 from stoker.columns.pixels.crops import Size
-from stoker.columns.pixels.decoder import Decoder
+from stoker.columns.pixels.decoder import Annotations, Decoder
 from stoker.columns.pixels.masks import IGNORED, checked_mask, draw_mask, read_mask
 from stoker.columns.pixels.opening import BadImage
+from stoker.columns.pixels.orientation import UPRIGHT
 from stoker.columns.pixels.picture import Picture
 from stoker.columns.ragged import Ragged
 from stoker.columns.schema import Batch, Column, Field, Schema, dense_shape, field_of
 from stoker.errors import DataError
 from stoker.order.blocks import Blocks
 from stoker.support.lazy import cached_property
-from stoker.views.columns import Rename
+from stoker.views.columns import ColumnView, Rename
 from stoker.views.request import Request
 from stoker.views.user_code import Transform
 from stoker.views.view import View
 
 _UINT8, _INT64, _FLOAT32, _BOOL = map(np.dtype, (np.uint8, np.int64, np.float32, bool))
+_WHICH_WAY = "give Decode upright=True if it was drawn on the upright image, or upright=False if on the stored pixels"
 
 
 class Decoded(Transform):
@@ -106,15 +110,15 @@ class Decoded(Transform):
             request.context.check()
             name = decoder.column
             try:
-                picture = Picture(_contents(values[name][at]), decoder.max_pixels, decoder.upright)
+                picture = Picture(_contents(values[name][at]), decoder.max_pixels, decoder.upright is not False)
                 crop, changes = decoder(picture.size, self._generator(request, row_id) if self.random else None)
                 out = planes.next_row(crop.size)
                 picture.draw(crop, changes, decoder.normalization, out[name])
                 for name in decoder.masks:
-                    draw_mask(_class_numbers(values[name][at], picture.size, decoder.upright), crop, out[name])
+                    draw_mask(_class_numbers(values[name][at], picture, decoder.upright), crop, out[name])
                 if decoder.boxes is not None:
                     name = decoder.boxes
-                    boxes.append(moved_boxes(read_boxes(values[name][at]), crop))
+                    boxes.append(moved_boxes(_boxes(values[name][at], picture, decoder.upright), crop))
             except BadImage as error:
                 where = self.locate(int(request.rows[at]))
                 raise DataError(f"column {name!r} of {where} {error}") from error.__cause__
@@ -126,12 +130,22 @@ class Decoded(Transform):
         return decoded
 
 
-def class_masks(view: View) -> frozenset[str]:
-    """Return the columns that a `Decode` has made masks of. In them 0 is a class, so it cannot be the padding."""
-    names = frozenset[str]().union(*map(class_masks, view.children))
+class Stored(ColumnView):
+    """Holds the rows of a tree that is no longer below it, and remembers what that tree decoded."""
+
+    annotations: Annotations
+
+
+def annotations_of(view: View) -> Annotations:
+    """Return what every `Decode` on the way to a view has made of masks and boxes."""
+    if isinstance(view, Stored):
+        return view.annotations
+    found = reduce(or_, map(annotations_of, view.children), Annotations())
+    if isinstance(view, Decoded):
+        return found | Annotations(frozenset(view.decoder.masks), boxes=view.decoder.boxes is not None)
     if isinstance(view, Rename):
-        return frozenset(view.recipe.get(name, name) for name in names)
-    return names.union(view.decoder.masks) if isinstance(view, Decoded) else names
+        return replace(found, masks=frozenset(view.recipe.get(name, name) for name in found.masks))
+    return replace(found, untraced=True) if found.masks and isinstance(view, Transform) else found
 
 
 class _Planes:
@@ -202,10 +216,22 @@ def _rows_of(column: Column) -> list[Any]:
     return rows
 
 
-def _class_numbers(value: Any, size: Size, upright: bool) -> Array:
+def _class_numbers(value: Any, picture: Picture, upright: bool | None) -> Array:
     if isinstance(value, np.ndarray) and value.ndim == 2:
-        return checked_mask(value, size)
-    return read_mask(_contents(value), size, upright)
+        numbers, orientation = checked_mask(value, picture.size), UPRIGHT
+    else:
+        numbers, orientation = read_mask(_contents(value), picture.size, upright is not False)
+    fits_as_stored = orientation.swap == picture.orientation.swap or picture.size[0] == picture.size[1]
+    if upright is None and orientation != picture.orientation and fits_as_stored:
+        raise BadImage(f"has another EXIF orientation than its image, and fits it either way; {_WHICH_WAY}")
+    return numbers
+
+
+def _boxes(value: Any, picture: Picture, upright: bool | None) -> Array:
+    boxes = read_boxes(value)
+    if upright is None and picture.orientation != UPRIGHT and len(boxes):
+        raise BadImage(f"belongs to an image that its EXIF orientation turns; {_WHICH_WAY}")
+    return boxes
 
 
 def _contents(value: Any) -> bytes:

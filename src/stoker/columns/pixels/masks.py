@@ -9,6 +9,7 @@ from stoker.columns.arrays import Array, Indices
 from stoker.columns.pixels import opening
 from stoker.columns.pixels.crops import Crop, Size, Span
 from stoker.columns.pixels.opening import BadImage, explained, in_words
+from stoker.columns.pixels.orientation import Turn
 
 # PyTorch's losses skip this class. It is what masks are padded with.
 IGNORED = -100
@@ -17,8 +18,8 @@ _BY_HAND = "make a 2-D array of class numbers from it in map_rows, and give Deco
 _TIE = 1e-7
 
 
-def read_mask(data: bytes, size: Size, upright: bool) -> Array:
-    """Return the numbers that a file stores. It takes no memory for them unless it has as many pixels as `size`."""
+def read_mask(data: bytes, size: Size, upright: bool) -> tuple[Array, Turn]:
+    """Return a file's numbers and its orientation. It takes no memory unless it has as many pixels as `size`."""
     image = opening.open_header(data)
     if sorted(image.size) != sorted(size):
         _require_size((image.height, image.width), size)
@@ -28,9 +29,11 @@ def read_mask(data: bytes, size: Size, upright: bool) -> Array:
         )
     with explained():
         top = _highest_stored(image)
-        turn = opening.load(image, upright)
+        orientation, turn = opening.load(image, upright)
         numbers = _one_channel(image, top)
-    return checked_mask(turn.of(_as_stored(numbers, image, top)), size)
+        if image.mode in ("P", "PA"):
+            _require_sound_palette(image, numbers)
+    return checked_mask(turn.of(_as_stored(numbers, image, top)), size), orientation
 
 
 def checked_mask(numbers: Array, size: Size) -> Array:
@@ -97,10 +100,32 @@ def _one_channel(image: Any, top: int | None) -> Array:
     if (top or 0) > 255:
         raise BadImage(f"has several channels of 16 bits, of which Pillow reads only 8; save it as grey, or {_BY_HAND}")
     first = numbers[..., 0]
+    if image.mode.endswith("A") and np.ptp(numbers[..., -1]) and (numbers[..., :-1] == numbers[0, 0, :-1]).all():
+        raise BadImage(
+            f"has one colour, and differs only in its alpha channel; save that channel as a grey PNG, or {_BY_HAND}"
+        )
     is_grey = image.mode.startswith("RGB") and all(np.array_equal(first, numbers[..., other]) for other in (1, 2))
     if not is_grey and image.mode not in ("LA", "PA"):
         raise BadImage(f"has colours, and no palette that would number them; {_BY_HAND}")
     return first
+
+
+def _require_sound_palette(image: Any, positions: Array) -> None:
+    """Raise if the positions may not be the classes. To save room, writers number each file's colours anew."""
+    palette = np.array(image.getpalette() or (), np.uint8).reshape(-1, 3)
+    if (palette != palette[:, :1]).any():
+        if image.format == "GIF" and len(palette) < 256:
+            raise BadImage(
+                "is a GIF with a shortened palette, whose positions may differ from file to file; save the original "
+                f"as a PNG, or {_BY_HAND}"
+            )
+    elif palette.any():  # a palette that is all black says nothing
+        moved = np.flatnonzero(palette[:, 0] != np.arange(len(palette)))
+        if len(used := moved[np.isin(moved, positions)]):
+            raise BadImage(
+                f"has a grey palette with the level {palette[used[0], 0]} at position {used[0]}, and either could be "
+                f'the class; if the levels are, save it as a PNG after Pillow\'s convert("L"), or else {_BY_HAND}'
+            )
 
 
 def _as_stored(numbers: Array, image: Any, top: int | None) -> Array:

@@ -66,8 +66,8 @@ def open_header(data: bytes) -> Any:
     return image
 
 
-def load(image: Any, upright: bool) -> Turn:
-    """Read the pixels. Return the turn that then makes them upright, or without `upright` as they are stored."""
+def load(image: Any, upright: bool) -> tuple[Turn, Turn]:
+    """Read the pixels. Return the file's orientation and the turn that is left to make, to obey or to ignore it."""
     is_tiff = image.format == "TIFF"
     # Loading turns a TIFF upright, and a PNG may keep its EXIF after the pixels.
     applied = _orientation(image) if is_tiff else UPRIGHT
@@ -75,7 +75,10 @@ def load(image: Any, upright: bool) -> Turn:
         if is_tiff:
             _widen_planes(image)
         image.load()
-    return _orientation(image) if upright else applied.undone()
+    if not upright:
+        return UPRIGHT, applied.undone()
+    left = _orientation(image)
+    return applied if is_tiff else left, left
 
 
 def _orientation(image: Any) -> Turn:

@@ -35,9 +35,9 @@ class Picture:
             stored = image.height, image.width
         opening.require_within(stored, most_pixels)
         if is_jpeg:
-            self._turn = jpeg_turn(headers.jpeg_segments(data)) if upright else UPRIGHT
+            self.orientation = self._turn = jpeg_turn(headers.jpeg_segments(data)) if upright else UPRIGHT
         else:
-            self._turn = opening.load(image, upright)
+            self.orientation, self._turn = opening.load(image, upright)
             stored = image.height, image.width
         self._can_shrink = frame.can_shrink and max(stored) >= _LEAST_SCALED
         self._stored: Size = stored

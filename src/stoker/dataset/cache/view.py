@@ -14,7 +14,7 @@ from stoker.sources.cache.cells import MANIFEST
 from stoker.sources.cache.read import read_cache, read_manifest, read_origins
 from stoker.storage import locks
 from stoker.support.lazy import cached_property
-from stoker.views.columns import ColumnView
+from stoker.views.decode import Stored, annotations_of
 from stoker.views.flows import Flow
 from stoker.views.leaf import Leaf
 from stoker.views.opened import view_from
@@ -48,6 +48,7 @@ class Origin:
         self.gaps, self.seams, self.count = base.gaps, base.seams, base.count
         self.overlaps, self.hides_split = base.overlaps, is_part(base)
         self.vocabularies, self.places = vocabularies(batching.root), _places(base)
+        self.annotations = annotations_of(batching.root)
 
 
 class _Numbered(View):
@@ -78,11 +79,11 @@ def _places(view: View) -> View:
     return stripped
 
 
-class Cached(ColumnView):
+class Cached(Stored):
     def __init__(self, child: View, entry: Entry, origin: Origin, codes: Vocabularies) -> None:
         super().__init__(child)
         self.schema, self.entry, self._origin, self._codes = child.schema, entry, origin, codes
-        self.hides_split = origin.hides_split
+        self.hides_split, self.annotations = origin.hides_split, origin.annotations
 
     @staticmethod
     def open(path: str, origin: Origin) -> "Cached":
