@@ -254,3 +254,9 @@ def test_concat_widens_without_changing_values():
 def test_views_that_cannot_be_are_refused(build, message):
     with pytest.raises(ValueError, match=message):
         build(Dataset(Blocks([4])))
+
+
+def test_stack_refuses_a_list_of_arrays():
+    data = stoker.from_arrays({"mask": [np.zeros((2, 3)), np.zeros((3, 2))]})
+    with pytest.raises(stoker.DataError, match="stack takes scalar columns, and 'mask' holds arrays"):
+        data.stack("features", ["mask"])[:]

@@ -252,6 +252,8 @@ class Stack(ColumnView):
         for at, (name, part) in enumerate(zip(self._parts, parts, strict=True)):
             if type(part) is not np.ndarray or part.dtype != self._dtype:
                 parts[at] = cast(name, part, self._dtype, describe)
+                if isinstance(parts[at], list):
+                    raise DataError(f"stack takes scalar columns, and {name!r} holds arrays; join it with map")
                 if not self._chosen:
                     _refuse_lost(name, part, np.asarray(parts[at]), describe)
         matrix = request.place(self._name, (len(request.rows), len(parts)), self._dtype)
