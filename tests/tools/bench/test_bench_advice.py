@@ -3,6 +3,7 @@
 import re
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -12,9 +13,10 @@ from stoker.tools.bench.launch import Command
 from stoker.tools.bench.order import Share
 from stoker.tools.bench.run import bench
 from stoker.tools.bench.settings import Settings
+from stoker.tools.bench.usage import Counter, Ticks
 
 READERS = """
-import fcntl, os, time
+import fcntl, os, subprocess, sys, time
 import numpy as np
 import stoker
 
@@ -35,6 +37,25 @@ class Computes(stoker.FormatReader):
         start = time.thread_time()
         while time.thread_time() - start < 0.05:
             pass
+
+BURN = "import sys, time\\nfor _ in sys.stdin:\\n end = time.process_time() + 0.05\\n" + (
+    " while time.process_time() < end: pass\\n print(flush=True)"
+)
+
+class Spawns(stoker.FormatReader):
+    def get_sample(self, filename, sample_index):
+        subprocess.run([sys.executable, "-S", "-c", BURN], input=b"\\n", capture_output=True)
+
+class Serves(stoker.FormatReader):
+    child = None
+    def get_sample(self, filename, sample_index):
+        self.child = self.child or subprocess.Popen([sys.executable, "-S", "-c", BURN], 0, stdin=-1, stdout=-1)
+        self.child.stdin.write(b"\\n")
+        self.child.stdout.readline()
+    def finalize(self):
+        if self.child:
+            self.child.communicate()
+            self.child = None
 
 class Idle(stoker.FormatReader):
     def get_sample(self, filename, sample_index):
@@ -117,7 +138,8 @@ def test_more_readers_hide_a_known_latency(reader):
 
 
 @pytest.mark.slow
-def test_reads_that_queue_call_for_faster_storage(reader):
+def test_reads_that_queue_call_for_faster_storage(reader, monkeypatch):
+    monkeypatch.setattr(Ticks, "now", Ticks)  # as on an idle machine
     verdict = reader("Queued", dataset__num_files_train=16, reader__read_threads=4)
     assert verdict["outcome"] == "miss" and "faster storage" in verdict["advice"][0]
 
@@ -126,6 +148,25 @@ def test_reads_that_queue_call_for_faster_storage(reader):
 def test_a_reader_that_computes_is_told_so(reader):
     verdict = reader("Computes", dataset__num_files_train=16)
     assert verdict["outcome"] == "miss" and "not the storage" in verdict["advice"][0]
+
+
+@pytest.mark.parametrize(("name", "readers"), [("Spawns", 0), ("Serves", 1)])
+def test_the_cpu_time_of_a_readers_child_processes_counts(reader, name, readers):
+    assert reader(name, reader__read_threads=readers)["measurement"]["cpu_time"] > 0.04
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells of waits for a CPU")
+def test_other_threads_waits_for_a_cpu_count_and_outlast_them(monkeypatch):
+    (helper := threading.Thread(target=(done := threading.Event()).wait)).start()
+    waits = {
+        f"/proc/self/task/{own}/schedstat": b"1 2000000000 1" for own in (helper.native_id, threading.get_native_id())
+    }
+    monkeypatch.setattr("stoker.tools.bench.usage._read", lambda path: waits.get(path, b""))
+    during = (counter := Counter()).helpers()
+    done.set()
+    helper.join()
+    assert during.queued == counter.helpers().queued == 2
+    assert 0 < (ticks := Ticks.now()).busy <= ticks.total
 
 
 @pytest.mark.parametrize(("ranks", "sampler"), [(1, "index"), (2, "iterative")])

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from stoker.tools.bench.advice import wants_a_lone_read
 from stoker.tools.bench.feeds import Fetched
 from stoker.tools.bench.measurement import Meter, Setup, measured
-from stoker.tools.bench.usage import Usage
+from stoker.tools.bench.usage import Ticks, Usage
 from stoker.tools.bench.verdict import judge
 
 MIB = 1 << 20
@@ -124,6 +124,27 @@ def test_a_reader_that_only_computes_is_not_blamed_on_the_storage(case, words):
     setup, run = simulate(**case)
     outcome, advice = said(setup, run)
     assert outcome == "miss" and "not the storage" in advice and words in advice and not wants_a_lone_read(setup, run)
+
+
+@given(st.floats(0.1, 2), st.floats(0, 1), st.integers(1, 8), st.booleans())
+def test_the_storage_is_never_blamed_while_the_cpus_are_saturated(latency, computing, readers, timed):
+    setup, run = simulate(latency, cpu=computing * latency, readers=readers)
+    run = replace(run, machine_busy=0.99, latency_alone=latency / 10, latency=run.latency if timed else None)
+    advice = said(setup, run)[1]
+    assert "faster storage" not in advice and "storage is at its limit" not in advice
+
+
+def test_waits_that_linux_forgot_do_not_hide_a_reader_that_computes():
+    for cpu, words in ((0.2, "The reader is the limit"), (0.14, "CPUs were 99% busy")):
+        setup, run = simulate(0.8, cpu=cpu, readers=2, cpus=2)
+        assert words in said(setup, replace(run, machine_busy=0.99, latency_alone=0.1))[1]
+
+
+def test_the_busiest_machine_counts():
+    meters = Meter(8, 2), Meter(8, 2), Meter(8, 2)
+    meters[0].add_machine(Ticks(50, 100), Ticks(60, 200))
+    meters[1].add_machine(Ticks(50, 100), Ticks(145, 200))
+    assert measured(SETUP, [meter.sums for meter in meters], 8, 0, MIB).machine_busy == 0.95
 
 
 def test_threads_that_share_pythons_lock_are_not_blamed_on_the_storage():

@@ -1,9 +1,11 @@
 """What to change after a miss. CPU use, read latency and depth tell a slow reader from slow storage."""
 
 import math
+from dataclasses import replace
 
 from stoker.messages import size_text
 from stoker.tools.bench.measurement import (
+    SATURATED,
     Measurement,
     Setup,
     capacity,
@@ -58,7 +60,11 @@ def _cause(setup: Setup, run: Measurement) -> str:
     if setup.reader == "own" and setup.read_threads > 1 and is_python and run.cores > 0.75:
         return "python"
     computes = run.cpu_time + run.queued_time > (run.batch_time - run.preprocess_time) / 2
-    if computes or run.cores > 0.85 * setup.cpus:
+    # Threads and processes that have ended take their waits for a CPU with them, so on saturated CPUs those are not
+    # known. It is then enough that the computing is a fair part of the time, and alone would miss.
+    if run.machine_busy > SATURATED and run.cpu_time > run.batch_time / 5:
+        computes |= capacity(setup, replace(run, batch_time=run.cpu_time)) < setup.target
+    if computes or run.cores > SATURATED * setup.cpus:
         return "cpu"
     return "waiting"
 
@@ -84,8 +90,8 @@ def _for_cpu(setup: Setup, run: Measurement) -> str:
     cores = cores_needed(run)
     found = (
         f"The reader is the limit, not the storage: a batch takes {duration(run.cpu_time)} of CPU time and "
-        f"{duration(run.queued_time)} of waiting for a CPU, out of {duration(run.batch_time)}. Each accelerator needs "
-        f"{cores:.2g} cores for that, and has {setup.cpus:.2g}."
+        f"at least {duration(run.queued_time)} of waiting for a CPU, out of {duration(run.batch_time)}. Each "
+        f"accelerator needs {cores:.2g} cores for that, and has {setup.cpus:.2g}."
     )
     cheaper = "make the reader cheaper"
     if run.collate_time > run.batch_time / 2:
@@ -99,8 +105,13 @@ def _for_cpu(setup: Setup, run: Measurement) -> str:
 
 def _for_waiting(setup: Setup, run: Measurement) -> str:
     found = f"The readers compute for {run.cpu_time / run.batch_time:.0%} of their time, and mostly wait"
+    doubt = (
+        f"The machine's CPUs were {run.machine_busy:.0%} busy, so the readers may have waited for a CPU, and the "
+        "storage cannot be judged. Run it again on an idle machine, or with more cores."
+    ) * (run.machine_busy > SATURATED)
     if run.latency is None:
-        return f"{found}. {_more_readers(setup, run)} If the rate then stays as it is, the storage is at its limit."
+        otherwise = doubt or "If the rate then stays as it is, the storage is at its limit."
+        return f"{found}. {_more_readers(setup, run)} {otherwise}"
     depth = setup.ranks * run.depth
     found += f": a read takes {duration(run.latency)} with {depth:.1f} in flight"
     if run.latency_alone is None:
@@ -108,6 +119,8 @@ def _for_waiting(setup: Setup, run: Measurement) -> str:
     found += f", and {duration(run.latency_alone)} alone"
     if run.latency < min(max(0.75 * depth, 1.4), 2) * run.latency_alone:
         return f"{found}. So the storage has room for more reads at once. {_more_readers(setup, run)}"
+    if doubt:
+        return f"{found}. {doubt}"
     return (
         f"{found}. So reads queue at the storage or on the way to it, and more readers will gain little. This needs "
         f"faster storage, which gives {needed_rate(setup, run).mib:,.2f} MiB/s."

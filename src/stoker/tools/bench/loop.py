@@ -19,7 +19,7 @@ from stoker.tools.bench.metrics import Block, Transfer, by_epoch
 from stoker.tools.bench.order import Share
 from stoker.tools.bench.ranks import Ranks
 from stoker.tools.bench.settings import Settings
-from stoker.tools.bench.usage import Counter
+from stoker.tools.bench.usage import Counter, Ticks
 
 _LONE_BATCHES = 3
 
@@ -85,7 +85,7 @@ class Loop:
         blocks, block, steps, stored, last = list[Block](), None, 0, 0.0, 0.0
         with self._display.task(title, share.steps) as advance:
             ranks.barrier()
-            before, batches = counter.read(), feed.batches(epoch)
+            ticks, before, batches = Ticks.now(), counter.read(), feed.batches(epoch)
             for step in range(1, share.steps + 1):
                 asked = perf_counter() - zero
                 if block is None:
@@ -114,11 +114,13 @@ class Loop:
                 last = ended
                 if checkpoints and step in due:
                     meter.add_process(counter.read().since(before))
+                    meter.add_machine(ticks, Ticks.now())
                     self.saved.append(self._transfer(epoch, partial(checkpoints.write, epoch, step)))
-                    before = counter.read()
+                    ticks, before = Ticks.now(), counter.read()
                     block = None
                 advance(1)
             meter.add_process(counter.read().since(before))
+            meter.add_machine(ticks, Ticks.now())
             if steps == share.steps:
                 next(batches, None)
             batches.close()

@@ -6,10 +6,12 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from stoker.tools.bench.feeds import Fetched
-from stoker.tools.bench.usage import Usage
+from stoker.tools.bench.usage import Ticks, Usage
 
 # An epoch starts with a burst, as every reader asks for a batch at once. Two more rounds show the lasting rate.
 _ROUNDS, _FEWEST_STEPS = 3, 8
+# CPUs that are busy for more of their time than this are saturated.
+SATURATED = 0.85
 
 
 def steps_needed(ahead: int) -> int:
@@ -60,6 +62,11 @@ class Meter:
         """Add what the rank's own process used during some steps, which includes the threads of a store's client."""
         self.sums["process_cpu"] += used.cpu
         self.sums["process_fetched"] += used.fetched
+
+    def add_machine(self, before: Ticks, after: Ticks) -> None:
+        """Add how busy the rank's CPUs were during some steps."""
+        self.sums["busy_ticks"] += after.busy - before.busy
+        self.sums["ticks"] += after.total - before.total
 
 
 @dataclass(frozen=True)
@@ -114,6 +121,7 @@ class Measurement:
     latency: float | None  # of one read, if reads could be timed
     depth: float  # the mean number of reads in flight on each rank
     latency_alone: float | None = None  # of a read with no other in flight, if that was tried
+    machine_busy: float = 0.0  # the share of its time that any program had the CPUs, for the rank where that is most
 
 
 def measured(setup: Setup, ranks: Sequence[Mapping[str, float]], steps: int, au: float, stored: float) -> Measurement:
@@ -142,12 +150,13 @@ def measured(setup: Setup, ranks: Sequence[Mapping[str, float]], steps: int, au:
         fetched_bytes=max(ratio("fetched"), ratio("process_fetched")) / setup.batch_size,
         batch_time=ratio("busy"),
         cpu_time=ratio("cpu"),
-        queued_time=ratio("queued"),
+        queued_time=min(ratio("queued"), ratio("busy")),  # several threads may wait at once
         preprocess_time=ratio("preprocess"),
         collate_time=ratio("collate"),
         cores=max(ratio("cpu", "seconds"), ratio("process_cpu", "seconds")),
         latency=ratio("read", "reads") or None,
         depth=min(ratio("read", "seconds"), setup.readers),
+        machine_busy=max(own.get("busy_ticks", 0) / (own.get("ticks") or 1) for own in ranks),
     )
 
 

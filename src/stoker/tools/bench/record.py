@@ -6,7 +6,7 @@ from typing import Any
 from stoker.messages import counted, size_text
 from stoker.storage.remote.urls import is_url
 from stoker.tools.bench.loop import Loop
-from stoker.tools.bench.measurement import Measurement, Setup, measured_rate, needed_rate, steps_needed
+from stoker.tools.bench.measurement import SATURATED, Measurement, Setup, measured_rate, needed_rate, steps_needed
 from stoker.tools.bench.ranks import Ranks
 from stoker.tools.bench.settings import Settings
 from stoker.tools.bench.verdict import Verdict, percent
@@ -61,6 +61,8 @@ def _figures(setup: Setup, run: Measurement) -> dict[str, str]:
     found["CPU use"] = (
         f"{run.cores:.2f} of {setup.cpus:.3g} cores a rank; readers computed for {share:.0%} of their time"
     )
+    if run.machine_busy > SATURATED:
+        found["Machine"] = f"its CPUs were {run.machine_busy:.0%} busy, counting all programs"
     if run.latency is not None:
         alone = f", and {duration(run.latency_alone)} with no other in flight" if run.latency_alone else ""
         found["Read latency"] = f"{duration(run.latency)} on average{alone}"
@@ -76,7 +78,8 @@ def _key_charts(setup: Setup, run: Measurement) -> Iterator[Bars]:
         note = f"The needed rate keeps the accelerators {100 * setup.target:g}% busy."
         yield Bars("Measured and needed rate", "MiB/s", rates, "measured", note)
     parts = {"computing": run.cpu_time, "waiting for a CPU": run.queued_time, "preprocess_time": run.preprocess_time}
-    parts["waiting for reads"] = max(run.batch_time - sum(parts.values()), 0)
+    rest = "waiting for reads or a CPU" if run.machine_busy > SATURATED else "waiting for reads"
+    parts[rest] = max(run.batch_time - sum(parts.values()), 0)
     if parts := {name: seconds for name, seconds in parts.items() if seconds}:
         note = "A slow reader computes, and one on slow storage waits for reads."
         yield Bars("A reader's time for one batch", "s", parts, max(parts, key=parts.__getitem__), note)

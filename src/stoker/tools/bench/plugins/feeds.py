@@ -26,6 +26,8 @@ _BEGIN, _END = 0, 1 << 31
 # In these, only the first worker reads, for as many steps as the number is above this one.
 _ALONE = 1 << 32
 _DRY = object()
+# A process may have hundreds of threads, so they are not looked at after every quick batch.
+_HELPER_SECONDS = 0.1
 
 
 class PluginError(StokerError, RuntimeError):
@@ -81,6 +83,7 @@ class _Worker:
         self._managed: ManagedReader | None = None
         self._batches: Iterator[Any] | None = None
         self._epoch, self._returned = _BEGIN, 0
+        self._helpers, self._looked = Usage(), 0.0
         self._remote, self._random = (
             is_url(share.settings.root),
             np.random.default_rng([share.settings.seed, share.rank]),
@@ -99,7 +102,10 @@ class _Worker:
                 self._stage.enter(self._share, 1)
                 if settings.sampler == "index":
                     self._begin(ticket._replace(epoch=1))
+                self._helped()
                 return None
+            if ticket.epoch != self._epoch:
+                self._helped()
             before, began, self._returned = self._counter.read(), time.perf_counter(), 0
             if ticket.epoch != self._epoch:
                 self._begin(ticket)
@@ -110,6 +116,8 @@ class _Worker:
                 time.sleep(preprocess)
             dry = self._read(ticket) is _DRY
             seconds, used = time.perf_counter() - began, self._counter.read().since(before)
+            if ticket.last or time.perf_counter() > self._looked + _HELPER_SECONDS:
+                used = used.plus(self._helped())
             stages = {"read": max(seconds - preprocess, 0)} | (
                 {"preprocess": min(preprocess, seconds)} if preprocess else {}
             )
@@ -120,6 +128,11 @@ class _Worker:
             if ticket.last and settings.sampler == "iterative":
                 self._end()
         return None if dry else fetched
+
+    def _helped(self) -> Usage:
+        """Return what the reader's other threads and its child processes have used since the last call."""
+        before, self._helpers, self._looked = self._helpers, self._counter.helpers(), time.perf_counter()
+        return self._helpers.since(before)
 
     def _begin(self, ticket: _Ticket) -> None:
         stage, share, settings = self._stage, self._share, self._stage.settings
