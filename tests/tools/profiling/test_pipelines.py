@@ -15,10 +15,13 @@ from typer.testing import CliRunner
 import stoker
 from stoker.tools.cli import app
 from stoker.tools.profiling.settings import Settings, other_batches, same_batches
+from stoker.tools.profiling.unread import unread_files
 
 PIPELINE = """
+import types
 import numpy as np
 import stoker
+from PIL import Image
 
 calls = []
 
@@ -38,8 +41,28 @@ def stream():
 def photos():
     return stoker.open("photos")
 
+def gather(rows):
+    calls.append(len(rows))
+    return np.array([row["x"] for row in rows])
+
 def loader():
-    return stoker.Loader(make(), 4)
+    return stoker.Loader(stoker.from_arrays({"x": np.arange(90)}), 3, collate_fn=gather)
+
+def by_length():
+    data = stoker.from_arrays({"ids": [[1] * (1 + row % 5) for row in range(100)]})
+    return stoker.Loader(data, stoker.ByLength("ids", max_tokens=32), collate_fn=stoker.Pad(multiple_of=8))
+
+def foreign():
+    return types.SimpleNamespace(dataset=[1], batch_size=1)
+
+def labels():
+    return stoker.open("m.csv").map(lambda batch: batch)
+
+def loaded():
+    return stoker.open("m.csv").load("file", root=".").map(stoker.images.Decode("file", size=8))
+
+def by_hand():
+    return stoker.open("m.csv").map_rows(lambda row: row | {"pixels": np.asarray(Image.open(row["file"]))})
 
 def parts():
     return make().split([0.5, 0.5])
@@ -113,6 +136,49 @@ def test_images_are_decoded_unless_that_is_turned_off(run, tmp_path):
         run(f"profile photos {TIMED}")
 
 
+def test_a_loader_gives_its_batching_and_its_collate_fn(run):
+    untuned = TIMED.replace("-b 4", "")
+    assert "batch_size=3, shuffle=True, collate_fn=gather" in run(f"profile --dataset own_pipeline:loader {untuned}")
+    assert set(sys.modules["own_pipeline"].calls) == {3}
+    assert "batch_size=4," in run(f"profile --dataset own_pipeline:loader {TIMED}")
+    shown = run(f"profile --dataset own_pipeline:by_length {untuned}")
+    assert (
+        "batch_size=ByLength(" in shown
+        and "collate_fn=Pad(multiple_of=8)" in shown
+        and "of the padded columns" in shown
+    )
+    assert "Rows 90" in run("inspect --dataset own_pipeline:loader")
+    assert not other_batches(stoker.from_arrays([1] * 9), Settings(stoker.ByLength("x", max_rows=1)), False, 1)
+
+
+def test_a_table_of_paths_gets_no_verdict_on_its_files(run, tmp_path, monkeypatch):
+    monkeypatch.setattr("stoker.tools.profiling.study._KEEPS_UP", 1)
+    write_folder(tmp_path / "photos", image(), "JPG")
+    (tmp_path / "m.csv").write_text("file,label\n" + "".join(f"photos/{row}.JPG,1\n" for row in range(8)))
+    for choice in ("m.csv", "m.csv --no-decode", "--dataset own_pipeline:labels"):
+        shown = run(f"profile {choice} --step 0.001 {TIMED}")
+        assert "the images that 'file' names were not read or decoded" in shown and "keeps up" not in shown
+        assert "--dataset" in shown and ".load('file', root=...)" in shown
+        assert "verdict inconclusive" in (tmp_path / "report/report.html").read_text()
+    for choice in ("m.csv -c label", "photos", "--dataset own_pipeline:loaded", "--dataset own_pipeline:by_hand"):
+        shown = run(f"profile {choice} --step 0.001 {TIMED}")
+        assert "keeps up" in shown and "not read" not in shown
+
+
+def test_paths_are_found_in_addresses_lists_and_records(tmp_path):
+    columns = {
+        "url": ["https://example.com/a.png?size=2", None, "s3://bucket/b.webp"],
+        "frames": [["a.jpg", "b.jpg"], ["c.jpg"], []],
+        "speech": [{"bytes": None, "path": "a.flac"}] * 3,
+        "caption": ["see a.jpg", "a dog", "a cat"],
+        "embedding": [[0.5, 1.5]] * 3,
+    }
+    pq.write_table(pa.table(columns), tmp_path / "t.parquet")
+    table = stoker.open(tmp_path / "t.parquet")
+    assert unread_files(table, {}) == {"url": "images", "frames": "images", "speech": "audio"}
+    assert unread_files(table, {"image": "images"}) == {"speech": "audio"}
+
+
 def test_audio_is_decoded(run, tmp_path):
     write_folder(tmp_path / "clips", clip(), "wav")
     shown = run(f"profile clips {TIMED}")
@@ -151,7 +217,7 @@ def test_threads_and_processes_are_tried_for_the_users_maps_alone():
         ("--dataset own_pipeline.make", ValueError, "written MODULE:FUNCTION"),
         ("--dataset no_such_module:make", ImportError, "no_such_module"),
         ("--dataset own_pipeline:other", ImportError, "no attribute 'other'"),
-        ("--dataset own_pipeline:loader", TypeError, "return its dataset"),
+        ("--dataset own_pipeline:foreign", TypeError, "return its dataset"),
         ("--dataset own_pipeline:parts", TypeError, "several datasets"),
         ("--dataset own_pipeline:broken", FileNotFoundError, r"at line \d+ of .*own_pipeline.py"),
         ("--dataset own_pipeline:make --format csv", ValueError, "--format is for paths"),

@@ -1,11 +1,12 @@
 """The options by which `inspect` and `profile` choose their data."""
 
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 import typer
 
 from stoker.dataset.dataset import Dataset
+from stoker.loader.loader import Loader
 from stoker.tools.cli.data import naming_flags, open_data, parse_options
 
 
@@ -16,7 +17,9 @@ def _option(help: str, *names: str, **more: Any) -> Any:
 Paths = Annotated[list[str] | None, typer.Argument(metavar="[PATH]...", help="Files, folders, patterns or URLs.")]
 Function = Annotated[
     str | None,
-    _option("Your function that returns a dataset, in place of paths.", "--dataset", metavar="MODULE:FUNCTION"),
+    _option(
+        "Your function that returns a dataset or a Loader, in place of paths.", "--dataset", metavar="MODULE:FUNCTION"
+    ),
 ]
 Format = Annotated[str | None, _option("The format, if its content does not tell.")]
 Columns = Annotated[list[str] | None, _option("Only this column. Repeatable.", "--column", "-c")]
@@ -34,6 +37,12 @@ ImageSize = Annotated[int | None, _option("The side of a decoded image, if not 2
 SampleRate = Annotated[int | None, _option("The rate of decoded audio, if not 16000.", min=1)]
 
 
+class Opened(NamedTuple):
+    dataset: Dataset
+    steps: str  # what is done to its rows, in words
+    loader: Loader | None = None  # if the user's function gave one
+
+
 @dataclass(frozen=True)
 class Choices:
     paths: list[str] | None
@@ -48,22 +57,23 @@ class Choices:
     image_size: int | None
     sample_rate: int | None
 
-    def open(self, *, to_time: bool) -> tuple[Dataset, str]:
-        """Return the dataset, and in words what is done to its rows. Files that are only looked at stay as stored."""
+    def open(self, *, to_time: bool) -> Opened:
+        """Open the data. Files that are only looked at stay as stored."""
         from stoker.tools.cli import pipelines
 
         self._check()
         if self.function is not None:
-            dataset = pipelines.called(self.function, parse_options(self.options))
+            made = pipelines.called(self.function, parse_options(self.options))
+            dataset, loader = (made.dataset, made) if isinstance(made, Loader) else (made, None)
             dataset = dataset.select(self.columns) if self.columns else dataset
-            return dataset, pipelines.steps_of(dataset, "decode it in your function")
+            return Opened(dataset, pipelines.steps_of(dataset, "decode it in your function"), loader)
         flags = {"format": self.format, "reader": self.reader, "samples_per_file": self.samples_per_file}
         options = parse_options(self.options, columns=self.columns, **flags)
         with naming_flags():
             dataset = open_data(self.paths or [], options, self.seq_len)
         if self.decode or self.image_size or self.sample_rate or (to_time and self.decode is None):
-            return pipelines.decoded(dataset, self.image_size, self.sample_rate)
-        return dataset, pipelines.steps_of(dataset, "leave out --no-decode") if to_time else ""
+            return Opened(*pipelines.decoded(dataset, self.image_size, self.sample_rate))
+        return Opened(dataset, pipelines.steps_of(dataset, "leave out --no-decode") if to_time else "")
 
     def _check(self) -> None:
         if bool(self.paths) == (self.function is not None):

@@ -32,7 +32,7 @@ def inspect(
     )
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        dataset, steps = data.open(to_time=False)
+        dataset, steps, _ = data.open(to_time=False)
     with dataset:
         facts = [*facts_of(dataset, shuffle, reader), *[("Steps", steps)] * bool(steps)]
     Console().print(facts_table([*facts, *(("Warning", str(warning.message)) for warning in caught)]))

@@ -10,10 +10,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from stoker.columns.probing import probe
-from stoker.dataset.dataset import Dataset, view_of
+from stoker.dataset.dataset import Dataset
+from stoker.loader.loader import Loader
 from stoker.messages import name_of
 from stoker.tools.profiling.settings import functions_of
+from stoker.tools.profiling.unread import some_rows
 
 _IMAGE_SIZE, _SAMPLE_RATE = 224, 16_000
 # A batch of whole recordings might not fit in memory.
@@ -26,8 +27,8 @@ _SIGNATURES = {
 }
 
 
-def called(name: str, arguments: Mapping[str, Any]) -> Dataset:
-    """Return the dataset that `module:function` or `file.py:function` makes."""
+def called(name: str, arguments: Mapping[str, Any]) -> Dataset | Loader:
+    """Return the dataset or the loader that `module:function` or `file.py:function` makes."""
     module, _, function = name.rpartition(":")
     folder = os.getcwd()
     if module.endswith(".py"):
@@ -47,9 +48,14 @@ def called(name: str, arguments: Mapping[str, Any]) -> Dataset:
             made = made(**arguments)
         elif arguments:
             raise TypeError(f"-o gives arguments to a function, and {name} is a {name_of(made)}")
+    if isinstance(made, Loader):
+        made.close()
+        return made
     if hasattr(made, "dataset") and hasattr(made, "batch_size"):
-        raise TypeError(f"{name} gave a loader; return its dataset, and give the loader's settings as options")
-    if made is None or (isinstance(made, list | tuple) and any(isinstance(part, Dataset) for part in made[:1])):
+        raise TypeError(f"{name} gave another library's loader; return its dataset, or a stoker.Loader")
+    if made is None or (
+        isinstance(made, list | tuple) and any(isinstance(part, Dataset | Loader) for part in made[:1])
+    ):
         raise TypeError(f"{name} gave {'None' if made is None else 'several datasets'}; it must return one dataset")
     return Dataset(made)
 
@@ -69,7 +75,7 @@ def _placing_errors(name: str) -> Iterator[None]:
 
 def decoded(dataset: Dataset, image_size: int | None, sample_rate: int | None) -> tuple[Dataset, str]:
     """Return the dataset with its images and its audio decoded as training usually has them, and say so in words."""
-    found, steps = _encoded_columns(dataset), []
+    found, steps = encoded_columns(dataset), []
     for flag, given, kind in (("--image-size", image_size, "images"), ("--sample-rate", sample_rate, "audio")):
         if given is not None and kind not in found.values():
             raise ValueError(f"{flag} is for {kind}, and no column holds any; leave it out")
@@ -92,7 +98,7 @@ def decoded(dataset: Dataset, image_size: int | None, sample_rate: int | None) -
 def steps_of(dataset: Dataset, remedy: str) -> str:
     """Say which functions a dataset runs, and whether it leaves files in its rows that a model could not take."""
     words = _in_words(functions_of(dataset))
-    left = [f"the {kind} in {name!r}" for name, kind in _encoded_columns(dataset).items()]
+    left = [f"the {kind} in {name!r}" for name, kind in encoded_columns(dataset).items()]
     return f"{words}, without decoding {' or '.join(left)} ({remedy})" if left else words
 
 
@@ -100,13 +106,9 @@ def _in_words(steps: list[str]) -> str:
     return f"reading, {', '.join(steps)}, and batching" if steps else "reading and batching"
 
 
-def _encoded_columns(dataset: Dataset) -> dict[str, str]:
+def encoded_columns(dataset: Dataset) -> dict[str, str]:
     """Return the columns whose first or last rows hold the bytes of images or of audio, each with that kind."""
-    if not (names := [name for name, field in dataset.schema.items() if field.dtype.hasobject]):
-        return {}
-    objects = dataset.select(names)
-    rows = probe(len(objects), objects.__getitem__) if view_of(objects).numbering.has_length else objects.head()
-    return {name: kind for name, values in (rows or {}).items() for kind in map(_kind_of, values) if kind}
+    return {name: kind for name, values in some_rows(dataset).items() for kind in map(_kind_of, values) if kind}
 
 
 def _kind_of(value: Any) -> str | None:

@@ -40,7 +40,9 @@ def profile(
     decode: choices.Decode = None,
     image_size: choices.ImageSize = None,
     sample_rate: choices.SampleRate = None,
-    batch_size: Annotated[int, _of(_LOADER, "Rows in a batch.", "--batch-size", "-b", min=1)] = 256,
+    batch_size: Annotated[
+        int | None, _of(_LOADER, "Rows in a batch. By default 256, or as in your Loader.", "--batch-size", "-b", min=1)
+    ] = None,
     shuffle: Annotated[bool, _of(_LOADER, "Whether to shuffle.")] = True,
     memory: Annotated[str | None, _of(_LOADER, "The size of a shuffle window, if not the default.")] = None,
     mode: Annotated[str | None, _of(_LOADER, "The shuffle's mode.", metavar="full|blocks")] = None,
@@ -59,9 +61,11 @@ def profile(
     ] = None,
 ) -> None:
     """Time the loader on some data, and find what limits it and which setting to change."""
+    from stoker.tools.cli.pipelines import encoded_columns
     from stoker.tools.profiling.findings import record_of
     from stoker.tools.profiling.settings import Settings
     from stoker.tools.profiling.study import run_study
+    from stoker.tools.profiling.unread import unread_files
 
     if not 0 <= step < seconds < math.inf:
         raise ValueError(f"--seconds must be finite and longer than a step, which is {step:g} s; got {seconds:g}")
@@ -72,7 +76,7 @@ def profile(
     shuffling = Shuffle(memory, mode=mode) if shuffle else None  # type: ignore[arg-type]
     ahead = int(prefetch) if prefetch.isdecimal() else prefetch
     pool = Processes(processes) if processes else workers
-    given = Settings(batch_size, shuffling, pool, ahead, output, device, skip_errors, world_size)
+    given = Settings(batch_size or 256, shuffling, pool, ahead, output, device, skip_errors, world_size)
     data = choices.Choices(
         paths, function, format, column, option, seq_len, reader, samples_per_file, decode, image_size, sample_rate
     )
@@ -89,14 +93,19 @@ def profile(
         def watch(done: float, label: str, rate: float) -> None:
             bar.update(task, completed=done, description=f"{label}: {rate:,.0f} rows/s")
 
-        dataset, steps = data.open(to_time=True)
+        dataset, steps, loader = data.open(to_time=True)
+        if loader is not None:
+            given = given.batching_as(loader, batch_size)
+            steps += ", with your Loader's batching and collate_fn, and this command's other settings"
         with dataset:
+            # A collate_fn of the user's may open the files itself.
+            unread = {} if given.has_user_collate else unread_files(dataset, encoded_columns(dataset))
             study = run_study(dataset, given, step, seconds, tune, watch)
             usual = shuffling or Shuffle()
             hidden = ("Warning",) if shuffle else ("Warning", "Shuffle", "Blocks", "Disk")
             facts = {name: fact for name, fact in facts_of(dataset, usual, reader) if name not in hidden}
             warned = list(dict.fromkeys(str(warning.message) for warning in caught))
-            run = record_of(study, facts, warned, steps, function)
+            run = record_of(study, facts, warned, steps, function, unread)
     _show(run, out or _new_folder())
 
 

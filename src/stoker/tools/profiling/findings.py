@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from statistics import fmean
 
+from stoker.collate.grouping import ByLength
 from stoker.dataset.dataset import view_of
 from stoker.engine.options import Processes
 from stoker.messages import counted, listing, size_text
@@ -19,6 +20,7 @@ from stoker.tools.profiling.settings import (
     rows_of,
 )
 from stoker.tools.profiling.study import GAIN, Study
+from stoker.tools.profiling.unread import advice_for
 from stoker.tools.report import Bars, Run
 from stoker.tools.report.words import duration, number
 from stoker.views.layout import leaves
@@ -32,26 +34,38 @@ _WORK = {
 
 
 def record_of(
-    study: Study, data: Mapping[str, str], warnings: Sequence[str], steps: str = "", name: str | None = None
+    study: Study,
+    data: Mapping[str, str],
+    warnings: Sequence[str],
+    steps: str = "",
+    name: str | None = None,
+    unread: Mapping[str, str] | None = None,
 ) -> Run:
-    """Return what a report shows. `data` are facts about the dataset, and `steps` says what is done to its rows."""
+    """Return what a report shows. `data` are facts about the dataset, and `steps` says what is done to its rows.
+
+    `unread` are the columns that only name files. A loader that misses without those files would miss with them too,
+    but one that keeps up has proved nothing.
+    """
     first = study.first
     rates = {study.label(settings): fmean(study.rates(settings)) for settings in study.trials}
     note = f"Each is the mean of its runs. A change is advised if it won twice, by over {GAIN - 1:.0%}."
     chart = Bars("Settings tried", "rows/s", rates, study.label(study.better or study.given), note)
+    words = [_speed(study, bool(unread)), advice_for(unread) if unread else "", _limit(study), *_advice(study)]
+    inconclusive = bool(unread) and study.keeps_up
     return Run(
         f"Profile of {name or leaves(view_of(study.dataset))[0]}",
-        " ".join(filter(None, [_speed(study), _limit(study), *_advice(study), steps and f"What was timed: {steps}."])),
+        " ".join(filter(None, [*words, steps and f"What was timed: {steps}."])),
         dict(_facts(study)) | dict(data),
         [first.steps],
         first.stats.stage_seconds,
         [chart] * (len(rates) > 1),
         [*warnings, *_warnings(study)],
-        passed=study.keeps_up if study.step else None,
+        passed=study.keeps_up if study.step and not inconclusive else None,
+        inconclusive=inconclusive,
     )
 
 
-def _speed(study: Study) -> str:
+def _speed(study: Study, unread: bool) -> str:
     first = study.first
     speed = f"The loader gives {number(first.rate)} rows/s"
     if not study.step:
@@ -59,6 +73,8 @@ def _speed(study: Study) -> str:
     step = f"a step of {duration(study.step)}"
     if not study.keeps_up:
         return f"{speed}, and {step} waits for it {first.waiting:.0%} of the time."
+    if unread:
+        return f"{speed}, which does not tell whether {step} would wait for the data."
     alone = f" With no step it gave {number(study.alone.rate)} rows/s." if study.alone else ""
     return f"{speed} and keeps up: {step} is the limit, so no setting would help.{alone}"
 
@@ -78,7 +94,7 @@ def _limit(study: Study) -> str:
     elif functions and what == _WORK["read"]:
         what = "reading"
     limit = f"The limit is {what}, which is {stages[stage] / work:.0%} of the work"
-    if isinstance(study.given.workers, Processes) and has_user_code(study.dataset):
+    if isinstance(study.given.workers, Processes) and (has_user_code(study.dataset) or study.given.has_user_collate):
         return f"{limit}."
     return f"{limit}, with {first.cores:.1f} of {counted(usable_cpus(), 'core')} busy."
 
@@ -93,6 +109,7 @@ def _advice(study: Study) -> Iterator[str]:
         yield "No setting that was tried " + "and keeps the same batches " * bool(study.bolder) + "was clearly faster."
     # Each thread has its own reader plugin, which lies over a leaf. All share the user's other objects and functions.
     is_shared = has_user_maps(study.dataset) or (has_reader(study.dataset) and not leaves(view_of(study.dataset)))
+    is_shared |= given.has_user_collate
     if is_shared and isinstance(best.workers, int) and best.workers > 1 and not given.workers:
         yield "That calls your code from several threads at once, so it must be thread-safe."
     if study.bolder:
@@ -162,5 +179,5 @@ def _warnings(study: Study) -> Iterator[str]:
             f"The settings as given ran {max(study.rates(study.given)) / first.rate:.1f}× as fast the second time, "
             "as they do once the data is cached or when the machine is busy. Changes were held against the faster run."
         )
-    if first.total.padding > 0.5:
+    if first.total.padding > 0.5 and not isinstance(study.given.batch_size, ByLength):
         yield f"{first.total.padding:.0%} of the padded columns is padding. ByLength cuts that, and was not tried."

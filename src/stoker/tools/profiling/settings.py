@@ -1,12 +1,16 @@
 """The loader's arguments in one trial, and the changes that are worth a trial of their own."""
 
 import math
-from dataclasses import dataclass, fields, replace
+from collections.abc import Callable
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
+from stoker.collate.grouping import ByLength, Packed
+from stoker.collate.pad import Pad
 from stoker.dataset.dataset import Dataset, view_of
 from stoker.engine.options import Processes
 from stoker.loader.loader import Loader
+from stoker.messages import name_of
 from stoker.order.schedule import Order
 from stoker.order.shuffle import USUAL_MEMORY, Shuffle
 from stoker.runner.cpus import usable_cpus
@@ -23,7 +27,7 @@ WASTEFUL = 1.5
 
 @dataclass(frozen=True)
 class Settings:
-    batch_size: int
+    batch_size: int | ByLength | Packed
     shuffle: Shuffle | None = None
     workers: int | Processes | None = None
     prefetch: int | str = "256MiB"
@@ -31,6 +35,19 @@ class Settings:
     device: str | None = None
     skip_errors: int = 0
     world_size: int = 1
+    collate_fn: Callable[[Any], Any] | None = field(default=None, hash=False)
+
+    @property
+    def has_user_collate(self) -> bool:
+        return self.collate_fn is not None and type(self.collate_fn) is not Pad
+
+    def batching_as(self, loader: Loader, batch_size: int | None) -> "Settings":
+        """Return these settings with a loader's `collate_fn`, and with its `batch_size` unless another is given."""
+        collator, pad = loader._options.collator, Pad()
+        collate_fn = collator.function
+        if collator.padding and collator.padding != pad._padding:  # a loader keeps only the arguments of a Pad
+            pad._padding, collate_fn = collator.padding, pad
+        return replace(self, batch_size=batch_size or loader.batch_size, collate_fn=collate_fn)
 
     def loader(self, dataset: Dataset, seed: int) -> Loader:
         """Return an endless loader for the first rank."""
@@ -54,6 +71,8 @@ def _written(value: object) -> str:
         return f"Shuffle({', '.join(parts)})" if parts else "True"
     if isinstance(value, Processes):
         return f"Processes({value.count})"
+    if type(value) is not Pad and callable(value):
+        return name_of(value)
     return f'"{value}"' if isinstance(value, str) else str(value)
 
 
@@ -91,7 +110,7 @@ def same_batches(dataset: Dataset, given: Settings, stepping: bool) -> list[Sett
     cpus = usable_cpus()
     few, many = max(cpus, 2), min(_DEEP * max(cpus, 2), _MOST_THREADS)
     workers: list[int | Processes | None]
-    if has_user_code(dataset):
+    if has_user_code(dataset) or given.has_user_collate:
         workers = [None, few, many, Processes(few)]
     else:
         # Never 0, which wins only where there is no step for the work to overlap.
@@ -117,6 +136,7 @@ def other_batches(dataset: Dataset, best: Settings, stepping: bool, decode_ratio
         elif order.mode == "blocks" and decode_ratio > WASTEFUL:
             changes.append(replace(best, shuffle=Shuffle(_MORE * order.memory, mode=best.shuffle.mode)))
     # A larger batch would have a longer step, by how much only the model knows.
-    if not stepping and _MORE * best.batch_size * best.world_size <= (rows_of(dataset) or math.inf):
-        changes.append(replace(best, batch_size=_MORE * best.batch_size))
+    rows = best.batch_size
+    if not stepping and isinstance(rows, int) and _MORE * rows * best.world_size <= (rows_of(dataset) or math.inf):
+        changes.append(replace(best, batch_size=_MORE * rows))
     return changes

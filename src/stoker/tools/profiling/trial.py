@@ -138,7 +138,7 @@ def measure(
         try:
             while loop.is_alive() and perf_counter() < began + limit:
                 loop.join(min(_LOOK_SECONDS, max(began + limit - perf_counter(), 0)))
-                watch(len(loop.ended) * settings.batch_size / (perf_counter() - began))
+                watch(loader.stats().rows / (perf_counter() - began))
         finally:
             loop.over = True
         cut_short, count, marks = loop.is_alive(), len(loop.ended), list(loop.marks)
