@@ -90,7 +90,7 @@ def decoded(dataset: Dataset, image_size: int | None, sample_rate: int | None) -
             from stoker import audio
 
             rate = sample_rate or _SAMPLE_RATE
-            dataset = dataset.map(audio.Decode(name, rate=rate, seconds=_MOST_SECONDS))
+            dataset = dataset.map(audio.Decode(name, rate=rate, seconds=_MOST_SECONDS, offset=False))
             steps.append(f"decoding {name!r} to clips of at most {_MOST_SECONDS} s at {rate:,} Hz")
     return dataset, _in_words(steps)
 
