@@ -14,6 +14,7 @@ from stoker.sources.dimensions import require_name
 from stoker.sources.opened import Opened
 from stoker.storage.paths import Paths
 from stoker.storage.remote.urls import Url, opening, shown
+from stoker.views.axes import require_joinable_axes
 from stoker.views.columns import select
 from stoker.views.combine import Concat, Zip
 from stoker.views.opened import view_from
@@ -179,6 +180,7 @@ def concat(datasets: Iterable[Any]) -> Dataset:
     """
     views, labels = labelled_views("concat", datasets)
     require_same_vocabularies(views, labels)
+    require_joinable_axes(views, labels)
     return Dataset(Concat(views, labels, "make them agree with select, rename or cast"))
 
 

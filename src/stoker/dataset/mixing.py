@@ -12,6 +12,7 @@ from stoker.dataset.from_datasets import explains_arguments
 from stoker.engine.lengths import Lengths
 from stoker.messages import listing
 from stoker.order.schedule import Drawing
+from stoker.views.axes import require_joinable_axes
 from stoker.views.flow_mix import FlowMix
 from stoker.views.mix import Mix
 from stoker.views.named_mix import NamedMix
@@ -60,6 +61,7 @@ def mix(
         if view.numbering.has_length and not view.count:
             raise ValueError(f"{label} has no rows to fill its share of the mix; give it the weight 0")
     require_same_vocabularies(views, labels)
+    require_joinable_axes(views, labels)
     if not all(view.numbering.has_length for view in views):
         if length is not None:
             raise ValueError("a part of this mix has no length, so the mix has none; leave length= out, or cache it")

@@ -1,7 +1,7 @@
 """Arrays with named dimensions: which dimension is the rows, and whether several files agree on the others."""
 
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -110,6 +110,39 @@ class SameGrid:
 
     def __init__(self) -> None:
         self._first: dict[str, tuple[str, Array]] = {}
+        # By what a file's rows are called: the first such file, and its dates.
+        self._steps: dict[Hashable, tuple[str, Mapping[str, object]]] = {}
+
+    def check_dates(
+        self,
+        where: str,
+        variables: Mapping[str, Labels],
+        chosen: Collection[str],
+        stored: Callable[[str], object],
+        coordinate: Callable[[str], Array],
+    ) -> None:
+        """Raise if this file has the rows of an earlier one at another date, so that each file is one step in time.
+
+        `stored` gives a single value with its units, and `coordinate` the values of an array.
+        """
+        named = {name for one in variables.values() for name in one.described_by}
+        dates = {
+            path: stored(path)
+            for path, one in variables.items()
+            if not one.shape and one.holds_dates and _own_name(path) in {*named, "time"}
+        }
+        if not dates:
+            return
+        rows = variables[next(iter(chosen))]
+        dim = rows.dimensions[0]
+        own = (tuple(coordinate(path).tolist()) for path in chosen if variables[path].dimensions == (_own_name(path),))
+        first, known = self._steps.setdefault((dim, rows.shape[0], next(own, None)), (where, dates))
+        for name in (_own_name(path) for path, date in dates.items() if known.get(path, date) != date):
+            raise DataError(
+                f"{first} and {where} have the same {dim!r} and each a single {name!r}, which would be lost with "
+                f"{dim!r} as the rows; for a row from each file, use stoker.from_arrays(xarray.open_mfdataset(paths, "
+                f"combine='nested', concat_dim={name!r}), dim={name!r}), or pass dim={dim!r} for rows along that"
+            )
 
     def check(self, where: str, name: str, values: Array) -> None:
         first, known = self._first.setdefault(name, (where, values))

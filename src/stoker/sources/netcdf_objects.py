@@ -12,6 +12,7 @@ from stoker.sources.cf.rules import Variable
 from stoker.sources.containers import Member
 from stoker.sources.dimensions import Labels
 from stoker.sources.groups import choose_tables
+from stoker.sources.labelled import label, named_axes
 from stoker.sources.protocol import Place
 
 
@@ -67,6 +68,7 @@ class Loaded(Arrays):
 
     def __init__(self, columns: Mapping[str, Any]) -> None:
         super().__init__({name: _values(name, one) if is_netcdf4(one) else one for name, one in columns.items()})
+        label(self, {name: named_axes(one.dimensions) for name, one in columns.items() if is_netcdf4(one)})
         # The states of release 0.2.0 know a variable by the values that netCDF4 gives.
         rows = spread_rows(len(self), SAMPLED_ROWS)
         samples = self.read_columns(rows, list(columns), Place())

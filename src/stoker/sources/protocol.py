@@ -5,7 +5,7 @@ The engine knows a source only through what is declared here, and finds each cap
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, Protocol, TypeAlias, runtime_checkable
 
 import numpy as np
 
@@ -13,6 +13,9 @@ from stoker.columns.arrays import Array, Indices
 from stoker.columns.boxes import Crops
 from stoker.columns.schema import Batch, Schema
 from stoker.storage.files import Extent, File
+
+# The name of each axis of a column, the rows' first, with a digest of what its places stand for or None.
+AxisLabels: TypeAlias = Sequence[tuple[str, str | None]]
 
 
 @runtime_checkable
@@ -140,6 +143,9 @@ class Described(Protocol):
 
     def class_codes(self) -> Mapping[str, Mapping[Any, int]]:
         """Return the code of each class, for the columns that hold codes."""
+
+    def axis_labels(self, column: str) -> AxisLabels | None:
+        """Return what a column's axes mean, or None, so that rows which do not line up are never joined."""
 
 
 def files_of(source: object) -> Sequence[File]:

@@ -19,7 +19,7 @@ from stoker.order.blocks import VIRTUAL_BYTES, Blocks
 from stoker.order.keys import key
 from stoker.sources import foreign
 from stoker.sources.arrays import Arrays
-from stoker.sources.protocol import Place, file_starts_of, files_of
+from stoker.sources.protocol import AxisLabels, Place, file_starts_of, files_of
 from stoker.storage.files import Extent
 from stoker.storage.remote.reading import current, reading
 from stoker.storage.remote.urls import Url
@@ -225,6 +225,10 @@ class Leaf(View):
     @cached_property
     def overlaps(self) -> bool:
         return bool(getattr(self.source, "rows_overlap", False))
+
+    def axis_labels(self) -> dict[str, AxisLabels]:
+        """Return the axes of the columns for which the source knows them."""
+        return {name: axes for name in self.schema or () if (axes := self._capability("axis_labels", name))}
 
     def vocabularies(self, inherited: Vocabularies) -> Vocabularies:
         found = self._capability("class_codes", default={})

@@ -1,5 +1,5 @@
 """AnnData, in `.h5ad` files and Zarr stores, with a row for each cell. The anndata library is the reference."""
 
-from stoker.sources.anndata.opening import open_anndata
+from stoker.sources.anndata.opening import open_anndata, with_genes
 
-__all__ = ["open_anndata"]
+__all__ = ["open_anndata", "with_genes"]

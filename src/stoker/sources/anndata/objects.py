@@ -5,6 +5,8 @@ from typing import Any
 
 from stoker.arguments import require_columns
 from stoker.sources.anndata.layout import NAMES
+from stoker.sources.labelled import gene_axes
+from stoker.sources.protocol import AxisLabels
 
 
 def holds_columns(value: Any) -> bool:
@@ -16,6 +18,12 @@ def adapt_column(name: str, value: Any) -> Any:
         f"column {name!r} is anndata's {type(value).__name__}; give from_arrays a whole AnnData, or give its file to "
         "stoker.open"
     )
+
+
+def axes_of(adata: Any) -> dict[str, AxisLabels]:
+    names = ["X", *(f"layers/{key}" for key in adata.layers)]
+    raw = {} if adata.raw is None else {"raw/X": gene_axes(adata.raw.var_names)}
+    return dict.fromkeys(names, gene_axes(adata.var_names)) | raw
 
 
 def columns_of(adata: Any, names: Sequence[str] | None) -> dict[str, Any]:

@@ -15,6 +15,7 @@ from stoker.sources.anndata.layout import Address
 from stoker.sources.anndata.tree import Tree
 from stoker.sources.cf.source import Wrapper
 from stoker.sources.column_source import ColumnSource
+from stoker.sources.labelled import gene_axes, label, sources_in
 from stoker.sources.opened import Beside, Chain, Opened
 
 
@@ -41,7 +42,21 @@ def open_anndata(trees: Sequence[Tree], columns: Sequence[str] | None, split: st
     _widen(files)
     if columns is not None and all(map(_are_plain, files, chosen)):
         return None
-    return Chain([Beside(list(file.values()), list(file)) for file in files], [tree.where for tree in trees])
+    cells = Chain([Beside(list(file.values()), list(file)) for file in files], [tree.where for tree in trees])
+    return with_genes(cells, trees[0])
+
+
+def with_genes(opened: Opened, tree: Tree) -> Opened:
+    """Have the columns with a value for each gene say which genes those are, if the file is AnnData."""
+    names = {name for source in sources_in(opened) for name, field in source.schema.items() if len(field.shape) == 1}
+    tables = {name: table for name in names if (table := layout.genes_of(name.lstrip("/"), Address("raw/X")))}
+    if not tables or not layout.is_anndata(tree):
+        return opened
+    axes = {}
+    for table in set(tables.values()):
+        stored = table if tree.element(table) else "raw.var"  # as it was up to anndata 0.6
+        axes[table] = gene_axes(values_of(tree, layout.index_of(tree, stored)))
+    return label(opened, {name: axes[table] for name, table in tables.items()})
 
 
 def _choose(tree: Tree, columns: Sequence[str] | None) -> dict[str, Address] | None:

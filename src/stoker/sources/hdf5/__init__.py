@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from stoker.errors import DataError
-from stoker.sources.anndata import open_anndata
+from stoker.sources.anndata import open_anndata, with_genes
 from stoker.sources.dimensions import SameGrid, require_name
 from stoker.sources.hdf5.access import OnDisk, files_at, flush_writers, forget_handles, holder_of
 from stoker.sources.hdf5.library import h5py
@@ -58,7 +58,8 @@ def open_hdf5(
             return cells
         grid = SameGrid() if len(holders) > 1 else None
         tables = [table for holder in holders for table in pieces_in(holder, columns, split, decode_cf, dim, grid)]
-        return open_pieces(tables, encoding)
+        opened = open_pieces(tables, encoding)
+        return opened if columns is None else with_genes(opened, Hdf5Tree(holders[0]))
     finally:
         forget_handles()
 

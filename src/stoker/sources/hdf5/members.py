@@ -6,7 +6,7 @@ from contextlib import closing, suppress
 from typing import Any, NamedTuple
 
 from stoker.sources.containers import Member, labels_of
-from stoker.sources.dimensions import grid_of
+from stoker.sources.dimensions import Labels, grid_of
 from stoker.sources.groups import choose_tables
 from stoker.sources.hdf5 import netcdf
 from stoker.sources.hdf5.access import Holder, identity, inside
@@ -28,6 +28,8 @@ class Table(NamedTuple):
     axes: Mapping[str, int]
     # The coordinates of the other axes, in which files must agree unless the user has named the columns.
     grid: Sequence[str]
+    # What all the arrays say of their axes, by stored path, if that alone has decided which dimension is the rows.
+    labels: Mapping[str, Labels]
 
 
 def choose(
@@ -42,10 +44,12 @@ def choose(
     labels, paths, found = labels_of(contents.members), contents.paths, []
     for table in tables:
         axes = {paths[name]: labels[name].dimensions.index(dim) for name in table} if dim is not None else {}
-        grid = grid_of(labels, table) if columns is None and table.keys() <= labels.keys() else []
+        by_labels = columns is None and table.keys() <= labels.keys()
+        grid = grid_of(labels, table) if by_labels else []
+        deciding = {paths[name]: one for name, one in labels.items()} if by_labels and dim is None else {}
         omitted = contents.left_beside(table) if columns is None and split is None and dim is None else []
         arrays = {paths[name]: fields for name, fields in table.items()}
-        found.append(Table(arrays, omitted, axes, [paths[name] for name in grid]))
+        found.append(Table(arrays, omitted, axes, [paths[name] for name in grid], deciding))
     return found
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from itertools import groupby
 from typing import Any
 
@@ -24,6 +25,7 @@ from stoker.sources.hdf5.piece import Piece
 from stoker.sources.hdf5.reader import Reader
 from stoker.sources.hdf5.remote import require_alone
 from stoker.sources.hdf5.source import Decoded, InPlace
+from stoker.sources.labelled import label, require_agreement
 from stoker.sources.opened import Beside, Chain, Opened
 from stoker.sources.turned import turned
 from stoker.storage.descriptors import lacks_descriptors
@@ -62,16 +64,23 @@ def pieces_in(
                 return describe(holder, path, dataset, fields, decode_cf)
 
         tables = []
-        for arrays, omitted, axes, grid in members.choose(holder, root, columns, split, decode_cf, dim):
+        for arrays, omitted, axes, grid, labels in members.choose(holder, root, columns, split, decode_cf, dim):
             if same_grid is not None:
                 for path in grid:
                     same_grid.check(str(holder), path, _coordinate(holder, root, path, decode_cf))
+                coordinate = partial(_coordinate, holder, root, decode_cf=decode_cf)
+                same_grid.check_dates(str(holder), labels, arrays, partial(_single, holder, root), coordinate)
             pieces = [
                 replace(piece_at(path, fields, decode_cf), axis=axes.get(path, 0)) for path, fields in arrays.items()
             ]
             pieces += [replace(piece_at(path, {path: None}, False), omitted=True) for path in omitted]
             tables.append(sorted(pieces, key=lambda piece: piece.path.split("/")) if omitted else pieces)
         return tables
+
+
+def _single(holder: Holder, root: Any, path: str) -> object:
+    with closing(h5py.h5d.open(root, inside(holder, path))) as dataset:
+        return repr(h5py.Dataset(dataset)[()]), netcdf.attributes_of(dataset, ["units"])
 
 
 def _coordinate(holder: Holder, root: Any, path: str, decode_cf: bool | None) -> Array:
@@ -103,12 +112,15 @@ def describe(
         # A filter may be optional and never have been applied, so only a read can tell if it is needed.
         Reader(dataset, layout, [None], False, label).read(0, 1)
     row_bytes = {name: _row_bytes(dataset, layout, field, {name: schema[name]}) for name, field in fields.items()}
+    labels = netcdf.labels_of(dataset) if len(layout.shape) > 1 else None
+    dimensions = labels.dimensions if labels else ()
+    piece = Piece(holder, path, file, layout, outside, fields, schema, row_bytes, dimensions=dimensions)
     if decode_cf is False:
-        return Piece(holder, path, file, layout, outside, fields, schema, row_bytes)
+        return piece
     netcdf.require_whole(dataset, label)
     attributes = netcdf.attributes_of(dataset, ATTRIBUTES)
     decoding = netcdf.decoding_of(dataset, layout, attributes, label, decode_cf)
-    return Piece(holder, path, file, layout, outside, fields, schema, row_bytes, decoding, repr(attributes))
+    return replace(piece, decoding=decoding, attributes=repr(attributes))
 
 
 def _row_bytes(dataset: Any, layout: Layout, field: str | None, schema: Schema) -> int:
@@ -138,6 +150,7 @@ def open_pieces(files: Sequence[Sequence[Piece]], encoding: str | None) -> Opene
 
     # A writer that had no rows to save often saves the wrong dtype and shape.
     files = [pieces for pieces in files if pieces[0].layout.shape[pieces[0].axis]] or files[:1]
+    require_agreement((str(p.holder), p.axes) for pieces in files for p in pieces if not p.omitted)
     runs = [list(run) for _, run in groupby(files, likeness)]
     dtypes = common_dtypes((str(p.holder), p.decodings) for pieces in files for p in pieces if not p.omitted)
     return Chain([_side_by_side(run, encoding, dtypes) for run in runs], [str(run[0][0].holder) for run in runs])
@@ -154,6 +167,7 @@ def _side_by_side(
         parts.append(
             Omitted(stored) if pieces[0].omitted else turned(decoded(stored, decodings, dtypes), pieces[0].axis)
         )
+        label(parts[-1], pieces[0].axes)
     return Beside(parts, [piece.path for piece in files[0]])
 
 

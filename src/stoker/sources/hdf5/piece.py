@@ -19,6 +19,8 @@ from stoker.sources.hdf5.layout import Layout
 from stoker.sources.hdf5.library import FAILURES, h5py
 from stoker.sources.hdf5.netcdf import attributes_of
 from stoker.sources.hdf5.outside import Outside
+from stoker.sources.labelled import named_axes
+from stoker.sources.protocol import AxisLabels
 from stoker.storage.files import File
 from stoker.storage.handles import require_spare_descriptors
 
@@ -49,6 +51,8 @@ class Piece:
     omitted: bool = False
     # The axis that is its rows.
     axis: int = 0
+    # The names of its dimensions, if it has several and each has one.
+    dimensions: tuple[str, ...] = ()
 
     @property
     def stored(self) -> Stored | None:
@@ -65,6 +69,10 @@ class Piece:
     def decodings(self) -> dict[str, Decoding]:
         """Return the decoding of each column, including those that keep their stored values."""
         return {name: self.decoding or Decoding(field.dtype) for name, field in self.schema.items()}
+
+    @property
+    def axes(self) -> dict[str, AxisLabels]:
+        return {name: named_axes(self.dimensions, self.axis) for name in self.fields if self.dimensions}
 
     @property
     def unit(self) -> int:

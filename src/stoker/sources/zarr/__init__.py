@@ -2,14 +2,14 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from stoker.columns.arrays import Array
 from stoker.errors import DataError
 from stoker.sources import containers
-from stoker.sources.anndata import open_anndata
+from stoker.sources.anndata import open_anndata, with_genes
 from stoker.sources.containers import Member
 from stoker.sources.dimensions import SameGrid, grid_of, require_along, require_name
 from stoker.sources.groups import choose_splits, choose_tables
@@ -65,7 +65,8 @@ def open_zarr(
             stores.append(_alone(Local(root, "data"), dim))
         else:
             raise ValueError(f"{path} is one array and has no split {split!r}; leave split out")
-    return _open(stores, allow_pickle, decode_cf, dim)
+    opened = _open(stores, allow_pickle, decode_cf, dim)
+    return opened if columns is None or not roots[0].is_group() else with_genes(opened, trees[0])
 
 
 def _root_of(path: str) -> Node:
@@ -156,6 +157,14 @@ def _choose(
         if same_grid is not None and columns is None and table.keys() <= labels.keys():
             for name in grid_of(labels, table):
                 same_grid.check(where, name, _coordinate(arrays[name], decode_cf))
+            if dim is None:
+                same_grid.check_dates(
+                    where,
+                    labels,
+                    table,
+                    lambda name: cast(Local, arrays[name]).single(),
+                    lambda name: _coordinate(arrays[name], decode_cf),
+                )
         omitted = []
         if columns is None and split is None and dim is None and len(set(lengths.values())) == 1:
             # Release 0.2.0 read these as columns, as they are as long as the others, and its states count them.

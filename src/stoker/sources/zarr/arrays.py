@@ -82,6 +82,14 @@ class Local:
             self._attributes = self._node.attributes(self._document)
         return self._document, self._attributes
 
+    def single(self) -> object:
+        """Return what tells one array with no axis from another: its stored bytes, its fill value and its units."""
+        document, attributes = self.metadata()
+        with _Blobs(self._node) as blobs:
+            # Its one chunk is called "c" in version 3, and "0" under version 2's names.
+            found = [blob.read(0, blob.size) for key in "c0" if (blob := blobs.open(self._node.prefix + key, False))]
+            return list(map(bytes, found)), repr(document.get("fill_value")), attributes.get("units")
+
     def beside(self) -> dict[str, "Local"]:
         """Return the arrays of its group, by name, but for those that cannot be read."""
         arrays = {}

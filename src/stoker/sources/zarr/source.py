@@ -17,6 +17,7 @@ from stoker.errors import DataError
 from stoker.messages import counted
 from stoker.sources.cf.decoding import Decoding
 from stoker.sources.cf.source import Omitted, common_dtypes, decoded
+from stoker.sources.labelled import label, named_axes, require_agreement
 from stoker.sources.npy import pickle_refusal
 from stoker.sources.opened import Opened
 from stoker.sources.protocol import Place
@@ -100,6 +101,16 @@ def open_chosen(stores: Sequence[Chosen[ZarrArray]], decode_cf: bool, dim: str |
         return 0 if dim is None else dimensions_of(*array.metadata()).index(dim)
 
     stores = [store for store in stores if any(one.shape[axis(one)] for one in store.arrays.values())] or stores[:1]
+    axes = {
+        array: named_axes(dimensions_of(*array.metadata()), axis(array))
+        for store in stores
+        for array in store.arrays.values()
+    }
+    require_agreement(
+        (store.path, dict.fromkeys(store.fields[name], axes[array]))
+        for store in stores
+        for name, array in store.arrays.items()
+    )
     omitted = {store.arrays[name] for store in stores for name in store.omitted}
     decodings: dict[ZarrArray, Decoding] = {}
     for array in (array for store in stores for array in store.arrays.values()):
@@ -111,13 +122,12 @@ def open_chosen(stores: Sequence[Chosen[ZarrArray]], decode_cf: bool, dim: str |
         for name, array in store.arrays.items()
     )
 
+    def finished(one: Chunks) -> Opened:
+        source = turned(decoded(one, [decodings[array] for array in one.parts], dtypes), axis(one.parts[0]))
+        return label(source, dict.fromkeys(one.schema, axes[one.parts[0]]))
+
     def open_run(arrays: Mapping[str, Sequence[ZarrArray]], fields: Mapping[str, Fields]) -> list[Opened]:
-        return [
-            Omitted(one)
-            if one.parts[0] in omitted
-            else turned(decoded(one, [decodings[array] for array in one.parts], dtypes), axis(one.parts[0]))
-            for one in in_blocks(arrays, fields)
-        ]
+        return [Omitted(one) if one.parts[0] in omitted else finished(one) for one in in_blocks(arrays, fields)]
 
     def likeness(array: ZarrArray) -> Hashable:
         return array.dtype, array.shape[1:], str(array.ragged), axis(array) and (axis(array), array.shape, array.chunks)
