@@ -8,8 +8,6 @@ import scipy.sparse
 
 import stoker
 from stoker import DataError
-from stoker.dataset.dataset import view_of
-from stoker.views.axes import require_same_axes
 from tests.sources.test_labelled import save
 from tests.sources.test_netcdf import xr
 
@@ -63,12 +61,25 @@ def test_dimensions_in_another_order_are_refused(tmp_path, kind):
 def test_columns_that_share_a_box_need_one_order(tmp_path):
     dataset = square(2020).assign(u=lambda it: it["t"].transpose("time", "lon", "lat"))
     data = stoker.open(save(dataset, tmp_path / "a")).drop("time")
-    require_same_axes(view_of(data), 1)
-    require_same_axes(view_of(data.sliding(2)), 2)
-    require_same_axes(view_of(data.select("u")), 3)
+    assert len(data.patches((1,))) == 2 and len(data.sliding(2).patches((1, 1))) == 2
+    assert len(data.select("u").patches((1, 3, 3))) == 2
     for count in (2, 3):
         with pytest.raises(DataError, match=r"column 't' has the axes .* column 'u' has .*transpose"):
-            require_same_axes(view_of(data), count)
+            data.patches((1,) * count)
+
+
+def test_objects_in_memory_and_caches_are_compared_too(tmp_path):
+    def cells_of(genes):
+        return stoker.from_arrays(anndata.AnnData(np.eye(3), var=pd.DataFrame(index=list(genes))))
+
+    for change in (lambda data: data, lambda data: data.cache(tmp_path)):
+        assert len(stoker.concat([change(cells_of("abc")), change(cells_of("abc"))])) == 6
+        with pytest.raises(DataError, match="the genes of"):
+            stoker.concat([change(cells_of("abc")), change(cells_of("cba"))])
+    with pytest.raises(DataError, match="transpose"):
+        stoker.concat(
+            [stoker.from_arrays(square(2020)), stoker.from_arrays(square(2021).transpose("time", "lon", "lat"))]
+        )
 
 
 @kinds

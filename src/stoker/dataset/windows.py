@@ -12,6 +12,7 @@ from stoker.columns.schema import Batch, dense_shape, is_ragged
 from stoker.dataset.scans import summaries
 from stoker.engine.lengths import Lengths
 from stoker.errors import DataError
+from stoker.views.axes import require_same_axes
 from stoker.views.columns import select
 from stoker.views.combine import Zip
 from stoker.views.patches import CORNER, MOST_PATCHES, Patches, RandomPatches
@@ -169,6 +170,7 @@ def patches(view: View, shape: Any, stride: Any, count: Any, across_files: bool)
         )
     arguments.one_of("across_files", across_files, (True, False))
     _require_room(view, shape, across_files)
+    require_same_axes(view, len(shape))
     grid = Patches(view, shape, steps, across_files)
     if not grid.count:
         raise ValueError(

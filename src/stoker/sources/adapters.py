@@ -6,6 +6,7 @@ from importlib import import_module
 from typing import Any
 
 from stoker.sources.arrays import Arrays, named_columns
+from stoker.sources.labelled import label
 from stoker.sources.opened import Beside, Opened
 
 # For each library, the module that reads its objects. It has `holds_columns(obj)`, `adapt_table(obj)` for those
@@ -57,7 +58,7 @@ def adapt_table(table: Any, names: Sequence[str] | None = None, dim: str | None 
         return labelled
     _refuse_dim(dim)
     if _library(table) == "anndata":
-        return adapt_columns(_adapter(table).columns_of(table, names), None)
+        return label(adapt_columns(_adapter(table).columns_of(table, names), None), _adapter(table).axes_of(table))
     if _library(table) == "netCDF4":
         return adapt_columns(_adapter(table).variables_of(table, names), None)
     if names and hasattr(table, "require_group"):

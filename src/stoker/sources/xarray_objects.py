@@ -13,6 +13,7 @@ from stoker.errors import DataError
 from stoker.sources.arrays import Arrays
 from stoker.sources.block_source import BlockSource, Range
 from stoker.sources.dimensions import Labels, axes_along, require_along
+from stoker.sources.labelled import label, named_axes
 from stoker.sources.opened import Beside, Opened
 
 # The size of a block where nothing is chunked, and that up to which small chunks are grouped.
@@ -64,10 +65,11 @@ def _labels(dataset: Any, variable: Any) -> Labels:
 
 
 def _column(name: str, variable: Any, axis: int) -> Opened:
+    axes = {name: named_axes(list(map(str, variable.dims)), axis)}
     if variable._in_memory or hasattr(variable, "level_names"):  # an index is in memory, whatever it says
         values = np.moveaxis(variable.values, axis, 0)
-        return Arrays({name: values.tolist() if values.dtype.kind in "OT" else values})
-    return Lazy(name, variable, axis)
+        return label(Arrays({name: values.tolist() if values.dtype.kind in "OT" else values}), axes)
+    return label(Lazy(name, variable, axis), axes)
 
 
 class Lazy(BlockSource):

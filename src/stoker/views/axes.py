@@ -7,6 +7,7 @@ from stoker.errors import DataError
 from stoker.sources.labelled import in_another_order, require_agreement, shown
 from stoker.sources.protocol import AxisLabels
 from stoker.views.columns import Rename, Select
+from stoker.views.decode import Stored
 from stoker.views.drop import Drop
 from stoker.views.flow_mix import FlowMix
 from stoker.views.flows import Filter
@@ -19,6 +20,8 @@ def axes_of(view: View) -> dict[str, AxisLabels]:
     """Return the axes of the columns for which they are known, less any that windows or patches put before them."""
     if isinstance(view, Leaf):
         return view.axis_labels()
+    if isinstance(view, Stored):
+        return {name: axes for name, axes in view.axes.items() if name in (view.schema or ())}
     if isinstance(view, UserCode) and not isinstance(view, Filter | FlowMix):
         return {}
     found = {name: axes for child in view.children for name, axes in axes_of(child).items()}

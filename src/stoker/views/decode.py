@@ -22,6 +22,7 @@ from stoker.columns.ragged import Ragged
 from stoker.columns.schema import Batch, Column, Field, Schema, dense_shape, field_of
 from stoker.errors import DataError
 from stoker.order.blocks import Blocks
+from stoker.sources.protocol import AxisLabels
 from stoker.support.lazy import cached_property
 from stoker.views.columns import ColumnView, Rename
 from stoker.views.request import Request
@@ -131,9 +132,10 @@ class Decoded(Transform):
 
 
 class Stored(ColumnView):
-    """Holds the rows of a tree that is no longer below it, and remembers what that tree decoded."""
+    """Holds the rows of a tree that is no longer below it, and remembers what that tree's columns meant."""
 
     annotations: Annotations
+    axes: dict[str, AxisLabels]
 
 
 def annotations_of(view: View) -> Annotations:

@@ -14,6 +14,7 @@ from stoker.sources.cache.cells import MANIFEST
 from stoker.sources.cache.read import read_cache, read_manifest, read_origins
 from stoker.storage import locks
 from stoker.support.lazy import cached_property
+from stoker.views.axes import axes_of
 from stoker.views.decode import Stored, annotations_of
 from stoker.views.flows import Flow
 from stoker.views.leaf import Leaf
@@ -48,7 +49,7 @@ class Origin:
         self.gaps, self.seams, self.count = base.gaps, base.seams, base.count
         self.overlaps, self.hides_split = base.overlaps, is_part(base)
         self.vocabularies, self.places = vocabularies(batching.root), _places(base)
-        self.annotations = annotations_of(batching.root)
+        self.annotations, self.axes = annotations_of(batching.root), axes_of(batching.root)
 
 
 class _Numbered(View):
@@ -83,7 +84,7 @@ class Cached(Stored):
     def __init__(self, child: View, entry: Entry, origin: Origin, codes: Vocabularies) -> None:
         super().__init__(child)
         self.schema, self.entry, self._origin, self._codes = child.schema, entry, origin, codes
-        self.hides_split, self.annotations = origin.hides_split, origin.annotations
+        self.hides_split, self.annotations, self.axes = origin.hides_split, origin.annotations, origin.axes
 
     @staticmethod
     def open(path: str, origin: Origin) -> "Cached":
