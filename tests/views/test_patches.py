@@ -219,6 +219,14 @@ def test_ranks_agree_whatever_the_order_of_their_lists(tmp_path, count):
     assert values("cab") == values("abc")
 
 
+def test_cached_corners_count_the_rows_in_the_order_of_the_list(tmp_path):
+    parts = {"a": volume((2, 4)), "b": volume((4, 4)) + 100}
+    paths = {name: saved("zarr", tmp_path / name, {"x": part}, (2, 2)) for name, part in parts.items()}
+    for names in ("ab", "ba"):
+        data = stoker.open([paths[name] for name in names]).patches((2, 2)).cache(tmp_path / "cache")
+        assert len(check(data[:], {"x": np.concatenate([parts[name] for name in names])}, (2, 2))) == 6
+
+
 def test_netcdf_values_are_decoded_as_xarray_does(tmp_path):
     values = np.random.default_rng(0).normal(280, 10, (12, 20, 30))
     values[3, 4:9] = np.nan

@@ -115,6 +115,17 @@ def test_no_window_or_patch_spans_two_files_in_any_order_of_a_list(tmp_path, ord
     assert data.patches((2,), stride=1)[:]["x"].tolist() == expected
 
 
+@pytest.mark.parametrize("options", [{"size": 2, "by": "episode"}, {"offsets": {"x": [0, 1]}}])
+def test_a_state_fits_a_list_in_any_order(tmp_path, options):
+    paths = [table(tmp_path / f"{at}.parquet", [0, 0, 0, 1, 1, 0, 0], 10 * at) for at in range(3)]
+    loaders = [
+        Loader(stoker.open(list(order)).sliding(**options, across_files=False), 2, shuffle=True, workers=0)
+        for order in itertools.permutations(paths)
+    ]
+    assert len({str(loader.state_dict()) for loader in loaders}) == 1
+    assert len({str([batch["x"].tolist() for batch in loader]) for loader in loaders}) == 1
+
+
 def test_many_offsets_with_a_stride_take_no_memory_for_each_pair(tmp_path):
     pq.write_table(pa.table({"x": np.arange(200_000)}), tmp_path / "a.parquet")
     data = stoker.open(tmp_path / "a.parquet").sliding(offsets={"x": range(0, 200, 2)}, stride=3)

@@ -34,13 +34,14 @@ def sliding(view: View, size: Any, stride: Any, by: str | None, offsets: Any, ac
     size = arguments.integer("size", size, 1) if steps is None else int(np.ptp(np.hstack([0, *steps.values()]))) + 1
     arguments.one_of("across_files", across_files, (True, False, None))
     view = _with_even_lists(view)
-    if by is not None:
-        view = Episodes(view, _changes(view, arguments.column_names("by", [by])[0]))
-    if across_files is None and len(seams := np.setdiff1d(view.seams, view.gaps)):
+    changes = np.zeros(0, np.int64) if by is None else _changes(view, arguments.column_names("by", [by])[0])
+    if across_files is None and len(seams := np.setdiff1d(view.seams, np.union1d(view.gaps, changes))):
         raise ValueError(
             f"{view.locate(int(seams[0]))} begins another file or part, and sliding cannot tell whether it "
             "follows the one before; pass across_files=True if they are one series, or across_files=False if not"
         )
+    if by is not None:
+        view = Episodes(view, changes if across_files else np.union1d(changes, view.seams))
     if across_files:
         _require_time_order(view)
     across = bool(across_files)

@@ -58,7 +58,8 @@ class Patches(View):
         self.child = volume if is_direct else Tiles(volume, shape)
         super().__init__(self.grid.count, [self.child])
         self.schema: Schema = self._columns | {CORNER: Field(np.dtype(np.int64), (len(shape),))}
-        self.recipe = (shape, stride, digest(self.starts.firsts, self.offsets))
+        self._geometry = (shape, stride, digest(self.starts.firsts, self.offsets))
+        self.recipe = (*self._geometry, given_rows and digest(given_rows.starts, given_rows.stops))
 
     @property
     def volume(self) -> View:
@@ -154,7 +155,7 @@ class Patches(View):
 
     @cached_property
     def fingerprint(self) -> int:
-        return key(self.volume.fingerprint, "patches", *self.recipe)
+        return key(self.volume.fingerprint, "patches", *self._geometry)
 
 
 def _chosen(pieces: Pieces, mask: Array) -> Pieces:

@@ -20,7 +20,8 @@ class Episodes(ColumnView):
 
     def __init__(self, child: View, breaks: Indices) -> None:
         super().__init__(child)
-        self.schema, self.breaks, self.recipe = child.schema, breaks, digest(breaks)
+        self.schema, self.breaks = child.schema, np.setdiff1d(breaks, [0, child.count])
+        self.recipe = digest(self.breaks)
 
     def pruned(self, wanted: frozenset[str]) -> View:
         return Episodes(self.child.pruned(wanted), self.breaks)

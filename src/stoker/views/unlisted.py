@@ -57,8 +57,7 @@ def unlisted(view: View) -> Unlisted:
     if isinstance(view, Sliding):
         return _windows(view, children[0], order)
     if isinstance(view, Episodes):
-        firsts = order.at(view.breaks[view.breaks < view.count])
-        return Unlisted(Episodes(children[0], np.union1d(firsts, order.starts)), order)
+        return Unlisted(Episodes(children[0], np.union1d(order.at(view.breaks), order.starts)), order)
     if isinstance(view, WithIndex):
         return Unlisted(WithIndex(children[0], view.name, order.inverse()), order)
     return Unlisted(view.over(children), order)
