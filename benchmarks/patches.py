@@ -84,7 +84,7 @@ def peak_memory(depth):
 
 def run():
     array, zarr_name = zarr.open_array(store(), mode="r"), "zarr-python in 2 PyTorch workers"
-    # Its cache has the memory of Stoker's two windows. It starts with a full one, so it is timed for a whole epoch.
+    # With 2 GiB it ends up holding the whole volume, so it is timed for a whole epoch.
     fast = {"Stoker": with_stoker, "tensorstore with a 2 GiB cache": lambda: with_tensorstore(2 << 30)}
     slow = {zarr_name: with_zarr, "tensorstore": lambda: with_tensorstore(0)}
     for batches in (fast | slow).values():

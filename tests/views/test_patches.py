@@ -13,6 +13,10 @@ from hypothesis import strategies as st
 
 import stoker
 from stoker import Loader, Processes, Shuffle, _kernels
+from stoker.dataset.dataset import view_of
+from stoker.engine.reading import needed_rows
+from stoker.order.schedule import Drawing
+from stoker.views.layout import arrange, choose_order
 from tests.support import corpus
 
 pytestmark = pytest.mark.filterwarnings("ignore:a shuffle window")
@@ -188,6 +192,15 @@ def test_a_volume_that_is_sorted_by_depth_gives_mixed_batches(tmp_path):
     path = saved("zarr", tmp_path / "a", {"x": np.zeros((256, 128, 128), "f4")}, (16, 16, 16))
     loader = Loader(stoker.open(path).patches((16, 16, 16), count=2048), 64, shuffle=Shuffle("8MiB"))
     assert min(len(set(batch["corner"][:, 0] // 32)) for batch in loader) >= 6
+
+
+def test_a_small_window_over_a_large_volume_keeps_to_its_memory(tmp_path):
+    zarr.create_array(tmp_path / "a.zarr", shape=(2048, 1024, 1024), chunks=(64, 64, 64), dtype="u2")
+    data, shuffle = stoker.open(tmp_path / "a.zarr").patches((64, 64, 64), count=16_000), Shuffle("64MiB")
+    view, arrangement = arrange(view_of(data), choose_order(view_of(data), shuffle), Drawing(shuffle=shuffle))
+    for window in arrangement.windows_for(0, 2000):
+        (tiles,) = needed_rows(view, window.contents()).values()
+        assert len(tiles) * 2 * 64**3 < 1.7 * (64 << 20)
 
 
 @pytest.mark.parametrize("kind", ["zarr", "hdf5", "plain hdf5"])

@@ -26,7 +26,7 @@ from stoker.columns.schema import Batch, is_ragged
 from stoker.columns.sparse import Sparse
 from stoker.delivery.base import Delivery
 from stoker.support.functions import Portable
-from stoker.views.decode import annotations_of
+from stoker.views.annotations import annotations_of
 from stoker.views.request import Request
 from stoker.views.view import View
 from stoker.views.vocabularies import vocabularies

@@ -14,7 +14,6 @@ from stoker.collate.sequences import find_sequences
 from stoker.columns import nulls, ragged
 from stoker.columns.arrays import Allocate, Array, Indices
 from stoker.columns.kinds import kind_of
-from stoker.columns.pixels.decoder import Annotations
 from stoker.columns.probing import with_usual_kinds
 from stoker.columns.ragged import Ragged, where_rows_lie
 from stoker.columns.schema import Batch, Column, Schema, field_of, is_ragged
@@ -22,6 +21,7 @@ from stoker.errors import DataError
 from stoker.messages import warn
 from stoker.support.lazy import cached_property
 from stoker.support.meter import Meter
+from stoker.views.annotations import Annotations
 
 VALID = "valid"
 

@@ -126,6 +126,9 @@ def size_window(blocks: Blocks, shuffle: Shuffle) -> Sizing:
     piece = max(usual // (2 * strata), VIRTUAL_BYTES, 2 * blocks.overlap, _PIECE_ROWS * total // blocks.count)
     disk = 2 * strata * blocks.typical if shuffle.disk is None else shuffle.disk
     strands = 0 if total <= disk else min(disk // (2 * blocks.typical), strata)
+    memory_in_pieces = min(max(piece * strata, usual), most)
+    # The piece of each strand brings its overlap along, and half of the window must be left for the rows themselves.
+    strands = min(strands, max(memory_in_pieces // max(2 * blocks.overlap, 1), 1))
     if blocks.typical < 2 * piece or (total > disk and strands <= whole):
         return Sizing(memory)
-    return Sizing(min(max(piece * strata, usual), most), Spill(piece, strands, disk / total, shuffle.disk is not None))
+    return Sizing(memory_in_pieces, Spill(piece, strands, disk / total, shuffle.disk is not None))

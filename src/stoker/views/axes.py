@@ -6,8 +6,8 @@ from itertools import combinations
 from stoker.errors import DataError
 from stoker.sources.labelled import in_another_order, require_agreement, shown
 from stoker.sources.protocol import AxisLabels
+from stoker.views.annotations import Stored
 from stoker.views.columns import Rename, Select
-from stoker.views.decode import Stored
 from stoker.views.drop import Drop
 from stoker.views.flow_mix import FlowMix
 from stoker.views.flows import Filter

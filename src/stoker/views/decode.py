@@ -2,8 +2,6 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import reduce
-from operator import or_
 from typing import Any
 
 import numpy as np
@@ -13,7 +11,7 @@ from stoker.columns import batch, nulls
 from stoker.columns.arrays import Array
 from stoker.columns.pixels.boxes import moved_boxes, read_boxes
 from stoker.columns.pixels.crops import Size
-from stoker.columns.pixels.decoder import Annotations, Decoder
+from stoker.columns.pixels.decoder import Decoder
 from stoker.columns.pixels.masks import IGNORED, checked_mask, draw_mask, read_mask
 from stoker.columns.pixels.opening import BadImage
 from stoker.columns.pixels.orientation import UPRIGHT
@@ -22,9 +20,8 @@ from stoker.columns.ragged import Ragged
 from stoker.columns.schema import Batch, Column, Field, Schema, dense_shape, field_of
 from stoker.errors import DataError
 from stoker.order.blocks import Blocks
-from stoker.sources.protocol import AxisLabels
 from stoker.support.lazy import cached_property
-from stoker.views.columns import ColumnView, Rename
+from stoker.views.annotations import Annotated, Annotations
 from stoker.views.request import Request
 from stoker.views.user_code import Transform
 from stoker.views.view import View
@@ -33,12 +30,13 @@ _UINT8, _INT64, _FLOAT32, _BOOL = map(np.dtype, (np.uint8, np.int64, np.float32,
 _WHICH_WAY = "give Decode upright=True if it was drawn on the upright image, or upright=False if on the stored pixels"
 
 
-class Decoded(Transform):
+class Decoded(Annotated, Transform):
     """Takes no turn, as it runs none of the user's code."""
 
     def __init__(self, child: View, decoder: Decoder) -> None:
         super().__init__(child, decoder, decoder.is_random)
         self.decoder = self.recipe = decoder
+        self.annotations = Annotations(frozenset(decoder.masks), boxes=decoder.boxes is not None)
         if child.schema is not None:
             self._check(child.schema)
             if decoder.size is not None:
@@ -129,25 +127,6 @@ class Decoded(Transform):
             decoded[decoder.boxes] = moved if shape is None else moved.values.reshape(len(boxes), *shape)
         request.stacked.difference_update(decoder.inputs)
         return decoded
-
-
-class Stored(ColumnView):
-    """Holds the rows of a tree that is no longer below it, and remembers what that tree's columns meant."""
-
-    annotations: Annotations
-    axes: dict[str, AxisLabels]
-
-
-def annotations_of(view: View) -> Annotations:
-    """Return what every `Decode` on the way to a view has made of masks and boxes."""
-    if isinstance(view, Stored):
-        return view.annotations
-    found = reduce(or_, map(annotations_of, view.children), Annotations())
-    if isinstance(view, Decoded):
-        return found | Annotations(frozenset(view.decoder.masks), boxes=view.decoder.boxes is not None)
-    if isinstance(view, Rename):
-        return replace(found, masks=frozenset(view.recipe.get(name, name) for name in found.masks))
-    return replace(found, untraced=True) if found.masks and isinstance(view, Transform) else found
 
 
 class _Planes:

@@ -12,24 +12,6 @@ from stoker.columns.pixels.opening import require_within
 
 
 @dataclass(frozen=True)
-class Annotations:
-    """What padding must know of the masks and boxes that a dataset has decoded."""
-
-    # In these columns 0 is a class, so it cannot be the padding.
-    masks: frozenset[str] = frozenset()
-    # The user's code has had the masks since, so they may be under other names too.
-    untraced: bool = False
-    boxes: bool = False
-
-    def __or__(self, other: "Annotations") -> "Annotations":
-        return Annotations(self.masks | other.masks, self.untraced or other.untraced, self.boxes or other.boxes)
-
-    def may_hide_mask(self, dtype: np.dtype[Any], axes: int) -> bool:
-        """Say whether rows of this kind could be masks under another name. Images are unsigned, with three axes."""
-        return self.untraced and ((dtype.kind == "i" and axes >= 2) or (dtype.kind == "u" and axes == 2))
-
-
-@dataclass(frozen=True)
 class Decoder:
     """The arguments of `stoker.images.Decode`, checked."""
 

@@ -14,8 +14,8 @@ from stoker.sources.cache.cells import MANIFEST
 from stoker.sources.cache.read import read_cache, read_manifest, read_origins
 from stoker.storage import locks
 from stoker.support.lazy import cached_property
+from stoker.views.annotations import Stored, annotations_of
 from stoker.views.axes import axes_of
-from stoker.views.decode import Stored, annotations_of
 from stoker.views.flows import Flow
 from stoker.views.leaf import Leaf
 from stoker.views.opened import view_from
