@@ -155,7 +155,7 @@ class Patches(View):
 
     @cached_property
     def fingerprint(self) -> int:
-        return key(self.volume.fingerprint, "patches", *self._geometry)
+        return key(self.volume.fingerprint, "patches", *map(str, self._geometry))
 
 
 def _chosen(pieces: Pieces, mask: Array) -> Pieces:
