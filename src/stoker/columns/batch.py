@@ -13,8 +13,6 @@ from stoker.columns.arrays import Allocate, Indices
 from stoker.columns.coded import Coded
 from stoker.columns.dataclass_rows import fields_of, has_fields
 from stoker.columns.kinds import common_kind, kind_of, kind_of_field
-from stoker.columns.kinds import join_arrays as join_arrays
-from stoker.columns.kinds import unshared as unshared
 from stoker.columns.ragged import Ragged
 from stoker.columns.schema import Batch, Column, Field, Schema, field_of, is_ragged
 from stoker.columns.sparse import Sparse, is_scipy

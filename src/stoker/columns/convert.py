@@ -9,9 +9,9 @@ import numpy as np
 
 from stoker.columns import ragged, sparse, times
 from stoker.columns.arrays import Array, is_masked, is_tensor, offsets_of, tensor_to_array
-from stoker.columns.batch import join_arrays
 from stoker.columns.dataclass_rows import fields_of, has_fields
 from stoker.columns.floats import lost_values
+from stoker.columns.kinds import join_arrays
 from stoker.columns.ragged import Ragged
 from stoker.columns.schema import Column
 from stoker.errors import DataError

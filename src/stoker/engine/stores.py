@@ -234,7 +234,7 @@ class ListStore(UnevenStore):
         return True
 
     def _from_memory(self, positions: Indices, request: Request) -> Column:
-        items = batch.unshared(list(map(self._items.__getitem__, positions.tolist())))
+        items = kinds.unshared(list(map(self._items.__getitem__, positions.tolist())))
         if self._is_encoded is not None and len(places := np.flatnonzero(self._is_encoded[positions])):
             encoded = self._encoded.take("", positions[places], request)
             assert isinstance(encoded, Ragged)

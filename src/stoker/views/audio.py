@@ -1,7 +1,7 @@
 """A column of audio files as samples."""
 
 import math
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from numbers import Real
@@ -10,16 +10,14 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from stoker.arguments import require_columns
-from stoker.columns import batch, ragged
+from stoker.columns import ragged
 from stoker.columns.arrays import Allocate, Array
 from stoker.columns.ragged import Ragged
 from stoker.columns.samples import BadAudio, Opener, Recording
 from stoker.columns.schema import Batch, Field, field_of
 from stoker.errors import DataError
-from stoker.order.blocks import Blocks
-from stoker.support.lazy import cached_property
+from stoker.views.file_transform import FileTransform
 from stoker.views.request import Context, Request, Turns
-from stoker.views.user_code import Transform
 from stoker.views.view import View
 
 _FLOAT32, _UINT8 = np.dtype(np.float32), np.dtype(np.uint8)
@@ -101,8 +99,8 @@ class _Standard(NamedTuple):
     where: str
 
 
-class DecodedAudio(Transform):
-    """Takes no turn, as it runs none of the user's code."""
+class DecodedAudio(FileTransform):
+    """Decodes a column of audio files."""
 
     def __init__(self, child: View, decoder: AudioDecoder) -> None:
         super().__init__(child, decoder, decoder.crop == "random")
@@ -126,11 +124,6 @@ class DecodedAudio(Transform):
         if self.column not in wanted:
             return self.child.pruned(wanted)
         return self.after(self.child.pruned(wanted.union(self._decoder.segment or ())))
-
-    @cached_property
-    def blocks(self) -> Blocks:
-        """Windows hold the encoded bytes."""
-        return self.child.blocks
 
     @property
     def given_rate(self) -> int | None:
@@ -157,18 +150,7 @@ class DecodedAudio(Transform):
                 "as in Decode('flac'), and read a column of paths with load first"
             )
 
-    def _read(self, request: Request) -> Batch:
-        if self.schema is not None and not len(request.rows):
-            return batch.empty(self.schema)
-        return super()._read(request)
-
-    def _columns(self, request: Request) -> Batch:
-        return self._decoded(self.child.read(request.to(None)), request)
-
-    def _batches(self, request: Request, bounds: Sequence[int]) -> Iterator[Batch]:
-        return map(self._decoded, self.child.batches(request.to(None), bounds), request.split(bounds))
-
-    def _decoded(self, given: Batch, request: Request) -> Batch:
+    def _apply(self, given: Batch, request: Request) -> Batch:
         self._require_columns(given)
         self._check(field_of(given[self.column]))
         if self._decoder.needs_standard and not self._standards:

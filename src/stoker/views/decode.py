@@ -1,13 +1,13 @@
 """A column of encoded images as pixels, with the masks and boxes that go with them."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from stoker.arguments import require_columns
-from stoker.columns import batch, nulls
+from stoker.columns import nulls
 from stoker.columns.arrays import Array
 from stoker.columns.pixels.boxes import moved_boxes, read_boxes
 from stoker.columns.pixels.crops import Size
@@ -19,19 +19,17 @@ from stoker.columns.pixels.picture import Picture
 from stoker.columns.ragged import Ragged
 from stoker.columns.schema import Batch, Column, Field, Schema, dense_shape, field_of
 from stoker.errors import DataError
-from stoker.order.blocks import Blocks
-from stoker.support.lazy import cached_property
 from stoker.views.annotations import Annotated, Annotations
+from stoker.views.file_transform import FileTransform
 from stoker.views.request import Request
-from stoker.views.user_code import Transform
 from stoker.views.view import View
 
 _UINT8, _INT64, _FLOAT32, _BOOL = map(np.dtype, (np.uint8, np.int64, np.float32, bool))
 _WHICH_WAY = "give Decode upright=True if it was drawn on the upright image, or upright=False if on the stored pixels"
 
 
-class Decoded(Annotated, Transform):
-    """Takes no turn, as it runs none of the user's code."""
+class Decoded(Annotated, FileTransform):
+    """Decodes a column of images, and cuts their masks and boxes alike."""
 
     def __init__(self, child: View, decoder: Decoder) -> None:
         super().__init__(child, decoder, decoder.is_random)
@@ -58,11 +56,6 @@ class Decoded(Annotated, Transform):
         fewer = replace(decoder, masks=masks, boxes=boxes if boxes in wanted else None)
         return Decoded(self.child.pruned(wanted | {decoder.column}), fewer)
 
-    @cached_property
-    def blocks(self) -> Blocks:
-        """Windows hold the encoded bytes."""
-        return self.child.blocks
-
     @property
     def _stored_boxes_shape(self) -> tuple[int, ...] | None:
         """The shape of a row's boxes, if they are stored as a plain array of fours. Any others become a `Ragged`."""
@@ -88,18 +81,7 @@ class Decoded(Annotated, Transform):
                 f"multiple_of would add the column {decoder.real_pixels!r}, and there already is one; rename that one"
             )
 
-    def _read(self, request: Request) -> Batch:
-        if self.schema is not None and not len(request.rows):
-            return batch.empty(self.schema)
-        return super()._read(request)
-
-    def _columns(self, request: Request) -> Batch:
-        return self._decoded(self.child.read(request.to(None)), request)
-
-    def _batches(self, request: Request, bounds: Sequence[int]) -> Iterator[Batch]:
-        return map(self._decoded, self.child.batches(request.to(None), bounds), request.split(bounds))
-
-    def _decoded(self, given: Batch, request: Request) -> Batch:
+    def _apply(self, given: Batch, request: Request) -> Batch:
         decoder = self.decoder
         request.context.meter.enter("transform", self)
         self._check({name: field_of(column) for name, column in given.items()})

@@ -2,23 +2,20 @@
 
 import errno
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 from stoker.arguments import require_columns
-from stoker.columns import batch
 from stoker.columns.schema import OBJECTS, Batch, Field, field_of
 from stoker.errors import DataError
-from stoker.order.blocks import Blocks
 from stoker.storage.remote.reading import reading
 from stoker.storage.remote.urls import is_url, opening, parsed
 from stoker.storage.roots import BadPath, Folder, Prefix
-from stoker.support.lazy import cached_property
+from stoker.views.file_transform import FileTransform
 from stoker.views.layout import leaves
 from stoker.views.request import Request
-from stoker.views.user_code import Transform
 from stoker.views.view import View
 
 
@@ -64,8 +61,8 @@ def loaded(
     return Loaded(view, _Loading(column, Folder(folder, confined=root is not None)))
 
 
-class Loaded(Transform):
-    """Reads the files of a whole run at once. It takes no turn, as it runs none of the user's code."""
+class Loaded(FileTransform):
+    """Reads the files of a whole run at once."""
 
     fetched_row_bytes = 256 << 10
 
@@ -88,27 +85,11 @@ class Loaded(Transform):
         child = self.child.pruned(wanted)
         return self.after(child) if self.column in wanted else child
 
-    @cached_property
-    def blocks(self) -> Blocks:
-        """Windows hold the paths, so the order does not depend on the files."""
-        return self.child.blocks
-
     def _check(self, field: Field) -> None:
         if field.shape or field.dtype.kind not in "OSUT":
             raise ValueError(f"column {self.column!r} is {field}, and load needs a path in each row; name their column")
 
-    def _read(self, request: Request) -> Batch:
-        if self.schema is not None and not len(request.rows):
-            return batch.empty(self.schema)
-        return super()._read(request)
-
-    def _columns(self, request: Request) -> Batch:
-        return self._filled(self.child.read(request.to(None)), request)
-
-    def _batches(self, request: Request, bounds: Sequence[int]) -> Iterator[Batch]:
-        return map(self._filled, self.child.batches(request.to(None), bounds), request.split(bounds))
-
-    def _filled(self, given: Batch, request: Request) -> Batch:
+    def _apply(self, given: Batch, request: Request) -> Batch:
         request.context.meter.enter("read", f"the files of {self.column!r}")
         require_columns([self.column], given)
         self._check(field_of(given[self.column]))
